@@ -1,0 +1,1 @@
+"""Runs episodes: what the policy is asked, and what is recorded of its replies."""

@@ -1,0 +1,15 @@
+"""Learning-rate schedules. They count steps, however many updates a step makes."""
+
+import math
+
+from rlhf.recipe.schema import TrainSettings
+
+
+def learning_rate(step: int, settings: TrainSettings) -> float:
+    """The rate for `step`, counted from 1. Neither the first step nor the last is wasted on a rate of 0."""
+    if step <= settings.warmup_steps:
+        return settings.learning_rate * step / settings.warmup_steps
+    progress = (step - 1 - settings.warmup_steps) / (settings.steps - settings.warmup_steps)
+    remaining = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
+    floor = settings.final_rate_share
+    return settings.learning_rate * (floor + (1 - floor) * remaining[settings.schedule])

@@ -1,0 +1,94 @@
+"""The `rlhf` command. It parses arguments and sets the exit status; heavy imports wait until needed."""
+
+import argparse
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+
+from rlhf.errors import InputError, RunError
+from rlhf.tracking.text import printable
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = _parser()
+    # Overrides may stand on either side of a flag.
+    arguments, rest = parser.parse_known_args(argv)
+    if rest and ("overrides" not in arguments or any(word.startswith("-") for word in rest)):
+        parser.error(f"unrecognised arguments: {' '.join(rest)}")
+    if rest:
+        arguments.overrides += rest
+    try:
+        arguments.run(arguments)
+    except BrokenPipeError:  # as in `rlhf data FILE | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except (InputError, RunError, OSError) as error:
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt as interrupt:
+        print(str(interrupt) or "Stopped.", file=sys.stderr)
+        return 128 + getattr(interrupt, "signal_number", signal.SIGINT)
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="rlhf", description="Post-train language models with RL.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    init = commands.add_parser("init", help="write a starter recipe with its data and reward")
+    init.add_argument("folder", type=Path, nargs="?", default=Path(), help="default: the current folder")
+    init.set_defaults(run=_init)
+
+    check = commands.add_parser("check", help="validate a recipe, read its data and print the plan")
+    check.set_defaults(run=_check)
+    train = commands.add_parser("train", help="run a recipe, or resume it")
+    train.add_argument("--local", action="store_true", help="run every role in this process, without Ray")
+    train.set_defaults(run=_train)
+    for command in (check, train):
+        command.add_argument("recipe", help="a YAML file")
+        command.add_argument(
+            "overrides", nargs="*", default=[], metavar="key=value", help="as in train.steps=5"
+        )
+
+    data = commands.add_parser("data", help="print a file's rows as the trainer will see them")
+    data.add_argument("file", type=Path, help="JSON Lines or parquet")
+    data.set_defaults(run=_data)
+    return parser
+
+
+def _init(arguments: argparse.Namespace) -> None:
+    import shlex
+
+    from rlhf.recipe.starter import write_starter
+
+    recipe = shlex.quote(str(write_starter(arguments.folder)))
+    print(printable(f"Wrote {recipe} with its data and reward. Next: rlhf train {recipe}"))
+
+
+def _check(arguments: argparse.Namespace) -> None:
+    from rlhf.recipe.loading import load_recipe
+
+    recipe = load_recipe(arguments.recipe, arguments.overrides)
+    from rlhf.training.launch import check
+
+    check(recipe)
+
+
+def _train(arguments: argparse.Namespace) -> None:
+    from rlhf import train
+
+    train(arguments.recipe, arguments.overrides, local=arguments.local)
+
+
+def _data(arguments: argparse.Namespace) -> None:
+    from rlhf.data.layouts import read_tasks
+
+    tasks, columns = read_tasks(arguments.file)
+    for task in tasks:
+        others = {
+            name: value for name, value in task.row.items() if name not in (columns.prompt, columns.answer)
+        }
+        answer = {} if task.answer is None else {"answer": task.answer}
+        print(json.dumps({**others, "messages": task.messages, **answer}, default=str))

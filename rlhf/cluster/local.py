@@ -1,0 +1,25 @@
+"""The `--local` runtime: every role is an object in this process."""
+
+from collections.abc import Callable
+from typing import Any
+
+from rlhf.cluster.group import Handle, invoke
+
+
+class LocalGroup:
+    def __init__(self, role: Any) -> None:
+        self._role = role
+
+    async def call(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return await invoke(self._role, method, *args, **kwargs)
+
+    def hold(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Handle[Any]:
+        return Handle(method(self._role, *args, **kwargs))
+
+    async def receive(self, method: Callable[..., None], handle: Handle[Any]) -> None:
+        await self.call(method, handle.reference)
+
+
+class LocalRuntime:
+    async def start(self, role: Callable[..., Any], *args: Any, **kwargs: Any) -> LocalGroup:
+        return LocalGroup(role(*args, **kwargs))

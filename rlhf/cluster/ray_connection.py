@@ -1,0 +1,90 @@
+"""Joins the Ray that RAY_ADDRESS names, or starts a private one and stops it afterwards.
+
+The private Ray listens on loopback only and wants a random token, which never touches the disk.
+It sends nothing anywhere. Even with usage statistics off, a starting head asks cloud metadata
+addresses where it runs, unless `ray_bootstrap_config.yaml` is in its home folder. So Ray's own
+processes get a temporary home with that file, and the actors get the real one back.
+"""
+
+import logging
+import os
+import secrets
+import shutil
+import site
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from rlhf.errors import InputError, RunError, describe
+
+_TOKEN = secrets.token_hex(32)  # one per process, since Ray remembers the first that it reads
+_LONGEST_TEMP_PATH = 20  # Ray's socket paths must stay under about 100 bytes
+
+
+@contextmanager
+def connect() -> Iterator[dict[str, str]]:
+    """Yields the variables that actors must set before they load anything."""
+    address = os.environ.get("RAY_ADDRESS")
+    with ExitStack() as stack:
+        if address and address != "local":
+            _join(address, stack)
+            yield {}
+        else:
+            _start_private(stack)
+            yield {"HOME": str(Path.home())}
+
+
+def _join(address: str, stack: ExitStack) -> None:
+    if "://" in address:
+        raise InputError(f"RAY_ADDRESS is {address}. Run on a node of the cluster, with HOST:PORT or 'auto'.")
+    import ray
+
+    if not ray.is_initialized():
+        try:
+            ray.init(address=address, logging_level=logging.ERROR)
+        except Exception as error:  # refused, unauthorised and mismatched versions all differ in type
+            raise RunError(f"Cannot join Ray at RAY_ADDRESS={address}: {describe(error)}") from None
+        stack.callback(ray.shutdown)
+
+
+def _start_private(stack: ExitStack) -> None:
+    short_enough = len(tempfile.gettempdir()) <= _LONGEST_TEMP_PATH
+    home = Path(tempfile.mkdtemp(prefix="rlhf", dir=None if short_enough else "/tmp"))
+    stack.callback(shutil.rmtree, home, ignore_errors=True)
+    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    private = {
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": _TOKEN,
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this keeps Ray on loopback
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "disabled",
+    }
+    stack.enter_context(_environment(private))
+    import ray  # reads those variables now
+    from ray._private import ray_constants
+
+    if ray.is_initialized():
+        return  # the calling program has a Ray of its own
+    if ray_constants.ENABLE_RAY_CLUSTER:
+        raise InputError(
+            "Ray was imported before rlhf could make it private. Import it later, "
+            "or call ray.init() yourself before training."
+        )
+    stack.callback(ray.shutdown)
+    with _environment({"HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}):
+        ray.init(address="local", include_dashboard=False, logging_level=logging.ERROR, _temp_dir=str(home))
+
+
+@contextmanager
+def _environment(variables: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value

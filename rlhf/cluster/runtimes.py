@@ -1,0 +1,23 @@
+"""Opens the runtime that the command asks for. Ray is imported only if that is Ray."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+
+import torch
+
+from rlhf.cluster.group import Runtime
+from rlhf.cluster.local import LocalRuntime
+from rlhf.cluster.ray_connection import connect
+
+
+@contextmanager
+def open_runtime(local: bool, timeout_seconds: float) -> Iterator[Runtime]:
+    if local:
+        yield LocalRuntime()
+        return
+    with connect() as environment:
+        from rlhf.cluster.ray_runtime import RayRuntime
+
+        threads, use_gpu = torch.get_num_threads(), torch.cuda.is_available()
+        with closing(RayRuntime(environment, threads, use_gpu, timeout_seconds)) as runtime:
+            yield runtime

@@ -1,0 +1,1 @@
+"""From files to tasks, and from tasks to the token ids that the model sees."""

@@ -1,0 +1,132 @@
+"""The shared vocabulary. Read this file first.
+
+A `Task` is one row of data. The policy attempts it several times; each attempt is an `Episode`,
+and the attempts made together form a group. An episode is what flows through the whole system:
+generators fill in its tokens, rewards its score, and the algorithm its advantages.
+
+An *action* is a token that the policy sampled. Every other token is context and carries no loss.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+Tokens = NDArray[np.int32]
+Floats = NDArray[np.float32]
+Message = dict[str, Any]
+Finish = Literal["stop", "length"]
+
+
+@dataclass(frozen=True, slots=True)
+class Task:
+    id: str  # a hash of the row, so it survives shuffling and a change of file format
+    prompt: str | list[Message]
+    answer: Any
+    source: str  # selects the rewards that apply
+    row: dict[str, Any]
+    origin: str  # "train.jsonl line 7", for messages
+
+    @property
+    def messages(self) -> list[Message]:
+        if isinstance(self.prompt, str):
+            return [{"role": "user", "content": self.prompt}]
+        return list(self.prompt)
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    """One turn as a generator sampled it. The arrays are equally long."""
+
+    token_ids: Tokens
+    logprobs: Floats
+    versions: NDArray[np.int32]
+    finish: Finish
+
+
+@dataclass(frozen=True, slots=True)
+class TokenSequence:
+    """Tokens in the order that the model saw them. The arrays are equally long and unpadded."""
+
+    token_ids: Tokens
+    action_mask: NDArray[np.bool_]
+    logprobs: Floats  # the sampler's; 0 on context
+    versions: NDArray[np.int32]  # steps that the sampling policy had been trained for; -1 on context
+
+    @classmethod
+    def of_turn(cls, context: Tokens, reply: Reply) -> "TokenSequence":
+        before = (len(context), 0)
+        return cls(
+            token_ids=np.concatenate([context, reply.token_ids], dtype=np.int32),
+            action_mask=np.pad(np.ones(len(reply.token_ids), dtype=np.bool_), before),
+            logprobs=np.pad(reply.logprobs, before),
+            versions=np.pad(reply.versions, before, constant_values=-1),
+        )
+
+    def __len__(self) -> int:
+        return len(self.token_ids)
+
+    def followed_by(self, other: "TokenSequence") -> "TokenSequence":
+        return TokenSequence(
+            np.concatenate([self.token_ids, other.token_ids]),
+            np.concatenate([self.action_mask, other.action_mask]),
+            np.concatenate([self.logprobs, other.logprobs]),
+            np.concatenate([self.versions, other.versions]),
+        )
+
+
+@dataclass(slots=True, eq=False)
+class Episode:
+    task: str
+    group: int
+    sample: int  # position in the group
+    messages: list[Message] = field(default_factory=list)
+    sequences: list[TokenSequence] = field(default_factory=list)
+    finish: Finish = "stop"
+
+    # Scoring. An episode whose reward is None stays out of every baseline and loss.
+    reward: float | None = None
+    components: dict[str, float] = field(default_factory=dict)
+    error: str | None = None
+
+    # Annotations: one value per action, in order across the sequences.
+    old_logprobs: Floats | None = None  # the learner's, before this step's first update
+    reference_logprobs: Floats | None = None
+    advantages: Floats | None = None
+
+    def add_turn(self, context: Tokens, reply: Reply) -> None:
+        """Record that `reply` was sampled after exactly `context`.
+
+        With actions in capitals:
+
+            context a b,        reply C   ->  [a b C]
+            context a b C d,    reply E   ->  [a b C d E]           extends, so it is appended
+            context a b d E f,  reply G   ->  [a b C d E], [a b d e f G]     history was rewritten
+        """
+        last = self.sequences[-1] if self.sequences else None
+        if last is not None and np.array_equal(context[: len(last)], last.token_ids):
+            self.sequences[-1] = last.followed_by(TokenSequence.of_turn(context[len(last) :], reply))
+        else:
+            self.sequences.append(TokenSequence.of_turn(context, reply))
+        self.finish = reply.finish
+
+    @property
+    def action_count(self) -> int:
+        return sum(int(sequence.action_mask.sum()) for sequence in self.sequences)
+
+    @property
+    def action_ids(self) -> Tokens:
+        return np.concatenate([sequence.token_ids[sequence.action_mask] for sequence in self.sequences])
+
+    @property
+    def sampler_logprobs(self) -> Floats:
+        return np.concatenate([sequence.logprobs[sequence.action_mask] for sequence in self.sequences])
+
+
+def by_group(episodes: list[Episode]) -> list[list[Episode]]:
+    """Episodes grouped by their group id, wherever they stand in the list."""
+    groups: dict[int, list[Episode]] = {}
+    for episode in episodes:
+        groups.setdefault(episode.group, []).append(episode)
+    return list(groups.values())

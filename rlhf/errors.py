@@ -1,0 +1,32 @@
+"""The ways a command ends early. Each message names the cause and the fix."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(Exception):
+    """A mistake in the recipe, the data or the user's code. Exit status 2."""
+
+
+class RunError(Exception):
+    """A run that started and could not go on. Exit status 1."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """A run stopped by a signal. Exit status 128 plus the signal's number."""
+
+    def __init__(self, message: str, signal_number: int) -> None:
+        super().__init__(message)
+        self.signal_number = signal_number
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the closest known name, or else all of them."""
+    names = sorted(known)
+    if close := difflib.get_close_matches(name.lower(), names, n=1):
+        return f"Did you mean '{close[0]}'?"
+    return f"Choose from: {', '.join(names)}."
+
+
+def describe(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}" if str(error) else type(error).__name__

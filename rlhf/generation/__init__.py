@@ -1,0 +1,1 @@
+"""Generators: tokens in, tokens and their log-probabilities out."""

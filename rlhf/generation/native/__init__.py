@@ -1,0 +1,1 @@
+"""The native engine. Start at engine.py."""

@@ -1,0 +1,99 @@
+"""Attention for one forward pass of the engine: store the new keys and values, then read through slots."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlhf.generation.native.scheduler import Span
+from rlhf.models.attention import AttentionLayer, attend_block
+
+# A block attends to the union of its spans' slots, which reads a prefix that they share once.
+# The price is arithmetic on the pairs that are masked, so a block holds few spans.
+BLOCK_SPANS = {"cpu": 8, "cuda": 64}
+BLOCK_QUERIES = 256
+
+
+class SlotStore:
+    """Tensors with one row per cache slot. Each is made at its first write, when its shape is known."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self.tensors: dict[str, Tensor] = {}
+
+    def write(self, name: str, slots: Tensor, rows: Tensor) -> Tensor:
+        if name not in self.tensors:
+            self.tensors[name] = rows.new_empty(self._capacity, *rows.shape[1:])
+        return self.tensors[name].index_copy_(0, slots, rows)
+
+
+class CachedAttention:
+    def __init__(self, spans: list[Span], store: SlotStore, device: torch.device) -> None:
+        self._store = store
+        self.token_ids = np.array([token for span in spans for token in span.token_ids])
+        self.depth = np.concatenate([_new_depths(span) for span in spans])
+        self.slots = torch.tensor(
+            np.concatenate([span.path[_new_depths(span)] for span in spans]), device=device
+        )
+        self._blocks = [_Block(block, device) for block in _group(spans, BLOCK_SPANS[device.type])]
+
+    def __call__(
+        self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None
+    ) -> Tensor:
+        keys = self._store.write(f"keys {layer.index}", self.slots, key)
+        values = self._store.write(f"values {layer.index}", self.slots, value)
+        outputs = []
+        for block, queries in zip(
+            self._blocks, query.split([block.size for block in self._blocks]), strict=True
+        ):
+            slots, mask = block.visible(layer.window)
+            seen_keys, seen_values = keys.index_select(0, slots), values.index_select(0, slots)
+            outputs.append(attend_block(layer, queries, seen_keys, seen_values, sinks, mask))
+        return torch.cat(outputs)
+
+
+class _Block:
+    def __init__(self, spans: list[Span], device: torch.device) -> None:
+        self._spans, self._device = spans, device
+        self.size = sum(len(span.token_ids) for span in spans)
+        self._by_window: dict[int | None, tuple[Tensor, Tensor]] = {}
+
+    def visible(self, window: int | None) -> tuple[Tensor, Tensor]:
+        """The slots that any query sees, and the mask [queries, slots]. Layers with one window share them."""
+        if window not in self._by_window:
+            self._by_window[window] = self._find_visible(
+                window or max(len(span.path) for span in self._spans)
+            )
+        return self._by_window[window]
+
+    def _find_visible(self, window: int) -> tuple[Tensor, Tensor]:
+        reaches = [span.path[-(len(span.token_ids) + window - 1) :] for span in self._spans]
+        slots = np.unique(np.concatenate(reaches))
+        mask = np.zeros((self.size, len(slots)), dtype=np.bool_)
+        row = 0
+        for span, reach in zip(self._spans, reaches, strict=True):
+            count = len(span.token_ids)
+            distance = np.arange(len(reach) - count, len(reach))[:, None] - np.arange(len(reach))
+            mask[row : row + count, np.searchsorted(slots, reach)] = (distance >= 0) & (distance < window)
+            row += count
+        return torch.from_numpy(slots).to(self._device), torch.from_numpy(mask).to(self._device)
+
+
+def _new_depths(span: Span) -> np.ndarray:
+    return np.arange(len(span.path) - len(span.token_ids), len(span.path))
+
+
+def _group(spans: list[Span], most_spans: int) -> Iterator[list[Span]]:
+    """Consecutive spans, so that the queries stay in order. Long spans are cut into pieces."""
+    block: list[Span] = []
+    for span in spans:
+        for start in range(0, len(span.token_ids), BLOCK_QUERIES):
+            token_ids = span.token_ids[start : start + BLOCK_QUERIES]
+            queries = sum(len(other.token_ids) for other in block)
+            if len(block) == most_spans or queries + len(token_ids) > BLOCK_QUERIES:
+                yield block
+                block = []
+            later = len(span.token_ids) - start - len(token_ids)
+            block.append(Span(span.path[: len(span.path) - later], token_ids))
+    yield block

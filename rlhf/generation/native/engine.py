@@ -1,0 +1,96 @@
+"""The native engine: continuous batching over a stock transformers model.
+
+    generate() ──> batch.add ──> batch.advance ──> head ──> pick_tokens ──> finished? ──> the caller
+                                      ^                                        │ no
+                                      └────────────────────────────────────────┘
+
+One task runs this loop while there are samples. It yields after every pass, which is when new
+requests join and finished ones are handed back.
+"""
+
+import asyncio
+
+import torch
+
+from rlhf.episode import Reply
+from rlhf.errors import InputError
+from rlhf.generation.interface import Request
+from rlhf.generation.native.packed_linear import pack_linear_layers
+from rlhf.generation.native.row_batch import RowBatch
+from rlhf.generation.native.sample import Batch, Sample
+from rlhf.generation.native.sampling import pick_tokens
+from rlhf.generation.native.tree_batch import TreeBatch
+from rlhf.models.backbone import Backbone
+from rlhf.models.weights import Weights
+
+
+class NativeEngine:
+    def __init__(self, backbone: Backbone, cache_tokens: int, max_running: int) -> None:
+        self._backbone, self._cache_tokens = backbone, cache_tokens
+        self._batch: Batch = (TreeBatch if backbone.uses_tree else RowBatch)(
+            backbone.model, cache_tokens, max_running
+        )
+        self._replies: dict[Sample, asyncio.Future[Reply]] = {}
+        self._loop: asyncio.Task[None] | None = None
+        self._version = 0
+        pack_linear_layers(backbone.model)
+
+    async def generate(self, request: Request) -> Reply:
+        sample = Sample(request)
+        if sample.longest > self._cache_tokens:
+            raise InputError(
+                f"A request may reach {sample.longest} tokens. Raise rollout.cache_tokens to that."
+            )
+        reply = self._replies[sample] = asyncio.get_running_loop().create_future()
+        self._batch.add(sample)
+        if self._loop is None or self._loop.done():
+            self._loop = asyncio.create_task(self._run())
+        try:
+            return await reply
+        finally:
+            self._drop(sample)
+
+    def load_weights(self, weights: Weights) -> None:
+        weights.copy_into(self._backbone.trainable)
+        pack_linear_layers(self._backbone.model, trainable_only=True)
+        self._version = weights.version
+        self.clear_cache()
+
+    def clear_cache(self) -> None:
+        self._batch.clear_cache()
+
+    async def _run(self) -> None:
+        while self._replies:
+            try:
+                self._advance()
+            except Exception as error:  # whoever waits is told; the cache may be half written
+                for sample, reply in list(self._replies.items()):
+                    self._drop(sample)
+                    if not reply.done():
+                        reply.set_exception(error)
+                self.clear_cache()
+            await asyncio.sleep(0)
+
+    @torch.inference_mode()
+    def _advance(self) -> None:
+        samples, hidden = self._batch.advance()
+        if not samples:
+            return
+        settings, draws = (
+            [sample.sampling for sample in samples],
+            [sample.random.random() for sample in samples],
+        )
+        tokens, logprobs = pick_tokens(self._backbone.head.logits(hidden), settings, draws)
+        for sample, token, logprob in zip(samples, tokens, logprobs, strict=True):
+            sample.append(token, logprob, self._version)
+            if reply := sample.finished_reply(self._decode):
+                if not self._replies[sample].done():
+                    self._replies[sample].set_result(reply)
+                self._drop(sample)
+
+    def _drop(self, sample: Sample) -> None:
+        if self._replies.pop(sample, None) is not None:
+            self._batch.remove(sample)
+
+    def _decode(self, tokens: list[int]) -> str:
+        return str(self._backbone.description.tokenizer.decode(tokens, clean_up_tokenization_spaces=False))

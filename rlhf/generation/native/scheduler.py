@@ -1,0 +1,100 @@
+"""Chooses the tokens of the next forward pass.
+
+Samples run in the order of their arrival. When the cache is full the youngest steps back into the
+queue, and later goes on from whatever of it is still cached.
+"""
+
+from collections import OrderedDict
+from dataclasses import dataclass
+
+import numpy as np
+
+from rlhf.generation.native.prefix_cache import PrefixCache
+from rlhf.generation.native.sample import Sample
+from rlhf.models.tree import Indices
+
+PASS_TOKENS = 1024  # bounds a pass's activations; a longer prompt takes several passes
+
+
+@dataclass(frozen=True)
+class Span:
+    """The last `len(token_ids)` tokens of `path` are to be computed."""
+
+    path: Indices  # slots, from the first token of the context
+    token_ids: list[int]
+
+
+class _Path:
+    def __init__(self, longest: int) -> None:
+        self._slots = np.empty(longest, dtype=np.int64)
+        self.length = 0
+
+    @property
+    def slots(self) -> Indices:
+        return self._slots[: self.length]
+
+    def extend(self, token: int, cache: PrefixCache) -> None:
+        parent = int(self._slots[self.length - 1]) if self.length else None
+        self._slots[self.length] = cache.hold(parent, token)
+        self.length += 1
+
+
+class Scheduler:
+    def __init__(self, cache_tokens: int, max_running: int) -> None:
+        self.cache = PrefixCache(cache_tokens)
+        self._max_running = max_running
+        self._waiting: OrderedDict[Sample, None] = OrderedDict()
+        self._running: dict[Sample, _Path] = {}
+
+    def add(self, sample: Sample) -> None:
+        self._waiting[sample] = None
+
+    def remove(self, sample: Sample) -> None:
+        self._waiting.pop(sample, None)
+        if path := self._running.pop(sample, None):
+            self.cache.release(path.slots.tolist())
+
+    def clear_cache(self) -> None:
+        self._waiting = OrderedDict.fromkeys([*self._running, *self._waiting])
+        self._running.clear()
+        self.cache = PrefixCache(self.cache.capacity)
+
+    def schedule(self) -> tuple[list[Span], dict[Sample, int]]:
+        """The spans to compute, and the last slot of each sample that can be continued after them."""
+        self._make_room_for_new_tokens()
+        self._admit()
+        spans, ready, budget = [], {}, PASS_TOKENS
+        for sample, path in self._running.items():
+            # Computed slots are always a prefix of a path. They include those that this pass has
+            # planned already, since a layer stores all its keys and values before it attends.
+            start = int(np.count_nonzero(self.cache.computed[path.slots]))
+            stop = min(path.length, start + budget)
+            if stop > start:
+                spans.append(Span(path.slots[:stop], sample.tokens[start:stop]))
+                self.cache.computed[path.slots[start:stop]] = True
+                budget -= stop - start
+            if stop == path.length:
+                ready[sample] = int(path.slots[-1])
+        return spans, ready
+
+    def _make_room_for_new_tokens(self) -> None:
+        for sample, path in list(self._running.items()):
+            while sample in self._running and path.length < len(sample.tokens):
+                if self.cache.available:
+                    path.extend(sample.tokens[path.length], self.cache)
+                else:
+                    youngest = next(reversed(self._running))
+                    self.remove(youngest)
+                    self._waiting[youngest] = None
+                    self._waiting.move_to_end(youngest, last=False)
+
+    def _admit(self) -> None:
+        while self._waiting and len(self._running) < self._max_running:
+            sample = next(iter(self._waiting))
+            # Leave each running sample room for its next token, or the newcomer would be evicted at once.
+            if self.cache.cost(sample.tokens) + len(self._running) > self.cache.available:
+                return
+            del self._waiting[sample]
+            path = self._running[sample] = _Path(sample.longest)
+            for token in sample.tokens:
+                path.extend(token, self.cache)

@@ -1,0 +1,1 @@
+"""The learner: micro-batches, gradients and the optimiser."""

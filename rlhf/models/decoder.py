@@ -1,0 +1,50 @@
+"""Runs a model up to its final hidden states: as a token tree, or as plain rows on the stock attention."""
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from rlhf.episode import Tokens
+from rlhf.models.attention import Attend, layer_windows
+from rlhf.models.tree import Indices, build_tree
+from rlhf.models.tree_attention import TreeAttention
+
+
+def packed_states(model: PreTrainedModel, token_ids: Indices, depth: Indices, attend: Attend) -> Tensor:
+    """token_ids, depth: [tokens]. Returns [tokens, width]."""
+    output = model.base_model(
+        input_ids=torch.tensor(token_ids, device=model.device)[None],
+        position_ids=torch.tensor(depth, device=model.device)[None],
+        use_cache=False,
+        attend=attend,
+        windows=layer_windows(model.config.get_text_config()),
+    )
+    return output.last_hidden_state[0]
+
+
+def tree_states(model: PreTrainedModel, sequences: list[Tokens], positions: list[Indices]) -> Tensor:
+    """The states at each sequence's `positions`, one sequence after the other: [positions, width]."""
+    tree = build_tree(sequences)
+    hidden = packed_states(model, tree.token_ids, tree.depth, TreeAttention(tree, model.device))
+    return _select(hidden, [path[where] for path, where in zip(tree.paths, positions, strict=True)])
+
+
+def row_states(model: PreTrainedModel, sequences: list[Tokens], positions: list[Indices]) -> Tensor:
+    """As `tree_states`, with nothing shared."""
+    width = max(map(len, sequences))
+    hidden = model.base_model(
+        input_ids=padded_rows(sequences, model.device), use_cache=False
+    ).last_hidden_state
+    return _select(hidden.flatten(0, 1), [row * width + where for row, where in enumerate(positions)])
+
+
+def padded_rows(sequences: list[Tokens], device: torch.device) -> Tensor:
+    """Padding on the right needs no mask, since no real token comes after it."""
+    width = max(map(len, sequences))
+    rows = np.stack([np.pad(tokens, (0, width - len(tokens)), mode="edge") for tokens in sequences])
+    return torch.tensor(rows, device=device).long()
+
+
+def _select(hidden: Tensor, indices: list[Indices]) -> Tensor:
+    return hidden.index_select(0, torch.tensor(np.concatenate(indices), device=hidden.device))

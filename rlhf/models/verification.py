@@ -1,0 +1,99 @@
+"""Compares our head and the token tree with the stock model's own logits, at start-up."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from rlhf.episode import Tokens
+from rlhf.errors import InputError, describe
+from rlhf.models.attention import ATTENTION_NAME, AttentionLayer
+from rlhf.models.decoder import packed_states, padded_rows, row_states, tree_states
+from rlhf.models.head import LanguageHead
+
+_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}
+_PROBE_LENGTH, _PROBE_WINDOW = 10, 4
+
+
+@torch.no_grad()
+def choose_attention(model: PreTrainedModel, head: LanguageHead) -> str | None:
+    """Switches an eager model to tree attention if that is exact for it. Otherwise returns why not."""
+    config = model.config.get_text_config()
+    sequences = _probe_sequences(head.vocabulary_size)
+    positions = [np.arange(_PROBE_LENGTH)] * len(sequences)
+    with _narrow_window(config):
+        stock = model(input_ids=padded_rows(sequences, model.device), use_cache=False).logits
+        stock = stock.flatten(0, 1)[:, : head.vocabulary_size].float()
+
+        def differs(hidden: Tensor) -> bool:
+            return not _relative_error(head.logits(hidden), stock) < _TOLERANCE[model.dtype]
+
+        # The two sequences open alike, so a causal model gives both the same first logits.
+        if _relative_error(stock[0], stock[_PROBE_LENGTH]) > _TOLERANCE[model.dtype]:
+            raise InputError("model.path: this model's tokens see later ones. Name a causal language model.")
+        try:
+            reason = _switch_to_tree(model, config)
+            if reason is None and differs(tree_states(model, sequences, positions)):
+                reason = "its logits on a tree differ from its own"
+        except Exception as error:  # an architecture that does not fit can fail in any way
+            reason = f"it does not run on a tree ({describe(error)})"
+        if reason is None:
+            return None
+        # The fused stock kernel ignores soft-capping.
+        fused = model._supports_sdpa and not getattr(config, "attn_logit_softcapping", None)
+        model.set_attn_implementation("sdpa" if fused else "eager")
+        if differs(row_states(model, sequences, positions)):
+            raise InputError(
+                f"model.path: the '{config.model_type}' architecture transforms its logits in a way that "
+                "rlhf does not know, so it would train wrongly. Choose another model."
+            )
+    return reason
+
+
+def _switch_to_tree(model: PreTrainedModel, config: PreTrainedConfig) -> str | None:
+    if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+        return f"it has {' and '.join(sorted(others))} layers"
+    if not model._can_set_attn_implementation():
+        return "its attention cannot be replaced"
+    model.set_attn_implementation(ATTENTION_NAME)
+    called: list[int] = []
+
+    def record(
+        layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None
+    ) -> Tensor:
+        called.append(layer.index)
+        return query.new_zeros(*query.shape[:2], value.shape[-1])
+
+    packed_states(model, np.arange(2), np.arange(2), record)
+    if called != list(range(config.num_hidden_layers)):
+        return "not every layer is one attention layer"
+    return None
+
+
+def _probe_sequences(vocabulary_size: int) -> list[Tokens]:
+    """Two branches of one tree, and a second tree."""
+    sequences = np.random.default_rng(0).integers(vocabulary_size, size=(3, _PROBE_LENGTH), dtype=np.int32)
+    sequences[1, :3] = sequences[0, :3]
+    return list(sequences)
+
+
+@contextmanager
+def _narrow_window(config: PreTrainedConfig) -> Iterator[None]:
+    """Real windows are longer than the probe, which would then not show which layers have one."""
+    window = getattr(config, "sliding_window", None)
+    if window:
+        config.sliding_window = min(window, _PROBE_WINDOW)
+    try:
+        yield
+    finally:
+        if window:
+            config.sliding_window = window
+
+
+def _relative_error(actual: Tensor, expected: Tensor) -> float:
+    # A shift of all of a row's logits changes no probability.
+    actual, expected = (logits - logits.mean(-1, keepdim=True) for logits in (actual, expected))
+    return float((actual - expected).norm() / expected.norm().clamp(min=1e-12))

@@ -1,0 +1,1 @@
+"""The recipe: its schema, the algorithm presets, and how files and overrides become one."""

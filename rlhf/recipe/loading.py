@@ -1,0 +1,85 @@
+"""From a file, the files that it extends and `key=value` overrides to one validated recipe."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from rlhf.errors import InputError
+from rlhf.recipe.paths import absolute, resolve_paths
+from rlhf.recipe.presets import merge
+from rlhf.recipe.schema import Recipe
+from rlhf.recipe.yaml_text import parse_yaml
+
+
+def load_recipe(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Recipe:
+    """Read a recipe. Paths in a file start at its folder; paths in overrides, at the current one."""
+    values = _read_with_bases(Path(absolute(os.fspath(path), Path.cwd())), ())
+    for override in overrides:
+        _apply_override(values, override)
+        resolve_paths(values, Path.cwd())
+    values.setdefault("output_dir", str(Path.cwd() / "runs" / Path(path).stem))
+    try:
+        return Recipe.model_validate(values)
+    except ValidationError as error:
+        raise InputError(f"{path}: " + "\n".join(map(_explain, error.errors()))) from None
+
+
+def _read_with_bases(path: Path, extended_by: tuple[Path, ...]) -> dict[str, Any]:
+    if path in extended_by:
+        raise InputError(f"{path} ends up extending itself. Remove one 'extends'.")
+    try:
+        values = parse_yaml(path.read_bytes(), str(path))
+    except OSError as error:
+        named_by = f", which {extended_by[-1].name} extends" if extended_by else ""
+        raise InputError(f"Cannot read the recipe {path}{named_by}: {error.strerror}.") from None
+    if not isinstance(values, dict):
+        raise InputError(f"{path} should hold keys such as 'model:' and 'data:'. `rlhf init` writes one.")
+    # A heading whose keys are all commented out says nothing.
+    values = {key: value for key, value in values.items() if value is not None or key in ("agent", "cluster")}
+    resolve_paths(values, path.parent)
+    base = values.pop("extends", None)
+    if base is None:
+        return values
+    if not isinstance(base, str):
+        raise InputError(f"{path}: 'extends' should be the path of one recipe.")
+    return merge(_read_with_bases(Path(absolute(base, path.parent)), (*extended_by, path)), values)
+
+
+def _apply_override(values: dict[str, Any], override: str) -> None:
+    """`train.steps=5` sets a key, `rewards.0.weight=2` reaches into a list, and the value is YAML."""
+    dotted, equals, text = override.partition("=")
+    keys = dotted.split(".")
+    if not equals or not all(keys):
+        raise InputError(f"The override '{override}' should have the form key=value, as in train.steps=5.")
+    value = parse_yaml(text, f"The override '{override}'")
+    node: Any = values
+    for depth, name in enumerate(keys):
+        key: str | int = name
+        if isinstance(node, list):
+            if not name.isdecimal() or int(name) >= len(node):
+                parent = ".".join(keys[:depth])
+                raise InputError(f"'{override}': {parent} is a list of {len(node)}, counted from 0.")
+            key = int(name)
+        below = node[key] if isinstance(node, list) else node.get(key)
+        if depth < len(keys) - 1:
+            node[key] = below if isinstance(below, dict | list) else {}
+            node = node[key]
+        else:
+            node[key] = merge(below, value) if isinstance(below, dict) and isinstance(value, dict) else value
+
+
+def _explain(error: ErrorDetails) -> str:
+    key = ".".join(str(part) for part in error["loc"])
+    if error["type"] == "missing":
+        return f"'{key}' is missing. Add it."
+    if error["type"] == "value_error":
+        problem = error["msg"].removeprefix("Value error, ")
+    elif error["type"] == "model_type":
+        problem = f"should be a section of keys, not {error['input']!r:.80}."
+    else:
+        problem = f"{error['msg'].removeprefix('Input ')}, not {error['input']!r:.80}."
+    return f"{key}: {problem}" if key else problem

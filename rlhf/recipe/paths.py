@@ -1,0 +1,56 @@
+"""Makes a recipe's paths absolute, so that it means the same from any folder and in any process."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from rlhf.errors import InputError
+
+
+def absolute(path: str, folder: Path) -> str:
+    if "://" in path:
+        raise InputError(f"'{path}' is a URL. Give a path on this machine.")
+    return os.path.normpath(folder / Path(path).expanduser())
+
+
+def _folder_or_hub_name(path: str, folder: Path) -> str:
+    is_folder = path.startswith((".", "/", "~")) or path.count("/") > 1 or (folder / path).is_dir()
+    return absolute(path, folder) if is_folder else path
+
+
+def _unless(*keywords: str) -> Callable[[str, Path], str]:
+    return lambda path, folder: path if path in keywords else absolute(path, folder)
+
+
+_PATH_KEYS: dict[str, Callable[[str, Path], str]] = {
+    "model.path": _folder_or_hub_name,
+    "data.train": absolute,
+    "data.chat_template": _unless("auto"),
+    "eval.sets.*.path": absolute,
+    "rewards.*.function": absolute,
+    "train.resume": _unless("auto", "never"),
+    "output_dir": absolute,
+}
+_SHORTHANDS = {"model": "path", "data": "train", "eval.sets.*": "path", "algorithm": "name"}
+
+
+def resolve_paths(values: dict[str, Any], folder: Path) -> None:
+    """Rewrite `values` in place. Shorthands are written out too, so that later layers merge with them."""
+    for pattern, inner_key in _SHORTHANDS.items():
+        for parent, key in _strings_at(values, pattern.split(".")):
+            parent[key] = {inner_key: parent[key]}
+    for pattern, resolve in _PATH_KEYS.items():
+        for parent, key in _strings_at(values, pattern.split(".")):
+            parent[key] = resolve(parent[key], folder)
+
+
+def _strings_at(node: Any, pattern: list[str]) -> list[tuple[Any, Any]]:
+    """The container and key of every non-empty string that the pattern reaches."""
+    if not isinstance(node, dict | list):
+        return []
+    keys = list(node) if isinstance(node, dict) else range(len(node))
+    matching = [key for key in keys if pattern[0] in ("*", key)]
+    if len(pattern) == 1:
+        return [(node, key) for key in matching if isinstance(node[key], str) and node[key]]
+    return [found for key in matching for found in _strings_at(node[key], pattern[1:])]

@@ -1,0 +1,24 @@
+"""Writes out the quickstart recipe with its data and reward, as a start for one's own."""
+
+import shutil
+from pathlib import Path
+
+from rlhf.errors import InputError
+
+_FILES = ("quickstart.yaml", "arithmetic/reward.py", "arithmetic/train.jsonl", "arithmetic/test.jsonl")
+
+
+def write_starter(folder: Path) -> Path:
+    """Returns the recipe's path. No existing file is replaced."""
+    package = Path(__file__).parents[1]
+    # A wheel carries the files inside the package; a checkout has them beside it.
+    source = package / "starter" if (package / "starter").is_dir() else package.parent / "recipes"
+    if taken := [name for name in _FILES if (folder / name).exists()]:
+        raise InputError(f"{folder / taken[0]} already exists. Choose another folder.")
+    try:
+        for name in _FILES:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(source / name, folder / name)
+    except OSError as error:
+        raise InputError(f"Cannot write to {folder}: {error.strerror}. Choose another folder.") from None
+    return folder / _FILES[0]

@@ -1,0 +1,1 @@
+"""Scoring: built-in rules and users' functions, each with a deadline."""

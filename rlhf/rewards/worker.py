@@ -1,0 +1,62 @@
+"""The program of a reward process: pickled calls come in on stdin, and results leave on stdout."""
+
+import asyncio
+import inspect
+import math
+import os
+import pickle
+import signal
+import sys
+from typing import Any, BinaryIO
+
+from rlhf.errors import InputError
+from rlhf.rewards.functions import RewardFailure, checked_value, explain, load_function, source_file
+
+HEADER_BYTES = 8
+_GRACE_SECONDS = 5
+
+
+def frame(message: Any) -> bytes:
+    body = pickle.dumps(message)
+    return len(body).to_bytes(HEADER_BYTES) + body
+
+
+def _receive(stream: BinaryIO) -> Any:
+    header = stream.read(HEADER_BYTES)
+    return pickle.loads(stream.read(int.from_bytes(header))) if header else None
+
+
+def main() -> None:
+    # The channel moves off the standard streams, so that a print or an input() cannot corrupt it.
+    calls, results = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+
+    def send(result: float | RewardFailure | None) -> None:
+        sys.stdout.flush()
+        results.write(frame(result))
+        results.flush()
+
+    settings, sys.path[:] = _receive(calls)
+    try:
+        function = load_function(settings)
+    except InputError as error:
+        send(RewardFailure(str(error)))
+        return
+    send(None)
+    with asyncio.Runner() as runner:
+        while (arguments := _receive(calls)) is not None:
+            # The controller kills a call that is late. This ends one whose controller has died.
+            signal.alarm(math.ceil(settings.timeout_seconds) + _GRACE_SECONDS)
+            try:
+                result = function(**arguments)
+                send(checked_value(runner.run(result) if inspect.iscoroutine(result) else result))
+            except RewardFailure as failure:
+                send(failure)
+            except Exception as error:
+                send(RewardFailure(f"raised {explain(error, source_file(settings))}"))
+            signal.alarm(0)
+
+
+if __name__ == "__main__":
+    main()

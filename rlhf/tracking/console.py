@@ -1,0 +1,93 @@
+"""The console: a line per step, and on a terminal a live progress bar with the latest reply."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.panel import Panel
+from rich.progress import (
+    BarColumn,
+    MofNCompleteColumn,
+    Progress,
+    SpinnerColumn,
+    TextColumn,
+    TimeElapsedColumn,
+    TimeRemainingColumn,
+)
+from rich.text import Text
+
+from rlhf.episode import Episode
+from rlhf.tracking.metrics import Metrics
+from rlhf.tracking.text import excerpt, printable
+
+_COLUMNS = {
+    "reward/mean": "reward {:6.3f}",
+    "rollout/response_tokens": "tokens {:5.1f}",
+    "rollout/truncated_share": "cut {:4.0%}",
+    "policy/grad_norm": "grad {:7.2e}",
+    "policy/kl": "kl {:7.1e}",
+    "policy/logprob_gap": "gap {:7.1e}",
+    "time/step": "{:.1f} s",
+}
+
+
+class Display:
+    def __init__(self) -> None:
+        self._console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+        self._progress = Progress(
+            SpinnerColumn(),
+            TextColumn("{task.description:<10}"),
+            BarColumn(),
+            MofNCompleteColumn(),
+            TimeElapsedColumn(),
+            TimeRemainingColumn(),
+            console=self._console,
+            speed_estimate_period=3600,
+        )
+        self._task = self._progress.add_task("starting")
+        self._sample: list[Text] = []
+
+    @contextmanager
+    def live(self, step: int, steps: int, takes_over_output: bool) -> Iterator[None]:
+        """Without `takes_over_output` nothing is redrawn, which leaves the terminal to a debugger."""
+        self._progress.reset(self._task, total=steps, completed=step)
+        if not (takes_over_output and self._console.is_terminal):
+            yield
+            return
+        with Live(get_renderable=self._render, console=self._console, refresh_per_second=2, transient=True):
+            yield
+
+    def phase(self, name: str) -> None:
+        self._progress.update(self._task, description=name)
+
+    def say(self, text: str, style: str = "") -> None:
+        self._console.print(Text(printable(text), style=style))
+
+    def warn(self, text: str) -> None:
+        self.say(f"warning: {text}", style="yellow")
+
+    def show_episode(self, episode: Episode) -> None:
+        reward = "unscored" if episode.reward is None else f"{episode.reward:g}"
+        rows = {
+            "prompt": excerpt(str(episode.messages[-2].get("content")), 160),
+            "reply": excerpt(episode.messages[-1]["content"], 320),
+            "reward": f"{reward} ({episode.finish})",
+        }
+        self._sample = [Text.assemble((f"{name:<7}", "dim"), value) for name, value in rows.items()]
+
+    def show_step(self, step: int, metrics: Metrics) -> None:
+        self._progress.update(self._task, completed=step)
+        if columns := [layout.format(metrics[name]) for name, layout in _COLUMNS.items() if name in metrics]:
+            self.say("  ".join([f"step {step:>4}", *columns]))
+        for name, value in metrics.items():
+            if name.startswith("eval/") and name.endswith("/reward"):
+                self.say(f"step {step:>4}  {name} {value:.3f}", style="bold")
+
+    def print_sample(self) -> None:
+        for row in self._sample:
+            self._console.print(Text(" " * 11) + row)
+
+    def _render(self) -> Group:
+        sample = [Panel(Group(*self._sample), border_style="dim")] if self._sample else []
+        return Group(*sample, self._progress)

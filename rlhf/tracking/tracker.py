@@ -1,0 +1,32 @@
+"""One place for the controller to report to."""
+
+from dataclasses import dataclass
+
+from rlhf.episode import Episode
+from rlhf.tracking.console import Display
+from rlhf.tracking.files import RunLog
+from rlhf.tracking.health import Health
+from rlhf.tracking.metrics import Metrics
+from rlhf.tracking.wandb_sink import WandbSink
+
+_STEPS_BETWEEN_SAMPLES = 10
+
+
+@dataclass(frozen=True)
+class Tracker:
+    display: Display
+    log: RunLog
+    wandb: WandbSink
+    health: Health
+    episodes_per_step: int
+
+    def record_episodes(self, step: int, episodes: list[Episode]) -> None:
+        self.log.write_episodes(step, episodes, self.episodes_per_step)
+        self.display.show_episode(episodes[0])
+
+    def record_metrics(self, step: int, metrics: Metrics) -> None:
+        self.log.write_metrics(step, metrics)
+        self.wandb.log(step, metrics)
+        self.display.show_step(step, metrics)
+        if step == 1 or step % _STEPS_BETWEEN_SAMPLES == 0:
+            self.display.print_sample()

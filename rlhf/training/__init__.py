@@ -1,0 +1,1 @@
+"""The controller. Start at loop.py."""

@@ -1,0 +1,106 @@
+"""Checkpoints on disk: safetensors and JSON, with no pickle. docs/runs.md describes the format."""
+
+import dataclasses
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rlhf.errors import InputError, describe
+from rlhf.tracking.metrics import Metrics
+
+FORMAT_VERSION = 1
+_MANIFEST, _STATE = "manifest.json", "state.json"
+
+
+@dataclass(frozen=True)
+class Progress:
+    """All that the controller carries from step to step. Random streams derive from the seed and the step."""
+
+    step: int = 0
+    prompts_used: int = 0
+    unlogged: Metrics | None = None  # of this step, until its evaluation is done and its line is written
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    progress: Progress
+    recipe: dict[str, Any]
+    data_fingerprint: str
+
+
+def complete_checkpoints(folder: Path) -> list[Path]:
+    """Oldest first. A folder without its manifest is a save that never finished."""
+    found = [path.parent for path in folder.glob(f"step-*/{_MANIFEST}")]
+    numbered = [path for path in found if re.fullmatch(r"step-\d+", path.name)]
+    return sorted(numbered, key=lambda path: int(path.name.removeprefix("step-")))
+
+
+@contextmanager
+def writing(checkpoint: Checkpoint) -> Iterator[None]:
+    """The body writes the roles' files into `checkpoint.path`. The manifest follows, and makes it count."""
+    folder = checkpoint.path
+    _remove(folder)
+    folder.mkdir(parents=True)
+    yield
+    state = {
+        "progress": dataclasses.asdict(checkpoint.progress),
+        "recipe": checkpoint.recipe,
+        "data_fingerprint": checkpoint.data_fingerprint,
+    }
+    (folder / _STATE).write_text(json.dumps(state, indent=2))
+    sizes = {file.name: file.stat().st_size for file in sorted(folder.iterdir())}
+    partial = folder / f"{_MANIFEST}.partial"
+    partial.write_text(json.dumps({"format_version": FORMAT_VERSION, "files": sizes}, indent=2))
+    flush_to_disk(folder)
+    partial.replace(folder / _MANIFEST)
+    flush_to_disk(folder)
+
+
+def read_checkpoint(folder: Path) -> Checkpoint:
+    if not (folder / _MANIFEST).is_file():
+        raise InputError(
+            f"{folder} is not a complete checkpoint. Name a folder such as checkpoints/step-000010."
+        )
+    try:
+        manifest = json.loads((folder / _MANIFEST).read_text())
+        if manifest["format_version"] > FORMAT_VERSION:
+            raise InputError(f"{folder} was written by a newer rlhf. Upgrade to resume it.")
+        for name, size in manifest["files"].items():
+            if (folder / name).stat().st_size != size:
+                raise ValueError(f"{name} should have {size} bytes")
+        state = json.loads((folder / _STATE).read_text())
+        return Checkpoint(folder, Progress(**state["progress"]), state["recipe"], state["data_fingerprint"])
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(
+            f"The checkpoint {folder} is damaged ({describe(error)}). Move it away to resume from the one before."
+        ) from None
+
+
+def prune(folder: Path, keep: int | None) -> None:
+    """Removes unfinished saves, and all but the newest `keep` checkpoints."""
+    kept = complete_checkpoints(folder)[-(keep or 0) :]
+    for path in folder.glob("step-*"):
+        if re.fullmatch(r"step-\d+", path.name) and path not in kept:
+            _remove(path)
+
+
+def flush_to_disk(folder: Path) -> None:
+    for path in (*folder.iterdir(), folder):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _remove(folder: Path) -> None:
+    if folder.exists():
+        (folder / _MANIFEST).unlink(missing_ok=True)  # first, so that half a checkpoint never counts
+        shutil.rmtree(folder)

@@ -1,0 +1,102 @@
+"""The one loop.
+
+    prompts ──> rollouts ──────────────> updates ───────────────────────────> evaluate, log, save
+                generate, score          annotate, advantages, learn    │
+                    ^                                                   │
+                    └────────────── weights, version = step ────────────┘
+
+A step waits for its last episode to be scored, then for each update, then for the generator to hold
+the new weights. While episodes run, the loop wakes for every reply and hands it to the rewards.
+A signal abandons a rollout or an evaluation, but lets an update finish, so what is saved is a whole step.
+"""
+
+import dataclasses
+import time
+
+from rlhf.learning.learner import Learner
+from rlhf.tracking.metrics import Metrics, Stopwatch, evaluation_metrics, rollout_metrics
+from rlhf.tracking.tracker import Tracker
+from rlhf.training.checkpoints import Progress
+from rlhf.training.plan import Plan
+from rlhf.training.rollouts import Rollouts
+from rlhf.training.run_folder import RunFolder
+from rlhf.training.stopping import StopRequested, StopSignal
+from rlhf.training.updates import Updates
+
+
+@dataclasses.dataclass
+class Loop:
+    plan: Plan
+    rollouts: Rollouts
+    updates: Updates
+    folder: RunFolder
+    tracker: Tracker
+    stop: StopSignal
+    progress: Progress
+
+    async def run(self) -> None:
+        await self._publish_weights(self.progress.step)
+        clock = Stopwatch()
+        try:
+            await self._close_step(clock)
+            while self.progress.step < self.plan.recipe.train.steps:
+                await self._step(clock)
+                await self._close_step(clock)
+        except StopRequested:
+            await self.rollouts.abort()
+            await self._save_checkpoint()
+            raise
+        with self.folder.new_final(self.progress.step) as path:
+            await self.updates.learner.call(Learner.save_model, path, self.plan.renderer.own_template)
+
+    async def _step(self, clock: Stopwatch) -> None:
+        recipe, workload, step = self.plan.recipe, self.plan.training, self.progress.step + 1
+        count, shuffle_seed = recipe.rollout.prompts_per_step, recipe.seed if recipe.data.shuffle else None
+        prompts = workload.prompts.take(self.progress.prompts_used, count, shuffle_seed)
+        self.tracker.display.phase("sampling")
+        with clock.phase("rollout"):
+            episodes = await self.stop.unless_requested(self.rollouts.for_training(workload, prompts, step))
+        self.tracker.display.phase("learning")
+        with clock.phase("update"):
+            metrics = rollout_metrics(episodes) | await self.updates.learn(episodes, step)
+        with clock.phase("transfer"):
+            await self._publish_weights(step)
+        self.tracker.record_episodes(step, episodes)
+        self.tracker.health.check_step(step, metrics, episodes)
+        self.progress = Progress(step, self.progress.prompts_used + count, unlogged=metrics | clock.lap())
+
+    async def _close_step(self, clock: Stopwatch) -> None:
+        """Step 0 is the policy before training: it has an evaluation and nothing else."""
+        recipe, step, metrics = self.plan.recipe, self.progress.step, self.progress.unlogged
+        if metrics is not None:
+            if self.plan.evaluations and (step == 0 or self._is_due(recipe.eval.every)):
+                with clock.paused():
+                    metrics = metrics | await self.stop.unless_requested(self._evaluate())
+            if metrics:
+                self.tracker.record_metrics(step, metrics)
+            self.progress = dataclasses.replace(self.progress, unlogged=None)
+        if self._is_due(recipe.train.checkpoint_every):
+            with clock.paused():
+                await self._save_checkpoint()
+
+    def _is_due(self, every: int) -> bool:
+        step = self.progress.step
+        return step == self.plan.recipe.train.steps or (every > 0 and step % every == 0)
+
+    async def _evaluate(self) -> Metrics:
+        self.tracker.display.phase("evaluating")
+        start, metrics = time.perf_counter(), Metrics()
+        for name, workload in self.plan.evaluations.items():
+            episodes = await self.rollouts.for_evaluation(workload)
+            self.tracker.health.check_scored(self.progress.step, f"'{name}'", episodes)
+            metrics |= evaluation_metrics(name, episodes)
+        return metrics | {"time/eval": time.perf_counter() - start}
+
+    async def _publish_weights(self, version: int) -> None:
+        await self.rollouts.load_weights(self.updates.learner.hold(Learner.weights, version))
+
+    async def _save_checkpoint(self) -> None:
+        if self.progress.step > 0 and not self.folder.has_checkpoint(self.progress.step):
+            self.tracker.display.phase("saving")
+            with self.folder.new_checkpoint(self.progress) as path:
+                await self.updates.learner.call(Learner.save_state, path)

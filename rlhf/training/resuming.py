@@ -1,0 +1,97 @@
+"""Decides where a run starts, and refuses a start that would lose work or mix two runs."""
+
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from rlhf.errors import InputError
+from rlhf.recipe.schema import Recipe
+from rlhf.training.checkpoints import Checkpoint, complete_checkpoints, read_checkpoint
+from rlhf.training.run_folder import RunFolder
+
+# These do not change what is learnt. The data is compared by its contents, so it may move.
+MAY_CHANGE = (
+    "output_dir",
+    "data.train",
+    "eval.*",
+    "tracking.*",
+    "cluster*",
+    "rewards.*.timeout_seconds",
+    "rewards.*.workers",
+    "rollout.engine",
+    "rollout.cache_tokens",
+    "rollout.max_running",
+    "train.steps",
+    "train.resume",
+    "train.checkpoint_every",
+    "train.keep_checkpoints",
+    "train.microbatch_tokens",
+    "train.activation_checkpointing",
+    "train.max_unscored_share",
+    "train.timeout_seconds",
+)
+
+
+def find_start(recipe: Recipe, folder: RunFolder, data_fingerprint: str) -> Checkpoint | None:
+    """The checkpoint to go on from, or None to start afresh."""
+    earlier, saved = folder.earlier_recipe(), complete_checkpoints(folder.checkpoints)
+    has_trained = bool(saved) or any(line["step"] > 0 for line in folder.log.read_metrics())
+    resume = recipe.train.resume
+    if resume == "never" and has_trained:
+        raise InputError(
+            f"{folder.path} holds a run, and train.resume is 'never'. Choose another output_dir."
+        )
+    if not saved and folder.final.exists():
+        raise InputError(
+            f"{folder.path} holds a finished run without checkpoints. Choose another output_dir."
+        )
+    if earlier is not None and has_trained and not saved:
+        _refuse_changes(earlier, recipe, folder.path)
+    path = saved[-1] if saved else None
+    if resume not in ("auto", "never"):
+        # A run that began at that checkpoint, which lies elsewhere, goes on from its own newest.
+        began_there = earlier is not None and earlier.get("train", {}).get("resume") == resume
+        if path is None:
+            path = Path(resume)
+        elif Path(resume) != path and not began_there:
+            raise InputError(
+                f"{folder.path} has reached {path.name}, and resuming from {resume} would overwrite that. "
+                "Choose another output_dir, or set train.resume=auto."
+            )
+    if path is None:
+        return None
+    checkpoint = read_checkpoint(path)
+    _refuse_changes(checkpoint.recipe, recipe, path)
+    if checkpoint.data_fingerprint != data_fingerprint:
+        raise InputError(
+            f"The training prompts have changed since {path}. Restore them, or choose another output_dir."
+        )
+    if checkpoint.progress.step > recipe.train.steps:
+        raise InputError(
+            f"{path} is past train.steps={recipe.train.steps}. Raise it, or choose another output_dir."
+        )
+    return checkpoint
+
+
+def _refuse_changes(earlier: dict[str, Any], recipe: Recipe, where: Path) -> None:
+    # Validating again fills in the keys that were added to the schema since then.
+    before = _flatten(Recipe.model_validate(earlier).model_dump(mode="json"))
+    after = _flatten(recipe.model_dump(mode="json"))
+    changes = [
+        f"  {key}: {before.get(key)} -> {after.get(key)}"
+        for key in before | after
+        if before.get(key) != after.get(key) and not any(fnmatchcase(key, free) for free in MAY_CHANGE)
+    ]
+    if changes:
+        heading = f"{where} was trained with other settings. Restore them, or choose another output_dir."
+        raise InputError("\n".join([heading, *changes]))
+
+
+def _flatten(value: Any, prefix: str = "") -> dict[str, Any]:
+    if isinstance(value, list) and any(isinstance(item, dict) for item in value):
+        value = dict(enumerate(value))
+    if not isinstance(value, dict):
+        return {prefix.removesuffix("."): value}
+    return {
+        key: leaf for name, item in value.items() for key, leaf in _flatten(item, f"{prefix}{name}.").items()
+    }

@@ -1,0 +1,41 @@
+"""The controller's side of generation: a step's episodes, the evaluations, and new weights."""
+
+from dataclasses import dataclass
+
+from rlhf.agents.runner import EpisodeRunner
+from rlhf.cluster.generator_client import GeneratorClient
+from rlhf.cluster.group import Handle, WorkerGroup
+from rlhf.data.prompts import Prompt
+from rlhf.episode import Episode
+from rlhf.generation.generator import Generator
+from rlhf.models.weights import Weights
+from rlhf.training.plan import Workload
+
+# Keeps the random streams of training and evaluation apart.
+_TRAINING, _EVALUATION = 1, 2
+
+
+@dataclass(frozen=True)
+class Rollouts:
+    generator: WorkerGroup[Generator]
+    client: GeneratorClient
+    runner: EpisodeRunner
+    seed: int
+
+    async def for_training(self, workload: Workload, prompts: list[Prompt], step: int) -> list[Episode]:
+        return await self._run(workload, prompts, (self.seed, _TRAINING, step))
+
+    async def for_evaluation(self, workload: Workload) -> list[Episode]:
+        """Every evaluation makes the same random draws, so a change in its score is a change in the policy."""
+        return await self._run(workload, workload.prompts.prompts, (self.seed, _EVALUATION, 0))
+
+    async def load_weights(self, weights: Handle[Weights]) -> None:
+        await self.generator.receive(Generator.load_weights, weights)
+
+    async def abort(self) -> None:
+        await self.client.abort()
+
+    async def _run(self, workload: Workload, prompts: list[Prompt], seed: tuple[int, ...]) -> list[Episode]:
+        # What is cached changes the rounding, and a resumed run starts with nothing cached.
+        await self.generator.call(Generator.clear_cache)
+        return await self.runner.run(prompts, workload.samples_per_prompt, workload.sampling, seed)

@@ -1,0 +1,62 @@
+"""Ctrl-C and SIGTERM. The first asks the loop to stop where it can save; the second ends the run at once."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import threading
+from collections.abc import Coroutine, Iterator
+from types import FrameType
+from typing import Any, TypeVar
+
+from rlhf.errors import Interrupted
+
+Result = TypeVar("Result")
+
+
+class StopRequested(Exception):
+    """Raised only where the learner holds exactly the weights of the last finished step."""
+
+
+class StopSignal:
+    def __init__(self) -> None:
+        self.number: int | None = None
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._requested = asyncio.Event()
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[None]:
+        """Until `defer` is called there is nothing to save, and a signal ends the run at once."""
+        if threading.current_thread() is not threading.main_thread():
+            yield
+            return
+        previous = {number: signal.signal(number, self._handle) for number in (signal.SIGINT, signal.SIGTERM)}
+        try:
+            yield
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, handler or signal.SIG_DFL)
+
+    def defer(self) -> None:
+        self._loop = asyncio.get_running_loop()
+
+    async def unless_requested(self, work: Coroutine[Any, Any, Result]) -> Result:
+        """Runs work that changes no weights, and abandons it at a signal."""
+        task, requested = asyncio.create_task(work), asyncio.create_task(self._requested.wait())
+        try:
+            await asyncio.wait([task, requested], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            requested.cancel()
+            task.cancel()
+        if self.number is None:
+            return task.result()
+        await asyncio.gather(task, return_exceptions=True)
+        raise StopRequested(self.number)
+
+    def _handle(self, number: int, _: FrameType | None) -> None:
+        first, self.number = self.number is None, number
+        if not first or self._loop is None or self._loop.is_closed():
+            raise Interrupted("Stopped. The same command goes on from the last checkpoint.", number)
+        # Buffered output is not safe to use inside a signal handler.
+        os.write(2, b"\nStopping and saving. Press Ctrl-C again to stop without saving.\n")
+        self._loop.call_soon_threadsafe(self._requested.set)
