@@ -15,6 +15,7 @@ from rlhf.algorithms.losses import policy_loss
 from rlhf.algorithms.minibatches import Minibatch
 from rlhf.episode import Episode, Floats
 from rlhf.errors import InputError
+from rlhf.learning.fused_layers import fuse_frozen_layers
 from rlhf.learning.microbatches import split_by_tokens
 from rlhf.learning.optimizer import Optimizer
 from rlhf.models.backbone import Backbone
@@ -60,6 +61,7 @@ class Learner:
             train.microbatch_tokens,
         )
         self.backbone = Backbone(model, seed)
+        fuse_frozen_layers(self.backbone.model)
         if train.activation_checkpointing:
             self.backbone.checkpoint_activations()
         self.optimizer = Optimizer(self.backbone.trainable, train)

@@ -69,7 +69,10 @@ class Backbone:
 
     def save(self, folder: Path) -> None:
         """The adapter or the whole model, with the tokenizer, as stock peft and transformers load them."""
-        (self.adapted or self.model).save_pretrained(str(folder))
+        if self.adapted is not None:
+            self.adapted.save_pretrained(str(folder), save_embedding_layers=False)
+        else:
+            self.model.save_pretrained(folder)
         self.description.tokenizer.save_pretrained(folder)
 
 

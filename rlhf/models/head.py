@@ -22,19 +22,35 @@ class LanguageHead:
 
     def logits(self, hidden: Tensor, temperature: float = 1.0) -> Tensor:
         """hidden: [rows, width]. Returns [rows, vocabulary_size] in fp32."""
-        logits = self.projection(hidden)[:, : self.vocabulary_size].float()
+        logits = self.projection(hidden).float()
+        if logits.shape[1] > self.vocabulary_size:
+            logits = logits[:, : self.vocabulary_size]
         factor = self.scale / temperature
         if self.softcap is not None:
             logits, factor = torch.tanh(logits * (self.scale / self.softcap)), self.softcap / temperature
         return logits if factor == 1 else logits * factor
 
     def logprobs(self, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:
-        """hidden: [rows, width]; targets: [rows]. Logits are made again for the backward pass, not kept."""
+        """hidden: [rows, width]; targets: [rows]. No chunk's logits are kept for the backward pass."""
+        if not torch.is_grad_enabled():
+            chunk_logprobs = self._plain
+        elif any(parameter.requires_grad for parameter in self.projection.parameters()):
+            chunk_logprobs = self._recomputed
+        else:
+            chunk_logprobs = self._differentiated_at_once
         rows = max(1, CHUNK_LOGITS[hidden.device.type] // self.vocabulary_size)
         chunks = zip(hidden.split(rows), targets.split(rows), strict=True)
-        return torch.cat(
-            [checkpoint(self._chunk_logprobs, *chunk, temperature, use_reentrant=False) for chunk in chunks]
-        )
+        return torch.cat([chunk_logprobs(*chunk, temperature) for chunk in chunks])
 
-    def _chunk_logprobs(self, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:
+    def _plain(self, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:
         return self.logits(hidden, temperature).log_softmax(-1).gather(-1, targets[:, None])[:, 0]
+
+    def _recomputed(self, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:
+        return checkpoint(self._plain, hidden, targets, temperature, use_reentrant=False)
+
+    def _differentiated_at_once(self, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:
+        """A row's result depends on that row alone, so under a frozen head its slope is all there is to keep."""
+        leaf = hidden.detach().requires_grad_()
+        logprobs = self._plain(leaf, targets, temperature)
+        (slope,) = torch.autograd.grad(logprobs.sum(), leaf)
+        return logprobs.detach() + ((hidden - hidden.detach()) * slope).sum(-1)  # adds 0, with that gradient

@@ -15,7 +15,7 @@ import torch
 from rlhf.episode import Reply
 from rlhf.errors import InputError
 from rlhf.generation.interface import Request
-from rlhf.generation.native.packed_linear import pack_linear_layers
+from rlhf.generation.native.packed_layers import pack_layers
 from rlhf.generation.native.row_batch import RowBatch
 from rlhf.generation.native.sample import Batch, Sample
 from rlhf.generation.native.sampling import pick_tokens
@@ -33,7 +33,7 @@ class NativeEngine:
         self._replies: dict[Sample, asyncio.Future[Reply]] = {}
         self._loop: asyncio.Task[None] | None = None
         self._version = 0
-        pack_linear_layers(backbone.model)
+        pack_layers(backbone.model)
 
     async def generate(self, request: Request) -> Reply:
         sample = Sample(request)
@@ -52,7 +52,7 @@ class NativeEngine:
 
     def load_weights(self, weights: Weights) -> None:
         weights.copy_into(self._backbone.trainable)
-        pack_linear_layers(self._backbone.model, trainable_only=True)
+        pack_layers(self._backbone.model, trainable_only=True)
         self._version = weights.version
         self.clear_cache()
 

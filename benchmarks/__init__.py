@@ -1,0 +1,1 @@
+"""Benchmarks. `make benchmark` runs them; docs/performance.md has the method and the figures."""
