@@ -13,8 +13,10 @@ import shutil
 import site
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+
+import psutil
 
 from rlhf.errors import InputError, RunError, describe
 
@@ -63,17 +65,40 @@ def _start_private(stack: ExitStack) -> None:
     stack.enter_context(_environment(private))
     import ray  # reads those variables now
     from ray._private import ray_constants
+    from ray._raylet import AuthenticationMode, get_authentication_mode
 
     if ray.is_initialized():
         return  # the calling program has a Ray of its own
-    if ray_constants.ENABLE_RAY_CLUSTER:
-        raise InputError(
-            "Ray was imported before rlhf could make it private. Import it later, "
-            "or call ray.init() yourself before training."
-        )
-    stack.callback(ray.shutdown)
-    with _environment({"HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}):
-        ray.init(address="local", include_dashboard=False, logging_level=logging.ERROR, _temp_dir=str(home))
+    ray_constants.ENABLE_RAY_CLUSTER = False  # in case a user's code imported Ray before us
+    if get_authentication_mode() != AuthenticationMode.TOKEN:
+        raise InputError("Ray was imported with authentication off. Set RAY_AUTH_MODE=token before that.")
+    started: list[psutil.Process] = []
+    stack.callback(_stop_private, started)
+    earlier = psutil.Process().children()
+    try:
+        with _environment({"HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}):
+            ray.init(
+                address="local", include_dashboard=False, logging_level=logging.ERROR, _temp_dir=str(home)
+            )
+    finally:
+        started += (child for child in psutil.Process().children() if child not in earlier)
+
+
+def _stop_private(started: list[psutil.Process]) -> None:
+    """Ray's shutdown returns while its workers and agents are still ending, so see to those too."""
+    import ray
+
+    family = list(started)
+    for process in started:
+        with suppress(psutil.NoSuchProcess):
+            family += process.children(recursive=True)
+    try:
+        ray.shutdown()
+    finally:
+        for process in family:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        psutil.wait_procs(family, timeout=1)
 
 
 @contextmanager

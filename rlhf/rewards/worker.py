@@ -53,7 +53,7 @@ def main() -> None:
                 send(checked_value(runner.run(result) if inspect.iscoroutine(result) else result))
             except RewardFailure as failure:
                 send(failure)
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 send(RewardFailure(f"raised {explain(error, source_file(settings))}"))
             signal.alarm(0)
 

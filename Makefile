@@ -1,0 +1,33 @@
+PYTHON ?= python3
+PINS := -c constraints.txt
+
+.PHONY: install quickstart test lint benchmark
+
+install: .venv/installed
+
+# Add overrides with ARGS, as in: make quickstart ARGS="seed=1 output_dir=runs/seed-1"
+quickstart: .venv/installed
+	.venv/bin/rlhf train recipes/quickstart.yaml $(ARGS)
+
+test: .venv/installed
+	.venv/bin/pytest $(ARGS)
+
+lint: .venv/installed
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+
+# TRL lives in an environment of its own, so that it never becomes a dependency.
+benchmark: .venv-benchmark/installed
+	.venv-benchmark/bin/python -m benchmarks.step $(ARGS)
+
+.venv/installed: PACKAGES := -e '.[dev]'
+.venv-benchmark/installed: PACKAGES := -e . trl datasets
+
+.venv/installed .venv-benchmark/installed: pyproject.toml constraints.txt
+	$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "Use Python 3.11 or later: make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet $(PINS) torch
+	$(@D)/bin/pip install --quiet $(PINS) $(PACKAGES)
+	touch $@

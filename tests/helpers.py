@@ -1,0 +1,157 @@
+import asyncio
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import peft
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+
+from rlhf.episode import Episode, Reply
+from rlhf.generation.native.engine import NativeEngine
+from rlhf.learning.learner import Learner
+from rlhf.models.backbone import Backbone
+from rlhf.recipe.schema import AlgorithmSettings, LoraSettings, ModelSettings, TrainSettings
+from tests.tiny import VOCABULARY
+
+
+def model_settings(folder, lora=True, dtype="auto"):
+    return ModelSettings(path=str(folder), lora=LoraSettings(rank=4, alpha=8) if lora else None, dtype=dtype)
+
+
+def make_learner(folder, lora=True, temperature=1.0, dtype="auto", algorithm=None, **train):
+    """A learner whose weights have moved away from the saved model's."""
+    algorithm = AlgorithmSettings(name="grpo", **(algorithm or {}))
+    learner = Learner(
+        model_settings(folder, lora, dtype), algorithm, TrainSettings(**train), temperature, seed=0
+    )
+    perturb(learner, seed=0, scale=0.1 if lora else 0.02)
+    return learner
+
+
+def perturb(learner, seed, scale=0.1):
+    random, state = torch.Generator().manual_seed(seed), learner.optimizer.state()
+    noise = {
+        name: scale * torch.randn(state[name].shape, generator=random) for name in learner.backbone.trainable
+    }
+    learner.optimizer.restore(lambda key: state[key] + noise.get(key, 0))
+
+
+def make_engine(folder, lora=True, dtype="auto", cache_tokens=4096, max_running=64):
+    return NativeEngine(Backbone(model_settings(folder, lora, dtype)), cache_tokens, max_running)
+
+
+def generate(engine, requests):
+    async def run():
+        return await asyncio.gather(*map(engine.generate, requests))
+
+    return asyncio.run(run())
+
+
+def stock_model(folder, base_folder=None):
+    """The eager model that stock transformers and peft load from `folder`."""
+    is_adapter = (folder / "adapter_config.json").exists()
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        base_folder if is_adapter else folder, attn_implementation="eager"
+    )
+    return (peft.PeftModel.from_pretrained(model, folder, is_trainable=True) if is_adapter else model).eval()
+
+
+def stock_twin(learner, base_folder, scratch):
+    learner.backbone.save(scratch / "twin")
+    return stock_model(scratch / "twin", base_folder)
+
+
+def stock_logprobs(model, episode, temperature=1.0):
+    """One sequence at a time, with nothing packed, padded or cached."""
+    found = []
+    for sequence in episode.sequences:
+        tokens = torch.tensor(sequence.token_ids).long()
+        logits = model(input_ids=tokens[None], use_cache=False).logits[0, :-1, :VOCABULARY] / temperature
+        found.append(logits.log_softmax(-1).gather(-1, tokens[1:, None])[:, 0][sequence.action_mask[1:]])
+    return torch.cat(found)
+
+
+def tokens(random, count):
+    return random.integers(VOCABULARY, size=count, dtype=np.int32)
+
+
+def reply_of(token_ids, finish="stop", logprob=-3.0):
+    count = len(token_ids)
+    return Reply(
+        np.array(token_ids, np.int32), np.full(count, logprob, np.float32), np.zeros(count, np.int32), finish
+    )
+
+
+def episode_of(context, reply, group=0, sample=0, reward=None):
+    episode = Episode("task", group, sample, reward=reward)
+    episode.add_turn(np.array(context, np.int32), reply)
+    return episode
+
+
+def branching_episodes():
+    """Shared system text, shared first words, a duplicate, a second turn and a rewritten history.
+
+    They are longer than any window, and together longer than a block of the attention.
+    """
+    random = np.random.default_rng(0)
+    system, episodes = tokens(random, 9), []
+    for group, length in enumerate((20, 3, 75)):
+        prompt, opening = (
+            np.concatenate([system[: 9 * (group < 2)], tokens(random, length)]),
+            tokens(random, 3),
+        )
+        replies = [tokens(random, 1), opening, opening, np.concatenate([opening, tokens(random, 14)])]
+        episodes += [
+            episode_of(prompt, reply_of(reply), group, sample) for sample, reply in enumerate(replies)
+        ]
+    for episode, dropped in ((episodes[3], 0), (episodes[7], 5)):
+        history = episode.sequences[0].token_ids
+        context = np.concatenate([history[: len(history) - dropped], tokens(random, 8)])
+        episode.add_turn(context, reply_of(tokens(random, 5)))
+    for episode in episodes:
+        episode.advantages = random.normal(size=episode.action_count).astype(np.float32)
+    return episodes
+
+
+def relative_error(actual, expected):
+    assert actual.keys() == expected.keys()
+    actual, expected = (
+        torch.cat([side[name].flatten() for name in sorted(side)]) for side in (actual, expected)
+    )
+    assert expected.norm() > 0
+    return float((actual - expected).norm() / expected.norm())
+
+
+def read_lines(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def without_times(run):
+    lines = read_lines(run / "metrics.jsonl")
+    return [{key: value for key, value in line.items() if not key.startswith("time/")} for line in lines]
+
+
+def assert_same_run(actual, expected):
+    assert without_times(actual) == without_times(expected)
+    ours, theirs = (load_file(next((run / "final").glob("*.safetensors"))) for run in (actual, expected))
+    assert ours.keys() == theirs.keys()
+    assert all(torch.equal(ours[name], theirs[name]) for name in ours)
+
+
+def rlhf_command(*arguments):
+    return [sys.executable, "-m", "rlhf", *map(str, arguments)]
+
+
+def run_command(command, input="", **options):
+    return subprocess.run(command, capture_output=True, text=True, timeout=300, input=input, **options)
+
+
+def need(condition, reason):
+    """Skips on a user's machine. CI has to run the test."""
+    if not condition:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)

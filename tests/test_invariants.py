@@ -1,0 +1,118 @@
+"""The design's invariants, each against the stock eager model."""
+
+import numpy as np
+import pytest
+import torch
+
+import rlhf
+from rlhf.algorithms.minibatches import Minibatch
+from rlhf.generation.interface import Request, Sampling
+from tests import tiny
+from tests.helpers import (
+    assert_same_run,
+    branching_episodes,
+    episode_of,
+    generate,
+    make_engine,
+    make_learner,
+    perturb,
+    relative_error,
+    stock_logprobs,
+    stock_model,
+    stock_twin,
+    tokens,
+)
+
+every_model = pytest.mark.parametrize("architecture", tiny.MODELS)
+lora_and_full = pytest.mark.parametrize("lora", [True, False], ids=["lora", "full"])
+
+
+@every_model
+def test_the_tree_is_used_where_it_is_exact(model_folder, architecture):
+    summary = make_learner(model_folder(architecture)).summary()
+    batch = type(make_engine(model_folder(architecture))._batch).__name__
+    if architecture in tiny.TREE_MODELS:
+        assert (summary.plain_rows_reason, batch) == (None, "TreeBatch")
+    else:
+        assert "plain rows" in str(summary) and batch == "RowBatch"
+
+
+@every_model
+@pytest.mark.parametrize(("lora", "temperature"), [(True, 0.6), (False, 1.3)])
+def test_sampler_learner_and_stock_agree(model_folder, tmp_path, architecture, lora, temperature):
+    folder, random = model_folder(architecture), np.random.default_rng(0)
+    learner, engine = make_learner(folder, lora, temperature), make_engine(folder, lora)
+    system = tokens(random, 10)
+    prompts = [np.concatenate([system, tokens(random, length)]) for length in (1, 15)] + [tokens(random, 1)]
+    contexts = [prompt for prompt in prompts for _ in range(3)]
+    requests = [
+        Request(c, Sampling(4 + 5 * (seed % 3), temperature), seed) for seed, c in enumerate(contexts)
+    ]
+    for version in (1, 2):  # the second round would be served from a stale cache or a stale merge
+        perturb(learner, version, scale=0.03)
+        engine.load_weights(learner.weights(version))
+        episodes = [
+            episode_of(c, reply) for c, reply in zip(contexts, generate(engine, requests), strict=True)
+        ]
+        stock = stock_twin(learner, folder, tmp_path)
+        for episode, logprobs in zip(episodes, learner.logprobs(episodes), strict=True):
+            expected = stock_logprobs(stock, episode, temperature).detach().numpy()
+            np.testing.assert_allclose(episode.sampler_logprobs, expected, atol=2e-4)
+            np.testing.assert_allclose(logprobs, expected, atol=2e-4)
+            assert episode.sequences[0].versions[-1] == version
+
+
+@every_model
+@lora_and_full
+def test_the_gradient_is_the_stock_one_however_the_batch_is_laid_out(
+    model_folder, tmp_path, architecture, lora
+):
+    folder, episodes = model_folder(architecture), branching_episodes()
+    minibatch = Minibatch(episodes, np.random.default_rng(1).uniform(size=len(episodes)).tolist())
+    settings = {"lora": lora, "temperature": 0.8, "algorithm": {"correction": "none"}}
+    stock = stock_twin(make_learner(folder, **settings), folder, tmp_path)
+    for episode, weight in zip(episodes, minibatch.weights, strict=True):
+        (-weight * torch.tensor(episode.advantages) * stock_logprobs(stock, episode, 0.8)).sum().backward()
+    expected = {
+        name.removeprefix("base_model.model."): torch.zeros_like(weight)
+        if weight.grad is None
+        else weight.grad
+        for name, weight in stock.named_parameters()
+        if weight.requires_grad
+    }
+    for budget, checkpointing in ((1, False), (50, True), (10_000, False)):
+        learner = make_learner(
+            folder, **settings, microbatch_tokens=budget, activation_checkpointing=checkpointing
+        )
+        learner.accumulate_gradient(minibatch)
+        assert relative_error(learner.optimizer.gradients(), expected) < 1e-4
+
+
+@every_model
+@lora_and_full
+def test_the_reference_and_frozen_weights_never_change(model_folder, architecture, lora):
+    folder, episodes = model_folder(architecture), branching_episodes()
+    learner = make_learner(folder, lora, algorithm={"kl_coef": 0.1}, weight_decay=0.1)
+    weights = dict(learner.backbone.model.named_parameters())
+    before = {name: weight.clone() for name, weight in weights.items()}
+    for episode, logprobs in zip(episodes, learner.reference_logprobs(episodes), strict=True):
+        episode.reference_logprobs = logprobs
+    for _ in range(2):
+        learner.update(Minibatch(episodes, [1.0] * len(episodes)), learning_rate=0.01)
+        again = learner.reference_logprobs(episodes)
+    stock = stock_model(folder)
+    for episode, logprobs in zip(episodes, again, strict=True):
+        assert np.array_equal(logprobs, episode.reference_logprobs)
+        np.testing.assert_allclose(logprobs, stock_logprobs(stock, episode).detach(), atol=2e-4)
+    changed = {name for name, weight in weights.items() if not torch.equal(weight, before[name])}
+    assert changed == set(learner.backbone.trainable)
+    assert all("lora_" in name for name in changed) == lora
+
+
+@every_model
+def test_a_resumed_run_ends_as_an_unbroken_one(recipe, tmp_path, model_folder, architecture):
+    settings = [f"model.path={model_folder(architecture)}", "train.epochs=2", "train.minibatch_episodes=8"]
+    rlhf.train(recipe, [*settings, f"output_dir={tmp_path / 'unbroken'}"], local=True)
+    rlhf.train(recipe, [*settings, "train.steps=2"], local=True)
+    rlhf.train(recipe, settings, local=True)
+    assert_same_run(tmp_path / "run", tmp_path / "unbroken")

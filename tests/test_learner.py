@@ -1,0 +1,135 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from rlhf.algorithms.minibatches import Minibatch
+from rlhf.errors import InputError
+from rlhf.generation.interface import Request, Sampling
+from rlhf.learning.optimizer import Optimizer
+from rlhf.models.backbone import Backbone
+from rlhf.recipe.schema import LoraSettings, ModelSettings, TrainSettings
+from tests import tiny
+from tests.helpers import (
+    branching_episodes,
+    episode_of,
+    generate,
+    make_engine,
+    make_learner,
+    relative_error,
+    reply_of,
+)
+
+
+def whole(episodes):
+    return Minibatch(episodes, [1.0] * len(episodes))
+
+
+def test_turns_extend_a_sequence_or_start_a_new_one():
+    episode = episode_of([1, 2], reply_of([3]))
+    episode.add_turn(np.array([1, 2, 3, 4], np.int32), reply_of([5]))
+    episode.add_turn(np.array([1, 2, 4, 5, 6], np.int32), reply_of([7], "length"))
+    assert [s.token_ids.tolist() for s in episode.sequences] == [[1, 2, 3, 4, 5], [1, 2, 4, 5, 6, 7]]
+    assert episode.sequences[0].versions.tolist() == [-1, -1, 0, -1, 0]
+    assert (episode.action_ids.tolist(), episode.finish) == ([3, 5, 7], "length")
+
+
+def test_a_sampled_end_token_is_trained_even_though_it_is_also_the_padding(model_folder):
+    learner, episode = make_learner(model_folder()), episode_of([tiny.BOS, tiny.EOS, 7], reply_of([tiny.EOS]))
+    episode.advantages = np.ones(1, np.float32)
+    before = learner.update(whole([episode]), learning_rate=0.01).logprobs[0]
+    assert learner.logprobs([episode])[0] > before + 0.1
+
+
+def test_the_learner_computes_each_token_once_and_the_head_only_for_actions(model_folder):
+    learner, episodes, rows = make_learner(model_folder()), branching_episodes(), {}
+    model = learner.backbone.model
+    model.get_input_embeddings().register_forward_hook(lambda _, i, out: rows.update(body=out.shape[1]))
+    model.get_output_embeddings().register_forward_hook(lambda _, i, out: rows.update(head=len(out)))
+    learner.accumulate_gradient(whole(episodes))
+    inputs = {tuple(s.token_ids[:n]) for e in episodes for s in e.sequences for n in range(1, len(s))}
+    assert rows == {"body": len(inputs), "head": sum(episode.action_count for episode in episodes)}
+
+
+def test_activation_checkpointing_keeps_less(model_folder):
+    def kept(checkpointing):
+        learner, sizes = make_learner(model_folder(), activation_checkpointing=checkpointing), []
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.numel()) or t, lambda t: t):
+            learner.accumulate_gradient(whole(branching_episodes()))
+        return sum(sizes)
+
+    assert kept(True) < kept(False) / 2
+
+
+def test_the_optimiser_is_adamw_with_clipping():
+    values = {
+        "adam_beta1": 0.8,
+        "adam_beta2": 0.9,
+        "adam_epsilon": 0.01,
+        "weight_decay": 0.3,
+        "max_grad_norm": 2.0,
+    }
+    ours, theirs = nn.Parameter(torch.ones(2, 2)), nn.Parameter(torch.ones(2, 2))
+    optimizer = Optimizer({"weight": ours}, TrainSettings(**values))
+    stock = torch.optim.AdamW([theirs], lr=0.1, betas=(0.8, 0.9), eps=0.01, weight_decay=0.3)
+    for scale in (0.1, 5.0, -1.0):
+        for weight in (ours, theirs):
+            (scale * weight.square().sum()).backward()
+        assert optimizer.step(0.1) == pytest.approx(nn.utils.clip_grad_norm_([theirs], 2.0).item())
+        stock.step()
+        stock.zero_grad()
+    torch.testing.assert_close(ours, theirs)
+
+
+def test_small_updates_add_up_under_bf16():
+    weight = nn.Parameter(torch.ones(2, dtype=torch.bfloat16))
+    optimizer = Optimizer({"weight": weight}, TrainSettings())
+    for _ in range(100):
+        weight.sum().backward()
+        optimizer.step(1e-4)
+    assert weight.tolist() == pytest.approx([0.99, 0.99], abs=2e-3)
+    assert {tensor.dtype for tensor in optimizer.state().values()} == {torch.float32}
+
+
+def test_a_gradient_that_is_not_finite_changes_nothing(model_folder):
+    learner, episodes = make_learner(model_folder()), branching_episodes()
+    before = {key: tensor.clone() for key, tensor in learner.optimizer.state().items()}
+    assert not math.isfinite(learner.update(Minibatch(episodes[:1], [math.inf]), 0.01).grad_norm)
+    assert all(torch.equal(tensor, before[key]) for key, tensor in learner.optimizer.state().items())
+    assert math.isfinite(learner.update(whole(episodes), 0.01).grad_norm)
+
+
+@pytest.mark.parametrize("lora", [True, False])
+@pytest.mark.parametrize("architecture", ["llama", "gemma2"])
+def test_bf16_follows_fp32(model_folder, architecture, lora):
+    folder, settings = model_folder(architecture), {"lora": lora, "algorithm": {"correction": "none"}}
+    exact, rough = (make_learner(folder, dtype=dtype, **settings) for dtype in ("float32", "bfloat16"))
+    assert rough.backbone.uses_tree and rough.backbone.model.dtype == torch.bfloat16
+    for learner in (exact, rough):
+        learner.accumulate_gradient(whole(branching_episodes()))
+    assert relative_error(rough.optimizer.gradients(), exact.optimizer.gradients()) < 0.15
+    engine, context = make_engine(folder, lora, "bfloat16"), np.arange(12, dtype=np.int32)
+    engine.load_weights(rough.weights(1))
+    episode = episode_of(context, generate(engine, [Request(context, Sampling(20), 0)])[0])
+    assert np.abs(rough.logprobs([episode])[0] - episode.sampler_logprobs).mean() < 0.05
+
+
+def test_adapters_leave_routers_experts_and_the_head_alone(model_folder):
+    names = make_learner(model_folder("qwen2_moe")).backbone.trainable
+    assert {name.split(".", 3)[3].partition(".lora_")[0] for name in names} == {
+        *(f"self_attn.{part}_proj" for part in "qkvo"),
+        *(f"mlp.shared_expert.{part}_proj" for part in ("gate", "up", "down")),
+    }
+
+
+def test_named_targets(model_folder):
+    def backbone(*targets):
+        return Backbone(
+            ModelSettings(path=str(model_folder()), lora=LoraSettings(target_modules=list(targets)))
+        )
+
+    assert {name.split(".")[4] for name in backbone("q_proj", "up_proj").trainable} == {"q_proj", "up_proj"}
+    with pytest.raises(InputError, match=r"no 'v_prj'.*Did you mean 'v_proj'"):
+        backbone("q_proj", "v_prj")

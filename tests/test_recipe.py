@@ -1,0 +1,123 @@
+import re
+from pathlib import Path
+
+import pytest
+from pydantic import BaseModel
+
+from rlhf.errors import InputError
+from rlhf.recipe import schema
+from rlhf.recipe.loading import load_recipe
+from rlhf.recipe.yaml_text import dump_yaml, parse_yaml
+
+ROOT = Path(__file__).parents[1]
+MINIMAL = "model: org/name\ndata: train.jsonl\nrewards: [{name: math}]\nalgorithm: grpo\n"
+
+
+def load(tmp_path, text="", *overrides):
+    (tmp_path / "recipe.yaml").write_text(MINIMAL + text)
+    return load_recipe(tmp_path / "recipe.yaml", overrides)
+
+
+def test_four_keys_are_enough(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    recipe = load(tmp_path, "train:\n  # steps: 3\n")
+    assert (recipe.model.path, recipe.data.train) == ("org/name", str(tmp_path / "train.jsonl"))
+    assert recipe.output_path == tmp_path / "runs" / "recipe"
+
+
+def test_presets_are_defaults_that_the_recipe_overrides(tmp_path):
+    grpo, rloo = load(tmp_path), load(tmp_path, "", "algorithm=rloo")
+    assert (grpo.algorithm.kl_coef, grpo.algorithm.estimator, grpo.rollout.samples_per_prompt) == (
+        0.001,
+        "k3",
+        8,
+    )
+    assert (rloo.algorithm.aggregation, rloo.algorithm.estimator) == ("seq_mean_token_sum", "k1")
+    assert load(tmp_path, "", "algorithm.aggregation=token_mean").algorithm.aggregation == "token_mean"
+    assert load(tmp_path, "", "model.lora=null").train.learning_rate < grpo.train.learning_rate
+
+
+def test_numbers_read_as_people_write_them(tmp_path):
+    recipe = load(tmp_path, "train: {learning_rate: 1e-6, steps: 010}\n", "algorithm.kl_coef=2E-3", "seed=08")
+    assert (recipe.train.learning_rate, recipe.train.steps, recipe.algorithm.kl_coef, recipe.seed) == (
+        1e-6,
+        10,
+        0.002,
+        8,
+    )
+    values = {"text": ["1e5", "09", "2026-01-01", "no"], "number": 1e-6}
+    assert parse_yaml(dump_yaml(values), "") == values
+
+
+def test_paths_start_where_they_are_named(tmp_path, monkeypatch):
+    for folder in ("base/local-model", "child", "shell"):
+        (tmp_path / folder).mkdir(parents=True)
+    (tmp_path / "base/base.yaml").write_text(
+        MINIMAL.replace("org/name", "local-model") + "train: {steps: 7, epochs: 2}"
+    )
+    (tmp_path / "child/recipe.yaml").write_text(
+        "extends: ../base/base.yaml\ntrain: {steps: 9}\neval: {sets: {a: a.jsonl}}\nrewards: [{function: r.py:f}]"
+    )
+    monkeypatch.chdir(tmp_path / "shell")
+    recipe = load_recipe(
+        "../child/recipe.yaml", ["output_dir=out", "rewards.0.weight=2", "eval.sets.a.limit=3"]
+    )
+    assert (recipe.train.steps, recipe.train.epochs, recipe.rewards[0].weight) == (9, 2, 2)
+    paths = (recipe.model.path, recipe.eval.sets["a"].path, recipe.rewards[0].function, recipe.output_dir)
+    assert paths == tuple(
+        str(tmp_path / p) for p in ("base/local-model", "child/a.jsonl", "child/r.py:f", "shell/out")
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "override", "message"),
+    [
+        (
+            "train: {learning_rte: 1}",
+            "seed=0",
+            "train: unknown key 'learning_rte'. Did you mean 'learning_rate'?",
+        ),
+        ("", "rolout.temperature=1", "unknown key 'rolout'. Did you mean 'rollout'?"),
+        ("seed: 1\nseed: 2", "seed=0", "line 6: the key 'seed' appears twice"),
+        ("train:\n\tsteps: 1", "seed=0", "spaces, not tabs"),
+        ("extends: recipe.yaml", "seed=0", "extending itself"),
+        ("extends: gone.yaml", "seed=0", "gone.yaml, which recipe.yaml extends"),
+        ("", "train.steps", "key=value"),
+        ("", "train.steps=true", "train.steps: should be a valid integer, not True"),
+        ("", "train.learning_rate=.nan", "finite"),
+        ("", "train=5", "train: should be a section"),
+        ("", "rewards.3.weight=1", "rewards is a list of 1"),
+        ("", "rewards=[{name: math}, {name: math}]", "own 'id'"),
+        ("", "rewards=[{function: reward.py}]", "FILE.py:FUNCTION"),
+        ("", "algorithm=gpro", "Did you mean 'grpo'?"),
+        ("", "algorithm.kl_estimator=k1", "no expected gradient"),
+        ("", "rollout.samples_per_prompt=1", "at least 2"),
+        ("", "rollout.top_p=0.9", "whole distribution"),
+        ("", "rollout.temperature=0", "greater than 0"),
+        ("", "rollout.max_staleness=1", "rollout.max_staleness: should be 0"),
+        ("", "rollout.engine=vllm", "'auto' or 'native'"),
+        ("", "agent=agent.py:run", "agent: should be None"),
+        ("rollout: {ignore_eos: true}", "rollout.stop=[x]", "fixed lengths"),
+        ("", "train.minibatch_episodes=65", "more than the 64 episodes"),
+        ("", "output_dir=s3://bucket/run", "URL"),
+    ],
+)
+def test_mistakes_are_named(tmp_path, text, override, message):
+    with pytest.raises(InputError, match=re.escape(message)):
+        load(tmp_path, text, override)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_recipes_saved_on_windows(tmp_path, encoding):
+    expected = load(tmp_path)
+    (tmp_path / "recipe.yaml").write_bytes(MINIMAL.replace("\n", "\r\n").encode(encoding))
+    assert load_recipe(tmp_path / "recipe.yaml") == expected
+
+
+def test_every_key_is_documented():
+    manual = (ROOT / "docs/recipes.md").read_text()
+    sections = [
+        value for value in vars(schema).values() if isinstance(value, type) and issubclass(value, BaseModel)
+    ]
+    keys = {key for section in sections if section is not BaseModel for key in section.model_fields}
+    assert {key for key in keys if not re.search(rf"[`.]{key}[`.]", manual)} == set()

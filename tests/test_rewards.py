@@ -1,0 +1,154 @@
+import asyncio
+import re
+import textwrap
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from rlhf.episode import Task
+from rlhf.errors import InputError
+from rlhf.recipe.schema import RewardSettings
+from rlhf.rewards import math_answer
+from rlhf.rewards.scorer import Reward, Scorer, check_rewards
+from tests.helpers import episode_of, reply_of
+
+TASK = Task("id", "the prompt", "42", "sums", {"level": 3, "response": "a column"}, "rows.jsonl line 1")
+both_callers = pytest.mark.parametrize("inline", [True, False], ids=["inline", "process"])
+
+
+def reward(tmp_path, source, name="score", **settings):
+    (tmp_path / f"{name}.py").write_text(textwrap.dedent(source))
+    return Reward.load(RewardSettings(function=f"{tmp_path / name}.py:{name}", **settings))
+
+
+def score(rewards, responses, inline):
+    async def run():
+        scorer, episodes = Scorer(rewards, inline), [episode_of([1], reply_of([2])) for _ in responses]
+        for episode, response in zip(episodes, responses, strict=True):
+            episode.messages = [{"role": "assistant", "content": response}]
+        await asyncio.gather(*(scorer.score(episode, TASK, "raw") for episode in episodes))
+        await scorer.close()
+        return episodes
+
+    return asyncio.run(run())
+
+
+@pytest.mark.parametrize(
+    ("response", "answer", "expected"),
+    [
+        ("25*50 = <<25*50=1250>>1250.\n#### 1,250", "work 7\n#### 1,250", 1),
+        ("25*50 = <<25*50=1250>>1250.\n#### 1,251", "work 1251\n#### 1,250", 0),
+        ("It costs $5 and $3, so $8.\n#### 9", "8", 0),
+        ("There are 1250.0 seats.", "#### 1,250", 1),
+        ("The answer is -3.", "-3", 1),
+        ("The answer is 3.", "-3", 0),
+        ("#### $18", 18, 1),
+        ("#### 18 dollars\nI hope that helps with part 2.", 18, 1),
+        ("#### Step 1\nAdd them to get 12", "12", 1),
+        ("#### 1. Add\nThat gives 12", "12", 1),
+        (r"So \boxed{\frac{1}{2}}, as in step 3.", "0.5", 1),
+        (r"\boxed{\frac{\sqrt{4}}{4}}", "1/2", 1),
+        (r"\boxed{3}, no wait: \boxed{4}", "4", 1),
+        (r"\boxed{3}, no wait: \boxed{4}", "3", 0),
+        (r"\boxed{x^2 + 2x + 1}", r"Expand it to get $\boxed{(x+1)^2}$.", 1),
+        (r"\boxed{2}", r"2\sqrt{3}", 0),
+        ("0.00001", 1e-5, 1),
+        ("7", ["6", "7"], 1),
+        ("I cannot say.", "0", 0),
+        ("", "0", 0),
+    ],
+)
+def test_math(response, answer, expected):
+    assert math_answer.score(response, answer) == expected
+
+
+def test_math_survives_a_hung_check_from_any_thread():
+    rewards = [Reward.load(RewardSettings(name="math", timeout_seconds=4))]
+    with ThreadPoolExecutor() as thread:
+        hung, right = thread.submit(score, rewards, [r"\boxed{9^{9^{9^{9}}}!}", "It is 42."], True).result()
+    assert (hung.reward, right.reward) == (None, 1)
+
+
+@both_callers
+def test_arguments_come_by_name(tmp_path, inline):
+    source = """
+        def score(response, raw_response, prompt, answer, finish, row, episode, level, absent=5, **others):
+            print("printing is harmless")
+            assert (response, raw_response, prompt, answer, finish) == ("hi", "raw", "the prompt", "42", "stop")
+            assert (row.pop("response"), episode.action_count, absent) == ("a column", 1, 5)
+            return level
+    """
+    episodes = score([reward(tmp_path, source)], ["hi", "hi"], inline)
+    assert [(episode.error, episode.reward) for episode in episodes] == [(None, 3), (None, 3)]
+
+
+@both_callers
+def test_components_are_weighted_and_may_not_apply(tmp_path, inline):
+    (tmp_path / "beside_the_reward.py").write_text("YES = True")
+    rewards = [
+        reward(tmp_path, "from beside_the_reward import YES\ndef first(): return YES", "first", weight=0.5),
+        reward(tmp_path, "async def second(response): return 2 if response else None", "second", id="bonus"),
+        reward(tmp_path, "def third(): return 100", "third", sources=["elsewhere"]),
+    ]
+    both, one = score(rewards, ["x", ""], inline)
+    assert (both.reward, both.components, one.reward) == (2.5, {"first": 1, "bonus": 2}, 0.5)
+
+
+@both_callers
+def test_a_failure_is_never_a_reward(tmp_path, inline):
+    source = """
+        import sys, time
+        def score(response):
+            try:
+                time.sleep(60 * (response == "hang"))
+            except Exception:
+                return 0
+            if response == "exit":
+                sys.exit(3)
+            return {"nan": float("nan"), "text": "1", "none": None, "list": [1], "fine": 1}[response]
+    """
+    causes = {
+        "hang": "longer than 1 s",
+        "raise": "KeyError: 'raise' (score.py, line 10)",
+        "exit": "SystemExit: 3",
+        "nan": "returned nan",
+        "text": "not a number",
+        "list": "not a number",
+        "none": "returned None",
+    }
+    before = set(psutil.Process().children())
+    *failed, fine = score([reward(tmp_path, source, timeout_seconds=1)], [*causes, "fine"], inline)
+    for episode, cause in zip(failed, causes.values(), strict=True):
+        assert episode.reward is None and cause in episode.error
+    assert fine.reward == 1
+    assert set(psutil.Process().children()) <= before
+
+
+def test_waiting_for_a_worker_is_not_on_the_clock(tmp_path):
+    source = "import os, time\ndef score(): time.sleep(0.25); return os.getpid()"
+    episodes = score([reward(tmp_path, source, timeout_seconds=1.5, workers=2)], [""] * 16, inline=False)
+    assert len({episode.reward for episode in episodes} - {None}) == 2
+    assert not any(episode.error for episode in episodes)
+
+
+@pytest.mark.parametrize(
+    ("source", "settings", "message"),
+    [
+        ("import no_such_module", {}, "does not import: ModuleNotFoundError"),
+        ("def score(:", {}, "does not import: SyntaxError"),
+        ("raise SystemExit", {}, "does not import"),
+        ("def scores(): ...", {}, "Did you mean 'scores'?"),
+        ("def score(respons): ...", {}, "Did you mean 'response'?"),
+        ("def score(): ...", {"sources": ["sum"]}, "Did you mean 'sums'?"),
+    ],
+)
+def test_rewards_that_cannot_work_are_refused(tmp_path, source, settings, message):
+    with pytest.raises(InputError, match=re.escape(message)):
+        check_rewards([reward(tmp_path, source, **settings)], [[TASK]])
+
+
+def test_a_process_that_dies_is_replaced(tmp_path):
+    source = "import os\ndef score(response): return os._exit(7) if response else 1"
+    dead, fine = score([reward(tmp_path, source)], ["die", ""], inline=False)
+    assert (dead.reward, fine.reward) == (None, 1) and "ended its process" in dead.error
