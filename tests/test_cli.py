@@ -88,7 +88,8 @@ def test_help_imports_nothing_heavy():
 
 def test_local_needs_neither_ray_nor_wandb_and_stops_at_a_breakpoint(recipe):
     recipe.with_name("reward.py").write_text(
-        "import time\nseen = []\ndef score(answer):\n    if not seen:\n        seen.append(breakpoint())\n    return 1"
+        "import time\nseen = []\n"
+        "def score(answer):\n    if not seen:\n        seen.append(breakpoint())\n    return 1"
     )
     program = (
         "import sys; sys.modules.update(ray=None, wandb=None); from rlhf.cli import main; sys.exit(main())"

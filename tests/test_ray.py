@@ -91,8 +91,8 @@ def isolated(command):
     )
     need(usable, "needs unshare, ip, strace and the right to make a network namespace")
     setup = (
-        "ip link set lo up && ip link add near type veth peer name far && ip address add 192.0.2.1/32 dev near"
-        ' && ip link set near up && ip link set far up && exec "$@"'
+        "ip link set lo up && ip link add near type veth peer name far && ip link set far up"
+        ' && ip address add 192.0.2.1/32 dev near && ip link set near up && exec "$@"'
     )
     return [*unshare, "sh", "-c", setup, "sh", *map(str, command)]
 
@@ -107,10 +107,11 @@ def score(response):
     if not report.exists():
         family = psutil.Process().parent().children(recursive=True)
         address = re.search(r"--gcs-address=(\\S+)", " ".join(" ".join(p.cmdline()) for p in family))[1]
-        program = f"import ray; ray._raylet.GcsClient(address='{address}').internal_kv_keys(b'', None, timeout=20)"
+        program = f"import ray; ray._raylet.GcsClient(address='{address}').internal_kv_keys(b'', None, 20)"
+        command = [sys.executable, "-c", program]
         environments = {"owner": {}, "stranger": {"RAY_AUTH_TOKEN": "0" * 64}}
         tries = {
-            who: subprocess.run([sys.executable, "-c", program], env=os.environ | env, capture_output=True, text=True)
+            who: subprocess.run(command, env=os.environ | env, capture_output=True, text=True)
             for who, env in environments.items()
         }
         report.write_text(json.dumps({who: [done.returncode, done.stderr] for who, done in tries.items()}))

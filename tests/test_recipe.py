@@ -56,7 +56,8 @@ def test_paths_start_where_they_are_named(tmp_path, monkeypatch):
         MINIMAL.replace("org/name", "local-model") + "train: {steps: 7, epochs: 2}"
     )
     (tmp_path / "child/recipe.yaml").write_text(
-        "extends: ../base/base.yaml\ntrain: {steps: 9}\neval: {sets: {a: a.jsonl}}\nrewards: [{function: r.py:f}]"
+        "extends: ../base/base.yaml\ntrain: {steps: 9}\neval: {sets: {a: a.jsonl}}\n"
+        "rewards: [{function: r.py:f}]"
     )
     monkeypatch.chdir(tmp_path / "shell")
     recipe = load_recipe(

@@ -53,6 +53,8 @@ def score(rewards, responses, inline):
         (r"\boxed{3}, no wait: \boxed{4}", "3", 0),
         (r"\boxed{x^2 + 2x + 1}", r"Expand it to get $\boxed{(x+1)^2}$.", 1),
         (r"\boxed{2}", r"2\sqrt{3}", 0),
+        ("#### **1 000**", "1000", 1),
+        ("(1,2)", "(1,2)", 1),
         ("0.00001", 1e-5, 1),
         ("7", ["6", "7"], 1),
         ("I cannot say.", "0", 0),
@@ -75,7 +77,8 @@ def test_arguments_come_by_name(tmp_path, inline):
     source = """
         def score(response, raw_response, prompt, answer, finish, row, episode, level, absent=5, **others):
             print("printing is harmless")
-            assert (response, raw_response, prompt, answer, finish) == ("hi", "raw", "the prompt", "42", "stop")
+            assert (response, raw_response, finish) == ("hi", "raw", "stop")
+            assert (prompt, answer) == ("the prompt", "42")
             assert (row.pop("response"), episode.action_count, absent) == ("a column", 1, 5)
             return level
     """

@@ -65,7 +65,7 @@ def _start_private(stack: ExitStack) -> None:
     stack.enter_context(_environment(private))
     import ray  # reads those variables now
     from ray._private import ray_constants
-    from ray._raylet import AuthenticationMode, get_authentication_mode
+    from ray._raylet import AuthenticationMode, get_authentication_mode  # type: ignore[attr-defined]
 
     if ray.is_initialized():
         return  # the calling program has a Ray of its own

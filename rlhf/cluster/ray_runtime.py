@@ -79,7 +79,7 @@ class RayRuntime:
     async def start(self, role: Callable[..., Any], *args: Any, **kwargs: Any) -> RayGroup:
         name = role.__name__.lower()
         # The roles take turns, so none reserves cores and each uses them all.
-        actor = (
+        actor: Any = (
             ray.remote(Host)
             .options(
                 num_cpus=0,

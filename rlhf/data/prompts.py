@@ -70,8 +70,9 @@ def load_prompts(
     if too_long and (settings.overlong == "error" or len(too_long) == len(prompts)):
         way_out = ", or leave such rows out with data.overlong=drop" if len(too_long) < len(prompts) else ""
         raise InputError(
-            f"The prompt in {too_long[0].task.origin} is too long: {len(too_long[0].token_ids)} tokens, where "
-            f"{limit.tokens} fit ({len(too_long)} of {len(prompts)} rows are over). {limit.reason}{way_out}."
+            f"The prompt in {too_long[0].task.origin} is too long: {len(too_long[0].token_ids)} tokens, "
+            f"where {limit.tokens} fit ({len(too_long)} of {len(prompts)} rows are over). "
+            f"{limit.reason}{way_out}."
         )
     fitting = [prompt for prompt in prompts if len(prompt.token_ids) <= limit.tokens]
     return PromptSet(path, columns, fitting, dropped=len(too_long))

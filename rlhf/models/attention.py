@@ -45,7 +45,7 @@ def layer_windows(config: PreTrainedConfig) -> list[int | None]:
 def attend_block(
     layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, mask: Tensor
 ) -> Tensor:
-    """Shapes as in `Attend`, with keys and queries of different counts. mask: [queries, keys], True to see."""
+    """Shapes as in `Attend`, but keys may outnumber queries. mask: [queries, keys], True to see."""
     kv_heads = key.shape[1]
     # With key-value heads as the batch, the query heads that share one read it without a copy.
     query = query.unflatten(1, (kv_heads, -1)).permute(1, 2, 0, 3)

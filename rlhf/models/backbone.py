@@ -2,6 +2,7 @@
 
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -82,7 +83,7 @@ def _load_weights(
     disable_progress_bar()
     automatic = torch.float32 if device.type == "cpu" else torch.bfloat16
     try:
-        model, report = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             settings.path,
             config=description.config,
             dtype=automatic if settings.dtype == "auto" else getattr(torch, settings.dtype),
@@ -96,6 +97,7 @@ def _load_weights(
     except Exception as error:  # the hub client and each file format have errors of their own
         cause = describe(error).splitlines()[0]
         raise InputError(f"model.path: cannot load the weights of '{settings.path}'. {cause}") from None
+    model, report = loaded
     if missing := sorted(report["missing_keys"]):
         raise InputError(
             f"model.path: '{settings.path}' lacks {len(missing)} weights of a language model, such as "

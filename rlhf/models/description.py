@@ -65,7 +65,7 @@ def describe_model(settings: ModelSettings) -> ModelDescription:
     except Exception as error:  # the hub client and each file format have errors of their own
         cause = describe(error).splitlines()[0]
         raise InputError(
-            f"model.path: cannot load '{settings.path}'. Check the name, the revision and your access. {cause}"
+            f"model.path: cannot load '{settings.path}'. Check its name, revision and your access. {cause}"
         ) from None
     if not set(tokenizer.get_vocab()) - set(tokenizer.added_tokens_encoder):
         raise InputError(f"model.path: '{settings.path}' has no tokenizer files. Save its tokenizer there.")

@@ -49,7 +49,7 @@ class LanguageHead:
         return checkpoint(self._plain, hidden, targets, temperature, use_reentrant=False)
 
     def _differentiated_at_once(self, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:
-        """A row's result depends on that row alone, so under a frozen head its slope is all there is to keep."""
+        """A row's result depends on that row alone, so under a frozen head only its slope is kept."""
         leaf = hidden.detach().requires_grad_()
         logprobs = self._plain(leaf, targets, temperature)
         (slope,) = torch.autograd.grad(logprobs.sum(), leaf)

@@ -58,7 +58,7 @@ def _apply_override(values: dict[str, Any], override: str) -> None:
     value = parse_yaml(text, f"The override '{override}'")
     node: Any = values
     for depth, name in enumerate(keys):
-        key: str | int = name
+        key: Any = name
         if isinstance(node, list):
             if not name.isdecimal() or int(name) >= len(node):
                 parent = ".".join(keys[:depth])

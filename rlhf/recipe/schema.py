@@ -48,7 +48,7 @@ class Section(BaseModel):
 
 class LoraSettings(Section):
     rank: Count = 16
-    alpha: Positive = 32
+    alpha: Count = 32
     target_modules: Annotated[list[Text], Field(min_length=1)] | None = None
 
     @field_validator("target_modules", mode="before")
@@ -174,7 +174,7 @@ class RolloutSettings(Section):
     @classmethod
     def _advice_for_unknown(cls, key: str) -> str:
         if key in ("top_k", "top_p"):
-            return "Training samples from the whole distribution, or its gradient is biased. Set it on an eval set."
+            return "Training has to sample from the whole distribution. Set it on an eval set instead."
         return super()._advice_for_unknown(key)
 
     @model_validator(mode="after")

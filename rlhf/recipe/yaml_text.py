@@ -32,7 +32,7 @@ class _Dumper(yaml.SafeDumper):
 
 
 _Loader.add_constructor(_INT_TAG, _Loader.construct_decimal)
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 for _side in (_Loader, _Dumper):
     _side.add_implicit_resolver(_FLOAT_TAG, _EXPONENT, list("-+.0123456789"))
     _side.add_implicit_resolver(_INT_TAG, re.compile(r"^\d+$"), list("0"))

@@ -15,7 +15,7 @@ from math_verify import parse, verify
 
 _MARKER = re.compile(r"\\boxed\s*\{|(?<!#)####(?!#)")
 _WORD = re.compile(r"(?<![\\A-Za-z{])[A-Za-z]{3,}(?![A-Za-z(])")
-_NUMBER = re.compile(r"(-?)\\?\$?(-?(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?)\.?")
+_NUMBER = re.compile(r"(-?)\\?\$?(-?(?:\d{1,3}(?:[, ]\d{3})+|\d+)(?:\.\d+)?)\.?")
 
 # Its own deadlines turn a slow check into a wrong answer. Ours leave the episode unscored.
 logging.getLogger("math_verify").setLevel(logging.ERROR)
@@ -23,9 +23,10 @@ logging.getLogger("math_verify").setLevel(logging.ERROR)
 
 def score(response: str, answer: Any) -> float:
     """A list of answers accepts any of them."""
-    references = [
-        _parse_reference(_as_text(one)) for one in (answer if isinstance(answer, list) else [answer])
-    ]
+    answers = [_as_text(one).strip() for one in (answer if isinstance(answer, list) else [answer])]
+    references = [_parse_reference(one) for one in answers]
+    if response.strip() in answers:  # math-verify finds no bare "(1,2)" in a text
+        return 1.0
     marked = _marked_answer(response)
     given = _parse(response) if marked is None else _parse_expression(marked)
     return float(any(verify(reference, given, timeout_seconds=None) for reference in references))
@@ -50,9 +51,9 @@ def _marked_answer(text: str) -> str | None:
         if marker.group() != "####":
             found = _up_to_closing_brace(rest)
         else:
-            found = rest.strip().partition("\n")[0]
+            found = rest.strip().partition("\n")[0].strip("*_ ")
             # Markdown headings start the same way, but a word follows.
-            found = "" if _WORD.match(found.lstrip("*_ ")) or re.match(r"\d+\.\s+\S", found) else found
+            found = "" if _WORD.match(found) or re.match(r"\d+\.\s+\S", found) else found
         if found.strip():
             return found
     return None
@@ -71,7 +72,7 @@ def _parse_expression(text: str) -> list[Any]:
     """Bare text such as `\\frac{1}{2}` is read as LaTeX; text with words around it is searched."""
     text = text.strip()
     if number := _NUMBER.fullmatch(text):
-        text = "".join(number.groups()).replace(",", "")
+        text = "".join(number.groups()).replace(",", "").replace(" ", "")
     return (_WORD.search(text) and _parse(text)) or _parse(f"\\boxed{{{text.strip('$')}}}")
 
 

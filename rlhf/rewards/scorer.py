@@ -32,7 +32,8 @@ def check_rewards(rewards: list[Reward], task_sets: list[list[Task]]) -> None:
         for source in set(reward.settings.sources or ()) - sources:
             label = reward.settings.label
             raise InputError(
-                f"The reward '{label}' names the source '{source}', which no row has. {suggest(source, sources)}"
+                f"The reward '{label}' names the source '{source}', which no row has. "
+                f"{suggest(source, sources)}"
             )
     for tasks in task_sets:
         for task in tasks:

@@ -15,7 +15,7 @@ Metrics = dict[str, float]
 def rollout_metrics(episodes: list[Episode]) -> Metrics:
     scored = [episode for episode in episodes if episode.reward is not None]
     components = sorted({label for episode in scored for label in episode.components})
-    samples = {
+    samples: dict[str, Sequence[float]] = {
         "reward/mean": _rewards(scored),
         "reward/constant_group_share": [len(set(_rewards(group))) == 1 for group in by_group(scored)],
         **{
@@ -33,7 +33,7 @@ def rollout_metrics(episodes: list[Episode]) -> Metrics:
 def evaluation_metrics(name: str, episodes: list[Episode]) -> Metrics:
     """Each task counts once, however many of its samples were scored."""
     scored = [episode for episode in episodes if episode.reward is not None]
-    samples = {
+    samples: dict[str, Sequence[float]] = {
         f"eval/{name}/reward": [float(np.mean(_rewards(group))) for group in by_group(scored)],
         f"eval/{name}/response_tokens": [episode.action_count for episode in episodes],
         f"eval/{name}/truncated_share": [episode.finish == "length" for episode in episodes],

@@ -79,7 +79,8 @@ def read_checkpoint(folder: Path) -> Checkpoint:
         return Checkpoint(folder, Progress(**state["progress"]), state["recipe"], state["data_fingerprint"])
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise InputError(
-            f"The checkpoint {folder} is damaged ({describe(error)}). Move it away to resume from the one before."
+            f"The checkpoint {folder} is damaged ({describe(error)}). "
+            "Move it away to resume from the one before."
         ) from None
 
 

@@ -26,7 +26,7 @@ class Rollouts:
         return await self._run(workload, prompts, (self.seed, _TRAINING, step))
 
     async def for_evaluation(self, workload: Workload) -> list[Episode]:
-        """Every evaluation makes the same random draws, so a change in its score is a change in the policy."""
+        """Every evaluation makes the same random draws, so only the policy can change its score."""
         return await self._run(workload, workload.prompts.prompts, (self.seed, _EVALUATION, 0))
 
     async def load_weights(self, weights: Handle[Weights]) -> None:

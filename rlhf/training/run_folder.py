@@ -53,7 +53,8 @@ class RunFolder:
             return parse_yaml(text, str(file))
         if foreign := [name for name in _OUTPUTS if (self.path / name).exists()]:
             raise InputError(
-                f"{self.path / foreign[0]} is not from a run and would be replaced. Choose another output_dir."
+                f"{self.path / foreign[0]} is not from a run and would be replaced. "
+                "Choose another output_dir."
             )
         return None
 

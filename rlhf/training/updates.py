@@ -34,7 +34,7 @@ class Updates:
         parts = split_for_updates(scored, self.train.epochs, self.train.minibatch_episodes, random)
         minibatches = [batch for part in parts if (batch := weigh(part, self.algorithm, self.max_length))]
 
-        # The first update's forward pass gives its episodes' old log-probabilities. The others need a pass now.
+        # The first update's forward pass gives its episodes' old log-probabilities. The rest need one now.
         first = set(minibatches[0].episodes) if minibatches else set()
         later = [episode for batch in minibatches[1:] for episode in batch.episodes if episode not in first]
         # Even when nothing is trained, one episode is measured, so that the sampler is always checked.
