@@ -79,7 +79,7 @@ class TokenSequence:
 @dataclass(slots=True, eq=False)
 class Episode:
     task: str
-    group: int
+    group: int  # no two groups of a run's training share an id
     sample: int  # position in the group
     messages: list[Message] = field(default_factory=list)
     sequences: list[TokenSequence] = field(default_factory=list)

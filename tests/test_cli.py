@@ -37,6 +37,8 @@ def no_weights(monkeypatch):
         ("rollout.max_new_tokens=512", "lower max_new_tokens"),
         ("rollout.max_prompt_tokens=5", "Raise rollout.max_prompt_tokens"),
         ("rollout.cache_tokens=20", "Raise rollout.cache_tokens"),
+        ("model.lora.target_modules=[q_proj, v_prj]", "no 'v_prj'. Did you mean 'v_proj'?"),
+        ("data.train=~data/rows.jsonl", "~data/rows.jsonl does not exist"),
         ("rollout.stop_token_ids=[999]", "999"),
     ],
 )

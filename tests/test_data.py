@@ -125,9 +125,13 @@ def test_long_prompts_are_measured_after_the_template(tmp_path):
 
 def test_each_pass_takes_every_prompt_once_in_a_new_order(tmp_path):
     prompts = load(write(tmp_path / "rows.jsonl", *({"prompt": str(n)} for n in range(7))))
-    taken = [p.task.prompt for position in range(0, 15, 3) for p in prompts.take(position, 3, shuffle_seed=0)]
+    taken = [
+        p.task.prompt
+        for position in range(0, 15, 3)
+        for p in prompts.take(position, 3, shuffle_seed=0).values()
+    ]
     assert sorted(taken[:7]) == sorted(taken[7:14]) == list("0123456") and taken[:7] != taken[7:14]
-    assert [p.task.prompt for p in prompts.take(5, 3, shuffle_seed=None)] == list("560")
+    assert [p.task.prompt for p in prompts.take(5, 3, shuffle_seed=None).values()] == list("560")
 
 
 def test_the_data_command(tmp_path, capsys):

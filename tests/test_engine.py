@@ -176,8 +176,8 @@ def test_stop_ids_and_strings(model_folder):
 )
 def test_sampling_distributions(values, expected):
     draws = np.linspace(0, 1 - 2**-53, 1000).tolist()
-    logits = torch.tensor([0.1, 0.4, 0.2, 0.3, 0]).log().expand(1000, -1)
-    picked, logprobs = pick_tokens(logits, [Sampling(1, **values)] * 1000, draws)
+    logits = torch.tensor([0.1, 0.4, 0.2, 0.3, 0]).log()[None]
+    picked, logprobs = pick_tokens(logits, [Sampling(1, **values)], [0] * 1000, draws)
     np.testing.assert_allclose(np.bincount(picked, minlength=5) / 1000, expected, atol=2e-3)
     assert np.all(np.array(expected)[picked] > 0)
     np.testing.assert_allclose(

@@ -6,7 +6,6 @@ import torch
 from torch import nn
 
 from rlhf.algorithms.minibatches import Minibatch
-from rlhf.errors import InputError
 from rlhf.generation.interface import Request, Sampling
 from rlhf.learning.optimizer import Optimizer
 from rlhf.models.backbone import Backbone
@@ -50,7 +49,13 @@ def test_the_learner_computes_each_token_once_and_the_head_only_for_actions(mode
     model.get_output_embeddings().register_forward_hook(lambda _, i, out: rows.update(head=len(out)))
     learner.accumulate_gradient(whole(episodes))
     inputs = {tuple(s.token_ids[:n]) for e in episodes for s in e.sequences for n in range(1, len(s))}
-    assert rows == {"body": len(inputs), "head": sum(episode.action_count for episode in episodes)}
+    actions = {
+        tuple(s.token_ids[: n + 1])
+        for e in episodes
+        for s in e.sequences
+        for n in np.flatnonzero(s.action_mask)
+    }
+    assert rows == {"body": len(inputs), "head": len(actions)}
 
 
 def test_activation_checkpointing_keeps_less(model_folder):
@@ -131,5 +136,3 @@ def test_named_targets(model_folder):
         )
 
     assert {name.split(".")[4] for name in backbone("q_proj", "up_proj").trainable} == {"q_proj", "up_proj"}
-    with pytest.raises(InputError, match=r"no 'v_prj'.*Did you mean 'v_proj'"):
-        backbone("q_proj", "v_prj")

@@ -122,3 +122,13 @@ def test_every_key_is_documented():
     ]
     keys = {key for section in sections if section is not BaseModel for key in section.model_fields}
     assert {key for key in keys if not re.search(rf"[`.]{key}[`.]", manual)} == set()
+
+
+def test_a_shorthand_override_keeps_the_rest_of_its_section(tmp_path):
+    sections = ["model.lora=null", "data.shuffle=false", "algorithm.clip_high=0.3", "eval.sets.a={limit: 2}"]
+    recipe = load(
+        tmp_path, "", *sections, "model=c/d", "data=u.jsonl", "algorithm=rloo", "eval.sets.a=a.jsonl"
+    )
+    assert (recipe.model.lora, recipe.data.shuffle, recipe.eval.sets["a"].limit) == (None, False, 2)
+    assert (recipe.model.path, recipe.algorithm.name) == ("c/d", "rloo")
+    assert recipe.algorithm.departures_from_preset() == {"clip_high": 0.3}

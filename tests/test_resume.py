@@ -13,6 +13,7 @@ from rlhf.learning.learner import Learner
 from rlhf.recipe.loading import load_recipe
 from rlhf.training.rollouts import Rollouts
 from rlhf.training.run_folder import RunFolder
+from tests import tiny
 from tests.helpers import assert_same_run
 
 
@@ -139,3 +140,16 @@ def test_damaged_and_newer_checkpoints_are_refused(recipe):
     (checkpoint / "manifest.json").write_text(json.dumps({"format_version": 2}))
     with pytest.raises(InputError, match="newer rlhf"):
         train(recipe)
+
+
+def test_a_project_may_move_but_its_base_model_may_not_change(recipe, tmp_path, model_folder, unbroken):
+    (tmp_path / "old").mkdir()
+    for name in ("recipe.yaml", "reward.py", "train.jsonl", "test.jsonl"):
+        (tmp_path / name).rename(tmp_path / "old" / name)
+    shutil.copytree(model_folder(), tmp_path / "old/model")
+    train(tmp_path / "old/recipe.yaml", f"model={tmp_path}/old/model", "train.steps=2")
+    new = (tmp_path / "old").rename(tmp_path / "new")
+    assert_same_run(train(new / "recipe.yaml", f"model={new}/model"), unbroken)
+    tiny.save_model("llama", new / "model", initializer_range=0.1)
+    with pytest.raises(InputError, match="have changed since"):
+        train(new / "recipe.yaml", f"model={new}/model", "train.steps=5")

@@ -55,6 +55,13 @@ def score(rewards, responses, inline):
         (r"\boxed{2}", r"2\sqrt{3}", 0),
         ("#### **1 000**", "1000", 1),
         ("(1,2)", "(1,2)", 1),
+        ("\\boxed{18}\n#### In summary\nok", "18", 1),
+        ("#### 3) Conclusion\nSo the answer is 18", "3", 0),
+        ("#### 2 eggs in 18 days", "2", 1),
+        ("#### 2 eggs in 18 days", "18", 0),
+        (r"\boxed{on}", "no", 0),
+        (r"So \boxed{\text{No}}", "no", 1),
+        (r"\boxed{1\,000}", "1e3", 1),
         ("0.00001", 1e-5, 1),
         ("7", ["6", "7"], 1),
         ("I cannot say.", "0", 0),
@@ -155,3 +162,17 @@ def test_a_process_that_dies_is_replaced(tmp_path):
     source = "import os\ndef score(response): return os._exit(7) if response else 1"
     dead, fine = score([reward(tmp_path, source)], ["die", ""], inline=False)
     assert (dead.reward, fine.reward) == (None, 1) and "ended its process" in dead.error
+
+
+@both_callers
+def test_rewards_may_use_event_loops(tmp_path, inline):
+    own = "import asyncio\ndef own(): return asyncio.run(asyncio.sleep(0, 1))"
+    waits = "import asyncio\nasync def waits(response): return await asyncio.sleep(float(response), 2)"
+    rewards = [reward(tmp_path, own, "own"), reward(tmp_path, waits, "waits", timeout_seconds=1)]
+    late, fine = score(rewards, ["60", "0.01"], inline)
+    assert "longer than 1 s" in late.error and fine.reward == 3
+
+
+def test_a_reference_without_a_value_is_a_failure_not_a_wrong_answer():
+    with pytest.raises(ValueError, match="no value"):
+        math_answer.score("3", "???")

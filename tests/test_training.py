@@ -65,7 +65,7 @@ def test_stock_libraries_load_the_policy_that_sampled_the_next_step(recipe, tmp_
     train(recipe, f"model.lora={lora}", "train.steps=3")
     episodes = episodes_of(recipe, 3)
     assert [(episode["group"], episode["sample"]) for episode in episodes] == [
-        divmod(n, 4) for n in range(12)
+        divmod(n, 4) for n in range(24, 36)
     ]
     for episode in episodes:
         (sequence,) = episode["sequences"]
@@ -145,6 +145,7 @@ def test_a_reward_that_always_fails_ends_the_run(recipe, capsys):
     assert main(["train", str(recipe), "--local"]) == 1
     assert "ZeroDivisionError: division by zero (reward.py, line 1)" in capsys.readouterr().err
     assert not any("reward/mean" in line for line in read_lines(recipe.parent / "run/metrics.jsonl"))
+    assert (recipe.parent / "run/checkpoints/step-000003/manifest.json").exists()
 
 
 def test_each_task_counts_once_in_an_evaluation():

@@ -21,16 +21,16 @@ class EpisodeRunner:
     max_episode_tokens: int | None
 
     async def run(
-        self, prompts: list[Prompt], samples_per_prompt: int, sampling: Sampling, seed: tuple[int, ...]
+        self, prompts: dict[int, Prompt], samples_per_prompt: int, sampling: Sampling, seed: tuple[int, ...]
     ) -> list[Episode]:
-        """Episodes come back in the order of their ids, whichever finished first."""
+        """`prompts` are keyed by group id. Episodes come back in that order, whichever finished first."""
         try:
             async with asyncio.TaskGroup() as tasks:
                 running = [
                     tasks.create_task(
                         self._play(Episode(prompt.task.id, group, sample), prompt, sampling, seed)
                     )
-                    for group, prompt in enumerate(prompts)
+                    for group, prompt in prompts.items()
                     for sample in range(samples_per_prompt)
                 ]
         except ExceptionGroup as errors:

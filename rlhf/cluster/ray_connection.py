@@ -29,9 +29,11 @@ def connect() -> Iterator[dict[str, str]]:
     """Yields the variables that actors must set before they load anything."""
     address = os.environ.get("RAY_ADDRESS")
     with ExitStack() as stack:
+        # Under `uv run`, Ray would upload the current folder and install everything again for each actor.
+        stack.enter_context(_environment({"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}))
         if address and address != "local":
             _join(address, stack)
-            yield {}
+            yield {name: value for name, value in os.environ.items() if name.startswith("HF_")}
         else:
             _start_private(stack)
             yield {"HOME": str(Path.home())}

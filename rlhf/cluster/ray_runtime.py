@@ -14,6 +14,7 @@ from rlhf.errors import InputError, RunError
 
 # Generator and learner share one GPU.
 _GPU_SHARE = 0.5
+_PLACEMENT_SECONDS = 60
 
 
 class Host:
@@ -78,18 +79,27 @@ class RayRuntime:
 
     async def start(self, role: Callable[..., Any], *args: Any, **kwargs: Any) -> RayGroup:
         name = role.__name__.lower()
+        gpus = _GPU_SHARE if self._use_gpu and self._resources.get("GPU") else 0
         # The roles take turns, so none reserves cores and each uses them all.
         actor: Any = (
             ray.remote(Host)
             .options(
                 num_cpus=0,
-                num_gpus=_GPU_SHARE if self._use_gpu and self._resources.get("GPU") else 0,
+                num_gpus=gpus,
                 scheduling_strategy=NodeAffinitySchedulingStrategy(self._node_id, soft=False),
             )
             .remote()
         )
         self._actors.append(actor)
         group = RayGroup(name, actor, self._timeout_seconds)
+        try:
+            await asyncio.wait_for(group.wait(actor.__ray_ready__.remote(), "starting"), _PLACEMENT_SECONDS)
+        except TimeoutError:
+            free = ray.available_resources().get("GPU", 0)
+            raise RunError(
+                f"Ray did not start the {name} in {_PLACEMENT_SECONDS} s. It needs {gpus:g} GPUs here, "
+                f"and the cluster has {free:g} free. Try again when the node is less busy."
+            ) from None
         await group.wait(actor.prepare.remote(self._environment, self._threads), "starting")
         await group.wait(actor.build.remote(role, *args, **kwargs), "loading")
         return group

@@ -42,12 +42,15 @@ class PromptSet:
             digest.update(prompt.task.id.encode() + prompt.token_ids.tobytes())
         return digest.hexdigest()
 
-    def take(self, position: int, count: int, shuffle_seed: int | None) -> list[Prompt]:
-        """The next prompts of an endless run of passes. The position is all that a resume needs."""
-        places = [divmod(index, len(self.prompts)) for index in range(position, position + count)]
-        if shuffle_seed is None:
-            return [self.prompts[offset] for _, offset in places]
-        return [self.prompts[_order(len(self.prompts), shuffle_seed, lap)[offset]] for lap, offset in places]
+    def take(self, position: int, count: int, shuffle_seed: int | None) -> dict[int, Prompt]:
+        """The next prompts of an endless run of passes, keyed by position. A resume needs only that."""
+        taken, size = {}, len(self.prompts)
+        for index in range(position, position + count):
+            lap, offset = divmod(index, size)
+            taken[index] = self.prompts[
+                offset if shuffle_seed is None else _order(size, shuffle_seed, lap)[offset]
+            ]
+        return taken
 
 
 @lru_cache(maxsize=2)

@@ -128,16 +128,15 @@ class Learner:
 
     def save_state(self, folder: Path) -> None:
         state = {f"{ROLE}/{key}": tensor.contiguous() for key, tensor in self.optimizer.state().items()}
-        safetensors.torch.save_file(state, folder / f"{ROLE}.safetensors")
+        metadata = {"base_fingerprint": self.backbone.base_fingerprint}
+        safetensors.torch.save_file(state, folder / f"{ROLE}.safetensors", metadata)
 
     def load_state(self, folder: Path) -> None:
         with safetensors.safe_open(folder / f"{ROLE}.safetensors", framework="pt") as file:
-            saved = {key: tuple(file.get_slice(key).get_shape()) for key in file.keys()}  # noqa: SIM118
-            if saved != {
-                f"{ROLE}/{key}": tuple(tensor.shape) for key, tensor in self.optimizer.state().items()
-            }:
+            if file.metadata()["base_fingerprint"] != self.backbone.base_fingerprint:
                 raise InputError(
-                    f"{folder} holds another model's weights. Restore the model that it trained."
+                    f"The weights at model.path have changed since {folder} was saved. "
+                    "Restore them, or choose another output_dir."
                 )
             self.optimizer.restore(lambda key: file.get_tensor(f"{ROLE}/{key}"))
 

@@ -15,13 +15,6 @@ _READ_DIRECTLY = {"mixer.out_proj", "mamba.out_proj", "mixer.dt_proj", "mamba.dt
 
 def add_adapter(model: PreTrainedModel, settings: LoraSettings) -> PeftModel:
     """Changes `model` in place and freezes the rest of it. The adapter's weights are fp32."""
-    names = [name for name, _ in model.named_modules()]
-    for target in settings.target_modules or ():
-        if not any(f".{name}".endswith(f".{target}") for name in names):
-            known = {name.rpartition(".")[2] for name in default_targets(model)}
-            raise InputError(
-                f"model.lora.target_modules: the model has no '{target}'. {suggest(target, known)}"
-            )
     config = LoraConfig(
         r=settings.rank,
         lora_alpha=settings.alpha,
@@ -35,6 +28,15 @@ def add_adapter(model: PreTrainedModel, settings: LoraSettings) -> PeftModel:
         raise InputError(f"model.lora.target_modules: {error}") from None
     assert isinstance(adapted, PeftModel)
     return adapted
+
+
+def check_targets(model: PreTrainedModel, targets: list[str]) -> None:
+    """PEFT passes over a name that matches nothing, as long as another one matches."""
+    names = [name for name, _ in model.named_modules()]
+    for target in targets:
+        if not any(f".{name}".endswith(f".{target}") for name in names):
+            advice = suggest(target, {name.rpartition(".")[2] for name in default_targets(model)})
+            raise InputError(f"model.lora.target_modules: the model has no '{target}'. {advice}")
 
 
 def default_targets(model: PreTrainedModel) -> list[str]:

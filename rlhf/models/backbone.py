@@ -20,6 +20,7 @@ from rlhf.models.description import ModelDescription, describe_model, source_opt
 from rlhf.models.head import LanguageHead
 from rlhf.models.tree import Indices
 from rlhf.models.verification import choose_attention
+from rlhf.models.weights import fingerprint
 from rlhf.recipe.schema import ModelSettings
 
 
@@ -30,6 +31,7 @@ class Backbone:
         self.description = describe_model(settings)
         self.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
         self.model = _load_weights(settings, self.description, self.device)
+        self.base_fingerprint = fingerprint(self.model)
         # None where the token tree is exact; otherwise why this model runs as plain rows.
         self.plain_rows_reason = choose_attention(self.model, self._make_head())
         with torch.random.fork_rng():
@@ -55,10 +57,15 @@ class Backbone:
         """The log-probability of each sequence's tokens at its `positions`, all in one vector."""
         # Neither the last target nor anything after it predicts a token, so they are not computed.
         inputs = [tokens[: where[-1]] for tokens, where in zip(sequences, positions, strict=True)]
-        states = tree_states if self.uses_tree else row_states
-        hidden = states(self.model, inputs, [where - 1 for where in positions])
+        run = tree_states if self.uses_tree else row_states
+        states = run(self.model, inputs, [where - 1 for where in positions])
         targets = np.concatenate([tokens[where] for tokens, where in zip(sequences, positions, strict=True)])
-        return self.head.logprobs(hidden, torch.tensor(targets, device=self.device).long(), temperature)
+        # Samples that begin alike ask for the same token after the same prefix.
+        (rows, targets), repeats = np.unique([states.rows, targets], axis=1, return_inverse=True)
+        logprobs = self.head.logprobs(
+            states.select(rows), torch.tensor(targets, device=self.device), temperature
+        )
+        return logprobs.index_select(0, torch.tensor(repeats.ravel(), device=self.device))
 
     def checkpoint_activations(self) -> None:
         """The stock switch works only in training mode, where dropout is on."""

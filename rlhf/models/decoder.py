@@ -1,5 +1,7 @@
 """Runs a model up to its final hidden states: as a token tree, or as plain rows on the stock attention."""
 
+from dataclasses import dataclass
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -9,6 +11,17 @@ from rlhf.episode import Tokens
 from rlhf.models.attention import Attend, layer_windows
 from rlhf.models.tree import Indices, build_tree
 from rlhf.models.tree_attention import TreeAttention
+
+
+@dataclass(frozen=True)
+class States:
+    """Final hidden states for a list of tokens. Tokens with one prefix have the same row."""
+
+    hidden: Tensor  # [rows, width]
+    rows: Indices  # [tokens]
+
+    def select(self, rows: Indices) -> Tensor:
+        return self.hidden.index_select(0, torch.tensor(rows, device=self.hidden.device))
 
 
 def packed_states(model: PreTrainedModel, token_ids: Indices, depth: Indices, attend: Attend) -> Tensor:
@@ -23,20 +36,22 @@ def packed_states(model: PreTrainedModel, token_ids: Indices, depth: Indices, at
     return output.last_hidden_state[0]
 
 
-def tree_states(model: PreTrainedModel, sequences: list[Tokens], positions: list[Indices]) -> Tensor:
-    """The states at each sequence's `positions`, one sequence after the other: [positions, width]."""
+def tree_states(model: PreTrainedModel, sequences: list[Tokens], positions: list[Indices]) -> States:
+    """The states at each sequence's `positions`, one sequence after the other."""
     tree = build_tree(sequences)
     hidden = packed_states(model, tree.token_ids, tree.depth, TreeAttention(tree, model.device))
-    return _select(hidden, [path[where] for path, where in zip(tree.paths, positions, strict=True)])
+    rows = [path[where] for path, where in zip(tree.paths, positions, strict=True)]
+    return States(hidden, np.concatenate(rows))
 
 
-def row_states(model: PreTrainedModel, sequences: list[Tokens], positions: list[Indices]) -> Tensor:
+def row_states(model: PreTrainedModel, sequences: list[Tokens], positions: list[Indices]) -> States:
     """As `tree_states`, with nothing shared."""
     width = max(map(len, sequences))
     hidden = model.base_model(
         input_ids=padded_rows(sequences, model.device), use_cache=False
     ).last_hidden_state
-    return _select(hidden.flatten(0, 1), [row * width + where for row, where in enumerate(positions)])
+    rows = [row * width + where for row, where in enumerate(positions)]
+    return States(hidden.flatten(0, 1), np.concatenate(rows))
 
 
 def padded_rows(sequences: list[Tokens], device: torch.device) -> Tensor:
@@ -44,7 +59,3 @@ def padded_rows(sequences: list[Tokens], device: torch.device) -> Tensor:
     width = max(map(len, sequences))
     rows = np.stack([np.pad(tokens, (0, width - len(tokens)), mode="edge") for tokens in sequences])
     return torch.tensor(rows, device=device).long()
-
-
-def _select(hidden: Tensor, indices: list[Indices]) -> Tensor:
-    return hidden.index_select(0, torch.tensor(np.concatenate(indices), device=hidden.device))

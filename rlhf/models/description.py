@@ -1,15 +1,19 @@
 """What can be known about a model without its weights."""
 
 import contextlib
+import copy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from transformers import (
     AutoConfig,
+    AutoModelForCausalLM,
     AutoTokenizer,
     GenerationConfig,
     PreTrainedConfig,
+    PreTrainedModel,
     PreTrainedTokenizerBase,
 )
 
@@ -62,6 +66,7 @@ def describe_model(settings: ModelSettings) -> ModelDescription:
     try:
         config = AutoConfig.from_pretrained(settings.path, **source_options(settings))
         tokenizer = AutoTokenizer.from_pretrained(settings.path, **source_options(settings))
+        stop_ids = _stop_ids(settings, config, tokenizer)
     except Exception as error:  # the hub client and each file format have errors of their own
         cause = describe(error).splitlines()[0]
         raise InputError(
@@ -73,7 +78,17 @@ def describe_model(settings: ModelSettings) -> ModelDescription:
         raise InputError(
             f"model.path: '{settings.path}' is an encoder-decoder. Name a causal language model."
         )
-    return ModelDescription(config, tokenizer, _stop_ids(settings, config, tokenizer))
+    return ModelDescription(config, tokenizer, stop_ids)
+
+
+def build_skeleton(settings: ModelSettings, description: ModelDescription) -> PreTrainedModel:
+    """The model's modules, with no memory behind their weights."""
+    try:
+        with torch.device("meta"):
+            config = copy.deepcopy(description.config)
+            return AutoModelForCausalLM.from_config(config, trust_remote_code=settings.trust_remote_code)
+    except ValueError as error:
+        raise InputError(f"model.path: {describe(error).splitlines()[0]}") from None
 
 
 def _stop_ids(

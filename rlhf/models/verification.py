@@ -11,7 +11,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from rlhf.episode import Tokens
 from rlhf.errors import InputError, describe
 from rlhf.models.attention import ATTENTION_NAME, AttentionLayer
-from rlhf.models.decoder import packed_states, padded_rows, row_states, tree_states
+from rlhf.models.decoder import States, packed_states, padded_rows, row_states, tree_states
 from rlhf.models.head import LanguageHead
 
 _TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}
@@ -28,8 +28,10 @@ def choose_attention(model: PreTrainedModel, head: LanguageHead) -> str | None:
         stock = model(input_ids=padded_rows(sequences, model.device), use_cache=False).logits
         stock = stock.flatten(0, 1)[:, : head.vocabulary_size].float()
 
-        def differs(hidden: Tensor) -> bool:
-            return not _relative_error(head.logits(hidden), stock) < _TOLERANCE[model.dtype]
+        def differs(states: States) -> bool:
+            return (
+                not _relative_error(head.logits(states.select(states.rows)), stock) < _TOLERANCE[model.dtype]
+            )
 
         # The two sequences open alike, so a causal model gives both the same first logits.
         if _relative_error(stock[0], stock[_PROBE_LENGTH]) > _TOLERANCE[model.dtype]:

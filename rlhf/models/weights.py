@@ -1,5 +1,6 @@
 """The trained weights on their way from a learner to a generator. With LoRA that is only the adapter."""
 
+import hashlib
 import zlib
 from dataclasses import dataclass
 
@@ -10,6 +11,8 @@ from numpy.typing import NDArray
 from torch import nn
 
 from rlhf.errors import RunError
+
+_FINGERPRINT_VALUES = 1021
 
 
 @dataclass(frozen=True)
@@ -36,3 +39,12 @@ class Weights:
             raise RunError(f"Learner and generator train different weights, such as {unmatched[0]}.")
         for name, parameter in parameters.items():
             parameter.copy_(tensors[name])
+
+
+def fingerprint(model: nn.Module) -> str:
+    """Tells models apart by a few values of each weight, rounded so that the dtype does not matter."""
+    digest = hashlib.blake2b(digest_size=16)
+    for weight in model.parameters():
+        values = weight.detach().flatten()[:: max(1, weight.numel() // _FINGERPRINT_VALUES)]
+        digest.update(values.bfloat16().float().cpu().numpy().tobytes())
+    return digest.hexdigest()

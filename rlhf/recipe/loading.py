@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from rlhf.errors import InputError
-from rlhf.recipe.paths import absolute, resolve_paths
+from rlhf.recipe.paths import absolute, expand_shorthand, resolve_paths
 from rlhf.recipe.presets import merge
 from rlhf.recipe.schema import Recipe
 from rlhf.recipe.yaml_text import parse_yaml
@@ -55,7 +55,7 @@ def _apply_override(values: dict[str, Any], override: str) -> None:
     keys = dotted.split(".")
     if not equals or not all(keys):
         raise InputError(f"The override '{override}' should have the form key=value, as in train.steps=5.")
-    value = parse_yaml(text, f"The override '{override}'")
+    value = expand_shorthand(dotted, parse_yaml(text, f"The override '{override}'"))
     node: Any = values
     for depth, name in enumerate(keys):
         key: Any = name

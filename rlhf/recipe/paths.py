@@ -11,7 +11,7 @@ from rlhf.errors import InputError
 def absolute(path: str, folder: Path) -> str:
     if "://" in path:
         raise InputError(f"'{path}' is a URL. Give a path on this machine.")
-    return os.path.normpath(folder / Path(path).expanduser())
+    return os.path.normpath(folder / os.path.expanduser(path))  # noqa: PTH111 (pathlib's raises on ~name)
 
 
 def _folder_or_hub_name(path: str, folder: Path) -> str:
@@ -35,11 +35,17 @@ _PATH_KEYS: dict[str, Callable[[str, Path], str]] = {
 _SHORTHANDS = {"model": "path", "data": "train", "eval.sets.*": "path", "algorithm": "name"}
 
 
+def expand_shorthand(dotted_key: str, value: Any) -> Any:
+    """`model: gpt2` is `model: {path: gpt2}`. Written out, it merges with the rest of its section."""
+    pattern = "eval.sets.*" if dotted_key.rpartition(".")[0] == "eval.sets" else dotted_key
+    return {_SHORTHANDS[pattern]: value} if pattern in _SHORTHANDS and isinstance(value, str) else value
+
+
 def resolve_paths(values: dict[str, Any], folder: Path) -> None:
-    """Rewrite `values` in place. Shorthands are written out too, so that later layers merge with them."""
-    for pattern, inner_key in _SHORTHANDS.items():
+    """Rewrites `values` in place."""
+    for pattern in _SHORTHANDS:
         for parent, key in _strings_at(values, pattern.split(".")):
-            parent[key] = {inner_key: parent[key]}
+            parent[key] = expand_shorthand(pattern, parent[key])
     for pattern, resolve in _PATH_KEYS.items():
         for parent, key in _strings_at(values, pattern.split(".")):
             parent[key] = resolve(parent[key], folder)

@@ -4,7 +4,7 @@ docs/recipes.md explains each key.
 """
 
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
@@ -28,14 +28,9 @@ Correction = Literal["token_truncated", "sequence_truncated", "token_masked", "s
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
 
-    # The key that a bare string stands for: `model: gpt2` means `model: {path: gpt2}`.
-    shorthand: ClassVar[str | None] = None
-
     @model_validator(mode="before")
     @classmethod
-    def _expand_and_check_keys(cls, values: Any) -> Any:
-        if cls.shorthand and isinstance(values, str):
-            return {cls.shorthand: values}
+    def _check_keys(cls, values: Any) -> Any:
         for key in values if isinstance(values, dict) else ():
             if key not in cls.model_fields:
                 raise ValueError(f"unknown key '{key}'. {cls._advice_for_unknown(str(key))}")
@@ -60,8 +55,6 @@ class LoraSettings(Section):
 
 
 class ModelSettings(Section):
-    shorthand = "path"
-
     path: Text
     revision: Text | None = None
     trust_remote_code: bool = False
@@ -70,8 +63,6 @@ class ModelSettings(Section):
 
 
 class DataSettings(Section):
-    shorthand = "train"
-
     train: Text
     prompt_key: Text | None = None
     answer_key: Text | None = None
@@ -82,8 +73,6 @@ class DataSettings(Section):
 
 
 class EvalSet(Section):
-    shorthand = "path"
-
     path: Text
     limit: Count | None = None
     samples_per_prompt: Count = 1
@@ -150,6 +139,10 @@ class AlgorithmSettings(Section):
         if self.kl_in == "loss" and self.kl_estimator == "k1":
             raise ValueError("k1 has no expected gradient in a loss. Use k2 or k3, or 'kl_in: reward'.")
         return self
+
+    def departures_from_preset(self) -> dict[str, Any]:
+        preset = AlgorithmSettings(name=self.name, **PRESETS[self.name]["algorithm"])
+        return {key: value for key, value in self if value != getattr(preset, key)}
 
     @property
     def estimator(self) -> KlEstimator:
@@ -237,8 +230,6 @@ class Recipe(Section):
     def _apply_preset(cls, values: Any) -> Any:
         if not isinstance(values, dict):
             return values
-        if isinstance(values.get("algorithm"), str):
-            values = {**values, "algorithm": {"name": values["algorithm"]}}
         algorithm, model = values.get("algorithm"), values.get("model")
         defaults = PRESETS.get(str(algorithm.get("name")), {}) if isinstance(algorithm, dict) else {}
         if isinstance(model, dict) and "lora" in model and model["lora"] is None:

@@ -6,11 +6,15 @@ import inspect
 import signal
 import traceback
 from bdb import BdbQuit
+from collections.abc import Callable, Coroutine
+from functools import partial
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
 
 from rlhf.recipe.schema import RewardSettings
 from rlhf.rewards.functions import RewardFailure, checked_value, explain, load_function, source_file
+
+Result = TypeVar("Result")
 
 
 class _Late(BaseException):
@@ -18,44 +22,68 @@ class _Late(BaseException):
 
 
 class InlineCaller:
-    """Needs the main thread, where alarms arrive."""
+    """One call at a time, as in a process of its own. Needs the main thread, where alarms arrive."""
 
     def __init__(self, settings: RewardSettings) -> None:
         self._settings = settings
         self._function = load_function(settings)
-        self._turns = asyncio.Semaphore(settings.workers)
+        self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
 
     async def call(self, arguments: dict[str, Any]) -> float | None:
-        seconds = self._settings.timeout_seconds
+        # A copy, so that a function that edits its row changes no later call.
+        return await _outside_the_loop(partial(self._call_with_alarm, copy.deepcopy(arguments)))
+
+    async def close(self) -> None:
+        await _outside_the_loop(self._runner.close)
+
+    def _call_with_alarm(self, arguments: dict[str, Any]) -> float | None:
+        seconds, previous = self._settings.timeout_seconds, signal.signal(signal.SIGALRM, self._on_alarm)
         try:
-            async with self._turns:
-                # A copy, as in a process of its own: a function that edits its row changes no later call.
-                result = self._call_with_alarm(copy.deepcopy(arguments))
-                if inspect.iscoroutine(result):
-                    result = await asyncio.wait_for(result, seconds)
-            return checked_value(result)
-        except (_Late, TimeoutError):
+            # The alarm repeats, in case a bare `except:` swallows it.
+            signal.setitimer(signal.ITIMER_REAL, seconds, 1.0)
+            try:
+                result = self._function(**arguments)
+                return checked_value(self._await(result) if inspect.iscoroutine(result) else result)
+            finally:
+                signal.setitimer(signal.ITIMER_REAL, 0)
+                signal.signal(signal.SIGALRM, previous)
+        except _Late:
             raise RewardFailure(f"took longer than {seconds:g} s (timeout_seconds)") from None
         except (RewardFailure, BdbQuit):
             raise
         except (Exception, SystemExit) as error:
             raise RewardFailure(f"raised {explain(error, source_file(self._settings))}") from None
 
-    async def close(self) -> None:
-        """There is no process to end."""
-
-    def _call_with_alarm(self, arguments: dict[str, Any]) -> Any:
-        previous = signal.signal(signal.SIGALRM, self._on_alarm)
-        # The alarm repeats, in case a bare `except:` swallows it.
-        signal.setitimer(signal.ITIMER_REAL, self._settings.timeout_seconds, 1.0)
+    def _await(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
+        loop = self._runner.get_loop()
+        task = loop.create_task(coroutine)
         try:
-            return self._function(**arguments)
+            return loop.run_until_complete(task)
         finally:
-            signal.setitimer(signal.ITIMER_REAL, 0)
-            signal.signal(signal.SIGALRM, previous)
+            task.cancel()
 
     def _on_alarm(self, _: int, frame: FrameType | None) -> None:
         if any(caller.f_globals.get("__name__") == "bdb" for caller, _ in traceback.walk_stack(frame)):
             signal.setitimer(signal.ITIMER_REAL, 0)  # a person at the debugger's prompt has no deadline
         else:
             raise _Late
+
+
+async def _outside_the_loop(work: Callable[[], Result]) -> Result:
+    """Runs `work` between tasks with the controller's event loop hidden, so that it may run its own."""
+    loop = asyncio.get_running_loop()
+    outcome: asyncio.Future[Result] = loop.create_future()
+
+    def run() -> None:
+        if outcome.cancelled():
+            return
+        asyncio._set_running_loop(None)
+        try:
+            outcome.set_result(work())
+        except Exception as error:
+            outcome.set_exception(error)
+        finally:
+            asyncio._set_running_loop(loop)
+
+    loop.call_soon(run)
+    return await outcome

@@ -1,5 +1,8 @@
 """The console: a line per step, and on a terminal a live progress bar with the latest reply."""
 
+import os
+import pdb
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -49,14 +52,25 @@ class Display:
         self._sample: list[Text] = []
 
     @contextmanager
-    def live(self, step: int, steps: int, takes_over_output: bool) -> Iterator[None]:
-        """Without `takes_over_output` nothing is redrawn, which leaves the terminal to a debugger."""
+    def live(self, step: int, steps: int) -> Iterator[None]:
         self._progress.reset(self._task, total=steps, completed=step)
-        if not (takes_over_output and self._console.is_terminal):
+        if not self._console.is_terminal:
             yield
             return
-        with Live(get_renderable=self._render, console=self._console, refresh_per_second=2, transient=True):
-            yield
+        live = Live(get_renderable=self._render, console=self._console, refresh_per_second=2, transient=True)
+        hook = sys.breakpointhook
+
+        def debug_on_a_quiet_terminal() -> None:
+            live.stop()  # redrawing would wipe out the prompt
+            pdb.Pdb().set_trace(sys._getframe(1))
+
+        if hook is sys.__breakpointhook__ and "PYTHONBREAKPOINT" not in os.environ:
+            sys.breakpointhook = debug_on_a_quiet_terminal
+        try:
+            with live:
+                yield
+        finally:
+            sys.breakpointhook = hook
 
     def phase(self, name: str) -> None:
         self._progress.update(self._task, description=name)

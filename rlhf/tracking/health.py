@@ -13,6 +13,10 @@ _STEPS_BETWEEN_REPEATS = 10
 _PATIENCE = 3
 
 
+class Unhealthy(RunError):
+    """Raised between steps, so what was learnt until then can be saved."""
+
+
 class Health:
     def __init__(
         self, dtype: str, max_unscored_share: float, steps_left: int, warn: Callable[[str], None]
@@ -42,7 +46,7 @@ class Health:
         share = self.check_scored(step, "training", episodes)
         self._unscored_steps = self._unscored_steps + 1 if share > self._max_unscored_share else 0
         if self._unscored_steps >= self._patience:
-            raise RunError(
+            raise Unhealthy(
                 f"Stopped at step {step}: {share:.0%} of its episodes are unscored, because "
                 f"{_first_error(episodes)}. Fix the reward, or raise train.max_unscored_share."
             )

@@ -26,10 +26,12 @@ from rlhf.training.run_folder import RunFolder
 from rlhf.training.stopping import StopRequested, StopSignal
 from rlhf.training.updates import Updates
 
+_NO_CLUSTER = "cluster: this version runs on one machine. Remove the section, or use --local."
+
 
 def train(recipe: Recipe, local: bool) -> Path:
     if recipe.cluster and not local:
-        raise InputError("cluster: this version runs on one machine. Remove the section, or use --local.")
+        raise InputError(_NO_CLUSTER)
     plan, display = make_plan(recipe), Display()
     fingerprint = plan.training.prompts.fingerprint()
     folder, stop = RunFolder(recipe, fingerprint), StopSignal()
@@ -56,13 +58,19 @@ def check(recipe: Recipe) -> None:
         start = _describe_start(recipe, folder, find_start(recipe, folder, fingerprint))
     except InputError as refusal:  # the recipe itself is sound
         start = f"start      refused: {refusal}"
-    Display().say("\n".join([*plan.describe(), start]))
+    display = Display()
+    display.say("\n".join([*plan.describe(), start]))
+    if recipe.cluster:
+        display.warn(_NO_CLUSTER)
 
 
 def _describe_start(recipe: Recipe, folder: RunFolder, start: Checkpoint | None) -> str:
     if folder.final_step() == recipe.train.steps:
         return "start      this run has already finished; raise train.steps to go on"
-    return f"start      resuming from {start.path}" if start else "start      a new run"
+    done = start.progress.step if start else 0
+    lost = sum(line["step"] > done for line in folder.log.read_metrics())
+    again = f"; {lost} steps that were logged but not saved are done again" if lost else ""
+    return "start      " + (f"resuming from {start.path}" if start else "from the first step") + again
 
 
 async def _run(
@@ -77,7 +85,7 @@ async def _run(
     recipe, rollout, seed = plan.recipe, plan.recipe.rollout, plan.recipe.seed
     progress = start.progress if start else Progress(unlogged={})
     async with AsyncExitStack() as stack:
-        stack.enter_context(display.live(progress.step, recipe.train.steps, takes_over_output=not local))
+        stack.enter_context(display.live(progress.step, recipe.train.steps))
         learner, generator = await asyncio.gather(
             runtime.start(Learner, recipe.model, recipe.algorithm, recipe.train, rollout.temperature, seed),
             runtime.start(Generator, recipe.model, rollout.cache_tokens, rollout.max_running),

@@ -14,6 +14,7 @@ import dataclasses
 import time
 
 from rlhf.learning.learner import Learner
+from rlhf.tracking.health import Unhealthy
 from rlhf.tracking.metrics import Metrics, Stopwatch, evaluation_metrics, rollout_metrics
 from rlhf.tracking.tracker import Tracker
 from rlhf.training.checkpoints import Progress
@@ -42,7 +43,7 @@ class Loop:
             while self.progress.step < self.plan.recipe.train.steps:
                 await self._step(clock)
                 await self._close_step(clock)
-        except StopRequested:
+        except (StopRequested, Unhealthy):
             await self.rollouts.abort()
             await self._save_checkpoint()
             raise
@@ -62,8 +63,8 @@ class Loop:
         with clock.phase("transfer"):
             await self._publish_weights(step)
         self.tracker.record_episodes(step, episodes)
-        self.tracker.health.check_step(step, metrics, episodes)
         self.progress = Progress(step, self.progress.prompts_used + count, unlogged=metrics | clock.lap())
+        self.tracker.health.check_step(step, metrics, episodes)
 
     async def _close_step(self, clock: Stopwatch) -> None:
         """Step 0 is the policy before training: it has an evaluation and nothing else."""

@@ -9,7 +9,8 @@ from rlhf.data.chat import Renderer
 from rlhf.data.prompts import LengthLimit, PromptSet, load_prompts
 from rlhf.errors import InputError
 from rlhf.generation.interface import Sampling
-from rlhf.models.description import ModelDescription, describe_model
+from rlhf.models.adapters import check_targets
+from rlhf.models.description import ModelDescription, build_skeleton, describe_model
 from rlhf.recipe.schema import Recipe, RolloutSettings
 from rlhf.rewards.scorer import Reward, check_rewards
 
@@ -37,13 +38,15 @@ class Plan:
         updates = train.epochs * math.ceil(episodes / (train.minibatch_episodes or episodes))
         passes = train.steps * rollout.prompts_per_step / len(self.training.prompts.prompts)
         rewards = (f"{reward.settings.weight:g} x {reward.settings.label}" for reward in self.rewards)
+        departures = " ".join(f"{k}={v}" for k, v in recipe.algorithm.departures_from_preset().items())
         rows = [
             ("model", f"{recipe.model.path}, " + (f"LoRA rank {lora.rank}" if lora else "all weights")),
             ("template", "none, prompts are raw text" if self.renderer.template is None else "chat"),
             ("train", _describe_prompts(self.training.prompts)),
             *((f"eval {name}", _describe_prompts(each.prompts)) for name, each in self.evaluations.items()),
             ("reward", " + ".join(rewards)),
-            ("algorithm", f"{recipe.algorithm.name}, KL coefficient {recipe.algorithm.kl_coef:g}"),
+            ("algorithm", recipe.algorithm.name + (f", but with {departures}" if departures else "")),
+            ("rate", f"{train.learning_rate:g}, {train.schedule}"),
             (
                 "each step",
                 f"{rollout.prompts_per_step} prompts x {rollout.samples_per_prompt} samples = "
@@ -63,6 +66,8 @@ def make_plan(recipe: Recipe) -> Plan:
     rewards = [Reward.load(settings) for settings in recipe.rewards]
     model = describe_model(recipe.model)
     renderer, rollout = Renderer(model.tokenizer, recipe.data), recipe.rollout
+    if recipe.model.lora and recipe.model.lora.target_modules:
+        check_targets(build_skeleton(recipe.model, model), recipe.model.lora.target_modules)
     stop_ids = _stop_ids(model, rollout)
 
     def load(path: str, sampling: Sampling, first: int | None = None) -> PromptSet:

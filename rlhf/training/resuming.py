@@ -1,5 +1,6 @@
 """Decides where a run starts, and refuses a start that would lose work or mix two runs."""
 
+import re
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -80,11 +81,20 @@ def _refuse_changes(earlier: dict[str, Any], recipe: Recipe, where: Path) -> Non
     changes = [
         f"  {key}: {before.get(key)} -> {after.get(key)}"
         for key in before | after
-        if before.get(key) != after.get(key) and not any(fnmatchcase(key, free) for free in MAY_CHANGE)
+        if before.get(key) != after.get(key)
+        and not any(fnmatchcase(key, free) for free in MAY_CHANGE)
+        and not _has_moved(before.get(key), after.get(key))
     ]
     if changes:
         heading = f"{where} was trained with other settings. Restore them, or choose another output_dir."
         raise InputError("\n".join([heading, *changes]))
+
+
+def _has_moved(before: Any, after: Any) -> bool:
+    """True for a path (or FILE.py:FUNCTION) that is gone, and is now named in another folder."""
+    if not (isinstance(before, str) and isinstance(after, str) and before.startswith("/")):
+        return False
+    return Path(before).name == Path(after).name and not Path(re.sub(r"(?<=\.py):\w+$", "", before)).exists()
 
 
 def _flatten(value: Any, prefix: str = "") -> dict[str, Any]:

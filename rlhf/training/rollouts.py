@@ -22,12 +22,14 @@ class Rollouts:
     runner: EpisodeRunner
     seed: int
 
-    async def for_training(self, workload: Workload, prompts: list[Prompt], step: int) -> list[Episode]:
+    async def for_training(self, workload: Workload, prompts: dict[int, Prompt], step: int) -> list[Episode]:
         return await self._run(workload, prompts, (self.seed, _TRAINING, step))
 
     async def for_evaluation(self, workload: Workload) -> list[Episode]:
         """Every evaluation makes the same random draws, so only the policy can change its score."""
-        return await self._run(workload, workload.prompts.prompts, (self.seed, _EVALUATION, 0))
+        return await self._run(
+            workload, dict(enumerate(workload.prompts.prompts)), (self.seed, _EVALUATION, 0)
+        )
 
     async def load_weights(self, weights: Handle[Weights]) -> None:
         await self.generator.receive(Generator.load_weights, weights)
@@ -35,7 +37,9 @@ class Rollouts:
     async def abort(self) -> None:
         await self.client.abort()
 
-    async def _run(self, workload: Workload, prompts: list[Prompt], seed: tuple[int, ...]) -> list[Episode]:
+    async def _run(
+        self, workload: Workload, prompts: dict[int, Prompt], seed: tuple[int, ...]
+    ) -> list[Episode]:
         # What is cached changes the rounding, and a resumed run starts with nothing cached.
         await self.generator.call(Generator.clear_cache)
         return await self.runner.run(prompts, workload.samples_per_prompt, workload.sampling, seed)

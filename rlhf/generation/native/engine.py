@@ -10,11 +10,12 @@ requests join and finished ones are handed back.
 
 import asyncio
 
+import numpy as np
 import torch
 
 from rlhf.episode import Reply
 from rlhf.errors import InputError
-from rlhf.generation.interface import Request
+from rlhf.generation.interface import Request, Sampling
 from rlhf.generation.native.packed_layers import pack_layers
 from rlhf.generation.native.row_batch import RowBatch
 from rlhf.generation.native.sample import Batch, Sample
@@ -73,14 +74,18 @@ class NativeEngine:
 
     @torch.inference_mode()
     def _advance(self) -> None:
-        samples, hidden = self._batch.advance()
+        samples, states = self._batch.advance()
         if not samples:
             return
-        settings, draws = (
-            [sample.sampling for sample in samples],
-            [sample.random.random() for sample in samples],
-        )
-        tokens, logprobs = pick_tokens(self._backbone.head.logits(hidden), settings, draws)
+        # Samples that are still alike share one distribution, and differ only in their draws.
+        alike: dict[tuple[int, Sampling], int] = {}
+        choices = [
+            alike.setdefault((row, s.sampling), len(alike))
+            for row, s in zip(states.rows.tolist(), samples, strict=True)
+        ]
+        logits = self._backbone.head.logits(states.select(np.array([row for row, _ in alike])))
+        draws = [sample.random.random() for sample in samples]
+        tokens, logprobs = pick_tokens(logits, [sampling for _, sampling in alike], choices, draws)
         for sample, token, logprob in zip(samples, tokens, logprobs, strict=True):
             sample.append(token, logprob, self._version)
             if reply := sample.finished_reply(self._decode):

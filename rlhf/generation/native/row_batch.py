@@ -6,11 +6,13 @@ the context is computed once, its cache is copied into a row for each, and the r
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import Cache, PreTrainedModel
 
 from rlhf.generation.native.sample import Sample
+from rlhf.models.decoder import States
 
 
 class RowBatch:
@@ -32,9 +34,10 @@ class RowBatch:
         self._waiting = dict.fromkeys([*self._running(), *self._waiting])
         self._cohorts = []
 
-    def advance(self) -> tuple[list[Sample], Tensor]:
+    def advance(self) -> tuple[list[Sample], States]:
         self._admit()
-        return self._running(), torch.cat([cohort.advance(self._model) for cohort in self._cohorts])
+        hidden = torch.cat([cohort.advance(self._model) for cohort in self._cohorts])
+        return self._running(), States(hidden, np.arange(len(hidden)))
 
     def _running(self) -> list[Sample]:
         return [sample for cohort in self._cohorts for sample in cohort.rows]

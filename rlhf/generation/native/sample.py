@@ -4,10 +4,10 @@ from collections.abc import Callable
 from typing import Protocol
 
 import numpy as np
-from torch import Tensor
 
 from rlhf.episode import Finish, Reply
 from rlhf.generation.interface import Request
+from rlhf.models.decoder import States
 
 
 class Sample:
@@ -58,5 +58,5 @@ class Batch(Protocol):
     def clear_cache(self) -> None:
         """Samples in flight stay, and are computed again from their first token."""
 
-    def advance(self) -> tuple[list[Sample], Tensor]:
-        """Computes some tokens. Returns the samples that now need their next token, and [samples, width]."""
+    def advance(self) -> tuple[list[Sample], States]:
+        """Computes some tokens. Returns the samples that now need their next token, and their states."""

@@ -8,9 +8,12 @@ from rlhf.generation.interface import Sampling
 
 
 def pick_tokens(
-    logits: Tensor, settings: list[Sampling], draws: list[float]
+    logits: Tensor, settings: list[Sampling], rows: list[int], draws: list[float]
 ) -> tuple[list[int], list[float]]:
-    """logits: [samples, vocabulary]; draws: uniform in [0, 1). Returns tokens and their log-probabilities."""
+    """logits: [rows, vocabulary], with one setting a row. Each sample has a row and a draw from [0, 1).
+
+    Returns each sample's token and its log-probability.
+    """
     if any(sampling.temperature not in (0, 1) for sampling in settings):
         logits = logits / logits.new_tensor([[sampling.temperature or 1.0] for sampling in settings])
     logprobs = logits.log_softmax(-1)
@@ -20,11 +23,17 @@ def pick_tokens(
             probabilities[row] = _truncate(probabilities[row], sampling)
     # Inverting the cumulative sum is many times faster than torch.multinomial, and takes our own draw.
     cumulative = probabilities.cumsum(-1, dtype=torch.float64)
-    totals = cumulative[:, -1:]
+    totals = cumulative[:, -1]
     if not totals.isfinite().all():
         raise RunError("The model's logits are not finite. Lower train.learning_rate, or use float32.")
-    tokens = torch.searchsorted(cumulative, totals * totals.new_tensor(draws)[:, None], right=True)
-    return tokens[:, 0].tolist(), logprobs.gather(-1, tokens)[:, 0].tolist()
+    points = totals[rows] * totals.new_tensor(draws)
+    tokens = torch.stack(
+        [
+            torch.searchsorted(cumulative[row], point, right=True)
+            for row, point in zip(rows, points, strict=True)
+        ]
+    )
+    return tokens.tolist(), logprobs[rows, tokens].tolist()
 
 
 def _truncate(probabilities: Tensor, sampling: Sampling) -> Tensor:

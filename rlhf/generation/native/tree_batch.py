@@ -1,13 +1,12 @@
 """The engine's usual batch: any mix of prompts and single tokens in one pass, with prefixes shared."""
 
-import torch
-from torch import Tensor
+import numpy as np
 from transformers import PreTrainedModel
 
 from rlhf.generation.native.cached_attention import CachedAttention, SlotStore
 from rlhf.generation.native.sample import Sample
 from rlhf.generation.native.scheduler import Scheduler
-from rlhf.models.decoder import packed_states
+from rlhf.models.decoder import States, packed_states
 
 
 class TreeBatch(Scheduler):
@@ -16,12 +15,11 @@ class TreeBatch(Scheduler):
         self._model = model
         self._store = SlotStore(cache_tokens)
 
-    def advance(self) -> tuple[list[Sample], Tensor]:
+    def advance(self) -> tuple[list[Sample], States]:
         spans, ready = self.schedule()
         if spans:
             attention = CachedAttention(spans, self._store, self._model.device)
             hidden = packed_states(self._model, attention.token_ids, attention.depth, attention)
             # With final states cached too, a sample whose whole context is cached computes nothing.
             self._store.write("hidden", attention.slots, hidden)
-        last_slots = torch.tensor(list(ready.values()), dtype=torch.long, device=self._model.device)
-        return list(ready), self._store.tensors["hidden"][last_slots]
+        return list(ready), States(self._store.tensors["hidden"], np.array(list(ready.values())))
