@@ -1,13 +1,20 @@
 PYTHON ?= python3
 PINS := -c constraints.txt
 
-.PHONY: install quickstart test lint benchmark
+.PHONY: install quickstart pipeline test lint benchmark benchmark-roles
 
 install: .venv/installed
 
 # Add overrides with ARGS, as in: make quickstart ARGS="seed=1 output_dir=runs/seed-1"
 quickstart: .venv/installed
 	.venv/bin/rlhf train recipes/quickstart.yaml $(ARGS)
+
+# SFT, a reward model and Hydra-PPO in a row. For real text: make pipeline REVIEWS="train.jsonl dev.jsonl"
+pipeline: .venv/installed
+	.venv/bin/python recipes/pipeline/make_data.py $(REVIEWS)
+	.venv/bin/rlhf train recipes/pipeline/sft.yaml $(ARGS)
+	.venv/bin/rlhf train recipes/pipeline/reward_model.yaml $(ARGS)
+	.venv/bin/rlhf train recipes/pipeline/hydra_ppo.yaml $(ARGS)
 
 test: .venv/installed
 	.venv/bin/pytest $(ARGS)
@@ -21,6 +28,9 @@ lint: .venv/installed
 # TRL lives in an environment of its own, so that it never becomes a dependency.
 benchmark: .venv-benchmark/installed
 	.venv-benchmark/bin/python -m benchmarks.step $(ARGS)
+
+benchmark-roles: .venv/installed
+	.venv/bin/python -m benchmarks.roles $(ARGS)
 
 .venv/installed: PACKAGES := -e '.[dev]'
 .venv-benchmark/installed: PACKAGES := -e . trl datasets

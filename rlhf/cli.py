@@ -55,6 +55,16 @@ def _parser() -> argparse.ArgumentParser:
     data = commands.add_parser("data", help="print a file's rows as the trainer will see them")
     data.add_argument("file", type=Path, help="JSON Lines or parquet")
     data.set_defaults(run=_data)
+
+    export = commands.add_parser("export", help="write a trained adapter, or merge it into its base")
+    export.add_argument("source", type=Path, help="a run's folder, its final/, or one of its checkpoints")
+    export.add_argument("destination", type=Path, help="a new folder")
+    export.add_argument("--merge", action="store_true", help="write a whole model that needs no peft")
+    export.add_argument(
+        "--dtype", choices=("float32", "bfloat16"), default="float32", help="of a whole model"
+    )
+    export.add_argument("--trust-remote-code", action="store_true", help="run the base model's own code")
+    export.set_defaults(run=_export)
     return parser
 
 
@@ -82,13 +92,17 @@ def _train(arguments: argparse.Namespace) -> None:
     train(arguments.recipe, arguments.overrides, local=arguments.local)
 
 
-def _data(arguments: argparse.Namespace) -> None:
-    from rlhf.data.layouts import read_tasks
+def _export(arguments: argparse.Namespace) -> None:
+    from rlhf.training.export import export
 
-    tasks, columns = read_tasks(arguments.file)
-    for task in tasks:
-        others = {
-            name: value for name, value in task.row.items() if name not in (columns.prompt, columns.answer)
-        }
-        answer = {} if task.answer is None else {"answer": task.answer}
-        print(json.dumps({**others, "messages": task.messages, **answer}, default=str))
+    export(
+        arguments.source, arguments.destination, arguments.merge, arguments.dtype, arguments.trust_remote_code
+    )
+    print(printable(f"Wrote {arguments.destination}"))
+
+
+def _data(arguments: argparse.Namespace) -> None:
+    from rlhf.data.preview import preview
+
+    for row in preview(arguments.file):
+        print(json.dumps(row, default=str))

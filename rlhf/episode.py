@@ -89,10 +89,17 @@ class Episode:
     reward: float | None = None
     components: dict[str, float] = field(default_factory=dict)
     error: str | None = None
+    baseline: "Episode | None" = None  # the greedy attempt at this task, which is never trained on
+
+    # For reward models.
+    transcript: Tokens | None = None  # the whole conversation; the score is read at its last token
+    margin: float = 0.0  # by how much a chosen reply should outscore the rejected one
 
     # Annotations: one value per action, in order across the sequences.
     old_logprobs: Floats | None = None  # the learner's, before this step's first update
     reference_logprobs: Floats | None = None
+    values: Floats | None = None  # the critic's, of the context just before each action
+    returns: Floats | None = None  # what the critic should have said
     advantages: Floats | None = None
 
     def add_turn(self, context: Tokens, reply: Reply) -> None:
@@ -110,6 +117,12 @@ class Episode:
         else:
             self.sequences.append(TokenSequence.of_turn(context, reply))
         self.finish = reply.finish
+
+    @property
+    def inputs(self) -> list[Tokens]:
+        """Every run of tokens that a model may be given for this episode."""
+        transcripts = [] if self.transcript is None else [self.transcript]
+        return [sequence.token_ids for sequence in self.sequences] + transcripts
 
     @property
     def action_count(self) -> int:

@@ -23,8 +23,9 @@ class Interrupted(KeyboardInterrupt):
 def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the closest known name, or else all of them."""
     names = sorted(known)
-    if close := difflib.get_close_matches(name.lower(), names, n=1):
-        return f"Did you mean '{close[0]}'?"
+    spellings = {each.lower(): each for each in names}
+    if close := difflib.get_close_matches(name.lower(), spellings, n=1):
+        return f"Did you mean '{spellings[close[0]]}'?"
     return f"Choose from: {', '.join(names)}."
 
 

@@ -1,10 +1,14 @@
 import functools
 import json
 import os
+import string
 
+import numpy as np
 import pytest
 
+import rlhf
 from tests import tiny
+from tests.helpers import write_lines
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -59,3 +63,47 @@ def recipe(tmp_path, model_folder):
     }
     (tmp_path / "recipe.yaml").write_text(json.dumps(settings))
     return tmp_path / "recipe.yaml"
+
+
+@pytest.fixture(scope="session")
+def pairs(tmp_path_factory):
+    """A file that prefers digits to letters, as the reward of `recipe` does."""
+    random = np.random.default_rng(0)
+
+    def word(characters):
+        return "".join(random.choice(list(characters), size=random.integers(2, 7)))
+
+    rows = [
+        {
+            "prompt": f"what is {n % 10} + {n % 3}?",
+            "chosen": word(string.digits),
+            "rejected": word(string.ascii_lowercase),
+        }
+        for n in range(96)
+    ]
+    folder = tmp_path_factory.mktemp("pairs")
+    write_lines(folder / "held-out.jsonl", *rows[:32])
+    return write_lines(folder / "pairs.jsonl", *rows[32:])
+
+
+@pytest.fixture(scope="session")
+def offline(tmp_path_factory, model_folder, pairs):
+    """Runs an offline stage on `pairs`, once for each set of arguments, and gives its `final/`."""
+
+    @functools.cache
+    def run(name, *overrides):
+        file = tmp_path_factory.mktemp(name) / "recipe.yaml"
+        settings = {
+            "model": {"path": str(model_folder()), "lora": {"rank": 4, "alpha": 8}},
+            "data": str(pairs),
+            "eval": {"every": 0, "sets": {"test": str(pairs.with_name("held-out.jsonl"))}},
+            "algorithm": name,
+            "rollout": {"prompts_per_step": 16},
+            "train": {"steps": 20, "learning_rate": 0.01},
+            "tracking": {"wandb": "disabled"},
+            "output_dir": "run",
+        }
+        file.write_text(json.dumps(settings))
+        return rlhf.train(file, overrides, local=True)
+
+    return run

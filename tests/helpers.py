@@ -3,6 +3,7 @@ import json
 import os
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import peft
@@ -11,38 +12,58 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
+import rlhf
+from rlhf.algorithms.losses import policy_loss
+from rlhf.algorithms.objective import Minibatch, Objective
 from rlhf.episode import Episode, Reply
 from rlhf.generation.native.engine import NativeEngine
 from rlhf.learning.learner import Learner
 from rlhf.models.backbone import Backbone
-from rlhf.recipe.schema import AlgorithmSettings, LoraSettings, ModelSettings, TrainSettings
+from rlhf.models.role import Role, RoleSpec
+from rlhf.recipe.algorithm import AlgorithmSettings
+from rlhf.recipe.schema import LoraSettings, ModelSettings, TrainSettings
 from tests.tiny import VOCABULARY
 
 
-def model_settings(folder, lora=True, dtype="auto"):
-    return ModelSettings(path=str(folder), lora=LoraSettings(rank=4, alpha=8) if lora else None, dtype=dtype)
+def model_settings(folder, lora=True, dtype="auto", **others):
+    lora = LoraSettings(rank=4, alpha=8) if lora else None
+    return ModelSettings(path=str(folder), lora=lora, dtype=dtype, **others)
 
 
-def make_learner(folder, lora=True, temperature=1.0, dtype="auto", algorithm=None, **train):
-    """A learner whose weights have moved away from the saved model's."""
-    algorithm = AlgorithmSettings(name="grpo", **(algorithm or {}))
-    learner = Learner(
-        model_settings(folder, lora, dtype), algorithm, TrainSettings(**train), temperature, seed=0
-    )
+def make_learner(folder, lora=True, temperature=1.0, dtype="auto", others=(), **train):
+    """A learner whose policy has moved away from the saved model."""
+    train = TrainSettings(**train)
+    policy = RoleSpec("policy", model_settings(folder, lora, dtype), ("logprobs",), train)
+    learner = Learner([policy, *others], train, temperature, seed=0)
     perturb(learner, seed=0, scale=0.1 if lora else 0.02)
     return learner
 
 
-def perturb(learner, seed, scale=0.1):
-    random, state = torch.Generator().manual_seed(seed), learner.optimizer.state()
+def perturb(learner, seed, scale=0.1, role="policy"):
+    random, optimizer = torch.Generator().manual_seed(seed), learner.optimizers[role]
+    state = optimizer.state()
     noise = {
-        name: scale * torch.randn(state[name].shape, generator=random) for name in learner.backbone.trainable
+        name: scale * torch.randn(state[name].shape, generator=random)
+        for name in learner.roles[role].trainable
     }
-    learner.optimizer.restore(lambda key: state[key] + noise.get(key, 0))
+    optimizer.restore(lambda key: state[key] + noise.get(key, 0))
+
+
+def policy_batch(episodes, weights=None, **algorithm):
+    """Every episode with a weight of 1, unless others are given."""
+    loss = partial(policy_loss, settings=AlgorithmSettings(name="grpo", **algorithm))
+    reads = frozenset({"logprobs", "entropies"} if algorithm.get("entropy_coef") else {"logprobs"})
+    weights = dict(zip(zip(episodes), weights or [1.0] * len(episodes), strict=True))
+    return Minibatch([Objective("policy", reads, loss, weights)])
+
+
+def logprobs_of(learner, episodes, role="policy"):
+    return learner.read(role, episodes, "logprobs")
 
 
 def make_engine(folder, lora=True, dtype="auto", cache_tokens=4096, max_running=64):
-    return NativeEngine(Backbone(model_settings(folder, lora, dtype)), cache_tokens, max_running)
+    spec = RoleSpec("policy", model_settings(folder, lora, dtype), ("logprobs",), TrainSettings())
+    return NativeEngine(Role(Backbone(spec.model), spec, seed=0), cache_tokens, max_running)
 
 
 def generate(engine, requests):
@@ -62,7 +83,8 @@ def stock_model(folder, base_folder=None):
 
 
 def stock_twin(learner, base_folder, scratch):
-    learner.backbone.save(scratch / "twin")
+    (scratch / "twin").mkdir(exist_ok=True)
+    learner.save_model("policy", scratch / "twin", True, {})
     return stock_model(scratch / "twin", base_folder)
 
 
@@ -131,6 +153,20 @@ def read_lines(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
+def train(recipe, *overrides):
+    """Runs in this process, and returns the metrics."""
+    return read_lines(rlhf.train(recipe, overrides, local=True).parent / "metrics.jsonl")
+
+
+def episodes_of(recipe, step):
+    return read_lines(recipe.parent / f"run/episodes/step-{step:06d}.jsonl")
+
+
+def write_lines(path, *rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
 def without_times(run):
     lines = read_lines(run / "metrics.jsonl")
     return [{key: value for key, value in line.items() if not key.startswith("time/")} for line in lines]
@@ -155,3 +191,17 @@ def need(condition, reason):
     """Skips on a user's machine. CI has to run the test."""
     if not condition:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def refusal(recipe, *overrides):
+    """The message with which a run stops before its first step."""
+    with pytest.raises(rlhf.InputError) as caught:
+        train(recipe, *overrides)
+    assert not recipe.with_name("run").joinpath("metrics.jsonl").exists()
+    return str(caught.value)
+
+
+def stock_classifier(folder, **options):
+    if (folder / "adapter_config.json").exists():
+        return peft.AutoPeftModelForSequenceClassification.from_pretrained(folder, **options).eval()
+    return transformers.AutoModelForSequenceClassification.from_pretrained(folder, **options).eval()

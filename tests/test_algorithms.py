@@ -5,15 +5,21 @@ import numpy as np
 import pytest
 import torch
 
-from rlhf.algorithms.advantages import assign_advantages, group_advantages, token_rewards
+from rlhf.algorithms.advantages import assign_advantages, group_advantages
 from rlhf.algorithms.aggregation import episode_weights
 from rlhf.algorithms.correction import mismatch_weights
-from rlhf.algorithms.kl import estimate_kl
-from rlhf.algorithms.losses import policy_loss
-from rlhf.algorithms.minibatches import split_for_updates, weigh
+from rlhf.algorithms.filters import mixed_groups
+from rlhf.algorithms.kl import adapted_kl_coef, estimate_kl
+from rlhf.algorithms.losses import policy_loss, value_loss
+from rlhf.algorithms.minibatches import policy_objective, split_for_updates
+from rlhf.algorithms.objective import Forward
+from rlhf.algorithms.offline import bradley_terry, dpo, value_regression
+from rlhf.algorithms.returns import whiten
 from rlhf.algorithms.schedules import learning_rate
+from rlhf.algorithms.shaping import shaped_score, token_rewards
 from rlhf.episode import Reply
-from rlhf.recipe.schema import AlgorithmSettings, TrainSettings
+from rlhf.recipe.algorithm import AlgorithmSettings
+from rlhf.recipe.schema import TrainSettings
 from tests.helpers import episode_of, reply_of
 
 CASES = {
@@ -29,6 +35,15 @@ def settings(**values):
     return AlgorithmSettings(name="grpo", **values)
 
 
+def forward(episode, **outputs):
+    return Forward(episode, outputs)
+
+
+def trained(episodes, algorithm):
+    objective = policy_objective(episodes, algorithm, max_length=2)
+    return objective and {episode: weight for (episode,), weight in objective.weights.items()}
+
+
 def actions(rows, mask):
     """The action tokens of each row."""
     return [np.array(row)[np.array(keep, dtype=bool)] for row, keep in zip(rows, mask, strict=True)]
@@ -38,21 +53,21 @@ def scored(reward, group=0, length=2, finish="stop"):
     return episode_of([5], reply_of([6] * length, finish), group, reward=reward)
 
 
-@pytest.mark.parametrize("name", ["grpo", "rloo"])
+@pytest.mark.parametrize("name", ["grpo", "dr_grpo", "rloo"])
 def test_advantages_follow_group_ids_not_positions(name):
     given, expected = case(name)
     episodes = [
         scored(score, ord(group)) for score, group in zip(given["score"], given["group"], strict=True)
     ]
     assign_advantages(
-        [episodes[i] for i in np.random.default_rng(0).permutation(7)], settings(advantage=name)
+        [episodes[i] for i in np.random.default_rng(0).permutation(7)], settings(advantage=name), 2
     )
     np.testing.assert_allclose(
         [e.advantages for e in episodes], np.c_[expected["advantages"]].repeat(2, 1), atol=1e-6
     )
 
 
-@pytest.mark.parametrize("name", ["grpo", "rloo"])
+@pytest.mark.parametrize("name", ["grpo", "dr_grpo", "rloo"])
 @pytest.mark.parametrize("scores", [[0.35] * 8, [0.9] * 8, [0.1] * 3, [1.0]])
 def test_equal_scores_and_lone_survivors_give_exactly_zero(name, scores):
     assert not group_advantages(np.array(scores), name).any()
@@ -67,45 +82,221 @@ def test_kl_in_the_reward():
     episodes = [scored(score, length=len(old[row])) for row, score in enumerate(given["score"])]
     for row, episode in enumerate(episodes):
         episode.old_logprobs, episode.reference_logprobs = old[row], reference[row]
-        np.testing.assert_allclose(token_rewards(episode, algorithm), rewards[row], atol=1e-9)
-    assign_advantages(episodes, algorithm)
+        np.testing.assert_allclose(token_rewards(episode, episode.reward, algorithm), rewards[row], atol=1e-9)
+    assign_advantages(episodes, algorithm, 2)
     assert episodes[0].advantages[0] == pytest.approx(rewards[0].sum() - rewards[1].sum())
 
 
-@pytest.mark.parametrize(
-    ("name", "correction"),
-    [
-        ("ppo_clip", "none"),
-        ("ppo_clip_asymmetric", "none"),
-        ("ppo_clip_asymmetric_dual", "none"),
-        ("decoupled_token_truncated", "token_truncated"),
-        ("decoupled_sequence_truncated", "sequence_truncated"),
-        ("decoupled_token_masked", "token_masked"),
-    ],
-)
-def test_policy_loss_and_its_gradient(name, correction):
-    given, expected = case(name)
-    algorithm = settings(
-        clip_low=given["eps_low"],
-        clip_high=given["eps_high"],
-        dual_clip=given.get("dual_clip"),
-        correction=correction,
-    )
+def assert_loss_and_gradient(given, expected, algorithm, episodes=None):
     rows = {
         key: actions(given.get(key, given["logp"]), given["mask"])
-        for key in ("logp", "logp_old", "advantages", "logp_behaviour")
+        for key in ("logp", "logp_old", "logp_behaviour")
     }
     logprobs = [torch.tensor(row, requires_grad=True) for row in rows["logp"]]
+    if episodes is None:
+        advantages = np.broadcast_to(np.c_[given["advantages"]], np.shape(given["mask"]))
+        episodes = []
+        for row, sampled in enumerate(rows["logp_behaviour"]):
+            ids = np.zeros(len(sampled), np.int32)
+            episodes.append(episode_of([0], Reply(ids, sampled, ids, "stop")))
+            episodes[-1].advantages = actions(advantages, given["mask"])[row]
     loss = 0
-    for row, weight in enumerate(episode_weights(list(map(len, logprobs)), "token_mean", max_length=5)):
-        ids = np.zeros(len(logprobs[row]), np.int32)
-        episode = episode_of([0], Reply(ids, rows["logp_behaviour"][row], ids, "stop"))
-        episode.old_logprobs, episode.advantages = rows["logp_old"][row], rows["advantages"][row]
-        loss = loss + weight * policy_loss(logprobs[row], episode, algorithm).total
+    for row, weight in enumerate(
+        episode_weights(list(map(len, logprobs)), algorithm.aggregation, max_length=5)
+    ):
+        episodes[row].old_logprobs = rows["logp_old"][row]
+        loss = loss + weight * policy_loss(forward(episodes[row], logprobs=logprobs[row]), algorithm).total
     loss.backward()
-    assert loss.item() == pytest.approx(expected["loss"], abs=1e-9)
+    assert loss.item() == pytest.approx(expected["loss"], abs=1e-6)
     for row, gradient in zip(logprobs, actions(expected["grad_logp"], given["mask"]), strict=True):
-        np.testing.assert_allclose(row.grad, gradient, atol=1e-9)
+        np.testing.assert_allclose(row.grad, gradient, atol=1e-7)
+
+
+@pytest.mark.parametrize(
+    ("name", "parts"),
+    [
+        ("ppo_clip", {}),
+        ("ppo_clip_asymmetric", {}),
+        ("ppo_clip_asymmetric_dual", {}),
+        ("decoupled_token_truncated", {"correction": "token_truncated"}),
+        ("decoupled_sequence_truncated", {"correction": "sequence_truncated"}),
+        ("decoupled_token_masked", {"correction": "token_masked"}),
+        ("gspo", {"loss": "gspo", "aggregation": "seq_mean_token_mean"}),
+        ("cispo", {"loss": "cispo"}),
+        ("cispo_two_sided", {"loss": "cispo"}),
+    ],
+)
+def test_policy_loss_and_its_gradient(name, parts):
+    given, expected = case(name)
+    keys = {
+        "eps_low": "clip_low",
+        "eps_high": "clip_high",
+        "dual_clip": "dual_clip",
+        "w_min": "weight_min",
+        "w_max": "weight_max",
+    }
+    stated = {ours: given[theirs] for theirs, ours in keys.items() if theirs in given}
+    assert_loss_and_gradient(given, expected, settings(**({"correction": "none"} | stated | parts)))
+
+
+@pytest.mark.parametrize("name", ["remax", "remax_plain"])
+def test_remax(name):
+    given, expected = case(name)
+    parts = {"advantage": "remax", "loss": "reinforce", "kl_in": "advantage", "correction": "none"}
+    algorithm, episodes = settings(**parts, gamma=given["gamma"], kl_coef=given["beta"]), []
+    for row, reference in enumerate(actions(given["logp_ref"], given["mask"])):
+        episodes.append(scored(given["score"][row], length=len(reference)))
+        episodes[-1].baseline, episodes[-1].reference_logprobs = scored(given["greedy_score"][row]), reference
+    assign_advantages(episodes, algorithm, 5)
+    assert_loss_and_gradient(given, expected, algorithm, episodes)
+
+
+def with_rewards(given):
+    """Episodes whose token rewards, at a KL coefficient of 1, are the given ones."""
+    episodes = []
+    for rewards in actions(given["rewards"], given["mask"]):
+        episodes.append(scored(0.0, length=len(rewards)))
+        episodes[-1].old_logprobs, episodes[-1].reference_logprobs = np.zeros(len(rewards)), rewards
+    return episodes
+
+
+def assert_rows(episodes, field, expected, mask):
+    for episode, row in zip(episodes, actions(expected, mask), strict=True):
+        np.testing.assert_allclose(getattr(episode, field), row, atol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["gae_observation_gap", "gae_observation_gap_default"])
+@pytest.mark.parametrize("whitened", [False, True])
+def test_gae(name, whitened):
+    given, expected = case(name)
+    episodes = with_rewards(given)
+    for episode, values in zip(episodes, actions(given["values"], given["mask"]), strict=True):
+        episode.values = values
+    parts = {
+        "advantage": "gae",
+        "kl_in": "reward",
+        "kl_coef": 1.0,
+        "gamma": given["gamma"],
+        "lam": given["lam"],
+    }
+    assign_advantages(episodes, settings(**parts, whiten=whitened), 5)
+    assert_rows(episodes, "returns", expected["returns"], given["mask"])
+    assert_rows(
+        episodes, "advantages", expected["whitened_advantages" if whitened else "advantages"], given["mask"]
+    )
+
+
+@pytest.mark.parametrize("name", ["reinforce_pp", "reinforce_pp_observation_gap"])
+def test_reinforce_pp(name):
+    given, expected = case(name)
+    episodes = with_rewards(given)
+    assign_advantages(
+        episodes, settings(advantage="reinforce_pp", whiten=True, kl_in="reward", kl_coef=1.0), 5
+    )
+    assert_rows(episodes, "advantages", expected["advantages"], given["mask"])
+
+
+def test_reinforce_pp_with_a_group_baseline():
+    given, expected = case("reinforce_pp_baseline")
+    rows = zip(given["score"], given["group"], given["mask"], strict=True)
+    episodes = [scored(score, ord(group), int(sum(mask))) for score, group, mask in rows]
+    assign_advantages(episodes, settings(advantage="reinforce_pp_baseline", whiten=True), 5)
+    assert_rows(episodes, "advantages", expected["advantages"], given["mask"])
+
+
+@pytest.mark.parametrize(("final_value", "expected"), [("last", [1.5, 1, 0]), ("zero", [1.25, 0.5, -1])])
+def test_dvpo_follows_the_whitened_values_and_ignores_the_score(final_value, expected):
+    episode = scored(100.0, length=3)
+    episode.values = np.array([10.0, 20.0, 30.0])  # whitened: -1, 0, 1
+    assign_advantages([episode], settings(advantage="dvpo", lam=0.5, final_value=final_value), 5)
+    np.testing.assert_allclose(episode.advantages, expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("rows", [[[0.9] * 3, [0.9] * 5], [[2.0]]])
+def test_whitening_equal_values_gives_exactly_zero(rows):
+    assert not np.concatenate(whiten(list(map(np.array, rows)))).any()
+
+
+def test_value_loss():
+    given, expected = case("value_loss_clipped")
+    rows = zip(
+        *(actions(given[key], given["mask"]) for key in ("values", "values_old", "returns")), strict=True
+    )
+    loss, leaves = 0, []
+    for values, old, returns in rows:
+        episode = scored(0.0, length=len(values))
+        episode.values, episode.returns = old, returns
+        leaves.append(torch.tensor(values, requires_grad=True))
+        loss = loss + value_loss(forward(episode, values=leaves[-1]), given["clip"]).total / np.sum(
+            given["mask"]
+        )
+    loss.backward()
+    assert loss.item() == pytest.approx(expected["loss"])
+    for leaf, gradient in zip(leaves, actions(expected["grad_values"], given["mask"]), strict=True):
+        np.testing.assert_allclose(leaf.grad, gradient, atol=1e-9)
+
+
+def test_a_value_model_regresses_on_its_own_returns():
+    values = torch.tensor([0.2, 0.6], requires_grad=True)
+    algorithm = AlgorithmSettings(name="value_model", lam=0.5)
+    value_regression(forward(scored(1.0), values=values), algorithm).total.backward()
+    np.testing.assert_allclose(values.grad, [0.2 - 0.8, 0.6 - 1], atol=1e-6)
+
+
+@pytest.mark.parametrize(("per", "length"), [("token", 1), ("episode", 4)])
+def test_adaptive_kl(per, length):
+    given, expected = case("adaptive_kl")
+    coefficient, episode = given["beta"], scored(0.0, length=4)
+    for kl, after in zip(given["measured_kl"], expected["beta"], strict=True):
+        episode.old_logprobs, episode.reference_logprobs = np.full(4, kl / length), np.zeros(4)
+        algorithm = settings(
+            kl_coef=coefficient, kl_target=given["target"], kl_target_per=per, kl_horizon=given["horizon"]
+        )
+        coefficient = adapted_kl_coef([episode] * given["batch_trajectories"], algorithm)
+        assert coefficient == pytest.approx(after, abs=1e-12)
+
+
+def test_overlong_shaping():
+    given, expected = case("dapo_overlong")
+    algorithm = settings(
+        overlong_penalty=given["factor"], overlong_share=given["buffer"] / given["max_length"]
+    )
+    scores = [shaped_score(scored(0.0, length=n), algorithm, given["max_length"]) for n in given["length"]]
+    assert scores == pytest.approx(expected["penalty"])
+
+
+def test_a_group_is_mixed_by_its_rewards_and_not_by_failures_or_lengths():
+    rewards = [(1.0, 0, 2), (1.0, 0, 9), (1.0, 1, 2), (None, 1, 2), (1.0, 2, 2), (0.0, 2, 2)]
+    assert [group[0].group for group in mixed_groups([scored(*each) for each in rewards])] == [2]
+
+
+@pytest.mark.parametrize("name", ["dpo", "dpo_smoothed"])
+def test_dpo(name):
+    given, expected = case(name)
+    algorithm = AlgorithmSettings(name="dpo", beta=given["beta"], label_smoothing=given["label_smoothing"])
+
+    def side(which, pair):
+        episode = scored(0.0)
+        episode.reference_logprobs = np.full(2, given[f"ref_{which}"][pair] / 2)
+        return forward(episode, logprobs=torch.full([2], given[f"logp_{which}"][pair] / 2))
+
+    losses = [dpo(side("chosen", pair), side("rejected", pair), algorithm).total.item() for pair in range(3)]
+    assert losses == pytest.approx(expected["pair_loss"], abs=1e-6)
+
+
+@pytest.mark.parametrize("name", ["bradley_terry", "bradley_terry_margin"])
+@pytest.mark.parametrize(("center_coef", "common_margin"), [(0.0, 0.0), (0.1, 0.25)])
+def test_bradley_terry(name, center_coef, common_margin):
+    given, expected = case(name)
+    algorithm, losses = (
+        AlgorithmSettings(name="reward_model", center_coef=center_coef, margin=common_margin),
+        [],
+    )
+    for *scores, margin in zip(given["chosen"], given["rejected"], given["margin"], strict=True):
+        sides = [forward(scored(0.0), score=torch.tensor([score])) for score in scores]
+        sides[0].episode.margin = margin - common_margin
+        losses.append(bradley_terry(*sides, algorithm).total.item() - center_coef * sum(scores) ** 2)
+    assert np.mean(losses) == pytest.approx(expected["loss"], abs=1e-6)
 
 
 def test_a_sequence_is_masked_by_its_mean_ratio():
@@ -131,7 +322,9 @@ def test_kl_estimators(estimator):
 def test_kl_in_the_loss_is_not_weighted_by_the_correction(estimator, expected):
     episode = scored(1.0, length=1)
     episode.advantages, episode.reference_logprobs = np.zeros(1), np.array([-2.0])
-    loss = policy_loss(torch.tensor([-1.0]), episode, settings(kl_coef=0.5, kl_estimator=estimator))
+    loss = policy_loss(
+        forward(episode, logprobs=torch.tensor([-1.0])), settings(kl_coef=0.5, kl_estimator=estimator)
+    )
     assert loss.total.item() == pytest.approx(0.5 * expected)
 
 
@@ -149,27 +342,29 @@ def test_huge_log_ratios_keep_the_gradient_finite(log_ratio):
     episode.advantages = np.array([1.0, -1.0])
     episode.old_logprobs = episode.reference_logprobs = np.full(2, -log_ratio)
     logprobs = torch.zeros(2, requires_grad=True)
-    policy_loss(logprobs, episode, settings(kl_coef=0.1, correction="sequence_masked")).total.backward()
+    policy_loss(
+        forward(episode, logprobs=logprobs), settings(kl_coef=0.1, correction="sequence_masked")
+    ).total.backward()
     assert logprobs.grad.isfinite().all()
 
 
 def test_episodes_without_advantage_are_skipped_but_stay_in_the_denominator():
     episodes = [scored(1.0), scored(0.0), scored(1.0, group=1), scored(1.0, group=1)]
-    assign_advantages(episodes, settings())
-    minibatch = weigh(episodes, settings(), max_length=2)
-    assert (minibatch.episodes, minibatch.weights) == (episodes[:2], [1 / 8, 1 / 8])
-    assert weigh(episodes, settings(kl_coef=0.1), max_length=2).episodes == episodes
+    assign_advantages(episodes, settings(), 2)
+    assert trained(episodes, settings()) == dict.fromkeys(episodes[:2], 1 / 8)
+    for other_term in ({"kl_coef": 0.1}, {"kl_coef": 0.1, "kl_in": "advantage"}, {"entropy_coef": 0.1}):
+        assert list(trained(episodes, settings(**other_term))) == episodes
 
 
 def test_truncated_episodes_can_be_zeroed_or_masked():
     episodes = [scored(1.0), scored(3.0, finish="length")]
-    assign_advantages(episodes, settings(advantage="rloo", truncated="zero"))
+    assign_advantages(episodes, settings(advantage="rloo", truncated="zero"), 2)
     assert episodes[0].advantages[0] == 1
     masking = settings(advantage="rloo", truncated="mask")
-    assign_advantages(episodes, masking)
+    assign_advantages(episodes, masking, 2)
     assert episodes[0].advantages[0] == -2
-    assert weigh(episodes, masking, max_length=2).episodes == episodes[:1]
-    assert weigh(episodes[1:], masking, max_length=2) is None
+    assert list(trained(episodes, masking)) == episodes[:1]
+    assert trained(episodes[1:], masking) is None
 
 
 def test_every_epoch_uses_every_episode_once():

@@ -69,7 +69,7 @@ def test_a_cluster_section_is_refused_on_ray_and_ignored_locally(recipe, capsys)
 
 
 @pytest.mark.parametrize(
-    ("removed", "message"), [("model.safetensors", "the weights"), ("tokenizer*", "model.path")]
+    ("removed", "message"), [("model.safetensors", "the weights"), ("tokenizer*", "tokenizer")]
 )
 def test_an_incomplete_model_is_refused(recipe, tmp_path, model_folder, capsys, removed, message):
     folder = shutil.copytree(model_folder(), tmp_path / "model", ignore=shutil.ignore_patterns(removed))

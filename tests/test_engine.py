@@ -11,7 +11,16 @@ from rlhf.generation.native import cached_attention, scheduler
 from rlhf.generation.native.sampling import pick_tokens
 from rlhf.models import onednn
 from tests import tiny
-from tests.helpers import episode_of, generate, make_engine, make_learner, stock_logprobs, stock_model, tokens
+from tests.helpers import (
+    episode_of,
+    generate,
+    logprobs_of,
+    make_engine,
+    make_learner,
+    stock_logprobs,
+    stock_model,
+    tokens,
+)
 
 both_paths = pytest.mark.parametrize("architecture", ["gemma2", "qwen3_5"])
 
@@ -130,14 +139,14 @@ def test_weights_may_change_in_the_middle_of_a_reply(model_folder, architecture)
         task = asyncio.create_task(engine.generate(Request(context, Sampling(12), 0)))
         for _ in range(5):
             await asyncio.sleep(0)
-        engine.load_weights(learner.weights(1))
+        engine.load_weights(learner.weights("policy", 1))
         return await task
 
     reply = asyncio.run(run())
     new = reply.versions == 1
     assert 0 < new.sum() < 12
     np.testing.assert_allclose(
-        reply.logprobs[new], learner.logprobs([episode_of(context, reply)])[0][new], atol=2e-4
+        reply.logprobs[new], logprobs_of(learner, [episode_of(context, reply)])[0][new], atol=2e-4
     )
 
 
@@ -201,13 +210,13 @@ def test_failures_reach_the_caller_and_the_engine_lives_on(model_folder):
     )
     with pytest.raises(InputError, match="cache_tokens"):
         generate(engine, [Request(requests[0].context, Sampling(64), 0)])
-    sound = learner.weights(1)
+    sound = learner.weights("policy", 1)
     with pytest.raises(RunError, match="damaged"):
         engine.load_weights(dataclasses.replace(sound, checksum=0))
     with pytest.raises(RunError, match="different weights"):
-        engine.load_weights(make_learner(model_folder(), lora=False).weights(1))
-    next(iter(learner.backbone.trainable.values())).data.fill_(torch.nan)
-    engine.load_weights(learner.weights(2))
+        engine.load_weights(make_learner(model_folder(), lora=False).weights("policy", 1))
+    next(iter(learner.roles["policy"].trainable.values())).data.fill_(torch.nan)
+    engine.load_weights(learner.weights("policy", 2))
     with pytest.raises(RunError, match="not finite"):
         generate(engine, requests)
     engine.load_weights(sound)
@@ -221,17 +230,17 @@ def test_base_weights_survive_many_transfers_and_only_the_adapter_moves(model_fo
     }
     before = {name: weight.clone() for name, weight in frozen.items()}
     for version in range(100):
-        engine.load_weights(learner.weights(version))
+        engine.load_weights(learner.weights("policy", version))
     assert all(torch.equal(weight, before[name]) for name, weight in frozen.items())
-    assert b"embed_tokens" not in learner.weights(0).payload.tobytes()
+    assert b"embed_tokens" not in learner.weights("policy", 0).payload.tobytes()
 
 
 def test_the_stock_layers_give_the_same_where_onednn_is_missing(model_folder, monkeypatch):
     def run():
         engine, learner = make_engine(model_folder("gpt2")), make_learner(model_folder("gpt2"))
-        engine.load_weights(learner.weights(1))
+        engine.load_weights(learner.weights("policy", 1))
         replies = generate(engine, mixed_requests())
-        return replies, learner.logprobs([episode_of(mixed_requests()[5].context, replies[5])])
+        return replies, logprobs_of(learner, [episode_of(mixed_requests()[5].context, replies[5])])
 
     fast_replies, fast_logprobs = run()
     monkeypatch.setattr(onednn, "is_available", lambda: False)

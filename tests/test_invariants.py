@@ -5,17 +5,22 @@ import pytest
 import torch
 
 import rlhf
-from rlhf.algorithms.minibatches import Minibatch
 from rlhf.generation.interface import Request, Sampling
+from rlhf.learning.learner import Learner
+from rlhf.models.role import RoleSpec
+from rlhf.recipe.schema import TrainSettings
 from tests import tiny
 from tests.helpers import (
     assert_same_run,
     branching_episodes,
     episode_of,
     generate,
+    logprobs_of,
     make_engine,
     make_learner,
+    model_settings,
     perturb,
+    policy_batch,
     relative_error,
     stock_logprobs,
     stock_model,
@@ -50,12 +55,12 @@ def test_sampler_learner_and_stock_agree(model_folder, tmp_path, architecture, l
     ]
     for version in (1, 2):  # the second round would be served from a stale cache or a stale merge
         perturb(learner, version, scale=0.03)
-        engine.load_weights(learner.weights(version))
+        engine.load_weights(learner.weights("policy", version))
         episodes = [
             episode_of(c, reply) for c, reply in zip(contexts, generate(engine, requests), strict=True)
         ]
         stock = stock_twin(learner, folder, tmp_path)
-        for episode, logprobs in zip(episodes, learner.logprobs(episodes), strict=True):
+        for episode, logprobs in zip(episodes, logprobs_of(learner, episodes), strict=True):
             expected = stock_logprobs(stock, episode, temperature).detach().numpy()
             np.testing.assert_allclose(episode.sampler_logprobs, expected, atol=2e-4)
             np.testing.assert_allclose(logprobs, expected, atol=2e-4)
@@ -68,13 +73,14 @@ def test_the_gradient_is_the_stock_one_however_the_batch_is_laid_out(
     model_folder, tmp_path, architecture, lora
 ):
     folder, episodes = model_folder(architecture), branching_episodes()
-    minibatch = Minibatch(episodes, np.random.default_rng(1).uniform(size=len(episodes)).tolist())
-    settings = {"lora": lora, "temperature": 0.8, "algorithm": {"correction": "none"}}
+    weights = np.random.default_rng(1).uniform(size=len(episodes)).tolist()
+    minibatch = policy_batch(episodes, weights, correction="none")
+    settings = {"lora": lora, "temperature": 0.8}
     stock = stock_twin(make_learner(folder, **settings), folder, tmp_path)
-    for episode, weight in zip(episodes, minibatch.weights, strict=True):
+    for episode, weight in zip(episodes, weights, strict=True):
         (-weight * torch.tensor(episode.advantages) * stock_logprobs(stock, episode, 0.8)).sum().backward()
     expected = {
-        name.removeprefix("base_model.model."): torch.zeros_like(weight)
+        name.removeprefix("base_model.model.").replace(".default", ""): torch.zeros_like(weight)
         if weight.grad is None
         else weight.grad
         for name, weight in stock.named_parameters()
@@ -84,28 +90,34 @@ def test_the_gradient_is_the_stock_one_however_the_batch_is_laid_out(
         learner = make_learner(
             folder, **settings, microbatch_tokens=budget, activation_checkpointing=checkpointing
         )
-        learner.accumulate_gradient(minibatch)
-        assert relative_error(learner.optimizer.gradients(), expected) < 1e-4
+        learner.accumulate_gradient("policy", minibatch)
+        assert relative_error(learner.optimizers["policy"].gradients(), expected) < 1e-4
 
 
 @every_model
 @lora_and_full
 def test_the_reference_and_frozen_weights_never_change(model_folder, architecture, lora):
     folder, episodes = model_folder(architecture), branching_episodes()
-    learner = make_learner(folder, lora, algorithm={"kl_coef": 0.1}, weight_decay=0.1)
+    frozen = RoleSpec("reference", model_settings(folder, lora), ("logprobs",))
+    learner = make_learner(folder, lora, others=[frozen] * lora, weight_decay=0.1)
+    reference = learner if lora else Learner([frozen], TrainSettings(), temperature=1.0, seed=0)
     weights = dict(learner.backbone.model.named_parameters())
     before = {name: weight.clone() for name, weight in weights.items()}
-    for episode, logprobs in zip(episodes, learner.reference_logprobs(episodes), strict=True):
+    for episode, logprobs in zip(episodes, logprobs_of(reference, episodes, "reference"), strict=True):
         episode.reference_logprobs = logprobs
     for _ in range(2):
-        learner.update(Minibatch(episodes, [1.0] * len(episodes)), learning_rate=0.01)
-        again = learner.reference_logprobs(episodes)
+        learner.update("policy", policy_batch(episodes, kl_coef=0.1), learning_rate=0.01)
+        again = logprobs_of(reference, episodes, "reference")
     stock = stock_model(folder)
     for episode, logprobs in zip(episodes, again, strict=True):
         assert np.array_equal(logprobs, episode.reference_logprobs)
         np.testing.assert_allclose(logprobs, stock_logprobs(stock, episode).detach(), atol=2e-4)
-    changed = {name for name, weight in weights.items() if not torch.equal(weight, before[name])}
-    assert changed == set(learner.backbone.trainable)
+    changed = {
+        name.replace(".adapter0", "")
+        for name, weight in weights.items()
+        if not torch.equal(weight, before[name])
+    }
+    assert changed == set(learner.roles["policy"].trainable)
     assert all("lora_" in name for name in changed) == lora
 
 

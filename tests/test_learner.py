@@ -5,25 +5,23 @@ import pytest
 import torch
 from torch import nn
 
-from rlhf.algorithms.minibatches import Minibatch
 from rlhf.generation.interface import Request, Sampling
 from rlhf.learning.optimizer import Optimizer
 from rlhf.models.backbone import Backbone
+from rlhf.models.role import Role, RoleSpec
 from rlhf.recipe.schema import LoraSettings, ModelSettings, TrainSettings
 from tests import tiny
 from tests.helpers import (
     branching_episodes,
     episode_of,
     generate,
+    logprobs_of,
     make_engine,
     make_learner,
+    policy_batch,
     relative_error,
     reply_of,
 )
-
-
-def whole(episodes):
-    return Minibatch(episodes, [1.0] * len(episodes))
 
 
 def test_turns_extend_a_sequence_or_start_a_new_one():
@@ -38,8 +36,8 @@ def test_turns_extend_a_sequence_or_start_a_new_one():
 def test_a_sampled_end_token_is_trained_even_though_it_is_also_the_padding(model_folder):
     learner, episode = make_learner(model_folder()), episode_of([tiny.BOS, tiny.EOS, 7], reply_of([tiny.EOS]))
     episode.advantages = np.ones(1, np.float32)
-    before = learner.update(whole([episode]), learning_rate=0.01).logprobs[0]
-    assert learner.logprobs([episode])[0] > before + 0.1
+    before = learner.update("policy", policy_batch([episode]), learning_rate=0.01).logprobs[0]
+    assert logprobs_of(learner, [episode])[0] > before + 0.1
 
 
 def test_the_learner_computes_each_token_once_and_the_head_only_for_actions(model_folder):
@@ -47,7 +45,7 @@ def test_the_learner_computes_each_token_once_and_the_head_only_for_actions(mode
     model = learner.backbone.model
     model.get_input_embeddings().register_forward_hook(lambda _, i, out: rows.update(body=out.shape[1]))
     model.get_output_embeddings().register_forward_hook(lambda _, i, out: rows.update(head=len(out)))
-    learner.accumulate_gradient(whole(episodes))
+    learner.accumulate_gradient("policy", policy_batch(episodes))
     inputs = {tuple(s.token_ids[:n]) for e in episodes for s in e.sequences for n in range(1, len(s))}
     actions = {
         tuple(s.token_ids[: n + 1])
@@ -62,7 +60,7 @@ def test_activation_checkpointing_keeps_less(model_folder):
     def kept(checkpointing):
         learner, sizes = make_learner(model_folder(), activation_checkpointing=checkpointing), []
         with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.numel()) or t, lambda t: t):
-            learner.accumulate_gradient(whole(branching_episodes()))
+            learner.accumulate_gradient("policy", policy_batch(branching_episodes()))
         return sum(sizes)
 
     assert kept(True) < kept(False) / 2
@@ -100,29 +98,33 @@ def test_small_updates_add_up_under_bf16():
 
 def test_a_gradient_that_is_not_finite_changes_nothing(model_folder):
     learner, episodes = make_learner(model_folder()), branching_episodes()
-    before = {key: tensor.clone() for key, tensor in learner.optimizer.state().items()}
-    assert not math.isfinite(learner.update(Minibatch(episodes[:1], [math.inf]), 0.01).grad_norm)
-    assert all(torch.equal(tensor, before[key]) for key, tensor in learner.optimizer.state().items())
-    assert math.isfinite(learner.update(whole(episodes), 0.01).grad_norm)
+    before = {key: tensor.clone() for key, tensor in learner.optimizers["policy"].state().items()}
+    assert not math.isfinite(learner.update("policy", policy_batch(episodes[:1], [math.inf]), 0.01).grad_norm)
+    assert all(
+        torch.equal(tensor, before[key]) for key, tensor in learner.optimizers["policy"].state().items()
+    )
+    assert math.isfinite(learner.update("policy", policy_batch(episodes), 0.01).grad_norm)
 
 
 @pytest.mark.parametrize("lora", [True, False])
 @pytest.mark.parametrize("architecture", ["llama", "gemma2"])
 def test_bf16_follows_fp32(model_folder, architecture, lora):
-    folder, settings = model_folder(architecture), {"lora": lora, "algorithm": {"correction": "none"}}
+    folder, settings = model_folder(architecture), {"lora": lora}
     exact, rough = (make_learner(folder, dtype=dtype, **settings) for dtype in ("float32", "bfloat16"))
     assert rough.backbone.uses_tree and rough.backbone.model.dtype == torch.bfloat16
     for learner in (exact, rough):
-        learner.accumulate_gradient(whole(branching_episodes()))
-    assert relative_error(rough.optimizer.gradients(), exact.optimizer.gradients()) < 0.15
+        learner.accumulate_gradient("policy", policy_batch(branching_episodes(), correction="none"))
+    assert (
+        relative_error(rough.optimizers["policy"].gradients(), exact.optimizers["policy"].gradients()) < 0.15
+    )
     engine, context = make_engine(folder, lora, "bfloat16"), np.arange(12, dtype=np.int32)
-    engine.load_weights(rough.weights(1))
+    engine.load_weights(rough.weights("policy", 1))
     episode = episode_of(context, generate(engine, [Request(context, Sampling(20), 0)])[0])
-    assert np.abs(rough.logprobs([episode])[0] - episode.sampler_logprobs).mean() < 0.05
+    assert np.abs(logprobs_of(rough, [episode])[0] - episode.sampler_logprobs).mean() < 0.05
 
 
 def test_adapters_leave_routers_experts_and_the_head_alone(model_folder):
-    names = make_learner(model_folder("qwen2_moe")).backbone.trainable
+    names = make_learner(model_folder("qwen2_moe")).roles["policy"].trainable
     assert {name.split(".", 3)[3].partition(".lora_")[0] for name in names} == {
         *(f"self_attn.{part}_proj" for part in "qkvo"),
         *(f"mlp.shared_expert.{part}_proj" for part in ("gate", "up", "down")),
@@ -130,9 +132,6 @@ def test_adapters_leave_routers_experts_and_the_head_alone(model_folder):
 
 
 def test_named_targets(model_folder):
-    def backbone(*targets):
-        return Backbone(
-            ModelSettings(path=str(model_folder()), lora=LoraSettings(target_modules=list(targets)))
-        )
-
-    assert {name.split(".")[4] for name in backbone("q_proj", "up_proj").trainable} == {"q_proj", "up_proj"}
+    model = ModelSettings(path=str(model_folder()), lora=LoraSettings(target_modules=["q_proj", "up_proj"]))
+    role = Role(Backbone(model), RoleSpec("policy", model, ("logprobs",), TrainSettings()), seed=0)
+    assert {name.split(".")[4] for name in role.trainable} == {"q_proj", "up_proj"}

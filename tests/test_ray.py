@@ -177,7 +177,7 @@ class Role:
         return os.environ["HOME"], torch.get_num_threads()
 
 async def main(runtime):
-    group = await runtime.start(Role)
+    group = await runtime.start("role", Role)
     print(await group.call(Role.look) == Role().look())
     for method in (Role.refuse, Role.crash, Role.hang, Role.die):
         group._timeout_seconds = 1 if method is Role.hang else 60
@@ -186,7 +186,7 @@ async def main(runtime):
         except (InputError, RunError) as error:
             print(type(error).__name__, error)
 
-with open_runtime(local=False, timeout_seconds=120) as runtime:
+with open_runtime(local=False, workers=1, timeout_seconds=120) as runtime:
     asyncio.run(main(runtime))
 """
 

@@ -90,7 +90,7 @@ def test_paths_start_where_they_are_named(tmp_path, monkeypatch):
         ("", "rewards.3.weight=1", "rewards is a list of 1"),
         ("", "rewards=[{name: math}, {name: math}]", "own 'id'"),
         ("", "rewards=[{function: reward.py}]", "FILE.py:FUNCTION"),
-        ("", "algorithm=gpro", "Did you mean 'grpo'?"),
+        ("", "algorithm=grop", "Did you mean 'grpo'?"),
         ("", "algorithm.kl_estimator=k1", "no expected gradient"),
         ("", "rollout.samples_per_prompt=1", "at least 2"),
         ("", "rollout.top_p=0.9", "whole distribution"),
@@ -100,6 +100,19 @@ def test_paths_start_where_they_are_named(tmp_path, monkeypatch):
         ("", "agent=agent.py:run", "agent: should be None"),
         ("rollout: {ignore_eos: true}", "rollout.stop=[x]", "fixed lengths"),
         ("", "train.minibatch_episodes=65", "more than the 64 episodes"),
+        ("", "rewards=[]", "'rewards' is missing"),
+        ("", "rewards=[{name: math, label: GOOD}]", "'label' has no effect"),
+        ("", "rewards=[{model: a/b, workers: 2}]", "'workers' has no effect"),
+        ("", "algorithm.lam=0.5", "'lam' has no effect in grpo"),
+        ("", "algorithm={name: dpo, kl_coef: 0.1}", "'kl_coef' has no effect in dpo"),
+        ("", "algorithm={name: remax, kl_in: reward}", "greedy baseline"),
+        ("", "algorithm=reward_model", "pairs alone"),
+        ("", "algorithm=dvpo", "needs a value model"),
+        ("critic: {path: a/b, warmup_steps: 1}", "algorithm=dvpo", "frozen"),
+        ("critic: {placement: joint, warmup_steps: 1}", "algorithm=ppo", "trained with the policy"),
+        ("", "critic.warmup_steps=1", "grpo has no critic"),
+        ("train: {epochs: 2}", "algorithm=sft", "raise train.steps"),
+        ("", "model={quantization: 4bit, lora: null}", "needs 'lora'"),
         ("", "output_dir=s3://bucket/run", "URL"),
     ],
 )
@@ -113,6 +126,12 @@ def test_recipes_saved_on_windows(tmp_path, encoding):
     expected = load(tmp_path)
     (tmp_path / "recipe.yaml").write_bytes(MINIMAL.replace("\n", "\r\n").encode(encoding))
     assert load_recipe(tmp_path / "recipe.yaml") == expected
+
+
+@pytest.mark.parametrize("path", ROOT.glob("recipes/**/*.yaml"), ids=lambda path: path.stem)
+def test_shipped_recipes_are_valid_and_resolve_to_themselves(path):
+    recipe = load_recipe(path)
+    assert schema.Recipe.model_validate(recipe.model_dump(mode="json")) == recipe
 
 
 def test_every_key_is_documented():

@@ -118,7 +118,7 @@ def test_resumes_that_would_mix_or_lose_work_are_refused(recipe, tmp_path):
         "rewards.0.weight=2": r"rewards.0.weight: 1.0 -> 2.0",
         "train.resume=never": "holds a run",
         "train.steps=1": "is past train.steps",
-        f"data.train={tmp_path}/test.jsonl": "prompts have changed",
+        f"data.train={tmp_path}/test.jsonl": "data has changed",
         f"output_dir={tmp_path}": "recipe.yaml is not from a run",
     }
     for override, message in refusals.items():

@@ -24,10 +24,14 @@ def reward(tmp_path, source, name="score", **settings):
 
 def score(rewards, responses, inline):
     async def run():
-        scorer, episodes = Scorer(rewards, inline), [episode_of([1], reply_of([2])) for _ in responses]
+        scorer, episodes = (
+            Scorer(rewards, inline, models={}),
+            [episode_of([1], reply_of([2])) for _ in responses],
+        )
         for episode, response in zip(episodes, responses, strict=True):
             episode.messages = [{"role": "assistant", "content": response}]
-        await asyncio.gather(*(scorer.score(episode, TASK, "raw") for episode in episodes))
+        await asyncio.gather(*(scorer.call_functions(episode, TASK, "raw") for episode in episodes))
+        await scorer.finish(dict.fromkeys(episodes, TASK))
         await scorer.close()
         return episodes
 

@@ -8,34 +8,30 @@ import numpy as np
 import pytest
 from rich.console import Console
 
-import rlhf
 from rlhf.cli import main
 from rlhf.cluster.local import LocalGroup
 from rlhf.generation.generator import Generator
 from rlhf.learning.learner import Learner
-from rlhf.recipe.schema import AlgorithmSettings, TrackingSettings, TrainSettings
+from rlhf.recipe.algorithm import AlgorithmSettings
+from rlhf.recipe.schema import TrackingSettings, TrainSettings
 from rlhf.tracking.console import Display
 from rlhf.tracking.metrics import evaluation_metrics
 from rlhf.tracking.wandb_sink import choose_mode
-from rlhf.training.updates import Updates
+from rlhf.training.online import OnlineStage
+from rlhf.training.roles import RemoteRole
 from tests import tiny
 from tests.helpers import (
     branching_episodes,
     episode_of,
+    episodes_of,
+    logprobs_of,
     make_learner,
     read_lines,
     reply_of,
     stock_logprobs,
     stock_model,
+    train,
 )
-
-
-def train(recipe, *overrides):
-    return read_lines(rlhf.train(recipe, overrides, local=True).parent / "metrics.jsonl")
-
-
-def episodes_of(recipe, step):
-    return read_lines(recipe.parent / f"run/episodes/step-{step:06d}.jsonl")
 
 
 @pytest.mark.parametrize(
@@ -78,22 +74,21 @@ def test_stock_libraries_load_the_policy_that_sampled_the_next_step(recipe, tmp_
 
 
 def test_several_updates_all_start_from_the_policy_before_the_first(model_folder):
-    learner, episodes = make_learner(model_folder()), branching_episodes()
+    learner, episodes = make_learner(model_folder(), learning_rate=0.05), branching_episodes()
     for index, episode in enumerate(episodes):
         episode.reward = float(index)
-    before = learner.logprobs(episodes)
-    train = TrainSettings(epochs=2, minibatch_episodes=5, learning_rate=0.05)
-    metrics = asyncio.run(
-        Updates(LocalGroup(learner), AlgorithmSettings(name="grpo"), train, 8, 0).learn(episodes, 1)
-    )
+    before = logprobs_of(learner, episodes)
+    roles = {"policy": RemoteRole(LocalGroup(learner), learner.roles["policy"].spec)}
+    passes = TrainSettings(epochs=2, minibatch_episodes=5)
+    stage = OnlineStage(None, roles, AlgorithmSettings(name="grpo"), None, passes, max_length=8, seed=0)
+    metrics = asyncio.run(stage.learn(episodes, 1))
     for episode, logprobs in zip(episodes, before, strict=True):
         np.testing.assert_allclose(episode.old_logprobs, logprobs, atol=1e-4)
     assert metrics["train/updates"] == 6 and metrics["policy/clipped_share"] > 0.1
 
 
 def test_one_update_without_kl_needs_no_other_pass(recipe, monkeypatch):
-    monkeypatch.delattr(Learner, "logprobs")
-    monkeypatch.delattr(Learner, "reference_logprobs")
+    monkeypatch.delattr(Learner, "read")
     assert train(recipe, "algorithm.kl_coef=0")[-1]["policy/grad_norm"] > 0
 
 

@@ -10,7 +10,7 @@ from rlhf.models.backbone import Backbone
 from rlhf.models.tree import build_tree
 from rlhf.models.tree_attention import TreeAttention
 from tests import tiny
-from tests.helpers import episode_of, model_settings, reply_of, tokens
+from tests.helpers import episode_of, make_learner, model_settings, reply_of, tokens
 
 
 def test_the_example_in_the_module():
@@ -57,7 +57,8 @@ def test_microbatches_hold_the_budget_and_every_episode(budget, share):
     episodes = [
         episode_of(prompts[i % 4], reply_of(tokens(random, random.integers(1, 12))), i % 4) for i in range(24)
     ]
-    batches = split_by_tokens(episodes, budget, share)
+    examples = split_by_tokens([(episode,) for episode in episodes], budget, share)
+    batches = [[episodes.index(episode) for (episode,) in batch] for batch in examples]
     assert sorted(index for batch in batches for index in batch) == list(range(24))
     for batch in batches:
         rows = [episodes[index].sequences[0].token_ids for index in batch]
@@ -85,7 +86,7 @@ def test_a_head_that_we_misread_is_refused(tmp_path):
 
 @pytest.mark.parametrize("lora", [True, False])
 def test_logprobs_in_chunks_equal_those_in_one_piece(model_folder, monkeypatch, lora):
-    language_head = Backbone(model_settings(model_folder("gemma2"), lora)).head
+    language_head = make_learner(model_folder("gemma2"), lora).backbone.head
     hidden, targets = torch.randn(40, 32, requires_grad=True), torch.arange(40)
     expected = language_head.logits(hidden, 0.7).log_softmax(-1)[targets, targets]
     monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 7 * tiny.VOCABULARY)

@@ -91,8 +91,8 @@ ROW_MODELS = {
 MODELS = TREE_MODELS | ROW_MODELS
 
 
-def make_tokenizer():
-    vocabulary = {token: index for index, token in enumerate([*SPECIAL, *CHARACTERS])}
+def make_tokenizer(characters=CHARACTERS):
+    vocabulary = {token: index for index, token in enumerate([*SPECIAL, *characters])}
     core = Tokenizer(models.WordLevel(vocabulary, unk_token="<unk>"))
     core.pre_tokenizer = pre_tokenizers.Split(Regex(r"[\s\S]"), "isolated")
     core.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])

@@ -1,4 +1,4 @@
-"""Runs groups of single-turn episodes. Each is scored as soon as its reply is in."""
+"""Runs groups of single-turn episodes. Each goes to the reward functions as soon as its reply is in."""
 
 import asyncio
 import dataclasses
@@ -21,25 +21,39 @@ class EpisodeRunner:
     max_episode_tokens: int | None
 
     async def run(
-        self, prompts: dict[int, Prompt], samples_per_prompt: int, sampling: Sampling, seed: tuple[int, ...]
+        self,
+        prompts: dict[int, Prompt],
+        samples_per_prompt: int,
+        sampling: Sampling,
+        seed: tuple[int, ...],
+        greedy_baseline: bool = False,
     ) -> list[Episode]:
-        """`prompts` are keyed by group id. Episodes come back in that order, whichever finished first."""
+        """`prompts` are keyed by group id. Episodes come back in that order, whichever finished first.
+
+        A greedy baseline is one more member of its group, so it shares the batch and the prompt's tokens.
+        """
+        ways = [sampling] * samples_per_prompt + [
+            dataclasses.replace(sampling, temperature=0)
+        ] * greedy_baseline
+        groups = {
+            group: [Episode(prompt.task.id, group, sample) for sample in range(len(ways))]
+            for group, prompt in prompts.items()
+        }
         try:
             async with asyncio.TaskGroup() as tasks:
-                running = [
-                    tasks.create_task(
-                        self._play(Episode(prompt.task.id, group, sample), prompt, sampling, seed)
-                    )
-                    for group, prompt in prompts.items()
-                    for sample in range(samples_per_prompt)
-                ]
+                for group, members in groups.items():
+                    for episode, way in zip(members, ways, strict=True):
+                        tasks.create_task(self._play(episode, prompts[group], way, seed))
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
-        return [task.result() for task in running]
+        await self.scorer.finish({e: prompts[e.group].task for members in groups.values() for e in members})
+        for members in groups.values() if greedy_baseline else ():
+            _attach_baseline(members.pop(), members)
+        return [episode for members in groups.values() for episode in members]
 
     async def _play(
         self, episode: Episode, prompt: Prompt, sampling: Sampling, seed: tuple[int, ...]
-    ) -> Episode:
+    ) -> None:
         if self.max_episode_tokens is not None:
             room = self.max_episode_tokens - len(prompt.token_ids)
             sampling = dataclasses.replace(sampling, max_new_tokens=min(sampling.max_new_tokens, room))
@@ -51,10 +65,17 @@ class EpisodeRunner:
             *prompt.task.messages,
             {"role": "assistant", "content": self.renderer.decode(spoken)},
         ]
-        await self.scorer.score(
+        await self.scorer.call_functions(
             episode, prompt.task, self.renderer.decode(reply.token_ids, keep_special=True)
         )
-        return episode
+
+
+def _attach_baseline(baseline: Episode, members: list[Episode]) -> None:
+    for episode in members:
+        episode.baseline = baseline
+        if baseline.reward is None and episode.reward is not None:
+            episode.reward, episode.components = None, {}
+            episode.error = f"for its greedy baseline, {baseline.error}"
 
 
 def _turn_seed(seed: tuple[int, ...], episode: Episode, turn: int) -> int:

@@ -1,52 +1,104 @@
-"""Advantage estimators: how much better each episode did than its baseline."""
+"""Advantage estimators: how much better each action did than its baseline.
+
+An estimator takes a step's episodes and gives one array for each, with a value per action.
+"""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
-import torch
-from numpy.typing import NDArray
 
-from rlhf.algorithms.kl import estimate_kl
-from rlhf.episode import Episode, Floats, by_group
-from rlhf.recipe.schema import AlgorithmSettings
+from rlhf.algorithms.returns import discounted, gae, whiten
+from rlhf.algorithms.shaping import Scores, shaped_score, token_rewards
+from rlhf.episode import Episode, by_group
+from rlhf.recipe.algorithm import AlgorithmSettings
 
-Scores = NDArray[np.float64]
+Score = Callable[[Episode], float]
+Estimator = Callable[[list[Episode], Score, AlgorithmSettings], list[Scores]]
 
-
-def grpo(scores: Scores) -> Scores:
-    return (scores - scores.mean()) / (scores.std(ddof=1) + 1e-6)
-
-
-def rloo(scores: Scores) -> Scores:
-    return (scores - scores.mean()) * len(scores) / (len(scores) - 1)
+GROUP_RULES: dict[str, Callable[[Scores], Scores]] = {
+    "grpo": lambda scores: (scores - scores.mean()) / (scores.std(ddof=1) + 1e-6),
+    "dr_grpo": lambda scores: scores - scores.mean(),
+    "rloo": lambda scores: (scores - scores.mean()) * len(scores) / (len(scores) - 1),
+}
 
 
-GROUP_ESTIMATORS: dict[str, Callable[[Scores], Scores]] = {"grpo": grpo, "rloo": rloo}
-
-
-def group_advantages(scores: Scores, estimator: str) -> Scores:
+def group_advantages(scores: Scores, rule: str) -> Scores:
     # Equal scores would leave rounding noise, which GRPO's division blows up. This covers a lone score too.
-    if scores.max() == scores.min():
-        return np.zeros_like(scores)
-    return GROUP_ESTIMATORS[estimator](scores)
+    return np.zeros_like(scores) if scores.max() == scores.min() else GROUP_RULES[rule](scores)
 
 
-def token_rewards(episode: Episode, settings: AlgorithmSettings) -> Scores:
-    """One reward per action: the KL penalty where it belongs in the reward, and the score on the last."""
-    assert episode.reward is not None
-    rewards = np.zeros(episode.action_count)
-    if settings.kl_in == "reward" and settings.kl_coef > 0:
-        old, reference = torch.tensor(episode.old_logprobs), torch.tensor(episode.reference_logprobs)
-        rewards -= settings.kl_coef * estimate_kl(old, reference, settings.estimator).numpy()
-    if not (settings.truncated == "zero" and episode.finish == "length"):
-        rewards[-1] += episode.reward
-    return rewards
-
-
-def assign_advantages(episodes: list[Episode], settings: AlgorithmSettings) -> None:
-    """Sets `advantages` on scored episodes that have at least one action."""
+def _against_own_group(episodes: list[Episode], score: Score, rule: str) -> dict[Episode, float]:
+    found: dict[Episode, float] = {}
     for group in by_group(episodes):
-        scores = np.array([token_rewards(episode, settings).sum() for episode in group])
-        for episode, advantage in zip(group, group_advantages(scores, settings.advantage), strict=True):
-            per_action: Floats = np.full(episode.action_count, advantage, dtype=np.float32)
-            episode.advantages = per_action
+        found |= zip(group, group_advantages(np.array([score(each) for each in group]), rule), strict=True)
+    return found
+
+
+def group_baseline(episodes: list[Episode], score: Score, settings: AlgorithmSettings) -> list[Scores]:
+    def total(episode: Episode) -> float:
+        return float(token_rewards(episode, score(episode), settings).sum())
+
+    advantages = _against_own_group(episodes, total, settings.advantage)
+    return [np.full(episode.action_count, advantages[episode]) for episode in episodes]
+
+
+def reinforce_pp(episodes: list[Episode], score: Score, settings: AlgorithmSettings) -> list[Scores]:
+    return [discounted(token_rewards(each, score(each), settings), settings.gamma) for each in episodes]
+
+
+def reinforce_pp_baseline(episodes: list[Episode], score: Score, settings: AlgorithmSettings) -> list[Scores]:
+    return reinforce_pp(episodes, _against_own_group(episodes, score, "dr_grpo").__getitem__, settings)
+
+
+def remax(episodes: list[Episode], score: Score, settings: AlgorithmSettings) -> list[Scores]:
+    advantages, bound = [], settings.baseline_clip
+    for episode in episodes:
+        assert episode.baseline is not None
+        lead = np.clip(score(episode) - score(episode.baseline), -bound, bound)
+        advantages.append(lead * settings.gamma ** np.arange(episode.action_count, 0, -1.0))
+    return advantages
+
+
+def critic_baseline(episodes: list[Episode], score: Score, settings: AlgorithmSettings) -> list[Scores]:
+    """Also sets each episode's `returns`, which are taken before any whitening."""
+    advantages = []
+    for episode in episodes:
+        rewards, values = token_rewards(episode, score(episode), settings), np.array(episode.values, float)
+        advantages.append(gae(rewards, values, settings.gamma, settings.lam))
+        episode.returns = (advantages[-1] + values).astype(np.float32)
+    return advantages
+
+
+def dvpo(episodes: list[Episode], _: Score, settings: AlgorithmSettings) -> list[Scores]:
+    """The frozen values stand in for the score. A final value of 0 would punish ending a good reply."""
+    advantages = []
+    for episode, values in zip(episodes, whiten([np.array(e.values, float) for e in episodes]), strict=True):
+        final_value = values[-1] if settings.final_value == "last" else 0.0
+        penalties = token_rewards(episode, 0.0, settings)
+        advantages.append(gae(penalties, values, settings.gamma, settings.lam, final_value))
+    return advantages
+
+
+ESTIMATORS: dict[str, Estimator] = {
+    **dict.fromkeys(GROUP_RULES, group_baseline),
+    "reinforce_pp": reinforce_pp,
+    "reinforce_pp_baseline": reinforce_pp_baseline,
+    "remax": remax,
+    "gae": critic_baseline,
+    "dvpo": dvpo,
+}
+
+
+def can_be_judged(episode: Episode, settings: AlgorithmSettings) -> bool:
+    return episode.action_count > 0 and (episode.reward is not None or settings.advantage == "dvpo")
+
+
+def assign_advantages(episodes: list[Episode], settings: AlgorithmSettings, max_length: int) -> None:
+    """Sets `advantages` on episodes that can be judged."""
+    if not episodes:
+        return
+    score = partial(shaped_score, settings=settings, max_length=max_length)
+    advantages = ESTIMATORS[settings.advantage](episodes, score, settings)
+    for episode, row in zip(episodes, whiten(advantages) if settings.whiten else advantages, strict=True):
+        episode.advantages = row.astype(np.float32)

@@ -4,7 +4,7 @@ Every mode is a weighted sum of per-episode sums. The weights are fixed before t
 so no split into micro-batches or ranks can change the gradient.
 """
 
-from rlhf.recipe.schema import Aggregation
+from rlhf.recipe.algorithm import Aggregation
 
 
 def episode_weights(action_counts: list[int], mode: Aggregation, max_length: int) -> list[float]:

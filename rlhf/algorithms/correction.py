@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from rlhf.algorithms.kl import bounded_exp
-from rlhf.recipe.schema import AlgorithmSettings
+from rlhf.recipe.algorithm import AlgorithmSettings
 
 
 def mismatch_weights(old_logprobs: Tensor, sampler_logprobs: Tensor, settings: AlgorithmSettings) -> Tensor:

@@ -1,21 +1,15 @@
-"""Splits a step's episodes into optimiser updates."""
+"""Splits a step's episodes into optimiser updates, and states what each minimises."""
 
-from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from rlhf.algorithms.aggregation import episode_weights
-from rlhf.algorithms.losses import can_change_gradient
+from rlhf.algorithms.losses import can_change_gradient, policy_loss, value_loss
+from rlhf.algorithms.objective import Objective, Output
 from rlhf.episode import Episode, by_group
-from rlhf.recipe.schema import AlgorithmSettings
-
-
-@dataclass(frozen=True)
-class Minibatch:
-    """One optimiser update. Its loss is the sum of each episode's loss times its weight."""
-
-    episodes: list[Episode]
-    weights: list[float]
+from rlhf.recipe.algorithm import Aggregation, AlgorithmSettings
+from rlhf.recipe.schema import CriticSettings
 
 
 def split_for_updates(
@@ -30,15 +24,44 @@ def split_for_updates(
     return updates
 
 
-def weigh(episodes: list[Episode], settings: AlgorithmSettings, max_length: int) -> Minibatch | None:
+def weigh(
+    episodes: list[Episode], mode: Aggregation, max_length: int, mask_truncated: bool = False
+) -> dict[Episode, float]:
+    """The episodes that carry a loss, each with its weight."""
+    counts = [0 if mask_truncated and each.finish == "length" else each.action_count for each in episodes]
+    weights = episode_weights(counts, mode, max_length)
+    return {episode: weight for episode, weight in zip(episodes, weights, strict=True) if weight}
+
+
+def policy_objective(
+    episodes: list[Episode], settings: AlgorithmSettings, max_length: int
+) -> Objective | None:
     """Episodes that cannot change the gradient count in the denominator and are then left out.
 
     Returns None if no token carries a loss, in which case there is no update to make.
     """
-    masked = settings.truncated == "mask"
-    counts = [0 if masked and episode.finish == "length" else episode.action_count for episode in episodes]
-    if not any(counts):
+    weights = weigh(episodes, settings.aggregation, max_length, settings.truncated == "mask")
+    if not weights:
         return None
-    weights = episode_weights(counts, settings.aggregation, max_length)
-    kept = [i for i, episode in enumerate(episodes) if weights[i] and can_change_gradient(episode, settings)]
-    return Minibatch([episodes[i] for i in kept], [weights[i] for i in kept])
+    reads: list[Output] = ["logprobs", "entropies"] if settings.entropy_coef > 0 else ["logprobs"]
+    return Objective(
+        "policy",
+        frozenset(reads),
+        partial(policy_loss, settings=settings),
+        {(episode,): weight for episode, weight in weights.items() if can_change_gradient(episode, settings)},
+    )
+
+
+def critic_objective(
+    episodes: list[Episode], settings: AlgorithmSettings, critic: CriticSettings
+) -> Objective | None:
+    weights = weigh(episodes, "token_mean", 0, settings.truncated == "mask")
+    if not weights:
+        return None
+    scale = critic.joint_weight if critic.placement == "joint" else 1.0
+    return Objective(
+        "critic",
+        frozenset({"values"}),
+        partial(value_loss, value_clip=critic.value_clip),
+        {(episode,): scale * weight for episode, weight in weights.items()},
+    )

@@ -49,10 +49,18 @@ class WorkerGroup(Protocol[Role_co]):
 
     async def receive(self, method: Callable[[Role_co, Result], None], handle: Handle[Result]) -> None: ...
 
+    async def attach(
+        self,
+        build: Callable[Concatenate[Role_co, Arguments], Role],
+        *args: Arguments.args,
+        **kwargs: Arguments.kwargs,
+    ) -> "WorkerGroup[Role]":
+        """Builds a second role in the same workers, from the first."""
+
 
 class Runtime(Protocol):
     async def start(
-        self, role: Callable[Arguments, Role], *args: Arguments.args, **kwargs: Arguments.kwargs
+        self, name: str, role: Callable[Arguments, Role], *args: Arguments.args, **kwargs: Arguments.kwargs
     ) -> WorkerGroup[Role]:
         """Builds `role(*args)` in a worker group of its own."""
 

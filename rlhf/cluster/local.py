@@ -19,7 +19,10 @@ class LocalGroup:
     async def receive(self, method: Callable[..., None], handle: Handle[Any]) -> None:
         await self.call(method, handle.reference)
 
+    async def attach(self, build: Callable[..., Any], *args: Any, **kwargs: Any) -> "LocalGroup":
+        return LocalGroup(build(self._role, *args, **kwargs))
+
 
 class LocalRuntime:
-    async def start(self, role: Callable[..., Any], *args: Any, **kwargs: Any) -> LocalGroup:
+    async def start(self, name: str, role: Callable[..., Any], *args: Any, **kwargs: Any) -> LocalGroup:
         return LocalGroup(role(*args, **kwargs))

@@ -33,7 +33,7 @@ def connect() -> Iterator[dict[str, str]]:
         stack.enter_context(_environment({"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}))
         if address and address != "local":
             _join(address, stack)
-            yield {name: value for name, value in os.environ.items() if name.startswith("HF_")}
+            yield {name: value for name, value in os.environ.items() if name.startswith(("HF_", "THP_"))}
         else:
             _start_private(stack)
             yield {"HOME": str(Path.home())}

@@ -12,8 +12,6 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from rlhf.cluster.group import Handle, invoke
 from rlhf.errors import InputError, RunError
 
-# Generator and learner share one GPU.
-_GPU_SHARE = 0.5
 _PLACEMENT_SECONDS = 60
 
 
@@ -27,25 +25,33 @@ class Host:
         torch.set_num_threads(threads)
 
     async def build(self, role: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
-        self._role = role(*args, **kwargs)
+        self._roles = [role(*args, **kwargs)]
 
-    async def run(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return await invoke(self._role, method, *args, **kwargs)
+    async def attach(self, index: int, build: Callable[..., Any], *args: Any, **kwargs: Any) -> int:
+        self._roles.append(build(self._roles[index], *args, **kwargs))
+        return len(self._roles) - 1
+
+    async def run(self, index: int, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return await invoke(self._roles[index], method, *args, **kwargs)
 
 
 class RayGroup:
-    def __init__(self, name: str, actor: Any, timeout_seconds: float) -> None:
-        self._name, self._actor, self._timeout_seconds = name, actor, timeout_seconds
+    def __init__(self, name: str, actor: Any, timeout_seconds: float, index: int = 0) -> None:
+        self._name, self._actor, self._timeout_seconds, self._index = name, actor, timeout_seconds, index
 
     async def call(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return await self.wait(self._actor.run.remote(method, *args, **kwargs), method.__name__)
+        return await self.wait(self._actor.run.remote(self._index, method, *args, **kwargs), method.__name__)
 
     def hold(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Handle[Any]:
-        return Handle(self._actor.run.remote(method, *args, **kwargs))
+        return Handle(self._actor.run.remote(self._index, method, *args, **kwargs))
 
     async def receive(self, method: Callable[..., None], handle: Handle[Any]) -> None:
         # Ray resolves a reference among the arguments in the worker that is called.
         await self.call(method, handle.reference)
+
+    async def attach(self, build: Callable[..., Any], *args: Any, **kwargs: Any) -> "RayGroup":
+        index = await self.wait(self._actor.attach.remote(self._index, build, *args, **kwargs), "loading")
+        return RayGroup(self._name, self._actor, self._timeout_seconds, index)
 
     async def wait(self, reference: Any, action: str) -> Any:
         try:
@@ -68,18 +74,17 @@ class RayGroup:
 
 class RayRuntime:
     def __init__(
-        self, environment: dict[str, str], threads: int, use_gpu: bool, timeout_seconds: float
+        self, environment: dict[str, str], threads: int, gpu_share: float, timeout_seconds: float
     ) -> None:
-        self._environment, self._use_gpu, self._timeout_seconds = environment, use_gpu, timeout_seconds
+        self._environment, self._gpu_share, self._timeout_seconds = environment, gpu_share, timeout_seconds
         self._node_id = ray.get_runtime_context().get_node_id()
         self._resources = next(node["Resources"] for node in ray.nodes() if node["NodeID"] == self._node_id)
         # Ray's count knows a container's quota, which torch's does not.
         self._threads = min(threads, int(self._resources.get("CPU", threads)) or 1)
         self._actors: list[Any] = []
 
-    async def start(self, role: Callable[..., Any], *args: Any, **kwargs: Any) -> RayGroup:
-        name = role.__name__.lower()
-        gpus = _GPU_SHARE if self._use_gpu and self._resources.get("GPU") else 0
+    async def start(self, name: str, role: Callable[..., Any], *args: Any, **kwargs: Any) -> RayGroup:
+        gpus = self._gpu_share if self._resources.get("GPU") else 0
         # The roles take turns, so none reserves cores and each uses them all.
         actor: Any = (
             ray.remote(Host)

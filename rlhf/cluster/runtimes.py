@@ -11,13 +11,13 @@ from rlhf.cluster.ray_connection import connect
 
 
 @contextmanager
-def open_runtime(local: bool, timeout_seconds: float) -> Iterator[Runtime]:
+def open_runtime(local: bool, workers: int, timeout_seconds: float) -> Iterator[Runtime]:
     if local:
         yield LocalRuntime()
         return
     with connect() as environment:
         from rlhf.cluster.ray_runtime import RayRuntime
 
-        threads, use_gpu = torch.get_num_threads(), torch.cuda.is_available()
-        with closing(RayRuntime(environment, threads, use_gpu, timeout_seconds)) as runtime:
+        gpu_share = (100 // workers) / 100 if torch.cuda.is_available() else 0  # together they take one
+        with closing(RayRuntime(environment, torch.get_num_threads(), gpu_share, timeout_seconds)) as runtime:
             yield runtime

@@ -1,54 +1,61 @@
 """Renders a task to token ids, once. Generator and learner both get these ids, never text."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
 from rlhf.data.readers import without_nulls
-from rlhf.episode import Task, Tokens
+from rlhf.episode import Message, Task, Tokens
 from rlhf.errors import InputError, describe
-from rlhf.recipe.schema import DataSettings
+from rlhf.recipe.schema import TemplateSettings
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 
 class Renderer:
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", settings: DataSettings) -> None:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", settings: TemplateSettings) -> None:
         self.tokenizer = tokenizer
-        self._template_kwargs = settings.template_kwargs
+        self.template_kwargs = settings.template_kwargs
         self.template = _choose_template(tokenizer, settings.chat_template)
-        # A template from the recipe travels with the trained model.
-        self.own_template: str | None = None if settings.chat_template in (True, "auto") else self.template
+        # For the saved model: a template from the recipe travels with it, and otherwise whether one was used.
+        from_recipe = settings.chat_template not in (True, False, "auto")
+        self.saved_template: str | bool = self.template if from_recipe else self.template is not None
         if settings.template_kwargs and self.template is None:
             raise InputError("data.template_kwargs needs a chat template, and none is in use. Remove it.")
 
-    def encode(self, tasks: list[Task]) -> list[Tokens]:
+    def encode(self, texts: list[str], opening: bool = True) -> list[Tokens]:
+        """`opening` is false for text that continues other tokens."""
         # A template writes its own special tokens; adding them again would double the first.
-        encoded = self.tokenizer(
-            [self.render(task) for task in tasks], add_special_tokens=self.template is None, verbose=False
-        )
+        encoded = self.tokenizer(texts, add_special_tokens=opening and self.template is None, verbose=False)
         return [np.array(ids, dtype=np.int32) for ids in encoded["input_ids"]]
 
-    def render(self, task: Task) -> str:
+    def render(self, task: Task, turns: Sequence[Message] = (), awaits_reply: bool = True) -> str:
+        """The prompt and the turns that followed it."""
         if self.template is None:
-            if isinstance(task.prompt, str):
-                return task.prompt
+            if isinstance(task.prompt, str) and len(turns) <= 1:
+                return task.prompt + "".join(turn.get("content", "") for turn in turns)
             raise InputError(
                 f"{task.origin} is a conversation, but no chat template is in use. "
                 "Set data.chat_template to a template file, or give the prompt as text."
             )
+        if not task.prompt:
+            raise InputError(
+                f"{task.origin} has no prompt to put in the chat template. "
+                "Add one, or set data.chat_template=false to train on plain text."
+            )
         try:
             tools = task.row.get("tools")
             text = self.tokenizer.apply_chat_template(
-                task.messages,
+                [*task.messages, *turns],
                 tools=without_nulls(json.loads(tools) if tools and isinstance(tools, str) else tools) or None,
                 chat_template=self.template if isinstance(self.template, str) else None,
-                add_generation_prompt=True,
+                add_generation_prompt=awaits_reply,
                 tokenize=False,
-                **self._template_kwargs,
+                **self.template_kwargs,
             )
         except Exception as error:  # a template is a program, and may raise anything
             raise InputError(f"The chat template fails on {task.origin}: {describe(error)}") from None

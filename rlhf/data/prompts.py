@@ -1,18 +1,14 @@
-"""A file's tasks as prompts that fit the model, and the order in which training takes them."""
+"""A file's tasks as prompts that fit the model."""
 
 import hashlib
 from dataclasses import dataclass
-from functools import lru_cache
 from pathlib import Path
 
-import numpy as np
-from numpy.typing import NDArray
-
 from rlhf.data.chat import Renderer
-from rlhf.data.layouts import Columns, read_tasks
+from rlhf.data.layouts import Columns
+from rlhf.data.limits import Limits
 from rlhf.episode import Task, Tokens
 from rlhf.errors import InputError
-from rlhf.recipe.schema import DataSettings
 
 _ENCODE_BATCH = 1024
 
@@ -24,17 +20,21 @@ class Prompt:
 
 
 @dataclass(frozen=True)
-class LengthLimit:
-    tokens: int
-    reason: str  # where the limit comes from, and how to raise it
-
-
-@dataclass(frozen=True)
 class PromptSet:
     path: Path
     columns: Columns
     prompts: list[Prompt]
     dropped: int  # rows left out as too long
+
+    def __len__(self) -> int:
+        return len(self.prompts)
+
+    def __str__(self) -> str:
+        longest = max(len(prompt.token_ids) for prompt in self.prompts)
+        source = f" from '{self.columns.prompt}'" if self.columns.prompt else ""
+        answer = f"answer from '{self.columns.answer}'" if self.columns.answer else "no answer column"
+        dropped = f"; {self.dropped} left out as too long" if self.dropped else ""
+        return f"{self.path.name}: {len(self)} prompts of up to {longest} tokens{source}, {answer}{dropped}"
 
     def fingerprint(self) -> str:
         digest = hashlib.blake2b(digest_size=16)
@@ -42,40 +42,15 @@ class PromptSet:
             digest.update(prompt.task.id.encode() + prompt.token_ids.tobytes())
         return digest.hexdigest()
 
-    def take(self, position: int, count: int, shuffle_seed: int | None) -> dict[int, Prompt]:
-        """The next prompts of an endless run of passes, keyed by position. A resume needs only that."""
-        taken, size = {}, len(self.prompts)
-        for index in range(position, position + count):
-            lap, offset = divmod(index, size)
-            taken[index] = self.prompts[
-                offset if shuffle_seed is None else _order(size, shuffle_seed, lap)[offset]
-            ]
-        return taken
 
-
-@lru_cache(maxsize=2)
-def _order(size: int, seed: int, lap: int) -> NDArray[np.int64]:
-    return np.random.default_rng([seed, lap]).permutation(size)
-
-
-def load_prompts(
-    path: Path, settings: DataSettings, renderer: Renderer, limit: LengthLimit, first: int | None = None
+def encode_prompts(
+    path: Path, tasks: list[Task], columns: Columns, renderer: Renderer, limit: Limits
 ) -> PromptSet:
-    tasks, columns = read_tasks(path, settings.prompt_key, settings.answer_key)
-    tasks = tasks[:first]
     prompts: list[Prompt] = []
     for start in range(0, len(tasks), _ENCODE_BATCH):
         batch = tasks[start : start + _ENCODE_BATCH]
-        prompts += map(Prompt, batch, renderer.encode(batch))
+        prompts += map(Prompt, batch, renderer.encode([renderer.render(task) for task in batch]))
     if empty := next((prompt for prompt in prompts if len(prompt.token_ids) == 0), None):
         raise InputError(f"{empty.task.origin} renders to no tokens. Check the row and the chat template.")
-    too_long = [prompt for prompt in prompts if len(prompt.token_ids) > limit.tokens]
-    if too_long and (settings.overlong == "error" or len(too_long) == len(prompts)):
-        way_out = ", or leave such rows out with data.overlong=drop" if len(too_long) < len(prompts) else ""
-        raise InputError(
-            f"The prompt in {too_long[0].task.origin} is too long: {len(too_long[0].token_ids)} tokens, "
-            f"where {limit.tokens} fit ({len(too_long)} of {len(prompts)} rows are over). "
-            f"{limit.reason}{way_out}."
-        )
-    fitting = [prompt for prompt in prompts if len(prompt.token_ids) <= limit.tokens]
-    return PromptSet(path, columns, fitting, dropped=len(too_long))
+    fitting = [prompts[index] for index in limit.select(tasks, [[p.token_ids] for p in prompts], "prompt")]
+    return PromptSet(path, columns, fitting, dropped=len(prompts) - len(fitting))

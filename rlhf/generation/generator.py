@@ -5,14 +5,16 @@ import asyncio
 from rlhf.episode import Reply
 from rlhf.generation.interface import Engine, Request
 from rlhf.generation.native.engine import NativeEngine
+from rlhf.learning.learner import Learner
 from rlhf.models.backbone import Backbone
+from rlhf.models.role import Role, RoleSpec
 from rlhf.models.weights import Weights
-from rlhf.recipe.schema import ModelSettings
+from rlhf.recipe.schema import RolloutSettings
 
 
 class Generator:
-    def __init__(self, model: ModelSettings, cache_tokens: int, max_running: int) -> None:
-        self._engine: Engine = NativeEngine(Backbone(model), cache_tokens, max_running)
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
         self._running: dict[int, asyncio.Task[Reply]] = {}
         self._finished: list[int] = []
         self._news = asyncio.Event()
@@ -50,3 +52,14 @@ class Generator:
             if request_id in self._running:
                 self._finished.append(request_id)
                 self._news.set()
+
+
+def load_generator(policy: RoleSpec, settings: RolloutSettings) -> Generator:
+    role = Role(Backbone(policy.model), policy, seed=0)
+    return Generator(NativeEngine(role, settings.cache_tokens, settings.max_running))
+
+
+def generator_on_learner(learner: Learner, policy: str, settings: RolloutSettings) -> Generator:
+    """One-copy mode."""
+    role = learner.roles[policy]
+    return Generator(NativeEngine(role, settings.cache_tokens, settings.max_running, owns_weights=False))

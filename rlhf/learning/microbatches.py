@@ -1,53 +1,54 @@
-"""Splits episodes into micro-batches by the number of tokens that the model will compute."""
+"""Splits examples into micro-batches by the number of tokens that the model will compute."""
 
 from itertools import groupby
 
-from rlhf.episode import Episode
+from rlhf.algorithms.objective import Example
+from rlhf.episode import Tokens
 from rlhf.models.tree import common_prefix_length
 
 
-def split_by_tokens(episodes: list[Episode], budget: int, share_prefixes: bool) -> list[list[int]]:
-    """Indices into `episodes`. A group is split only if it is over the budget alone; an episode never is."""
-    order = sorted(range(len(episodes)), key=lambda index: episodes[index].sequences[0].token_ids.tobytes())
+def split_by_tokens(examples: list[Example], budget: int, share_prefixes: bool) -> list[list[Example]]:
+    """A group is split only if it is over the budget alone; an episode or a pair never is."""
     batches: list[_Filling] = []
-    for _, members in groupby(order, key=lambda index: episodes[index].group):
+    ordered = sorted(examples, key=lambda example: _inputs(example)[0].tobytes())
+    for _, members in groupby(ordered, key=lambda example: example[0].group):
         group = list(members)
-        if not batches or batches[-1].cost_with([episodes[index] for index in group]) > budget:
+        if not batches or batches[-1].cost_with(group) > budget:
             batches.append(_Filling(share_prefixes))
-        for index in group:
-            if batches[-1].indices and batches[-1].cost_with([episodes[index]]) > budget:
+        for example in group:
+            if batches[-1].examples and batches[-1].cost_with([example]) > budget:
                 batches.append(_Filling(share_prefixes))
-            batches[-1].add(index, episodes[index])
-    return [batch.indices for batch in batches]
+            batches[-1].add(example)
+    return [batch.examples for batch in batches]
+
+
+def _inputs(example: Example) -> list[Tokens]:
+    return [tokens for episode in example for tokens in episode.inputs]
 
 
 class _Filling:
-    """A micro-batch that episodes are added to in sorted order."""
+    """A micro-batch that examples are added to in sorted order."""
 
     def __init__(self, share_prefixes: bool) -> None:
-        self.indices: list[int] = []
+        self.examples: list[Example] = []
         self._share_prefixes = share_prefixes
-        self._last: Episode | None = None
         self._distinct = self._rows = self._width = 0
 
-    def add(self, index: int, episode: Episode) -> None:
-        self._distinct, self._rows, self._width = self._sizes_with([episode])
-        self._last = episode
-        self.indices.append(index)
+    def add(self, example: Example) -> None:
+        self._distinct, self._rows, self._width = self._sizes_with([example])
+        self.examples.append(example)
 
-    def cost_with(self, episodes: list[Episode]) -> int:
-        distinct, rows, width = self._sizes_with(episodes)
+    def cost_with(self, examples: list[Example]) -> int:
+        distinct, rows, width = self._sizes_with(examples)
         return distinct if self._share_prefixes else rows * width
 
-    def _sizes_with(self, episodes: list[Episode]) -> tuple[int, int, int]:
-        distinct, rows, width, last = self._distinct, self._rows, self._width, self._last
-        for episode in episodes:
-            neighbours = [last.sequences[0].token_ids] if last else []
-            for sequence in episode.sequences:
-                shared = max(
-                    (common_prefix_length(sequence.token_ids, other) for other in neighbours), default=0
-                )
-                distinct, rows, width = distinct + len(sequence) - shared, rows + 1, max(width, len(sequence))
-                neighbours = [sequence.token_ids]
-            last = episode
+    def _sizes_with(self, examples: list[Example]) -> tuple[int, int, int]:
+        distinct, rows, width = self._distinct, self._rows, self._width
+        neighbour = _inputs(self.examples[-1])[0] if self.examples else None
+        for inputs in map(_inputs, examples):
+            for tokens in inputs:
+                shared = 0 if neighbour is None else common_prefix_length(tokens, neighbour)
+                distinct, rows, width = distinct + len(tokens) - shared, rows + 1, max(width, len(tokens))
+                neighbour = tokens
+            neighbour = inputs[0]
         return distinct, rows, width

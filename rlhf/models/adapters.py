@@ -1,42 +1,161 @@
-"""Puts a LoRA adapter on a model."""
+"""The LoRA adapters on one model. At most one is on at a time."""
 
-from peft import LoraConfig, PeftModel, get_peft_model
-from torch import nn
+import copy
+from pathlib import Path
+from typing import cast
+
+import safetensors.torch
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
+from peft.tuners.lora import LoraLayer, LoraModel
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from rlhf.errors import InputError, suggest
+from rlhf.models.source import ADAPTER_WEIGHTS, Location, Source
 from rlhf.recipe.schema import LoraSettings
 
 _ROUTERS = {"gate", "router", "shared_expert_gate", "experts"}
 # State-space mixers read these weights directly, so an adapter on them would never be called.
 _READ_DIRECTLY = {"mixer.out_proj", "mamba.out_proj", "mixer.dt_proj", "mamba.dt_proj"}
+_HEAD_KEY = "base_model.model.score.weight"
 
 
-def add_adapter(model: PreTrainedModel, settings: LoraSettings) -> PeftModel:
-    """Changes `model` in place and freezes the rest of it. The adapter's weights are fp32."""
-    config = LoraConfig(
-        r=settings.rank,
-        lora_alpha=settings.alpha,
-        target_modules=settings.target_modules or default_targets(model),
-        fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
-        task_type="CAUSAL_LM",
-    )
-    try:
-        adapted = get_peft_model(model, config)
-    except ValueError as error:
-        raise InputError(f"model.lora.target_modules: {error}") from None
-    assert isinstance(adapted, PeftModel)
-    return adapted
+class Adapters:
+    """Adding one changes the model in place and freezes the rest of it. Their weights are fp32."""
+
+    def __init__(self, model: PreTrainedModel, base: Location) -> None:
+        self._model, self._base = model, base
+        self._default_targets = default_targets(model)
+        self._transposed = any(isinstance(module, Conv1D) for module in model.modules())
+        self._peft: PeftModel | None = None
+        self._active: list[str] | None = None
+
+    def create(self, settings: LoraSettings, seed: int) -> str:
+        """A new adapter, which changes nothing until it is trained. Returns its name."""
+        targets = settings.target_modules or self._default_targets
+        config = LoraConfig(r=settings.rank, lora_alpha=settings.alpha, target_modules=targets)
+        try:
+            return self._add(config, seed)
+        except ValueError as error:
+            raise InputError(f"lora.target_modules: {error}") from None
+
+    def load(self, source: Source) -> str:
+        """A copy of a saved adapter. PEFT itself would pass over weights that do not fit."""
+        assert source.adapter is not None
+        check_plain(source)
+        misfit = (
+            f"The adapter '{source.own.path}' does not fit '{self._base.path}', "
+            "so it was made for another base. Correct base_model_name_or_path in its adapter_config.json."
+        )
+        try:
+            name = self._add(copy.deepcopy(source.adapter), seed=0)
+        except ValueError:
+            raise InputError(misfit) from None
+        saved = {key: weight for key, weight in source.adapter_weights().items() if key != _HEAD_KEY}
+        shapes = [
+            {key: weight.shape for key, weight in side.items()} for side in (saved, self._weights(name))
+        ]
+        if shapes[0] != shapes[1]:
+            raise InputError(misfit)
+        set_peft_model_state_dict(self._peft, saved, adapter_name=name)
+        return name
+
+    def activate(self, name: str | None) -> None:
+        """Not between a forward pass and its backward pass, which would get a wrong gradient in silence."""
+        names = [] if name is None else [name]
+        if names != self._active:
+            for layer in self._model.modules():
+                if isinstance(layer, LoraLayer):
+                    layer.set_adapter(names)
+            self._active = names
+
+    def parameters(self, name: str) -> dict[str, nn.Parameter]:
+        """Keyed without the adapter's name, so that keys are the same wherever a role is placed."""
+        named = self._model.named_parameters()
+        return {key.replace(f".{name}", ""): weight for key, weight in named if name in key.split(".")}
+
+    def merge(self, name: str) -> None:
+        """Folds the model's only adapter into its weights, and removes it."""
+        assert self._peft is not None
+        cast(LoraModel, self._peft.base_model).merge_and_unload(adapter_names=[name], safe_merge=True)
+        self._peft = None
+
+    def save(self, name: str, folder: Path, head: Tensor | None, is_language_model: bool) -> None:
+        assert self._peft is not None
+        config = cast(LoraConfig, copy.deepcopy(self._peft.peft_config[name]))
+        config.base_model_name_or_path, config.inference_mode = self._base.path, True
+        config.revision = None if self._base.revision == "main" else self._base.revision
+        config.task_type = "CAUSAL_LM" if is_language_model else "SEQ_CLS"
+        config.modules_to_save = None if is_language_model else ["score"]
+        config.save_pretrained(str(folder))
+        weights = self._weights(name) | ({} if head is None else {_HEAD_KEY: head})
+        contiguous = {key: weight.detach().contiguous() for key, weight in weights.items()}
+        safetensors.torch.save_file(contiguous, folder / ADAPTER_WEIGHTS, {"format": "pt"})
+
+    def _weights(self, name: str) -> dict[str, Tensor]:
+        return get_peft_model_state_dict(self._peft, adapter_name=name, save_embedding_layers=False)
+
+    def _add(self, config: LoraConfig, seed: int) -> str:
+        name = f"adapter{len(self._peft.peft_config) if self._peft else 0}"
+        config.task_type, config.modules_to_save, config.inference_mode = "CAUSAL_LM", None, False
+        config.base_model_name_or_path, config.init_lora_weights = None, True
+        config.fan_in_fan_out = self._transposed
+        with torch.random.fork_rng():
+            torch.manual_seed(seed)
+            if self._peft is None:
+                adapted = get_peft_model(self._model, config, adapter_name=name)
+                assert isinstance(adapted, PeftModel)
+                self._peft = adapted
+            else:
+                self._add_later(self._peft, name, config)
+        self._model.eval()
+        self._active = None
+        return name
+
+    def _add_later(self, peft: PeftModel, name: str, config: LoraConfig) -> None:
+        """PEFT maps layer names to fused experts by model type, and takes an adapted layer for an expert.
+
+        So the names are mapped on an empty, untouched twin, and the real model's type is hidden.
+        """
+        model_config = self._model.config
+        if any(weight.ndim == 3 and "experts" in key for key, weight in self._model.named_parameters()):
+            with torch.device("meta"):
+                twin = get_peft_model(type(self._model)(copy.deepcopy(model_config)), config)
+            config = cast(LoraConfig, twin.peft_config["default"])
+        model_type, model_config.model_type = model_config.model_type, ""
+        try:
+            peft.add_adapter(name, config)
+        finally:
+            model_config.model_type = model_type
 
 
-def check_targets(model: PreTrainedModel, targets: list[str]) -> None:
+def check_plain(source: Source) -> None:
+    """Refuses adapters that change more than their own low-rank weights, which no other role could share."""
+    config = source.adapter
+    assert config is not None
+    extras = {
+        "modules_to_save": set(config.modules_to_save or ()) - {"score", "classifier"},
+        "bias": config.bias != "none" or config.lora_bias,
+        "init_lora_weights": config.init_lora_weights not in (True, False, "gaussian", "eva", "orthogonal"),
+        "trainable_token_indices": config.trainable_token_indices,
+        "target_parameters": config.target_parameters,
+        "layer_replication": config.layer_replication,
+    }
+    if used := [setting for setting, value in extras.items() if value]:
+        raise InputError(
+            f"The adapter '{source.own.path}' uses {used[0]}. Merge it with peft and name the result."
+        )
+
+
+def check_targets(model: PreTrainedModel, targets: list[str], section: str) -> None:
     """PEFT passes over a name that matches nothing, as long as another one matches."""
     names = [name for name, _ in model.named_modules()]
     for target in targets:
         if not any(f".{name}".endswith(f".{target}") for name in names):
             advice = suggest(target, {name.rpartition(".")[2] for name in default_targets(model)})
-            raise InputError(f"model.lora.target_modules: the model has no '{target}'. {advice}")
+            raise InputError(f"{section}.lora.target_modules: the model has no '{target}'. {advice}")
 
 
 def default_targets(model: PreTrainedModel) -> list[str]:

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,11 +17,13 @@ from transformers import (
 )
 
 from rlhf.errors import InputError, describe
+from rlhf.models.source import Location, Source, find_source
 from rlhf.recipe.schema import ModelSettings
 
 
 @dataclass(frozen=True)
 class ModelDescription:
+    source: Source
     config: PreTrainedConfig
     tokenizer: PreTrainedTokenizerBase
     stop_ids: frozenset[int]
@@ -49,36 +50,22 @@ class ModelDescription:
         return next((length for length in lengths if length and length > 0), None)
 
 
-def source_options(settings: ModelSettings) -> dict[str, Any]:
-    return {"revision": settings.revision or "main", "trust_remote_code": settings.trust_remote_code}
-
-
 def describe_model(settings: ModelSettings) -> ModelDescription:
-    folder = Path(settings.path)
-    if folder.is_absolute() and not (folder / "config.json").is_file():
-        if (folder / "adapter_config.json").is_file():
-            raise InputError(
-                f"model.path: {folder} is an adapter. Merge it into its base and name the result."
-            )
-        raise InputError(
-            f"model.path: there is no {folder / 'config.json'}. Name a model folder or hub model."
-        )
+    source, trust = find_source(settings.path, settings.revision), settings.trust_remote_code
     try:
-        config = AutoConfig.from_pretrained(settings.path, **source_options(settings))
-        tokenizer = AutoTokenizer.from_pretrained(settings.path, **source_options(settings))
-        stop_ids = _stop_ids(settings, config, tokenizer)
+        config = AutoConfig.from_pretrained(source.base.path, **source.base.options(trust))
+        tokenizer = AutoTokenizer.from_pretrained(
+            source.tokenizer.path, config=config, **source.tokenizer.options(trust)
+        )
+        stop_ids = _stop_ids(source.base, config, tokenizer)
     except Exception as error:  # the hub client and each file format have errors of their own
         cause = describe(error).splitlines()[0]
         raise InputError(
-            f"model.path: cannot load '{settings.path}'. Check its name, revision and your access. {cause}"
+            f"Cannot load the model '{source.base.path}'. Check its name, revision and your access. {cause}"
         ) from None
     if not set(tokenizer.get_vocab()) - set(tokenizer.added_tokens_encoder):
-        raise InputError(f"model.path: '{settings.path}' has no tokenizer files. Save its tokenizer there.")
-    if getattr(config, "is_encoder_decoder", False):
-        raise InputError(
-            f"model.path: '{settings.path}' is an encoder-decoder. Name a causal language model."
-        )
-    return ModelDescription(config, tokenizer, stop_ids)
+        raise InputError(f"The model '{settings.path}' has no tokenizer files. Save its tokenizer there.")
+    return ModelDescription(source, config, tokenizer, stop_ids)
 
 
 def build_skeleton(settings: ModelSettings, description: ModelDescription) -> PreTrainedModel:
@@ -88,16 +75,18 @@ def build_skeleton(settings: ModelSettings, description: ModelDescription) -> Pr
             config = copy.deepcopy(description.config)
             return AutoModelForCausalLM.from_config(config, trust_remote_code=settings.trust_remote_code)
     except ValueError as error:
-        raise InputError(f"model.path: {describe(error).splitlines()[0]}") from None
+        raise InputError(
+            f"'{settings.path}' is no causal language model. {describe(error).splitlines()[0]}"
+        ) from None
 
 
 def _stop_ids(
-    settings: ModelSettings, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase
+    location: Location, config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase
 ) -> frozenset[int]:
     """Every id that any of the model's files calls an end. No other generation setting is inherited."""
     sources: list[Any] = [tokenizer, config, config.get_text_config()]
     with contextlib.suppress(OSError):
-        sources.append(GenerationConfig.from_pretrained(settings.path, revision=settings.revision or "main"))
+        sources.append(GenerationConfig.from_pretrained(location.path, revision=location.revision))
     declared = [getattr(source, "eos_token_id", None) for source in sources]
     listed = [ids if isinstance(ids, list | tuple) else [ids] for ids in declared if ids is not None]
     return frozenset(token for ids in listed for token in ids)

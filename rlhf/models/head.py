@@ -1,24 +1,34 @@
 """From final hidden states to logits and log-probabilities, never for the whole batch at once."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
-from transformers import PreTrainedConfig
+from transformers import PreTrainedModel
 
 CHUNK_LOGITS = {"cpu": 2**23, "cuda": 2**27}
+_Read = Callable[[Tensor, Tensor, float], Tensor]
 
 
 class LanguageHead:
     """The output layer, and whatever the architecture does to the logits after it."""
 
-    def __init__(self, projection: nn.Module, config: PreTrainedConfig, vocabulary_size: int) -> None:
+    def __init__(self, model: PreTrainedModel, vocabulary_size: int) -> None:
+        config = model.config.get_text_config()
+
         def setting(*names: str) -> float | None:
             return next((getattr(config, name) for name in names if getattr(config, name, None)), None)
 
-        self.projection = projection
+        self._model = model
         self.vocabulary_size = vocabulary_size
         self.scale = (setting("logit_scale", "lm_head_multiplier") or 1) / (setting("logits_scaling") or 1)
         self.softcap = setting("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
+
+    @property
+    def projection(self) -> nn.Module:
+        return self._model.get_output_embeddings()  # looked up each time, since an adapter may wrap it
 
     def logits(self, hidden: Tensor, temperature: float = 1.0) -> Tensor:
         """hidden: [rows, width]. Returns [rows, vocabulary_size] in fp32."""
@@ -33,20 +43,27 @@ class LanguageHead:
     def logprobs(self, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:
         """hidden: [rows, width]; targets: [rows]. No chunk's logits are kept for the backward pass."""
         if not torch.is_grad_enabled():
-            chunk_logprobs = self._plain
-        elif any(parameter.requires_grad for parameter in self.projection.parameters()):
-            chunk_logprobs = self._recomputed
-        else:
-            chunk_logprobs = self._differentiated_at_once
+            return self._in_chunks(self._plain, hidden, targets, temperature)
+        if any(parameter.requires_grad for parameter in self.projection.parameters()):
+            return self._in_chunks(_recomputed(self._plain), hidden, targets, temperature)
+        return self._in_chunks(self._differentiated_at_once, hidden, targets, temperature)
+
+    def logprobs_and_entropies(self, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:
+        """As `logprobs`, but returns [rows, 2]."""
+        return self._in_chunks(_recomputed(self._with_entropies), hidden, targets, temperature)
+
+    def _in_chunks(self, read: _Read, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:
         rows = max(1, CHUNK_LOGITS[hidden.device.type] // self.vocabulary_size)
         chunks = zip(hidden.split(rows), targets.split(rows), strict=True)
-        return torch.cat([chunk_logprobs(*chunk, temperature) for chunk in chunks])
+        return torch.cat([read(*chunk, temperature) for chunk in chunks])
 
     def _plain(self, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:
         return self.logits(hidden, temperature).log_softmax(-1).gather(-1, targets[:, None])[:, 0]
 
-    def _recomputed(self, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:
-        return checkpoint(self._plain, hidden, targets, temperature, use_reentrant=False)
+    def _with_entropies(self, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:
+        logprobs = self.logits(hidden, temperature).log_softmax(-1)
+        entropies = -(logprobs.exp() * logprobs).sum(-1, keepdim=True)
+        return torch.cat([logprobs.gather(-1, targets[:, None]), entropies], dim=1)
 
     def _differentiated_at_once(self, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:
         """A row's result depends on that row alone, so under a frozen head only its slope is kept."""
@@ -54,3 +71,7 @@ class LanguageHead:
         logprobs = self._plain(leaf, targets, temperature)
         (slope,) = torch.autograd.grad(logprobs.sum(), leaf)
         return logprobs.detach() + ((hidden - hidden.detach()) * slope).sum(-1)  # adds 0, with that gradient
+
+
+def _recomputed(read: _Read) -> _Read:
+    return partial(checkpoint, read, use_reentrant=False)

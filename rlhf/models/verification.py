@@ -19,8 +19,12 @@ _PROBE_LENGTH, _PROBE_WINDOW = 10, 4
 
 
 @torch.no_grad()
-def choose_attention(model: PreTrainedModel, head: LanguageHead) -> str | None:
-    """Switches an eager model to tree attention if that is exact for it. Otherwise returns why not."""
+def choose_attention(model: PreTrainedModel, head: LanguageHead, rough: bool) -> str | None:
+    """Switches an eager model to tree attention if that is exact for it. Otherwise returns why not.
+
+    `rough` says that the model rounds its activations, whatever its dtype.
+    """
+    tolerance = _TOLERANCE[torch.bfloat16 if rough else model.dtype]
     config = model.config.get_text_config()
     sequences = _probe_sequences(head.vocabulary_size)
     positions = [np.arange(_PROBE_LENGTH)] * len(sequences)
@@ -29,13 +33,13 @@ def choose_attention(model: PreTrainedModel, head: LanguageHead) -> str | None:
         stock = stock.flatten(0, 1)[:, : head.vocabulary_size].float()
 
         def differs(states: States) -> bool:
-            return (
-                not _relative_error(head.logits(states.select(states.rows)), stock) < _TOLERANCE[model.dtype]
-            )
+            return not _relative_error(head.logits(states.select(states.rows)), stock) < tolerance
 
         # The two sequences open alike, so a causal model gives both the same first logits.
-        if _relative_error(stock[0], stock[_PROBE_LENGTH]) > _TOLERANCE[model.dtype]:
-            raise InputError("model.path: this model's tokens see later ones. Name a causal language model.")
+        if _relative_error(stock[0], stock[_PROBE_LENGTH]) > tolerance:
+            raise InputError(
+                f"The tokens of '{model.name_or_path}' see later ones. Name a causal language model."
+            )
         try:
             reason = _switch_to_tree(model, config)
             if reason is None and differs(tree_states(model, sequences, positions)):
@@ -49,7 +53,7 @@ def choose_attention(model: PreTrainedModel, head: LanguageHead) -> str | None:
         model.set_attn_implementation("sdpa" if fused else "eager")
         if differs(row_states(model, sequences, positions)):
             raise InputError(
-                f"model.path: the '{config.model_type}' architecture transforms its logits in a way that "
+                f"The '{config.model_type}' architecture transforms its logits in a way that "
                 "rlhf does not know, so it would train wrongly. Choose another model."
             )
     return reason

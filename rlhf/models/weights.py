@@ -2,6 +2,7 @@
 
 import hashlib
 import zlib
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -41,10 +42,10 @@ class Weights:
             parameter.copy_(tensors[name])
 
 
-def fingerprint(model: nn.Module) -> str:
+def fingerprint(weights: Iterable[nn.Parameter]) -> str:
     """Tells models apart by a few values of each weight, rounded so that the dtype does not matter."""
     digest = hashlib.blake2b(digest_size=16)
-    for weight in model.parameters():
+    for weight in weights:
         values = weight.detach().flatten()[:: max(1, weight.numel() // _FINGERPRINT_VALUES)]
         digest.update(values.bfloat16().float().cpu().numpy().tobytes())
     return digest.hexdigest()

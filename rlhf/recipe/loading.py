@@ -21,6 +21,7 @@ def load_recipe(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> 
     for override in overrides:
         _apply_override(values, override)
         resolve_paths(values, Path.cwd())
+    values = {key: value for key, value in values.items() if value is not None}  # as in eval=null
     values.setdefault("output_dir", str(Path.cwd() / "runs" / Path(path).stem))
     try:
         return Recipe.model_validate(values)
@@ -39,7 +40,11 @@ def _read_with_bases(path: Path, extended_by: tuple[Path, ...]) -> dict[str, Any
     if not isinstance(values, dict):
         raise InputError(f"{path} should hold keys such as 'model:' and 'data:'. `rlhf init` writes one.")
     # A heading whose keys are all commented out says nothing.
-    values = {key: value for key, value in values.items() if value is not None or key in ("agent", "cluster")}
+    values = {
+        key: value
+        for key, value in values.items()
+        if value is not None or key in ("agent", "critic", "cluster")
+    }
     resolve_paths(values, path.parent)
     base = values.pop("extends", None)
     if base is None:

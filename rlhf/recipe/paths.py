@@ -25,6 +25,9 @@ def _unless(*keywords: str) -> Callable[[str, Path], str]:
 
 _PATH_KEYS: dict[str, Callable[[str, Path], str]] = {
     "model.path": _folder_or_hub_name,
+    "reference.path": _folder_or_hub_name,
+    "critic.path": _folder_or_hub_name,
+    "rewards.*.model": _folder_or_hub_name,
     "data.train": absolute,
     "data.chat_template": _unless("auto"),
     "eval.sets.*.path": absolute,
@@ -32,7 +35,14 @@ _PATH_KEYS: dict[str, Callable[[str, Path], str]] = {
     "train.resume": _unless("auto", "never"),
     "output_dir": absolute,
 }
-_SHORTHANDS = {"model": "path", "data": "train", "eval.sets.*": "path", "algorithm": "name"}
+_SHORTHANDS = {
+    "model": "path",
+    "reference": "path",
+    "critic": "path",
+    "data": "train",
+    "eval.sets.*": "path",
+    "algorithm": "name",
+}
 
 
 def expand_shorthand(dotted_key: str, value: Any) -> Any:

@@ -2,16 +2,45 @@
 
 from typing import Any
 
-PRESETS: dict[str, dict[str, Any]] = {
-    "grpo": {
-        "algorithm": {"advantage": "grpo", "aggregation": "seq_mean_token_mean", "kl_coef": 0.001},
-        "rollout": {"samples_per_prompt": 8},
-    },
-    "rloo": {
-        "algorithm": {"advantage": "rloo", "aggregation": "seq_mean_token_sum", "kl_in": "reward"},
-        "rollout": {"samples_per_prompt": 4},
-    },
+
+def _online(samples_per_prompt: int, **parts: Any) -> dict[str, Any]:
+    return {"algorithm": parts, "rollout": {"samples_per_prompt": samples_per_prompt}}
+
+
+def _offline(learning_rate: float) -> dict[str, Any]:
+    return {
+        "algorithm": {},
+        "rollout": {"prompts_per_step": 32, "samples_per_prompt": 1},
+        "train": {"learning_rate": learning_rate},
+    }
+
+
+ONLINE: dict[str, dict[str, Any]] = {
+    "grpo": _online(8, advantage="grpo", aggregation="seq_mean_token_mean", kl_coef=0.001),
+    "rloo": _online(4, advantage="rloo", aggregation="seq_mean_token_sum", kl_in="reward"),
+    "dr_grpo": _online(8, advantage="dr_grpo", aggregation="fixed_length", truncated="zero"),
+    "dapo": _online(
+        16, advantage="grpo", clip_high=0.28, dual_clip=10.0, dynamic_sampling=True, overlong_penalty=1.0
+    ),
+    "gspo": _online(
+        8, advantage="grpo", loss="gspo", aggregation="seq_mean_token_mean", clip_low=3e-4, clip_high=4e-4
+    ),
+    "cispo": _online(8, advantage="grpo", loss="cispo"),
+    "reinforce_pp": _online(1, advantage="reinforce_pp", whiten=True, kl_in="reward", kl_coef=0.01),
+    "remax": _online(1, advantage="remax", loss="reinforce", kl_in="advantage", kl_coef=0.05),
+    "ppo": _online(1, advantage="gae", whiten=True, dual_clip=3.0, kl_in="reward", kl_coef=0.01),
+    "dvpo": _online(
+        1, advantage="dvpo", whiten=True, kl_in="reward", kl_coef=0.2, kl_target=6.0, kl_target_per="episode"
+    ),
 }
+OFFLINE: dict[str, dict[str, Any]] = {
+    "sft": _offline(1e-4),
+    "reward_model": _offline(1e-4),
+    "hydra_sft": _offline(1e-4),
+    "value_model": _offline(1e-4),
+    "dpo": _offline(1e-5),
+}
+PRESETS = ONLINE | OFFLINE
 
 
 def merge(base: dict[str, Any], override: dict[str, Any]) -> dict[str, Any]:

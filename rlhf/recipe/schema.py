@@ -3,42 +3,17 @@
 docs/recipes.md explains each key.
 """
 
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
-from rlhf.errors import suggest
-from rlhf.recipe.presets import PRESETS, merge
+from rlhf.recipe.algorithm import CRITIC_ADVANTAGES, AlgorithmSettings
+from rlhf.recipe.presets import OFFLINE, PRESETS, merge
+from rlhf.recipe.section import Count, Decay, Label, NonNegative, Positive, Section, Share, Text, Whole
 
-Count = Annotated[int, Field(ge=1)]
-Whole = Annotated[int, Field(ge=0)]
-Positive = Annotated[float, Field(gt=0)]
-NonNegative = Annotated[float, Field(ge=0)]
-Share = Annotated[float, Field(ge=0, le=1)]
-Decay = Annotated[float, Field(ge=0, lt=1)]
-Text = Annotated[str, Field(min_length=1)]
-Label = Annotated[str, Field(pattern=r"^[\w.-]+$")]  # becomes part of a metric's name
-
-Aggregation = Literal["token_mean", "seq_mean_token_mean", "seq_mean_token_sum", "fixed_length"]
-KlEstimator = Literal["k1", "k2", "k3"]
-Correction = Literal["token_truncated", "sequence_truncated", "token_masked", "sequence_masked", "none"]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _check_keys(cls, values: Any) -> Any:
-        for key in values if isinstance(values, dict) else ():
-            if key not in cls.model_fields:
-                raise ValueError(f"unknown key '{key}'. {cls._advice_for_unknown(str(key))}")
-        return values
-
-    @classmethod
-    def _advice_for_unknown(cls, key: str) -> str:
-        return suggest(key, cls.model_fields)
+Placement = Literal["auto", "backbone", "separate"]
 
 
 class LoraSettings(Section):
@@ -60,14 +35,50 @@ class ModelSettings(Section):
     trust_remote_code: bool = False
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     lora: LoraSettings | None = LoraSettings()
+    quantization: Literal["4bit", "8bit"] | None = None
+
+    @model_validator(mode="after")
+    def _check_quantization(self) -> Self:
+        if self.quantization and self.lora is None:
+            raise ValueError("quantized weights stay frozen, so 'quantization' needs 'lora'.")
+        return self
 
 
-class DataSettings(Section):
+class ReferenceSettings(Section):
+    path: Text | None = None
+    revision: Text | None = None
+    placement: Placement = "auto"
+
+
+class CriticSettings(Section):
+    path: Text | None = None
+    revision: Text | None = None
+    placement: Literal[Placement, "joint"] = "auto"
+    lora: LoraSettings | None = LoraSettings()
+    learning_rate: NonNegative | None = None
+    max_grad_norm: Positive | None = 1.0
+    warmup_steps: Whole = 0
+    value_clip: Positive | None = 0.5
+    joint_weight: Positive = 0.1
+
+    @model_validator(mode="after")
+    def _check_joint(self) -> Self:
+        if self.placement == "joint" and (self.warmup_steps or self.learning_rate is not None):
+            raise ValueError(
+                "a joint critic is trained with the policy, so remove its 'warmup_steps' and 'learning_rate'."
+            )
+        return self
+
+
+class TemplateSettings(Section):
+    chat_template: Text | bool = "auto"
+    template_kwargs: dict[str, Any] = {}
+
+
+class DataSettings(TemplateSettings):
     train: Text
     prompt_key: Text | None = None
     answer_key: Text | None = None
-    chat_template: Text | bool = "auto"
-    template_kwargs: dict[str, Any] = {}
     overlong: Literal["error", "drop"] = "error"
     shuffle: bool = True
 
@@ -90,16 +101,26 @@ class EvalSettings(Section):
 class RewardSettings(Section):
     name: Literal["math"] | None = None
     function: Text | None = None
+    model: Text | None = None
     id: Label | None = None
     weight: float = 1.0
     sources: Annotated[list[Text], Field(min_length=1)] | None = None
     timeout_seconds: Positive = 30
     workers: Count = 1
+    label: Text | None = None
+    reads: Literal["conversation", "response"] = "conversation"
+    placement: Placement = "auto"
+    revision: Text | None = None
+    trust_remote_code: bool = False
 
     @model_validator(mode="after")
     def _check_kind(self) -> Self:
-        if (self.name is None) == (self.function is None):
-            raise ValueError("give either 'name: math' or 'function: FILE.py:FUNCTION'.")
+        if sum(kind is not None for kind in (self.name, self.function, self.model)) != 1:
+            raise ValueError("give one of 'name: math', 'function: FILE.py:FUNCTION' and 'model: NAME'.")
+        of_models = ("label", "reads", "placement", "revision", "trust_remote_code")
+        for key in ("timeout_seconds", "workers") if self.model else of_models:
+            if getattr(self, key) != type(self).model_fields[key].default:
+                raise ValueError(f"'{key}' has no effect on this kind of reward. Remove it.")
         if self.function is not None:
             file, _, function = self.function.rpartition(":")
             if not file.endswith(".py") or not function.isidentifier():
@@ -107,50 +128,15 @@ class RewardSettings(Section):
         return self
 
     @property
-    def label(self) -> str:
+    def title(self) -> str:
+        if self.model is not None:
+            return self.id or re.sub(r"[^\w.-]", "_", Path(self.model.removesuffix("/final")).name)
         return self.id or self.name or str(self.function).rpartition(":")[2]
-
-
-class AlgorithmSettings(Section):
-    name: str
-    advantage: Literal["grpo", "rloo"] = "grpo"
-    aggregation: Aggregation = "token_mean"
-    clip_low: Share = 0.2
-    clip_high: NonNegative = 0.2
-    dual_clip: Annotated[float, Field(gt=1)] | None = None
-    kl_coef: NonNegative = 0.0
-    kl_in: Literal["loss", "reward"] = "loss"
-    kl_estimator: KlEstimator | None = None
-    truncated: Literal["keep", "zero", "mask"] = "keep"
-    correction: Correction = "token_truncated"
-    correction_cap: Annotated[float, Field(ge=1)] = 2.0
-    correction_low: Share = 0.5
-    correction_high: Annotated[float, Field(ge=1)] = 5.0
-
-    @field_validator("name")
-    @classmethod
-    def _check_name(cls, name: str) -> str:
-        if name not in PRESETS:
-            raise ValueError(f"unknown algorithm '{name}'. {suggest(name, PRESETS)}")
-        return name
-
-    @model_validator(mode="after")
-    def _check_estimator(self) -> Self:
-        if self.kl_in == "loss" and self.kl_estimator == "k1":
-            raise ValueError("k1 has no expected gradient in a loss. Use k2 or k3, or 'kl_in: reward'.")
-        return self
-
-    def departures_from_preset(self) -> dict[str, Any]:
-        preset = AlgorithmSettings(name=self.name, **PRESETS[self.name]["algorithm"])
-        return {key: value for key, value in self if value != getattr(preset, key)}
-
-    @property
-    def estimator(self) -> KlEstimator:
-        return self.kl_estimator or ("k3" if self.kl_in == "loss" else "k1")
 
 
 class RolloutSettings(Section):
     engine: Literal["auto", "native"] = "auto"
+    one_copy: bool = False
     prompts_per_step: Count = 8
     samples_per_prompt: Count = 8
     max_new_tokens: Count = 256
@@ -214,8 +200,10 @@ class TrackingSettings(Section):
 class Recipe(Section):
     model: ModelSettings
     data: DataSettings
-    rewards: Annotated[list[RewardSettings], Field(min_length=1)]
+    rewards: list[RewardSettings] = []
     algorithm: AlgorithmSettings
+    reference: ReferenceSettings = ReferenceSettings()
+    critic: CriticSettings | None = None
     agent: None = None
     eval: EvalSettings = EvalSettings()
     rollout: RolloutSettings = RolloutSettings()
@@ -230,28 +218,67 @@ class Recipe(Section):
     def _apply_preset(cls, values: Any) -> Any:
         if not isinstance(values, dict):
             return values
-        algorithm, model = values.get("algorithm"), values.get("model")
-        defaults = PRESETS.get(str(algorithm.get("name")), {}) if isinstance(algorithm, dict) else {}
-        if isinstance(model, dict) and "lora" in model and model["lora"] is None:
-            defaults = merge(defaults, {"train": {"learning_rate": 1e-6}})
+        algorithm, model = (
+            section if isinstance(section := values.get(name), dict) else {}
+            for name in ("algorithm", "model")
+        )
+        name, lora = str(algorithm.get("name")), model.get("lora", {})
+        defaults = PRESETS.get(name, {})
+        if lora is None:
+            rate = 1e-5 if name in OFFLINE and name != "dpo" else 1e-6
+            defaults = merge(defaults, {"train": {"learning_rate": rate}})
+        if (defaults.get("algorithm", {}) | algorithm).get("advantage") in CRITIC_ADVANTAGES:
+            defaults, values = (
+                defaults | {"critic": {"lora": lora}},
+                values | {"critic": values.get("critic") or {}},
+            )
         return merge(defaults, values)
 
     @model_validator(mode="after")
-    def _check_combinations(self) -> Self:
-        if self.rollout.samples_per_prompt < 2:
+    def _check_roles(self) -> Self:
+        algorithm, critic = self.algorithm, self.critic
+        scores_episodes = algorithm.advantage != "dvpo" or algorithm.dynamic_sampling or self.eval.sets
+        if not self.rewards and not algorithm.is_offline and scores_episodes:
+            raise ValueError("'rewards' is missing. Add at least one, as in 'rewards: [{name: math}]'.")
+        if self.rewards and algorithm.name == "reward_model":
+            raise ValueError("reward_model learns from preference pairs alone. Set 'rewards: []'.")
+        if critic is not None and not algorithm.has_critic:
+            raise ValueError(f"{algorithm.name} has no critic. Set 'critic: null'.")
+        if critic is not None and algorithm.advantage == "dvpo":
+            if critic.path is None:
+                raise ValueError("dvpo needs a value model. Set critic.path to a value_model run's final/.")
+            if critic.placement == "joint" or critic.warmup_steps or critic.learning_rate is not None:
+                raise ValueError(
+                    "dvpo's critic is frozen. Keep only its 'path' and 'placement', not 'joint'."
+                )
+        return self
+
+    @model_validator(mode="after")
+    def _check_batches(self) -> Self:
+        if self.algorithm.compares_samples and self.rollout.samples_per_prompt < 2:
             raise ValueError(
-                f"{self.algorithm.advantage} compares the samples of one prompt with each other, "
+                f"{self.algorithm.name} compares the samples of one prompt with each other, "
                 "so rollout.samples_per_prompt must be at least 2."
+            )
+        if self.algorithm.is_offline and (self.train.epochs > 1 or self.train.minibatch_episodes):
+            raise ValueError(
+                f"{self.algorithm.name} makes one update from each step's rollout.prompts_per_step rows. "
+                "Remove train.epochs and train.minibatch_episodes; raise train.steps for more passes."
             )
         if (self.train.minibatch_episodes or 0) > self.rollout.episodes_per_step:
             raise ValueError(
                 f"train.minibatch_episodes is more than the {self.rollout.episodes_per_step} episodes "
                 "of a step. Lower it, or leave it out for one update per epoch."
             )
-        labels = [reward.label for reward in self.rewards]
-        if repeated := [label for label in labels if labels.count(label) > 1]:
-            raise ValueError(f"two rewards are both called '{repeated[0]}'. Give each its own 'id'.")
         return self
+
+    @field_validator("rewards")
+    @classmethod
+    def _check_titles(cls, rewards: list[RewardSettings]) -> list[RewardSettings]:
+        titles = [reward.title for reward in rewards]
+        if repeated := [title for title in titles if titles.count(title) > 1]:
+            raise ValueError(f"two are both called '{repeated[0]}'. Give each its own 'id'.")
+        return rewards
 
     @property
     def output_path(self) -> Path:

@@ -1,10 +1,12 @@
 """Sums a recipe's rewards for an episode. A failure leaves it unscored; it is never a reward of 0."""
 
 import asyncio
+import math
 import threading
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-from rlhf.episode import Episode, Task
+from rlhf.episode import Episode, Task, Tokens
 from rlhf.errors import InputError, suggest
 from rlhf.recipe.schema import RewardSettings
 from rlhf.rewards.functions import PROVIDED, RewardFailure, Signature, load_function
@@ -15,11 +17,13 @@ from rlhf.rewards.processes import ProcessCaller
 @dataclass(frozen=True)
 class Reward:
     settings: RewardSettings
-    signature: Signature
+    signature: Signature | None  # None for a model
 
     @classmethod
     def load(cls, settings: RewardSettings) -> "Reward":
-        return cls(settings, Signature.of(load_function(settings), settings.label))
+        return cls(
+            settings, None if settings.model else Signature.of(load_function(settings), settings.title)
+        )
 
     def applies_to(self, task: Task) -> bool:
         return self.settings.sources is None or task.source in self.settings.sources
@@ -30,7 +34,7 @@ def check_rewards(rewards: list[Reward], task_sets: list[list[Task]]) -> None:
     sources = {task.source for tasks in task_sets for task in tasks}
     for reward in rewards:
         for source in set(reward.settings.sources or ()) - sources:
-            label = reward.settings.label
+            label = reward.settings.title
             raise InputError(
                 f"The reward '{label}' names the source '{source}', which no row has. "
                 f"{suggest(source, sources)}"
@@ -40,12 +44,12 @@ def check_rewards(rewards: list[Reward], task_sets: list[list[Task]]) -> None:
             if not any(reward.applies_to(task) for reward in rewards):
                 raise InputError(f"No reward applies to {task.origin}. Add '{task.source}' to one's sources.")
         for reward in rewards:
-            if covered := [task for task in tasks if reward.applies_to(task)]:
-                _check_arguments(reward, covered)
+            if reward.signature and (covered := [task for task in tasks if reward.applies_to(task)]):
+                _check_arguments(reward.settings, reward.signature.required, covered)
 
 
-def _check_arguments(reward: Reward, tasks: list[Task]) -> None:
-    label, required = reward.settings.label, reward.signature.required
+def _check_arguments(settings: RewardSettings, required: tuple[str, ...], tasks: list[Task]) -> None:
+    label = settings.title
     known = {*PROVIDED, *(column for task in tasks for column in task.row)}
     for name in required:
         if name not in known:
@@ -55,45 +59,78 @@ def _check_arguments(reward: Reward, tasks: list[Task]) -> None:
             )
     # A user's function may skip the rows without an answer, by returning None.
     lacking = [task for task in tasks if task.answer is None or task.answer in ("", [])]
-    if "answer" in required and lacking and (reward.settings.name or len(lacking) == len(tasks)):
+    if "answer" in required and lacking and (settings.name or len(lacking) == len(tasks)):
         raise InputError(
             f"The reward '{label}' needs an answer, and {lacking[0].origin} has none. "
             "Add it, or name its column with data.answer_key."
         )
 
 
+@dataclass(frozen=True)
+class ModelCaller:
+    encode: Callable[[Task, Episode], Tokens]  # raises RewardFailure
+    scores: Callable[[list[Episode]], Awaitable[list[float]]]  # of their transcripts
+
+
 class Scorer:
-    def __init__(self, rewards: list[Reward], inline: bool) -> None:
+    """Functions score each episode as it ends. Models then score all together, in a repeatable batch."""
+
+    def __init__(self, rewards: list[Reward], inline: bool, models: dict[str, ModelCaller]) -> None:
         """`inline` runs users' functions in this process. Built-in rules can hang where no alarm reaches."""
         inline = inline and threading.current_thread() is threading.main_thread()
-        self._callers = [
-            (
-                reward,
-                (InlineCaller if inline and reward.settings.function else ProcessCaller)(reward.settings),
+        self._rewards, self._models = rewards, models
+        self._callers = {
+            each.settings.title: (InlineCaller if inline and each.settings.function else ProcessCaller)(
+                each.settings
             )
-            for reward in rewards
-        ]
+            for each in rewards
+            if each.signature
+        }
 
-    async def score(self, episode: Episode, task: Task, raw_response: str) -> None:
-        """Sets the episode's `reward` and `components`, or its `error`."""
+    async def call_functions(self, episode: Episode, task: Task, raw_response: str) -> None:
         values = (episode.messages[-1]["content"], raw_response, task.prompt, task.answer, episode.finish)
         provided = dict(zip(PROVIDED, (*values, task.row, episode), strict=True))
-        total, components = 0.0, {}
-        for reward, caller in self._callers:
-            if not reward.applies_to(task):
-                continue
+        for reward in self._rewards:
+            if reward.signature and reward.applies_to(task) and episode.error is None:
+                title = reward.settings.title
+                try:
+                    value = await self._callers[title].call(reward.signature.arguments(task, provided))
+                except RewardFailure as failure:
+                    episode.error = f"the reward '{title}' {failure}"
+                else:
+                    episode.components |= {} if value is None else {title: value}
+
+    async def finish(self, tasks: dict[Episode, Task]) -> None:
+        """Leaves each episode with its `reward` and `components`, or with its `error`."""
+        for reward in self._rewards:
+            if reward.settings.model:
+                open_tasks = {e: task for e, task in tasks.items() if reward.applies_to(task) and not e.error}
+                await self._call_model(reward.settings.title, open_tasks)
+        weights = {reward.settings.title: reward.settings.weight for reward in self._rewards}
+        for episode in tasks if weights else ():
+            if episode.error is None and episode.components:
+                episode.reward = sum(weights[title] * value for title, value in episode.components.items())
+            else:
+                episode.reward, episode.components = None, {}
+                episode.error = episode.error or "every reward returned None"
+
+    async def _call_model(self, title: str, tasks: dict[Episode, Task]) -> None:
+        model, readings = self._models[title], {}
+        for episode, task in tasks.items():
             try:
-                value = await caller.call(reward.signature.arguments(task, provided))
+                transcript = model.encode(task, episode)
             except RewardFailure as failure:
-                episode.error = f"the reward '{reward.settings.label}' {failure}"
-                return
-            if value is not None:
-                components[reward.settings.label] = value
-                total += reward.settings.weight * value
-        if components:
-            episode.reward, episode.components = total, components
-        else:
-            episode.error = "every reward returned None"
+                episode.error = f"the reward '{title}' {failure}"
+            else:
+                readings[episode] = Episode(
+                    episode.task, episode.group, episode.sample, transcript=transcript
+                )
+        scores = await model.scores(list(readings.values())) if readings else []
+        for episode, score in zip(readings, scores, strict=True):
+            if math.isfinite(score):
+                episode.components[title] = score
+            else:
+                episode.error = f"the reward '{title}' returned {score}"
 
     async def close(self) -> None:
-        await asyncio.gather(*(caller.close() for _, caller in self._callers))
+        await asyncio.gather(*(caller.close() for caller in self._callers.values()))

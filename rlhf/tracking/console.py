@@ -26,9 +26,16 @@ from rlhf.tracking.text import excerpt, printable
 
 _COLUMNS = {
     "reward/mean": "reward {:6.3f}",
+    "sft/loss": "loss {:6.3f}",
+    "dpo/loss": "loss {:6.3f}",
+    "dpo/accuracy": "accuracy {:4.0%}",
+    "ranking/loss": "ranking loss {:6.3f}",
+    "ranking/accuracy": "accuracy {:4.0%}",
+    "value/loss": "loss {:6.3f}",
     "rollout/response_tokens": "tokens {:5.1f}",
     "rollout/truncated_share": "cut {:4.0%}",
     "policy/grad_norm": "grad {:7.2e}",
+    "critic/loss": "critic {:7.2e}",
     "policy/kl": "kl {:7.1e}",
     "policy/logprob_gap": "gap {:7.1e}",
     "time/step": "{:.1f} s",
@@ -82,12 +89,13 @@ class Display:
         self.say(f"warning: {text}", style="yellow")
 
     def show_episode(self, episode: Episode) -> None:
-        reward = "unscored" if episode.reward is None else f"{episode.reward:g}"
         rows = {
             "prompt": excerpt(str(episode.messages[-2].get("content")), 160),
-            "reply": excerpt(episode.messages[-1]["content"], 320),
-            "reward": f"{reward} ({episode.finish})",
+            "reply": excerpt(episode.messages[-1].get("content", ""), 320),
         }
+        if episode.reward is not None or episode.error:
+            reward = "unscored" if episode.reward is None else f"{episode.reward:g}"
+            rows["reward"] = f"{reward} ({episode.finish})"
         self._sample = [Text.assemble((f"{name:<7}", "dim"), value) for name, value in rows.items()]
 
     def show_step(self, step: int, metrics: Metrics) -> None:
@@ -95,7 +103,9 @@ class Display:
         if columns := [layout.format(metrics[name]) for name, layout in _COLUMNS.items() if name in metrics]:
             self.say("  ".join([f"step {step:>4}", *columns]))
         for name, value in metrics.items():
-            if name.startswith("eval/") and name.endswith("/reward"):
+            if name.startswith("eval/") and (
+                name.endswith(("/reward", "/loss", "/accuracy")) or "/component/" in name
+            ):
                 self.say(f"step {step:>4}  {name} {value:.3f}", style="bold")
 
     def print_sample(self) -> None:

@@ -61,6 +61,7 @@ def _record(episode: Episode) -> dict[str, Any]:
         "error": episode.error,
         "finish": episode.finish,
         "advantage": None if episode.advantages is None else float(episode.advantages.mean()),
+        "greedy_reward": episode.baseline.reward if episode.baseline else None,
         "messages": episode.messages,
         "sequences": [
             {

@@ -8,7 +8,7 @@ from rlhf.errors import RunError
 from rlhf.tracking.metrics import Metrics
 
 # Rounding alone stays well below these.
-GAP_ALARM = {"float32": 1e-3, "bfloat16": 0.1}
+_EXACT_GAP, _ROUGH_GAP = 1e-3, 0.1
 _STEPS_BETWEEN_REPEATS = 10
 _PATIENCE = 3
 
@@ -19,9 +19,10 @@ class Unhealthy(RunError):
 
 class Health:
     def __init__(
-        self, dtype: str, max_unscored_share: float, steps_left: int, warn: Callable[[str], None]
+        self, exact: bool, max_unscored_share: float, steps_left: int, warn: Callable[[str], None]
     ) -> None:
-        self._gap_alarm, self._max_unscored_share, self._warn = GAP_ALARM[dtype], max_unscored_share, warn
+        self._gap_alarm = _EXACT_GAP if exact else _ROUGH_GAP
+        self._max_unscored_share, self._warn = max_unscored_share, warn
         self._patience = min(_PATIENCE, steps_left)
         self._last_warned: dict[str, int] = {}
         self._unscored_steps = self._constant_steps = 0
@@ -31,7 +32,7 @@ class Health:
         if not gap <= self._gap_alarm:
             advice = "The generator is not sampling from the policy that is being trained."
             self._once_in_a_while(step, "gap", f"sampler and learner differ by {gap:.2g} per token. {advice}")
-        if not math.isfinite(metrics.get("policy/grad_norm", 0.0)):
+        if not all(math.isfinite(value) for name, value in metrics.items() if name.endswith("/grad_norm")):
             advice = "Lower train.learning_rate if this goes on."
             self._once_in_a_while(step, "finite", f"a gradient was not finite, and was skipped. {advice}")
         self._constant_steps = (
@@ -53,7 +54,7 @@ class Health:
 
     def check_scored(self, step: int, name: str, episodes: list[Episode]) -> float:
         """Returns the share of episodes that are unscored."""
-        unscored = sum(episode.reward is None for episode in episodes)
+        unscored = sum(episode.error is not None for episode in episodes)
         if unscored:
             message = f"{unscored} of {len(episodes)} {name} episodes are unscored: {_first_error(episodes)}."
             self._once_in_a_while(step, f"unscored {name}", message)
@@ -66,4 +67,4 @@ class Health:
 
 
 def _first_error(episodes: list[Episode]) -> str | None:
-    return next(episode.error for episode in episodes if episode.reward is None)
+    return next(episode.error for episode in episodes if episode.error is not None)

@@ -4,6 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from statistics import fmean
 
 import numpy as np
 
@@ -12,33 +13,55 @@ from rlhf.episode import Episode, by_group
 Metrics = dict[str, float]
 
 
-def rollout_metrics(episodes: list[Episode]) -> Metrics:
+def reward_metrics(episodes: list[Episode]) -> Metrics:
     scored = [episode for episode in episodes if episode.reward is not None]
-    components = sorted({label for episode in scored for label in episode.components})
+    # With one sample a prompt, episodes are compared across the batch.
+    groups = by_group(scored) if len(by_group(episodes)) < len(episodes) else [scored]
     samples: dict[str, Sequence[float]] = {
         "reward/mean": _rewards(scored),
-        "reward/constant_group_share": [len(set(_rewards(group))) == 1 for group in by_group(scored)],
-        **{
-            f"reward/component/{c}": [e.components[c] for e in scored if c in e.components]
-            for c in components
-        },
-        "rollout/response_tokens": [episode.action_count for episode in episodes],
-        "rollout/truncated_share": [episode.finish == "length" for episode in episodes],
+        "reward/constant_group_share": [len(set(_rewards(group))) == 1 for group in groups if group],
+        "reward/greedy": _rewards(list(dict.fromkeys(each.baseline for each in scored if each.baseline))),
+        **{f"reward/component/{title}": _components(scored, title) for title in _titles(scored)},
     }
+    return _means(samples) | {"reward/unscored": sum(episode.error is not None for episode in episodes)}
+
+
+def rollout_metrics(episodes: list[Episode]) -> Metrics:
     # The mean surprise of sampled tokens is an unbiased estimate of the entropy.
     entropy = -float(np.concatenate([episode.sampler_logprobs for episode in episodes]).mean())
-    return _means(samples) | {"reward/unscored": len(episodes) - len(scored), "policy/entropy": entropy}
+    return reward_metrics(episodes) | _length_metrics("rollout", episodes) | {"policy/entropy": entropy}
 
 
 def evaluation_metrics(name: str, episodes: list[Episode]) -> Metrics:
     """Each task counts once, however many of its samples were scored."""
     scored = [episode for episode in episodes if episode.reward is not None]
-    samples: dict[str, Sequence[float]] = {
-        f"eval/{name}/reward": [float(np.mean(_rewards(group))) for group in by_group(scored)],
-        f"eval/{name}/response_tokens": [episode.action_count for episode in episodes],
-        f"eval/{name}/truncated_share": [episode.finish == "length" for episode in episodes],
+    groups = by_group(scored)
+    by_task = {"reward": [_rewards(group) for group in groups]}
+    if len(titles := _titles(scored)) > 1:
+        by_task |= {f"component/{title}": [_components(group, title) for group in groups] for title in titles}
+    means = _means(
+        {f"eval/{name}/{key}": [fmean(row) for row in rows if row] for key, rows in by_task.items()}
+    )
+    return (
+        means
+        | _length_metrics(f"eval/{name}", episodes)
+        | {f"eval/{name}/unscored": len(episodes) - len(scored)}
+    )
+
+
+def _length_metrics(prefix: str, episodes: list[Episode]) -> Metrics:
+    return {
+        f"{prefix}/response_tokens": fmean(episode.action_count for episode in episodes),
+        f"{prefix}/truncated_share": fmean(episode.finish == "length" for episode in episodes),
     }
-    return _means(samples) | {f"eval/{name}/unscored": len(episodes) - len(scored)}
+
+
+def _titles(episodes: list[Episode]) -> list[str]:
+    return sorted({title for episode in episodes for title in episode.components})
+
+
+def _components(episodes: list[Episode], title: str) -> list[float]:
+    return [episode.components[title] for episode in episodes if title in episode.components]
 
 
 def _rewards(episodes: list[Episode]) -> list[float]:

@@ -23,7 +23,8 @@ class Progress:
     """All that the controller carries from step to step. Random streams derive from the seed and the step."""
 
     step: int = 0
-    prompts_used: int = 0
+    rows_used: int = 0
+    stage_state: dict[str, float] = dataclasses.field(default_factory=dict)
     unlogged: Metrics | None = None  # of this step, until its evaluation is done and its line is written
 
 
@@ -33,6 +34,7 @@ class Checkpoint:
     progress: Progress
     recipe: dict[str, Any]
     data_fingerprint: str
+    starting_points: dict[str, str]  # a fingerprint of each role's weights before the first step
 
 
 def complete_checkpoints(folder: Path) -> list[Path]:
@@ -53,6 +55,7 @@ def writing(checkpoint: Checkpoint) -> Iterator[None]:
         "progress": dataclasses.asdict(checkpoint.progress),
         "recipe": checkpoint.recipe,
         "data_fingerprint": checkpoint.data_fingerprint,
+        "starting_points": checkpoint.starting_points,
     }
     (folder / _STATE).write_text(json.dumps(state, indent=2))
     sizes = {file.name: file.stat().st_size for file in sorted(folder.iterdir())}
@@ -76,7 +79,8 @@ def read_checkpoint(folder: Path) -> Checkpoint:
             if (folder / name).stat().st_size != size:
                 raise ValueError(f"{name} should have {size} bytes")
         state = json.loads((folder / _STATE).read_text())
-        return Checkpoint(folder, Progress(**state["progress"]), state["recipe"], state["data_fingerprint"])
+        fingerprints = state["data_fingerprint"], state["starting_points"]
+        return Checkpoint(folder, Progress(**state["progress"]), state["recipe"], *fingerprints)
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise InputError(
             f"The checkpoint {folder} is damaged ({describe(error)}). "

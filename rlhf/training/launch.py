@@ -9,7 +9,6 @@ from rlhf.cluster.generator_client import GeneratorClient
 from rlhf.cluster.group import Runtime
 from rlhf.cluster.runtimes import open_runtime
 from rlhf.errors import InputError, Interrupted
-from rlhf.generation.generator import Generator
 from rlhf.learning.learner import Learner
 from rlhf.recipe.schema import Recipe
 from rlhf.rewards.scorer import Scorer
@@ -19,12 +18,18 @@ from rlhf.tracking.tracker import Tracker
 from rlhf.tracking.wandb_sink import WandbSink
 from rlhf.training.checkpoints import Checkpoint, Progress
 from rlhf.training.loop import Loop
+from rlhf.training.offline import OfflineStage
+from rlhf.training.online import OnlineStage
+from rlhf.training.placement import REFERENCE
 from rlhf.training.plan import Plan, make_plan
-from rlhf.training.resuming import find_start
+from rlhf.training.resuming import check_starting_points, find_start
+from rlhf.training.roles import Roles, count_workers, start_roles
 from rlhf.training.rollouts import Rollouts
 from rlhf.training.run_folder import RunFolder
+from rlhf.training.sampler import Sampler
+from rlhf.training.stage import Stage
 from rlhf.training.stopping import StopRequested, StopSignal
-from rlhf.training.updates import Updates
+from rlhf.training.workloads import Workload
 
 _NO_CLUSTER = "cluster: this version runs on one machine. Remove the section, or use --local."
 
@@ -33,14 +38,17 @@ def train(recipe: Recipe, local: bool) -> Path:
     if recipe.cluster and not local:
         raise InputError(_NO_CLUSTER)
     plan, display = make_plan(recipe), Display()
-    fingerprint = plan.training.prompts.fingerprint()
+    fingerprint = plan.data.fingerprint()
     folder, stop = RunFolder(recipe, fingerprint), StopSignal()
     with folder.claimed():
         start = find_start(recipe, folder, fingerprint)
         display.say("\n".join([*plan.describe(), _describe_start(recipe, folder, start)]))
         if folder.final_step() != recipe.train.steps:
             # Ray installs a SIGTERM handler of its own when it starts, so ours comes after.
-            with open_runtime(local, recipe.train.timeout_seconds) as runtime, stop.listening():
+            with (
+                open_runtime(local, count_workers(plan), recipe.train.timeout_seconds) as runtime,
+                stop.listening(),
+            ):
                 try:
                     asyncio.run(_run(plan, runtime, folder, start, display, stop, local))
                 except StopRequested as request:
@@ -52,7 +60,7 @@ def train(recipe: Recipe, local: bool) -> Path:
 def check(recipe: Recipe) -> None:
     """All that `train` does before it loads weights, writing nothing."""
     plan = make_plan(recipe)
-    fingerprint = plan.training.prompts.fingerprint()
+    fingerprint = plan.data.fingerprint()
     folder = RunFolder(recipe, fingerprint)
     try:
         start = _describe_start(recipe, folder, find_start(recipe, folder, fingerprint))
@@ -82,32 +90,70 @@ async def _run(
     stop: StopSignal,
     local: bool,
 ) -> None:
-    recipe, rollout, seed = plan.recipe, plan.recipe.rollout, plan.recipe.seed
-    progress = start.progress if start else Progress(unlogged={})
+    recipe, progress = plan.recipe, start.progress if start else Progress(unlogged={})
     async with AsyncExitStack() as stack:
         stack.enter_context(display.live(progress.step, recipe.train.steps))
-        learner, generator = await asyncio.gather(
-            runtime.start(Learner, recipe.model, recipe.algorithm, recipe.train, rollout.temperature, seed),
-            runtime.start(Generator, recipe.model, rollout.cache_tokens, rollout.max_running),
-        )
+        roles = await start_roles(plan, runtime)
+        starting_points = await roles.starting_points()
         if start:
-            await learner.call(Learner.load_state, start.path)
-        summary = await learner.call(Learner.summary)
-        display.say(f"learner    {summary}")
+            check_starting_points(start, starting_points)
+            await roles.load_state(start.path)
+        display.say("\n".join(await roles.describe()))
 
-        folder.begin(progress)
+        folder.begin(progress, starting_points)
         wandb = WandbSink(recipe.tracking, folder.path, recipe.model_dump(mode="json"), display.warn)
         stack.push(lambda error_type, *_: wandb.close(failed=error_type is not None))
         if wandb.location:
             display.say(f"W&B        {wandb.location}")
-        steps_left = recipe.train.steps - progress.step
-        health = Health(summary.dtype, recipe.train.max_unscored_share, steps_left, display.warn)
+        exact = (await roles.main.workers.call(Learner.summary)).is_exact
+        health = Health(
+            exact, recipe.train.max_unscored_share, recipe.train.steps - progress.step, display.warn
+        )
         tracker = Tracker(display, folder.log, wandb, health, recipe.tracking.episodes_per_step)
 
-        scorer, client = Scorer(plan.rewards, inline=local), GeneratorClient(generator)
+        scorer = Scorer(plan.rewards, local, roles.reward_callers(plan))
         stack.push_async_callback(scorer.close)
-        runner = EpisodeRunner(client.generate, plan.renderer, scorer, rollout.max_episode_tokens)
-        updates = Updates(learner, recipe.algorithm, recipe.train, rollout.max_new_tokens, seed)
-        loop = Loop(plan, Rollouts(generator, client, runner, seed), updates, folder, tracker, stop, progress)
+        rollouts = _make_rollouts(plan, roles, scorer)
+        stage = _make_stage(plan, roles, rollouts, scorer)
+        stage.state = progress.stage_state
         stop.defer()
-        await loop.run()
+        await Loop(plan, stage, roles, rollouts, folder, tracker, stop, progress).run()
+
+
+def _make_rollouts(plan: Plan, roles: Roles, scorer: Scorer) -> Rollouts | None:
+    if roles.generator is None:
+        return None
+    rollout, client = plan.recipe.rollout, GeneratorClient(roles.generator)
+    runner = EpisodeRunner(client.generate, plan.renderer, scorer, rollout.max_episode_tokens)
+    return Rollouts(
+        roles.generator, client, runner, None if rollout.one_copy else roles.main, plan.recipe.seed
+    )
+
+
+def _make_stage(plan: Plan, roles: Roles, rollouts: Rollouts | None, scorer: Scorer) -> Stage:
+    recipe, algorithm, rollout = plan.recipe, plan.recipe.algorithm, plan.recipe.rollout
+    order = rollout.prompts_per_step, recipe.seed if recipe.data.shuffle else None
+    if isinstance(plan.training, Workload):
+        assert rollouts is not None
+        sampler = Sampler(rollouts, plan.training, *order)
+        return OnlineStage(
+            sampler,
+            roles.by_name,
+            algorithm,
+            recipe.critic,
+            recipe.train,
+            rollout.max_new_tokens,
+            recipe.seed,
+        )
+    reference = roles.by_name.get(REFERENCE)
+    targets = scorer if algorithm.name == "value_model" and plan.rewards else None
+    return OfflineStage(
+        plan.training,
+        plan.measured_sets,
+        roles.main,
+        reference,
+        targets,
+        algorithm,
+        *order,
+        rollout.max_new_tokens,
+    )

@@ -1,9 +1,10 @@
 """The one loop.
 
-    prompts ──> rollouts ──────────────> updates ───────────────────────────> evaluate, log, save
-                generate, score          annotate, advantages, learn    │
-                    ^                                                   │
-                    └────────────── weights, version = step ────────────┘
+    rows ──> collect ────────────────> learn ──────────────────────────────> evaluate, log, save
+             generate and score,       annotate, advantages, update    │
+             or read from a file                                       │
+                 ^                                                     │
+                 └──────────────── weights, version = step ────────────┘
 
 A step waits for its last episode to be scored, then for each update, then for the generator to hold
 the new weights. While episodes run, the loop wakes for every reply and hands it to the rewards.
@@ -13,23 +14,24 @@ A signal abandons a rollout or an evaluation, but lets an update finish, so what
 import dataclasses
 import time
 
-from rlhf.learning.learner import Learner
 from rlhf.tracking.health import Unhealthy
-from rlhf.tracking.metrics import Metrics, Stopwatch, evaluation_metrics, rollout_metrics
+from rlhf.tracking.metrics import Metrics, Stopwatch, evaluation_metrics
 from rlhf.tracking.tracker import Tracker
 from rlhf.training.checkpoints import Progress
 from rlhf.training.plan import Plan
+from rlhf.training.roles import Roles
 from rlhf.training.rollouts import Rollouts
 from rlhf.training.run_folder import RunFolder
+from rlhf.training.stage import Stage
 from rlhf.training.stopping import StopRequested, StopSignal
-from rlhf.training.updates import Updates
 
 
 @dataclasses.dataclass
 class Loop:
     plan: Plan
-    rollouts: Rollouts
-    updates: Updates
+    stage: Stage
+    roles: Roles
+    rollouts: Rollouts | None  # None if nothing is sampled
     folder: RunFolder
     tracker: Tracker
     stop: StopSignal
@@ -44,33 +46,32 @@ class Loop:
                 await self._step(clock)
                 await self._close_step(clock)
         except (StopRequested, Unhealthy):
-            await self.rollouts.abort()
+            if self.rollouts is not None:
+                await self.rollouts.abort()
             await self._save_checkpoint()
             raise
         with self.folder.new_final(self.progress.step) as path:
-            await self.updates.learner.call(Learner.save_model, path, self.plan.renderer.own_template)
+            await self.roles.main.save_model(path, self.plan.renderer)
 
     async def _step(self, clock: Stopwatch) -> None:
-        recipe, workload, step = self.plan.recipe, self.plan.training, self.progress.step + 1
-        count, shuffle_seed = recipe.rollout.prompts_per_step, recipe.seed if recipe.data.shuffle else None
-        prompts = workload.prompts.take(self.progress.prompts_used, count, shuffle_seed)
-        self.tracker.display.phase("sampling")
+        step, position = self.progress.step + 1, self.progress.rows_used
+        self.tracker.display.phase("collecting")
         with clock.phase("rollout"):
-            episodes = await self.stop.unless_requested(self.rollouts.for_training(workload, prompts, step))
+            batch = await self.stop.unless_requested(self.stage.collect(position, step))
         self.tracker.display.phase("learning")
         with clock.phase("update"):
-            metrics = rollout_metrics(episodes) | await self.updates.learn(episodes, step)
+            metrics = batch.metrics | await self.stage.learn(batch.kept, step)
         with clock.phase("transfer"):
             await self._publish_weights(step)
-        self.tracker.record_episodes(step, episodes)
-        self.progress = Progress(step, self.progress.prompts_used + count, unlogged=metrics | clock.lap())
-        self.tracker.health.check_step(step, metrics, episodes)
+        self.tracker.record_episodes(step, batch.episodes)
+        self.progress = Progress(step, position + batch.rows_used, self.stage.state, metrics | clock.lap())
+        self.tracker.health.check_step(step, metrics, batch.episodes)
 
     async def _close_step(self, clock: Stopwatch) -> None:
         """Step 0 is the policy before training: it has an evaluation and nothing else."""
         recipe, step, metrics = self.plan.recipe, self.progress.step, self.progress.unlogged
         if metrics is not None:
-            if self.plan.evaluations and (step == 0 or self._is_due(recipe.eval.every)):
+            if recipe.eval.sets and (step == 0 or self._is_due(recipe.eval.every)):
                 with clock.paused():
                     metrics = metrics | await self.stop.unless_requested(self._evaluate())
             if metrics:
@@ -86,18 +87,20 @@ class Loop:
 
     async def _evaluate(self) -> Metrics:
         self.tracker.display.phase("evaluating")
-        start, metrics = time.perf_counter(), Metrics()
-        for name, workload in self.plan.evaluations.items():
+        start, metrics = time.perf_counter(), await self.stage.evaluate()
+        for name, workload in self.plan.sampled_sets.items():
+            assert self.rollouts is not None
             episodes = await self.rollouts.for_evaluation(workload)
             self.tracker.health.check_scored(self.progress.step, f"'{name}'", episodes)
             metrics |= evaluation_metrics(name, episodes)
         return metrics | {"time/eval": time.perf_counter() - start}
 
     async def _publish_weights(self, version: int) -> None:
-        await self.rollouts.load_weights(self.updates.learner.hold(Learner.weights, version))
+        if self.rollouts is not None:
+            await self.rollouts.use_weights(version)
 
     async def _save_checkpoint(self) -> None:
         if self.progress.step > 0 and not self.folder.has_checkpoint(self.progress.step):
             self.tracker.display.phase("saving")
             with self.folder.new_checkpoint(self.progress) as path:
-                await self.updates.learner.call(Learner.save_state, path)
+                await self.roles.save_state(path)

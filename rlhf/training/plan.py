@@ -1,134 +1,111 @@
 """Everything that can be read and checked before any weights load. `rlhf check` stops here."""
 
-import dataclasses
 import math
 from dataclasses import dataclass
-from pathlib import Path
 
 from rlhf.data.chat import Renderer
-from rlhf.data.prompts import LengthLimit, PromptSet, load_prompts
+from rlhf.data.examples import ExampleSet
+from rlhf.data.prompts import PromptSet
 from rlhf.errors import InputError
-from rlhf.generation.interface import Sampling
-from rlhf.models.adapters import check_targets
-from rlhf.models.description import ModelDescription, build_skeleton, describe_model
-from rlhf.recipe.schema import Recipe, RolloutSettings
+from rlhf.models.description import ModelDescription, describe_model
+from rlhf.recipe.schema import Recipe
+from rlhf.rewards.reward_model import RewardModel
 from rlhf.rewards.scorer import Reward, check_rewards
-
-
-@dataclass(frozen=True)
-class Workload:
-    """Prompts, and how to sample for them."""
-
-    prompts: PromptSet
-    samples_per_prompt: int
-    sampling: Sampling
+from rlhf.training.placement import Placement, place_roles
+from rlhf.training.workloads import DataLoader, Workload
 
 
 @dataclass(frozen=True)
 class Plan:
     recipe: Recipe
+    model: ModelDescription
     renderer: Renderer
     rewards: list[Reward]
-    training: Workload
-    evaluations: dict[str, Workload]
+    reward_models: list[RewardModel]
+    placement: Placement
+    training: Workload | ExampleSet
+    sampled_sets: dict[str, Workload]
+    measured_sets: dict[str, ExampleSet]  # an offline stage's own loss is taken on these
+
+    @property
+    def data(self) -> PromptSet | ExampleSet:
+        return self.training.prompts if isinstance(self.training, Workload) else self.training
+
+    @property
+    def generates(self) -> bool:
+        return isinstance(self.training, Workload) or bool(self.sampled_sets)
 
     def describe(self) -> list[str]:
         recipe, rollout, train = self.recipe, self.recipe.rollout, self.recipe.train
-        lora, episodes = recipe.model.lora, rollout.episodes_per_step
+        episodes = rollout.episodes_per_step
         updates = train.epochs * math.ceil(episodes / (train.minibatch_episodes or episodes))
-        passes = train.steps * rollout.prompts_per_step / len(self.training.prompts.prompts)
-        rewards = (f"{reward.settings.weight:g} x {reward.settings.label}" for reward in self.rewards)
+        passes = train.steps * rollout.prompts_per_step / len(self.data)
+        rewards = [f"{reward.settings.weight:g} x {reward.settings.title}" for reward in self.rewards]
         departures = " ".join(f"{k}={v}" for k, v in recipe.algorithm.departures_from_preset().items())
+        each_step = f"{rollout.prompts_per_step} rows"
+        if not recipe.algorithm.is_offline:
+            each_step = (
+                f"{rollout.prompts_per_step} prompts x {rollout.samples_per_prompt} samples = "
+                f"{episodes} episodes of up to {rollout.max_new_tokens} new tokens"
+            )
+        at_least = "at least " if recipe.algorithm.dynamic_sampling else ""
         rows = [
-            ("model", f"{recipe.model.path}, " + (f"LoRA rank {lora.rank}" if lora else "all weights")),
+            ("model", f"{recipe.model.path}, {self._describe_tuning()}"),
+            ("roles", self.placement),
             ("template", "none, prompts are raw text" if self.renderer.template is None else "chat"),
-            ("train", _describe_prompts(self.training.prompts)),
-            *((f"eval {name}", _describe_prompts(each.prompts)) for name, each in self.evaluations.items()),
-            ("reward", " + ".join(rewards)),
+            ("train", self.data),
+            *((f"eval {name}", examples) for name, examples in self.measured_sets.items()),
+            *((f"eval {name}", workload.prompts) for name, workload in self.sampled_sets.items()),
+            *([("reward", " + ".join(rewards))] if rewards else []),
             ("algorithm", recipe.algorithm.name + (f", but with {departures}" if departures else "")),
             ("rate", f"{train.learning_rate:g}, {train.schedule}"),
-            (
-                "each step",
-                f"{rollout.prompts_per_step} prompts x {rollout.samples_per_prompt} samples = "
-                f"{episodes} episodes of up to {rollout.max_new_tokens} new tokens",
-            ),
+            ("each step", each_step),
             (
                 "in all",
                 f"{train.steps} steps, {train.steps * updates} optimiser updates, "
-                f"{passes:.2g} passes over the data",
+                f"{at_least}{passes:.2g} passes over the data",
             ),
             ("output", recipe.output_dir),
         ]
         return [f"{name:<10} {text}" for name, text in rows]
 
+    def _describe_tuning(self) -> str:
+        lora, source = self.recipe.model.lora, self.model.source
+        if source.adapter is None:
+            return f"LoRA rank {lora.rank}" if lora else "all weights"
+        if lora is None:
+            return f"merged into {source.base.path}, all weights"
+        return (
+            f"an adapter on {source.base.path} that goes on with its own rank ({source.adapter.r}) and layers"
+        )
+
 
 def make_plan(recipe: Recipe) -> Plan:
     rewards = [Reward.load(settings) for settings in recipe.rewards]
     model = describe_model(recipe.model)
-    renderer, rollout = Renderer(model.tokenizer, recipe.data), recipe.rollout
-    if recipe.model.lora and recipe.model.lora.target_modules:
-        check_targets(build_skeleton(recipe.model, model), recipe.model.lora.target_modules)
-    stop_ids = _stop_ids(model, rollout)
+    renderer = Renderer(model.tokenizer, recipe.data)
+    reward_models = [
+        RewardModel.describe(settings, recipe.model, policy_chats=renderer.template is not None)
+        for settings in recipe.rewards
+        if settings.model
+    ]
+    placement = place_roles(recipe, model, reward_models)
+    loader = DataLoader(recipe, model, renderer, placement.context_length)
+    training = loader.training_examples() if recipe.algorithm.is_offline else loader.training_prompts()
+    sets = {name: loader.evaluation(settings, rewards) for name, settings in recipe.eval.sets.items()}
+    measured = {name: examples for name, (examples, _) in sets.items() if examples is not None}
+    sampled = {name: workload for name, (_, workload) in sets.items() if workload is not None}
 
-    def load(path: str, sampling: Sampling, first: int | None = None) -> PromptSet:
-        limit = _prompt_limit(model.context_length, rollout, sampling.max_new_tokens)
-        prompts = load_prompts(Path(path), recipe.data, renderer, limit, first)
-        for prompt in prompts.prompts:
-            if prompt.token_ids.max() >= model.embedding_count:
-                raise InputError(
-                    f"{prompt.task.origin} has a token that the model lacks. Check its tokenizer."
-                )
-        return prompts
-
-    sampling = Sampling(rollout.max_new_tokens, rollout.temperature, None, 1.0, stop_ids, tuple(rollout.stop))
-    training = Workload(load(recipe.data.train, sampling), rollout.samples_per_prompt, sampling)
-    evaluations = {}
-    for name, settings in recipe.eval.sets.items():
-        stated = settings.model_dump(
-            include={"max_new_tokens", "temperature", "top_k", "top_p"}, exclude_none=True
-        )
-        own = dataclasses.replace(sampling, **stated)
-        evaluations[name] = Workload(
-            load(settings.path, own, settings.limit), settings.samples_per_prompt, own
-        )
-    workloads = [training, *evaluations.values()]
-    check_rewards(rewards, [[prompt.task for prompt in each.prompts.prompts] for each in workloads])
-    return Plan(recipe, renderer, rewards, training, evaluations)
-
-
-def _stop_ids(model: ModelDescription, rollout: RolloutSettings) -> frozenset[int]:
-    if unknown := [token for token in rollout.stop_token_ids if token >= model.vocabulary_size]:
+    scored = [workload.tasks for workload in sampled.values()]
+    if isinstance(training, Workload):
+        scored.append(training.tasks)
+    elif recipe.algorithm.name == "value_model":
+        scored += ([row.task for row in each.rows] for each in (training, *measured.values()))
+    if rewards and not scored:
         raise InputError(
-            f"rollout.stop_token_ids: {unknown[0]} is past the model's {model.vocabulary_size} ids."
+            f"In {recipe.algorithm.name}, rewards only score the evaluation sets, and none has prompts "
+            "for them. Add such a set, or set 'rewards: []'."
         )
-    return frozenset() if rollout.ignore_eos else model.stop_ids | frozenset(rollout.stop_token_ids)
-
-
-def _prompt_limit(context_length: int | None, rollout: RolloutSettings, max_new_tokens: int) -> LengthLimit:
-    """The tightest of the limits on a prompt."""
-    limits = []
-    if rollout.max_prompt_tokens is not None:
-        limits.append(LengthLimit(rollout.max_prompt_tokens, "Raise rollout.max_prompt_tokens"))
-    if rollout.max_episode_tokens is not None:
-        limits.append(LengthLimit(rollout.max_episode_tokens - 1, "Raise rollout.max_episode_tokens"))
-    capacities = {
-        "The model's context": (context_length, "Shorten the prompt, lower max_new_tokens"),
-        "The generator's cache": (rollout.cache_tokens, "Raise rollout.cache_tokens"),
-    }
-    for name, (capacity, fix) in capacities.items():
-        if capacity is not None and (rollout.max_episode_tokens or math.inf) > capacity:
-            reason = (
-                f"{name} holds {capacity} tokens, and max_new_tokens takes {max_new_tokens} of them. {fix}"
-            )
-            limits.append(LengthLimit(max(capacity - max_new_tokens, 0), reason))
-    return min(limits, key=lambda limit: limit.tokens)
-
-
-def _describe_prompts(prompts: PromptSet) -> str:
-    longest = max(len(prompt.token_ids) for prompt in prompts.prompts)
-    answer = f"answer from '{prompts.columns.answer}'" if prompts.columns.answer else "no answer column"
-    dropped = f"; {prompts.dropped} left out as too long" if prompts.dropped else ""
-    return (
-        f"{prompts.path.name}: {len(prompts.prompts)} prompts of up to {longest} tokens "
-        f"from '{prompts.columns.prompt}', {answer}{dropped}"
-    )
+    if rewards:
+        check_rewards(rewards, scored)
+    return Plan(recipe, model, renderer, rewards, reward_models, placement, training, sampled, measured)

@@ -19,7 +19,11 @@ MAY_CHANGE = (
     "cluster*",
     "rewards.*.timeout_seconds",
     "rewards.*.workers",
+    "rewards.*.placement",
+    "reference.placement",
+    "algorithm.sampling_rounds",
     "rollout.engine",
+    "rollout.one_copy",
     "rollout.cache_tokens",
     "rollout.max_running",
     "train.steps",
@@ -65,13 +69,22 @@ def find_start(recipe: Recipe, folder: RunFolder, data_fingerprint: str) -> Chec
     _refuse_changes(checkpoint.recipe, recipe, path)
     if checkpoint.data_fingerprint != data_fingerprint:
         raise InputError(
-            f"The training prompts have changed since {path}. Restore them, or choose another output_dir."
+            f"The training data has changed since {path}. Restore it, or choose another output_dir."
         )
     if checkpoint.progress.step > recipe.train.steps:
         raise InputError(
             f"{path} is past train.steps={recipe.train.steps}. Raise it, or choose another output_dir."
         )
     return checkpoint
+
+
+def check_starting_points(checkpoint: Checkpoint, starting_points: dict[str, str]) -> None:
+    for role, fingerprint in starting_points.items():
+        if checkpoint.starting_points.get(role) != fingerprint:
+            raise InputError(
+                f"The weights that the {role} starts from have changed since {checkpoint.path} was saved. "
+                "Restore them, or choose another output_dir."
+            )
 
 
 def _refuse_changes(earlier: dict[str, Any], recipe: Recipe, where: Path) -> None:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from rlhf.errors import InputError
+from rlhf.models.source import RECORD_FILE
 from rlhf.recipe.schema import Recipe
 from rlhf.recipe.yaml_text import dump_yaml, parse_yaml
 from rlhf.tracking.files import RunLog
@@ -17,7 +18,6 @@ from rlhf.training.checkpoints import Checkpoint, Progress
 
 _HEADER = "# The resolved recipe of this run, written by rlhf.\n"
 _OUTPUTS = ("recipe.yaml", "metrics.jsonl", "episodes", "checkpoints", "final")
-_FINAL_RECORD = "rlhf.json"
 
 
 class RunFolder:
@@ -58,7 +58,8 @@ class RunFolder:
             )
         return None
 
-    def begin(self, progress: Progress) -> None:
+    def begin(self, progress: Progress, starting_points: dict[str, str]) -> None:
+        self._starting_points = starting_points
         partial = self.path / "recipe.partial"
         partial.write_text(_HEADER + dump_yaml(self._recipe.model_dump(mode="json")))
         partial.replace(self.path / "recipe.yaml")
@@ -76,12 +77,14 @@ class RunFolder:
     def new_checkpoint(self, progress: Progress) -> Iterator[Path]:
         path = self.checkpoint_path(progress.step)
         recipe = self._recipe.model_dump(mode="json")
-        with checkpoints.writing(Checkpoint(path, progress, recipe, self._data_fingerprint)):
+        with checkpoints.writing(
+            Checkpoint(path, progress, recipe, self._data_fingerprint, self._starting_points)
+        ):
             yield path
         checkpoints.prune(self.checkpoints, self._recipe.train.keep_checkpoints)
 
     def final_step(self) -> int | None:
-        record = self.final / _FINAL_RECORD
+        record = self.final / RECORD_FILE
         return json.loads(record.read_text())["step"] if record.is_file() else None
 
     @contextmanager
@@ -92,9 +95,8 @@ class RunFolder:
             shutil.rmtree(leftover, ignore_errors=True)
         partial.mkdir()
         yield partial
-        (partial / _FINAL_RECORD).write_text(
-            json.dumps({"format_version": checkpoints.FORMAT_VERSION, "step": step})
-        )
+        record = json.loads((partial / RECORD_FILE).read_text())
+        (partial / RECORD_FILE).write_text(json.dumps(record | {"step": step}, indent=2))
         checkpoints.flush_to_disk(partial)
         if self.final.exists():
             self.final.rename(replaced)

@@ -21,20 +21,24 @@ from rlhf.generation.native.row_batch import RowBatch
 from rlhf.generation.native.sample import Batch, Sample
 from rlhf.generation.native.sampling import pick_tokens
 from rlhf.generation.native.tree_batch import TreeBatch
-from rlhf.models.backbone import Backbone
+from rlhf.models.role import Role
 from rlhf.models.weights import Weights
 
 
 class NativeEngine:
-    def __init__(self, backbone: Backbone, cache_tokens: int, max_running: int) -> None:
-        self._backbone, self._cache_tokens = backbone, cache_tokens
+    def __init__(self, policy: Role, cache_tokens: int, max_running: int, owns_weights: bool = True) -> None:
+        """An engine that does not own its weights reads a learner's, as they are, and never writes them."""
+        backbone = self._backbone = policy.backbone
+        self._policy, self._cache_tokens, self._owns_weights = policy, cache_tokens, owns_weights
         self._batch: Batch = (TreeBatch if backbone.uses_tree else RowBatch)(
             backbone.model, cache_tokens, max_running
         )
         self._replies: dict[Sample, asyncio.Future[Reply]] = {}
         self._loop: asyncio.Task[None] | None = None
         self._version = 0
-        pack_layers(backbone.model)
+        if owns_weights:
+            policy.activate()
+            pack_layers(backbone.model)
 
     async def generate(self, request: Request) -> Reply:
         sample = Sample(request)
@@ -52,8 +56,9 @@ class NativeEngine:
             self._drop(sample)
 
     def load_weights(self, weights: Weights) -> None:
-        weights.copy_into(self._backbone.trainable)
-        pack_layers(self._backbone.model, trainable_only=True)
+        if self._owns_weights:
+            weights.copy_into(self._policy.body)
+            pack_layers(self._backbone.model, trainable_only=True)
         self._version = weights.version
         self.clear_cache()
 
@@ -74,6 +79,7 @@ class NativeEngine:
 
     @torch.inference_mode()
     def _advance(self) -> None:
+        self._policy.activate()
         samples, states = self._batch.advance()
         if not samples:
             return

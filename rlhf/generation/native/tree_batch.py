@@ -15,6 +15,10 @@ class TreeBatch(Scheduler):
         self._model = model
         self._store = SlotStore(cache_tokens)
 
+    def clear_cache(self) -> None:
+        super().clear_cache()
+        self._store.tensors.clear()  # the learner can use the memory meanwhile
+
     def advance(self) -> tuple[list[Sample], States]:
         spans, ready = self.schedule()
         if spans:

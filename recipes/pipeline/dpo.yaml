@@ -1,0 +1,22 @@
+# In place of stages 2 and 3: the SFT adapter learns from the pairs directly.
+model: ../../runs/pipeline/sft/final
+data: data/pairs-train.jsonl
+eval:
+  every: 0
+  sets:
+    pairs: {path: data/pairs-test.jsonl, limit: 128}
+    test: {path: data/prompts-test.jsonl, limit: 128}
+rewards:
+  - model: distilbert/distilbert-base-uncased-finetuned-sst-2-english
+    label: POSITIVE
+    id: classifier
+    sources: [prompts-test]
+algorithm: dpo
+rollout:
+  one_copy: true
+  prompts_per_step: 16
+  max_new_tokens: 20
+train:
+  steps: 20
+  learning_rate: 7e-4
+output_dir: ../../runs/pipeline/dpo

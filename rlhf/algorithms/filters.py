@@ -1,0 +1,8 @@
+"""Chooses the groups that are worth training on."""
+
+from rlhf.episode import Episode, by_group
+
+
+def mixed_groups(episodes: list[Episode]) -> list[list[Episode]]:
+    """The groups whose rewards differ, before any shaping by length."""
+    return [group for group in by_group(episodes) if len({each.reward for each in group} - {None}) > 1]

@@ -1,0 +1,78 @@
+"""The stages that learn from data: their losses, and the objectives that each name stands for."""
+
+from functools import partial
+
+import numpy as np
+from torch.nn.functional import logsigmoid
+
+from rlhf.algorithms.minibatches import weigh
+from rlhf.algorithms.objective import Example, Forward, Loss, Objective
+from rlhf.algorithms.returns import gae
+from rlhf.algorithms.shaping import token_rewards
+from rlhf.episode import Episode, by_group
+from rlhf.recipe.algorithm import AlgorithmSettings
+
+
+def cross_entropy(forward: Forward) -> Loss:
+    return Loss(-forward.outputs["logprobs"].sum())
+
+
+def bradley_terry(chosen: Forward, rejected: Forward, settings: AlgorithmSettings) -> Loss:
+    better, worse = chosen.outputs["score"], rejected.outputs["score"]
+    lead = better - worse
+    loss = -logsigmoid(lead - settings.margin - chosen.episode.margin)
+    loss = loss + settings.center_coef * (better + worse).square()
+    return Loss(loss.sum(), {"accuracy": lead > 0, "lead": lead})
+
+
+def dpo(chosen: Forward, rejected: Forward, settings: AlgorithmSettings) -> Loss:
+    gains = [
+        (logprobs := side.outputs["logprobs"]) - logprobs.detach().new_tensor(side.episode.reference_logprobs)
+        for side in (chosen, rejected)
+    ]
+    lead, smoothing = settings.beta * (gains[0].sum() - gains[1].sum()), settings.label_smoothing
+    loss = -(1 - smoothing) * logsigmoid(lead) - smoothing * logsigmoid(-lead)
+    return Loss(loss, {"accuracy": lead > 0, "lead": lead})
+
+
+def value_regression(forward: Forward, settings: AlgorithmSettings) -> Loss:
+    """The targets come from this pass's own values, so they need no pass of their own."""
+    episode, values = forward.episode, forward.outputs["values"]
+    assert episode.reward is not None
+    current = values.detach().cpu().numpy().astype(np.float64)
+    rewards = token_rewards(episode, episode.reward, settings)
+    returns = current + gae(rewards, current, settings.gamma, settings.lam)
+    return Loss((values - values.detach().new_tensor(returns)).square().sum() / 2)
+
+
+def offline_objectives(
+    episodes: list[Episode], settings: AlgorithmSettings, max_length: int
+) -> list[Objective]:
+    """A group is one row of data: a reply, or a chosen and a rejected one in that order."""
+    groups = by_group(episodes)
+
+    def per_token(members: list[Episode]) -> dict[Example, float]:
+        return {(each,): weight for each, weight in weigh(members, settings.aggregation, max_length).items()}
+
+    def per_pair(scale: float) -> dict[Example, float]:
+        return {tuple(group): scale / len(groups) for group in groups}
+
+    def imitation() -> Objective:
+        return Objective("sft", frozenset({"logprobs"}), cross_entropy, per_token([g[0] for g in groups]))
+
+    def ranking(scale: float) -> Objective:
+        loss = partial(bradley_terry, settings=settings)
+        return Objective("ranking", frozenset({"score"}), loss, per_pair(scale))
+
+    match settings.name:
+        case "sft":
+            return [imitation()]
+        case "reward_model":
+            return [ranking(1.0)]
+        case "hydra_sft":
+            return [imitation(), ranking(settings.ranking_weight)]
+        case "dpo":
+            return [Objective("dpo", frozenset({"logprobs"}), partial(dpo, settings=settings), per_pair(1.0))]
+    scored = [episode for episode in episodes if episode.reward is not None]
+    loss = partial(value_regression, settings=settings)
+    return [Objective("value", frozenset({"values"}), loss, per_token(scored))]

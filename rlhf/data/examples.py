@@ -1,0 +1,99 @@
+"""A file's replies as the episodes that an offline stage trains on."""
+
+import dataclasses
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+
+from rlhf.data.columns import Table
+from rlhf.data.limits import Limits
+from rlhf.data.replies import Demonstration, read_demonstrations, reply_columns
+from rlhf.data.transcripts import Transcriber
+from rlhf.episode import Episode, Task
+from rlhf.errors import InputError
+from rlhf.recipe.schema import DataSettings
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a stage takes from a row."""
+
+    sides: int  # replies; 2 is a chosen and a rejected one
+    actions: bool
+    transcripts: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    task: Task
+    episodes: list[Episode]
+
+    def as_group(self, group: int) -> list[Episode]:
+        """Copies, since a step writes its annotations on them."""
+        return [dataclasses.replace(episode, group=group, components={}) for episode in self.episodes]
+
+
+@dataclass(frozen=True)
+class ExampleSet:
+    path: Path
+    columns: list[str]
+    rows: list[Row]
+    left_out: dict[str, int]  # by reason
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __str__(self) -> str:
+        kind = "pairs" if len(self.rows[0].episodes) == 2 else "replies"
+        longest = max(len(tokens) for row in self.rows for each in row.episodes for tokens in each.inputs)
+        columns = " and ".join(f"'{column}'" for column in self.columns)
+        left_out = "".join(f"; {count} left out as {why}" for why, count in self.left_out.items() if count)
+        return f"{self.path.name}: {len(self)} {kind} of up to {longest} tokens from {columns}{left_out}"
+
+    def fingerprint(self) -> str:
+        digest = hashlib.blake2b(digest_size=16)
+        for row in self.rows:
+            digest.update(
+                row.task.id.encode() + b"".join(t.tobytes() for e in row.episodes for t in e.inputs)
+            )
+        return digest.hexdigest()
+
+
+def load_examples(
+    table: Table, settings: DataSettings, needs: Needs, transcriber: Transcriber, limits: Limits
+) -> ExampleSet:
+    keys = settings.prompt_key, settings.answer_key
+    columns, demonstrations = reply_columns(table, *keys), read_demonstrations(table, *keys)
+    if len(columns) < needs.sides:
+        raise InputError(
+            f"{table.path} has no preference pairs. Give it the columns 'chosen' and 'rejected'."
+        )
+    rows = [_encode(each, needs, transcriber) for each in demonstrations]
+    distinct = [row for row in rows if not _is_tie(row.episodes)]
+    if not distinct:
+        raise InputError(
+            f"In every row of {table.path}, chosen and rejected are the same. Check the columns."
+        )
+    inputs = [[tokens for episode in row.episodes for tokens in episode.inputs] for row in distinct]
+    kept = [distinct[index] for index in limits.select([row.task for row in distinct], inputs, "example")]
+    left_out = {"ties": len(rows) - len(distinct), "too long": len(distinct) - len(kept)}
+    return ExampleSet(table.path, columns[: needs.sides], kept, left_out)
+
+
+def _encode(demonstration: Demonstration, needs: Needs, transcriber: Transcriber) -> Row:
+    task, episodes = demonstration.task, []
+    for side, turns in enumerate(demonstration.replies[: needs.sides]):
+        episode = Episode(task.id, 0, side, [*task.messages, *turns], margin=demonstration.margin)
+        if needs.sides == 2:
+            episode.reward = -1.0 if side else 1.0
+        # Beside a ranking loss, only the chosen reply is imitated.
+        if needs.actions and not (needs.transcripts and side):
+            transcriber.replay(episode, task, turns)
+        if needs.transcripts:
+            episode.transcript = transcriber.transcript(task, turns)
+        episodes.append(episode)
+    return Row(task, episodes)
+
+
+def _is_tie(episodes: list[Episode]) -> bool:
+    return len(episodes) == 2 and episodes[0].inputs[-1].tobytes() == episodes[1].inputs[-1].tobytes()

@@ -1,0 +1,60 @@
+"""Turns written replies into tokens: as if the policy had sampled them, and as a reward model reads them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from rlhf.data.chat import Renderer
+from rlhf.episode import Episode, Message, Reply, Task, Tokens
+from rlhf.errors import InputError
+
+
+@dataclass(frozen=True)
+class Transcriber:
+    renderer: Renderer
+    stop_ids: frozenset[int]
+
+    def replay(self, episode: Episode, task: Task, turns: list[Message]) -> None:
+        """Adds each assistant turn on the context that generation would give it, up to its end token."""
+        for index, turn in enumerate(turns):
+            if turn["role"] != "assistant":
+                continue
+            before = self.renderer.render(task, turns[:index])
+            after = self.renderer.render(task, turns[: index + 1], awaits_reply=False)
+            if after.startswith(before):
+                spoken = after[len(before) :]
+            elif turn.get("tool_calls"):
+                raise InputError(
+                    f"The chat template writes the tool call in {task.origin} after another opening than "
+                    "it generates from. Set data.chat_template to one whose turns extend their prompt."
+                )
+            else:  # as with templates that open a thought for the model, and drop it from the history
+                spoken = turn["content"]
+            (context,), (reply,) = (
+                self.renderer.encode([before]),
+                self.renderer.encode([spoken], opening=False),
+            )
+            if len(context) == 0:  # the first token needs one to be predicted from
+                context = np.array([self._special("bos", "eos")], np.int32)
+            ends = np.flatnonzero(np.isin(reply, list(self.stop_ids)))
+            reply = reply[: ends[-1] + 1] if len(ends) else self._ended(reply)
+            unsampled = np.zeros(len(reply), np.float32), np.full(len(reply), -1, np.int32)
+            episode.add_turn(context, Reply(reply, *unsampled, "stop"))
+
+    def transcript(self, task: Task, turns: Sequence[Message]) -> Tokens:
+        """Plain text gets an end token, so that the score is always read at the same kind of token."""
+        (tokens,) = self.renderer.encode([self.renderer.render(task, turns, awaits_reply=False)])
+        has_end = self.renderer.template is not None or (len(tokens) and tokens[-1] in self.stop_ids)
+        return tokens if has_end else self._ended(tokens)
+
+    def _ended(self, tokens: Tokens) -> Tokens:
+        return np.append(tokens, np.int32(self._special("eos")))
+
+    def _special(self, *kinds: str) -> int:
+        ids = (getattr(self.renderer.tokenizer, f"{kind}_token_id") for kind in kinds)
+        if (found := next((token for token in ids if token is not None), None)) is None:
+            raise InputError(
+                "The model's tokenizer has no end token. Set eos_token in its tokenizer_config.json."
+            )
+        return found

@@ -1,0 +1,65 @@
+"""Reads whole weights with stock transformers, and refuses any that would start out random."""
+
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from transformers import BitsAndBytesConfig, PreTrainedModel
+from transformers.utils import logging
+
+from rlhf.errors import InputError, describe
+from rlhf.models.source import Location
+from rlhf.recipe.schema import ModelSettings
+
+
+def default_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def check_quantization(settings: ModelSettings) -> None:
+    if settings.quantization and find_spec("bitsandbytes") is None:
+        raise InputError(
+            "model.quantization needs bitsandbytes. Install the extra: pip install 'rlhf[qlora]'"
+        )
+
+
+def load_weights(
+    auto_class: Any, location: Location, settings: ModelSettings, **options: Any
+) -> tuple[PreTrainedModel, list[str]]:
+    """Returns the model, frozen and in eval mode, and the names of the weights that its files lack."""
+    device = default_device()
+    automatic = torch.float32 if device.type == "cpu" else torch.bfloat16
+    dtype = automatic if settings.dtype == "auto" else getattr(torch, settings.dtype)
+    if settings.quantization:
+        options["quantization_config"] = _quantization_config(settings.quantization, dtype)
+    logging.disable_progress_bar()
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()  # the caller judges what is missing, and a second head is no surprise
+    try:
+        model, report = auto_class.from_pretrained(
+            location.path,
+            dtype=dtype,
+            device_map=device,
+            output_loading_info=True,
+            **location.options(settings.trust_remote_code),
+            **options,
+        )
+    except (MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # the hub client and each file format have errors of their own
+        cause = describe(error).splitlines()[0]
+        raise InputError(f"Cannot load the weights of '{location.path}'. {cause}") from None
+    finally:
+        logging.set_verbosity(verbosity)
+    for module in model.modules():
+        # On such a CPU, bitsandbytes repacks a 4-bit layer in eval mode for a kernel without a gradient.
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False
+    return model.requires_grad_(False), sorted(report["missing_keys"])
+
+
+def _quantization_config(bits: str, dtype: torch.dtype) -> BitsAndBytesConfig:
+    if bits == "4bit":
+        return BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
+    # With a threshold, a token's result would depend on the outliers in the rest of its batch.
+    return BitsAndBytesConfig(load_in_8bit=True, llm_int8_threshold=0.0)

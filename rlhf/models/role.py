@@ -1,0 +1,147 @@
+"""One role's view of a backbone: its adapter if it has one, and its scalar head if it has one."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rlhf.algorithms.objective import Forward, Output
+from rlhf.episode import Episode
+from rlhf.errors import InputError
+from rlhf.models.backbone import Backbone
+from rlhf.models.decoder import States
+from rlhf.models.source import Record, Source, find_source
+from rlhf.models.weights import fingerprint
+from rlhf.recipe.schema import ModelSettings, TrainSettings
+
+HEAD = "score.weight"
+
+
+@dataclass(frozen=True)
+class RoleSpec:
+    name: str
+    model: ModelSettings  # where it starts
+    outputs: tuple[Output, ...]
+    training: TrainSettings | None = None  # None for a frozen role
+    head_from: ModelSettings | None = None  # if the scalar head starts elsewhere than the rest
+
+    @property
+    def predicts_tokens(self) -> bool:
+        return "logprobs" in self.outputs
+
+
+class Role:
+    def __init__(self, backbone: Backbone, spec: RoleSpec, seed: int) -> None:
+        self.backbone, self.spec = backbone, spec
+        source, lora = find_source(spec.model.path, spec.model.revision), spec.model.lora
+        self._adapter = backbone.load_adapter(source) if source.adapter else None
+        loaded = list(backbone.adapters.parameters(self._adapter).values()) if self._adapter else []
+        if self._adapter is not None and lora is None:
+            backbone.adapters.merge(self._adapter)
+            self._adapter = None
+        elif self._adapter is None and lora is not None and spec.training:
+            self._adapter = backbone.adapters.create(lora, seed)
+
+        # What a generator needs of this role, and what the optimiser changes.
+        self.body: dict[str, nn.Parameter] = {}
+        if spec.training and self._adapter is not None:
+            self.body = backbone.adapters.parameters(self._adapter)
+        elif spec.training:
+            (backbone.model if spec.predicts_tokens else backbone.model.base_model).requires_grad_(True)
+            self.body = {name: each for name, each in backbone.model.named_parameters() if each.requires_grad}
+        self.scalar_head = self._start_head(source) if {"values", "score"} & set(spec.outputs) else None
+        loaded += [] if self.scalar_head is None else [self.scalar_head]
+        self.start_fingerprint = backbone.base_fingerprint + fingerprint(loaded)
+        self.trainable = dict(self.body)
+        if spec.training and self.scalar_head is not None:
+            self.trainable[HEAD] = self.scalar_head
+
+    def _start_head(self, source: Source) -> nn.Parameter:
+        if origin := self.spec.head_from:
+            source = find_source(origin.path, origin.revision)
+        saved, shape = source.scalar_head(), (1, self.backbone.width)
+        if saved is None and not self.spec.training:
+            raise InputError(f"'{source.own.path}' has no trained {HEAD}, so its scores would be random.")
+        if saved is not None and saved.shape != shape:
+            raise InputError(
+                f"The head of '{source.own.path}' was made for another base. Name one that fits."
+            )
+        start = torch.zeros(shape) if saved is None else saved.float()
+        return nn.Parameter(start.to(self.backbone.device), requires_grad=self.spec.training is not None)
+
+    def activate(self) -> None:
+        self.backbone.adapters.activate(self._adapter)
+
+    def forward(self, episodes: list[Episode], reads: frozenset[Output], temperature: float) -> list[Forward]:
+        """One pass. Finish its backward pass before any other role of this backbone runs."""
+        self.activate()
+        # An action's log-probability and its value are both read at the token before it.
+        acting = [s for episode in episodes for s in episode.sequences if s.action_mask.any()]
+        acting = acting if reads - {"score"} else []
+        judged = [e.transcript for e in episodes if e.transcript is not None and "score" in reads]
+        states = self.backbone.states(
+            [sequence.token_ids for sequence in acting] + judged,
+            [np.flatnonzero(s.action_mask) - 1 for s in acting] + [np.array([len(t) - 1]) for t in judged],
+        )
+        before_actions, at_ends = np.split(states.rows, [len(states.rows) - len(judged)])
+
+        found: dict[Output, Tensor] = {}
+        if "logprobs" in reads:
+            targets = np.concatenate([sequence.token_ids[sequence.action_mask] for sequence in acting])
+            found |= self._read_tokens(States(states.hidden, before_actions), targets, reads, temperature)
+        if self.scalar_head is not None:
+            scalars = states.hidden.float() @ self.scalar_head[0]
+            found |= {"values": scalars[before_actions], "score": scalars[at_ends]}
+
+        forwards, counts = [Forward(each, {}) for each in episodes], [each.action_count for each in episodes]
+        for name in reads:
+            for forward, part in zip(
+                forwards, found[name].split(1 if name == "score" else counts), strict=True
+            ):
+                forward.outputs[name] = part
+        return forwards
+
+    def _read_tokens(
+        self, states: States, targets: np.ndarray, reads: frozenset[Output], temperature: float
+    ) -> dict[Output, Tensor]:
+        # Samples that begin alike ask for the same token after the same prefix.
+        (rows, targets), repeats = np.unique([states.rows, targets], axis=1, return_inverse=True)
+        head, device = self.backbone.head, self.backbone.device
+        arguments = states.select(rows), torch.tensor(targets, device=device), temperature
+        repeated = torch.tensor(repeats.ravel(), device=device)
+        if "entropies" not in reads:
+            return {"logprobs": head.logprobs(*arguments).index_select(0, repeated)}
+        logprobs, entropies = head.logprobs_and_entropies(*arguments).index_select(0, repeated).unbind(1)
+        return {"logprobs": logprobs, "entropies": entropies}
+
+    def save(self, folder: Path, chat_template: str | bool, template_kwargs: dict[str, object]) -> None:
+        """The adapter or the whole model, with the tokenizer, as stock peft and transformers load them.
+
+        `chat_template` says whether one was used, or is the text of one that replaces the model's own.
+        """
+        backbone, spec = self.backbone, self.spec
+        # A joint critic's head is of no use once training is over.
+        outputs = [name for name in spec.outputs if name != "values" or not spec.predicts_tokens]
+        head = self.scalar_head if outputs != ["logprobs"] else None
+        if self._adapter is not None:
+            backbone.adapters.save(self._adapter, folder, head, spec.predicts_tokens)
+        else:
+            self._save_whole(folder, head)
+        if isinstance(chat_template, str):
+            backbone.description.tokenizer.chat_template = chat_template
+        backbone.description.tokenizer.save_pretrained(folder)
+        fingerprint, quantization = backbone.base_fingerprint, backbone.quantization
+        Record(list(outputs), bool(chat_template), template_kwargs, fingerprint, quantization).write(folder)
+
+    def _save_whole(self, folder: Path, head: Tensor | None) -> None:
+        """With a head, the folder loads both as a language model and as a sequence classifier."""
+        model = self.backbone.model
+        weights = model.state_dict()
+        if head is not None:
+            model.config.num_labels, weights[HEAD] = 1, head.detach()
+            # A stock classifier skips padding ids at the end, and we trained on the very last token.
+            if getattr(model.config, "pad_token_id", None) in self.backbone.description.stop_ids:
+                model.config.pad_token_id = None
+        model.save_pretrained(folder, state_dict=weights)

@@ -1,0 +1,119 @@
+"""What a model's path holds: whole weights, or an adapter and the name of its base."""
+
+import dataclasses
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from peft import LoraConfig, PeftConfig
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+from transformers.utils import cached_file
+
+from rlhf.algorithms.objective import Output
+from rlhf.errors import InputError, describe
+
+RECORD_FILE, ADAPTER_WEIGHTS = "rlhf.json", "adapter_model.safetensors"
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Record:
+    """What rlhf notes beside a model that it saves."""
+
+    outputs: list[Output]  # what it was trained to give: "logprobs", "score" or "values"
+    chat_template: bool
+    template_kwargs: dict[str, Any]
+    base_fingerprint: str
+    quantization: str | None
+
+    def write(self, folder: Path) -> None:
+        values = {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
+        (folder / RECORD_FILE).write_text(json.dumps(values, indent=2))
+
+
+@dataclass(frozen=True)
+class Location:
+    path: str  # a folder or a hub name
+    revision: str
+
+    def find(self, name: str) -> str | None:
+        try:
+            return cached_file(self.path, name, revision=self.revision)
+        except OSError:
+            return None
+
+    def options(self, trust_remote_code: bool) -> dict[str, Any]:
+        return {"revision": self.revision, "trust_remote_code": trust_remote_code}
+
+    def same_as(self, other: "Location") -> bool:
+        folders = Path(self.path), Path(other.path)
+        return self == other or (all(map(Path.is_dir, folders)) and folders[0].samefile(folders[1]))
+
+
+@dataclass(frozen=True)
+class Source:
+    own: Location
+    base: Location  # the same, unless this is an adapter
+    adapter: LoraConfig | None
+    record: Record | None
+
+    @property
+    def tokenizer(self) -> Location:
+        return self.own if self.adapter is None or self.own.find("tokenizer_config.json") else self.base
+
+    def adapter_weights(self) -> dict[str, Tensor]:
+        return self._read(ADAPTER_WEIGHTS, "")
+
+    def scalar_head(self) -> Tensor | None:
+        """[1, width], under the name that stock sequence classifiers give it."""
+        file = ADAPTER_WEIGHTS if self.adapter else "model.safetensors"
+        if self.adapter is None and (index := self.own.find("model.safetensors.index.json")):
+            file = json.loads(Path(index).read_text())["weight_map"].get("score.weight", file)
+        heads = self._read(file, "score.weight") if self.own.find(file) else {}
+        return next((head for head in heads.values() if len(head) == 1), None)
+
+    def _read(self, name: str, suffix: str) -> dict[str, Tensor]:
+        if (file := self.own.find(name)) is None:
+            raise InputError(f"'{self.own.path}' has no {name}. Save its weights as safetensors.")
+        try:
+            with safe_open(file, framework="pt") as weights:
+                return {key: weights.get_tensor(key) for key in weights.keys() if key.endswith(suffix)}  # noqa: SIM118
+        except SafetensorError as error:
+            raise InputError(f"{file} is damaged ({error}). Restore it.") from None
+
+
+def find_source(path: str, revision: str | None) -> Source:
+    own = Location(path, revision or "main")
+    if Path(path).is_absolute() and not (own.find("config.json") or own.find("adapter_config.json")):
+        advice = (
+            "Name its final/." if (Path(path) / "final").is_dir() else "Name a model folder or hub model."
+        )
+        raise InputError(f"There is no {Path(path) / 'config.json'}. {advice}")
+    try:
+        record = _read_record(own)
+        file = own.find("adapter_config.json")
+        adapter = PeftConfig.from_pretrained(str(Path(file).parent)) if file else None
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(f"The settings files of '{path}' are damaged ({describe(error)}).") from None
+    if adapter is None:
+        return Source(own, own, None, record)
+    if not isinstance(adapter, LoraConfig) or not adapter.base_model_name_or_path:
+        raise InputError(f"'{path}' is not a LoRA adapter with a named base. Merge it and name the result.")
+    base = Location(adapter.base_model_name_or_path, adapter.revision or "main")
+    if Path(base.path).is_absolute() and not base.find("config.json"):
+        raise InputError(
+            f"'{path}' is an adapter for {base.path}, where there is no model. "
+            "Put it back, or correct base_model_name_or_path in adapter_config.json."
+        )
+    return Source(own, base, adapter, record)
+
+
+def _read_record(location: Location) -> Record | None:
+    if (file := location.find(RECORD_FILE)) is None:
+        return None
+    values = json.loads(Path(file).read_text())
+    if values["format_version"] > FORMAT_VERSION:
+        raise InputError(f"'{location.path}' was written by a newer rlhf. Upgrade to load it.")
+    return Record(**{field.name: values[field.name] for field in dataclasses.fields(Record)})

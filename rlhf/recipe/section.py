@@ -1,0 +1,32 @@
+"""What all sections of a recipe share: strict types, and advice on an unknown key."""
+
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from rlhf.errors import suggest
+
+Count = Annotated[int, Field(ge=1)]
+Whole = Annotated[int, Field(ge=0)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Decay = Annotated[float, Field(ge=0, lt=1)]
+Text = Annotated[str, Field(min_length=1)]
+Label = Annotated[str, Field(pattern=r"^[\w.-]+$")]  # becomes part of a metric's name
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_keys(cls, values: Any) -> Any:
+        for key in values if isinstance(values, dict) else ():
+            if key not in cls.model_fields:
+                raise ValueError(f"unknown key '{key}'. {cls._advice_for_unknown(str(key))}")
+        return values
+
+    @classmethod
+    def _advice_for_unknown(cls, key: str) -> str:
+        return suggest(key, cls.model_fields)

@@ -1,0 +1,104 @@
+"""The role that runs any stock sequence classifier as a reward model."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from peft import PeftModel
+from transformers import AutoModelForSequenceClassification
+
+from rlhf.episode import Episode, Tokens
+from rlhf.errors import InputError
+from rlhf.models.loading import load_weights
+from rlhf.models.source import Source, find_source
+from rlhf.recipe.schema import ModelSettings
+
+_LAST_LAYERS = ("score.weight", "classifier.weight", "classifier.out_proj.weight")
+
+
+def adapter_label_count(source: Source) -> int:
+    """0 if the adapter was saved without a head."""
+    return next(
+        (len(head) for key, head in source.adapter_weights().items() if key.endswith(_LAST_LAYERS)), 0
+    )
+
+
+class Classifier:
+    def __init__(self, settings: ModelSettings, label_index: int | None, token_budget: int) -> None:
+        self._label_index, self._token_budget = label_index, token_budget
+        source = find_source(settings.path, settings.revision)
+        options = {"num_labels": adapter_label_count(source)} if source.adapter else {}
+        self._model, missing = load_weights(
+            AutoModelForSequenceClassification, source.base, settings, **options
+        )
+        if source.adapter is not None:
+            supplied = {key.removeprefix("base_model.model.") for key in source.adapter_weights()}
+            missing = [name for name in missing if name not in supplied]
+            self._apply_adapter(source)
+        if missing:
+            raise InputError(
+                f"The reward model '{settings.path}' has no trained {missing[0]}, so its scores would be "
+                "random. Name a sequence classifier, or the final/ of a reward_model run."
+            )
+
+    def _apply_adapter(self, source: Source) -> None:
+        misfit = InputError(
+            f"The adapter '{source.own.path}' does not fit '{source.base.path}', so it was made for another "
+            "base. Correct base_model_name_or_path in its adapter_config.json."
+        )
+        try:
+            adapted = PeftModel.from_pretrained(
+                self._model, source.own.path, revision=source.own.revision
+            ).eval()
+        except (ValueError, RuntimeError):
+            raise misfit from None
+        # PEFT passes over layers that only one side has.
+        layers = [
+            {key.partition(".lora_")[0] for key in keys if ".lora_" in key}
+            for keys in (source.adapter_weights(), adapted.state_dict())
+        ]
+        if layers[0] != layers[1]:
+            raise misfit
+
+    def summary(self) -> str:
+        model = self._model
+        precision = str(model.dtype).removeprefix("torch.")
+        return f"holds {model.num_parameters():,} weights, on {model.device.type} in {precision}"
+
+    @torch.inference_mode()
+    def scores(self, episodes: list[Episode]) -> list[float]:
+        """Each is what the model gives that episode's transcript alone."""
+        inputs = [episode.inputs[-1] for episode in episodes]
+        scores = np.empty(len(inputs))
+        for batch in self._batches(inputs):
+            logits = self._logits([inputs[index] for index in batch]).float()
+            if self._label_index is not None:
+                independent = self._model.config.problem_type == "multi_label_classification"
+                logits = (logits.sigmoid() if independent else logits.softmax(-1))[:, [self._label_index]]
+            scores[batch] = logits[:, 0].cpu().numpy()
+        return scores.tolist()
+
+    def _batches(self, inputs: list[Tokens]) -> Iterator[list[int]]:
+        batch: list[int] = []
+        for index in sorted(range(len(inputs)), key=lambda index: len(inputs[index])):
+            if batch and (len(batch) + 1) * len(inputs[index]) > self._token_budget:
+                yield batch
+                batch = []
+            batch.append(index)
+        yield batch
+
+    def _logits(self, rows: list[Tokens]) -> torch.Tensor:
+        config = self._model.config.get_text_config()
+        own_padding: int | None = getattr(config, "pad_token_id", None)
+        # A decoder reads its last token that is not padding, so any id that ends no row can stand in.
+        spare = min(set(range(len(rows) + 1)) - {int(row[-1]) for row in rows})
+        padding = spare if own_padding is None else own_padding
+        lengths = torch.tensor([len(row) for row in rows], device=self._model.device)
+        width = int(lengths.max())
+        padded = np.stack([np.pad(row, (0, width - len(row)), constant_values=padding) for row in rows])
+        mask = torch.arange(width, device=lengths.device) < lengths[:, None]
+        config.pad_token_id = padding
+        try:
+            return self._model(input_ids=lengths.new_tensor(padded), attention_mask=mask.long()).logits
+        finally:
+            config.pad_token_id = own_padding

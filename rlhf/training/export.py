@@ -1,0 +1,82 @@
+"""Writes a trained model out for use elsewhere: as it was trained, or merged into its base."""
+
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Literal
+
+import safetensors
+import torch
+
+from rlhf.data.chat import Renderer
+from rlhf.errors import InputError
+from rlhf.models.backbone import Backbone
+from rlhf.models.role import Role, RoleSpec
+from rlhf.models.source import find_source
+from rlhf.recipe.schema import ModelSettings, Recipe
+from rlhf.training.checkpoints import read_checkpoint
+from rlhf.training.placement import main_role
+from rlhf.training.resuming import check_starting_points
+
+Dtype = Literal["float32", "bfloat16"]
+
+
+def export(source: Path, destination: Path, merge: bool, dtype: Dtype, trust_remote_code: bool) -> None:
+    """`destination` appears whole or not at all."""
+    source = source.absolute()
+    if destination.exists() and not (destination.is_dir() and not any(destination.iterdir())):
+        raise InputError(f"{destination} already exists. Choose a new folder.")
+    if (source / "recipe.yaml").is_file():
+        if not (source / "final").is_dir():
+            raise InputError(f"The run in {source} has not finished. Name one of its checkpoints.")
+        source /= "final"
+    try:
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        scratch = tempfile.TemporaryDirectory(dir=destination.parent)
+    except OSError as error:
+        raise InputError(
+            f"Cannot write to {destination.parent}: {error.strerror}. Choose another folder."
+        ) from None
+    with scratch as folder:
+        if (source / "state.json").is_file():
+            source = _from_checkpoint(source, Path(folder) / "trained", trust_remote_code)
+        result = Path(folder) / "result"
+        if merge or find_source(str(source), None).adapter is None:
+            _write_whole(source, result, dtype, trust_remote_code)
+        elif dtype != "float32":
+            raise InputError("An adapter stays in float32. Add --merge, or leave out --dtype.")
+        else:
+            shutil.copytree(source, result)
+        result.replace(destination)
+
+
+def _from_checkpoint(path: Path, folder: Path, trust_remote_code: bool) -> Path:
+    checkpoint = read_checkpoint(path)
+    recipe = Recipe.model_validate(checkpoint.recipe)
+    recipe.model.trust_remote_code = trust_remote_code
+    spec = main_role(recipe)
+    role = Role(Backbone(spec.model, spec.predicts_tokens), spec, recipe.seed)
+    check_starting_points(checkpoint, {spec.name: role.start_fingerprint})
+    with safetensors.safe_open(path / f"{spec.name}.safetensors", framework="pt") as file, torch.no_grad():
+        for name, weight in role.trainable.items():
+            weight.copy_(file.get_tensor(f"{spec.name}/{name}"))
+    folder.mkdir()
+    renderer = Renderer(role.backbone.description.tokenizer, recipe.data)
+    role.save(folder, renderer.saved_template, recipe.data.template_kwargs)
+    return folder
+
+
+def _write_whole(source: Path, folder: Path, dtype: Dtype, trust_remote_code: bool) -> None:
+    if (record := find_source(str(source), None).record) is None:
+        raise InputError(
+            f"{source} was not written by rlhf. Name a run's folder, its final/, or a checkpoint."
+        )
+    # Merged in fp32, so that the result is rounded once.
+    settings = ModelSettings(
+        path=str(source), lora=None, dtype="float32", trust_remote_code=trust_remote_code
+    )
+    spec = RoleSpec("exported", settings, tuple(record.outputs))
+    role = Role(Backbone(settings, spec.predicts_tokens), spec, seed=0)
+    role.backbone.model.to(getattr(torch, dtype))
+    folder.mkdir()
+    role.save(folder, record.chat_template, record.template_kwargs)

@@ -1,0 +1,27 @@
+"""What the loop needs of an algorithm: where a step's episodes come from, and how it learns from them."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from rlhf.episode import Episode
+from rlhf.tracking.metrics import Metrics
+
+
+@dataclass(frozen=True)
+class Batch:
+    episodes: list[Episode]  # all that were made, for metrics and logs
+    kept: list[Episode]  # those that passed the filter
+    rows_used: int
+    metrics: Metrics
+
+
+class Stage(Protocol):
+    state: dict[str, float]  # what it carries from step to step; saved in checkpoints
+
+    async def collect(self, position: int, step: int) -> Batch:
+        """Changes no weights, so it may be abandoned."""
+
+    async def learn(self, episodes: list[Episode], step: int) -> Metrics: ...
+
+    async def evaluate(self) -> Metrics:
+        """What it can say about held-out data without sampling."""
