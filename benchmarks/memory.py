@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-_SAMPLE_SECONDS, _SAMPLES_PER_SCAN = 0.1, 20
+_SAMPLE_SECONDS, _SAMPLES_PER_SCAN = 0.25, 20
 
 
 def run_and_measure(command: list[str], log: Path) -> int:

@@ -24,8 +24,8 @@ class Shape:
 SHAPES = {"balanced": Shape(128, 48), "long-prompt": Shape(512, 32), "long-response": Shape(32, 128)}
 
 
-def write_prompts(file: Path, model: str, shape: Shape, steps: int) -> None:
-    """Random words of one token each, so that lengths are exact and prompts share nothing."""
+def random_texts(model: str, tokens: int, count: int, seed: int = 0) -> list[str]:
+    """Random words of one token each, so that lengths are exact and texts share nothing."""
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(model)
@@ -33,11 +33,15 @@ def write_prompts(file: Path, model: str, shape: Shape, steps: int) -> None:
     words = [
         text for text in texts if text[:1] == " " and text[1:].isalpha() and len(tokenizer.encode(text)) == 1
     ]
-    choose = random.Random(0).choices
-    prompts = ["".join(choose(words, k=shape.prompt_tokens)) for _ in range(steps * PROMPTS)]
-    if any(len(tokenizer.encode(prompt)) != shape.prompt_tokens for prompt in prompts):
-        raise SystemExit(f"The tokenizer of {model} merges words, so the prompts' lengths are not exact.")
-    file.write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts))
+    choose = random.Random(seed).choices
+    found = ["".join(choose(words, k=tokens)) for _ in range(count)]
+    if any(len(tokenizer.encode(text)) != tokens for text in found):
+        raise SystemExit(f"The tokenizer of {model} merges words, so the texts' lengths are not exact.")
+    return found
+
+
+def write_rows(file: Path, rows: list[dict[str, str]]) -> None:
+    file.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
 def random_reward() -> float:

@@ -94,7 +94,8 @@ def main() -> None:
         shape = SHAPES[name]
         with tempfile.TemporaryDirectory() as folder:
             prompts = Path(folder) / "prompts.jsonl"
-            shapes.write_prompts(prompts, model, shape, steps)
+            texts = shapes.random_texts(model, shape.prompt_tokens, steps * shapes.PROMPTS)
+            shapes.write_rows(prompts, [{"prompt": text} for text in texts])
             ours = run_rlhf(model, prompts, shape, steps, ["--local"] if arguments.local else [])
             tried = {size: run_trl(model, prompts, shape, steps, size) for size in arguments.trl_microbatch}
         trl, least = (

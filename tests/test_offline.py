@@ -74,7 +74,8 @@ def test_only_the_assistants_turns_carry_a_loss(tmp_path, row, settings, expecte
 
 def test_a_template_that_rewrites_history_trains_each_turn_on_its_own_context(tmp_path):
     (tmp_path / "forgets.jinja").write_text(
-        "{% for m in messages %}{{ m.role[0] }}:{{ m.content if loop.last else m.content.split('.')[-1] }}<end>\n"
+        "{% for m in messages %}{{ m.role[0] }}:"
+        "{{ m.content if loop.last else m.content.split('.')[-1] }}<end>\n"
         "{% endfor %}{% if add_generation_prompt %}a:{% endif %}"
     )
     examples = load(

@@ -18,5 +18,7 @@ rollout:
   max_new_tokens: 20
 train:
   steps: 20
-  learning_rate: 7e-4
+  learning_rate: 1e-3
+  schedule: linear
+  adam_beta1: 0.5
 output_dir: ../../runs/pipeline/dpo

@@ -15,7 +15,7 @@ rewards:
     sources: [prompts-test]
 algorithm:
   name: ppo
-  kl_coef: 0.1
+  kl_coef: 0.05
 critic:
   path: ../../runs/pipeline/reward_model/final
   learning_rate: 3e-4
@@ -25,5 +25,7 @@ rollout:
   max_new_tokens: 20
 train:
   steps: 20
-  learning_rate: 7e-4
+  learning_rate: 1e-3
+  schedule: linear
+  adam_beta1: 0.5
 output_dir: ../../runs/pipeline/hydra_ppo

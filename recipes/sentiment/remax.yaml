@@ -5,16 +5,19 @@ model:
 data:
   train: train.jsonl
 eval:
-  every: 10
+  every: 5
   sets:
-    test: {path: test.jsonl, samples_per_prompt: 4}
+    test: {path: test.jsonl, samples_per_prompt: 2}
 rewards:
   - {model: distilbert/distilbert-base-uncased-finetuned-sst-2-english, label: POSITIVE, id: positive}
 algorithm:
   name: remax
+  kl_coef: 0.01
 rollout:
   prompts_per_step: 32
   max_new_tokens: 16
 train:
-  steps: 30
+  steps: 20
   learning_rate: 1e-3
+  schedule: linear
+  adam_beta1: 0.5
