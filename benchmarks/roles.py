@@ -107,12 +107,9 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=1, help="timed steps, after one to warm up")
     arguments = parser.parse_args()
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    print(
-        f"{arguments.model}, fp32, {EPISODES} episodes of {SHAPE.prompt_tokens} + {SHAPE.response_tokens} tokens\n"
-    )
-    print(
-        "| Method | Weights, in models | Peak memory | Step | Memory over SFT | Memory over PPO | Time over PPO |"
-    )
+    lengths = f"{SHAPE.prompt_tokens} + {SHAPE.response_tokens}"
+    print(f"{arguments.model}, fp32, {EPISODES} episodes of {lengths} tokens\n")
+    print("| Method | Models held | Peak | Step | Memory over SFT | Memory over PPO | Time over PPO |")
     print("| --- " * 7 + "|", flush=True)
     with tempfile.TemporaryDirectory() as scratch:
         folder, steps = Path(scratch), arguments.steps + 1
