@@ -14,10 +14,12 @@ algorithm:
   name: grpo
   kl_coef: 0.0
 rollout:
-  prompts_per_step: 4
+  prompts_per_step: 6
   samples_per_prompt: 8
   max_new_tokens: 16
 train:
   steps: 20
   learning_rate: 3e-4
+  schedule: linear
+  adam_beta1: 0.5
 seed: 0

@@ -14,8 +14,10 @@ from rlhf.data.examples import Needs, load_examples
 from rlhf.data.limits import Limits
 from rlhf.data.transcripts import Transcriber
 from rlhf.errors import InputError
+from rlhf.recipe.loading import load_recipe
 from rlhf.recipe.presets import OFFLINE
 from rlhf.recipe.schema import DataSettings
+from rlhf.training.plan import make_plan
 from tests import tiny
 from tests.helpers import (
     assert_same_run,
@@ -64,6 +66,8 @@ def marked(examples):
         ({"instruction": "q", "input": "r", "output": "x"}, {}, ["<s>u:q\nr<end>a:X<END>"]),
         ({"question": "q", "best": "x", "answer": "y"}, {"answer_key": "best"}, ["<s>u:q<end>a:X<END>"]),
         ({"prompt": "q", "completion": " x"}, {"chat_template": False}, ["<s>q X</S>"]),
+        ({"text": "x</s>y"}, {"chat_template": False}, ["<s>X</S>Y</S>"]),
+        ({"prompt": "q", "messages": says("q", "x")}, {}, ["<s>u:q<end>a:X<END>"]),
         ({"text": "xy"}, {"chat_template": False}, ["<s>XY</S>"]),
         ({"prompt": "q", "chosen": "x", "rejected": "y"}, {}, ["<s>u:q<end>a:X<END>"]),
     ],
@@ -122,6 +126,7 @@ def test_ties_and_long_rows_are_counted(tmp_path):
     [
         ({"prompt": "q"}, 1, "has no replies"),
         ({"prompt": "q", "completion": "x"}, 2, "no preference pairs"),
+        ({"chosen": "it is x", "rejected": "it is y"}, 2, "chat_template=false"),
         ({"text": "x"}, 1, "chat_template=false"),
         ({"prompt": "q", "chosen": "x", "rejected": "x"}, 2, "are the same"),
         ({"prompt": "q", "chosen": "x", "rejected": says("q")}, 2, "should end with the assistant"),
@@ -228,3 +233,27 @@ def test_neither_a_resume_nor_the_token_budget_changes_a_stage(recipe, tmp_path,
 
 def test_rewards_that_would_score_nothing_are_refused(recipe):
     assert "only score the evaluation sets" in refusal(recipe, "algorithm=sft", "eval=null")
+
+
+def test_a_tag_that_the_template_opens_is_not_written_twice(tmp_path):
+    (tmp_path / "opens.jinja").write_text(
+        "{{ messages[0].content }}{{ '<s>' if add_generation_prompt else '.' }}"
+    )
+    examples = load(tmp_path, {"messages": says("q", "<s>x")}, chat_template=f"{tmp_path}/opens.jinja")
+    assert marked(examples) == ["q<s>X</S>"]
+
+
+def test_the_next_stage_renders_prompts_as_the_last_one_did(recipe, offline):
+    for setting, expected in (
+        ("chat_template=false", "<s>what is"),
+        ("template_kwargs={preamble: hi}", "<s>hiu:"),
+    ):
+        plan = make_plan(load_recipe(recipe, [f"model={offline('sft', f'data.{setting}', 'train.steps=1')}"]))
+        assert tiny.make_tokenizer().decode(plan.data.prompts[0].token_ids).startswith(expected)
+
+
+def test_a_held_out_conversation_is_sampled_at_its_last_turn(recipe):
+    write_lines(recipe.with_name("test.jsonl"), {"messages": says("q", "x", "r", "7")})
+    plan = make_plan(load_recipe(recipe, ["algorithm=sft", "rewards=[{name: math}]"]))
+    (task,) = plan.sampled_sets["test"].tasks
+    assert (task.prompt, task.answer) == (says("q", "x", "r"), "7")

@@ -112,3 +112,8 @@ def test_dynamic_sampling_gives_up_and_keeps_what_was_learnt(recipe, tmp_path):
         train(recipe, "algorithm=dapo", "algorithm.sampling_rounds=2")
     train(recipe, "algorithm=dapo", "train.steps=1")
     assert (tmp_path / "run/final/adapter_model.safetensors").exists()
+
+
+def test_discarding_every_cut_reply_is_called_out(recipe, capsys):
+    train(recipe, "algorithm=dr_grpo", "rollout.ignore_eos=true", "train.steps=1")
+    assert "nearly all replies were cut" in capsys.readouterr().out

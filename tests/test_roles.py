@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 
 from rlhf.algorithms.minibatches import critic_objective
 from rlhf.algorithms.objective import Minibatch
+from rlhf.cli import main
 from rlhf.learning.learner import Learner
 from rlhf.models.role import HEAD, RoleSpec
 from rlhf.recipe.algorithm import AlgorithmSettings
@@ -187,7 +188,9 @@ def test_a_continued_adapter_is_its_own_reference(recipe, model_folder, offline,
 
 
 def test_the_critic_starts_as_a_copy_and_warms_up_alone(recipe, tmp_path, hydra, offline):
-    train(recipe, *hydra, "critic.warmup_steps=2", "critic.learning_rate=1e-4", "critic.max_grad_norm=0.1")
+    critic = "critic={warmup_steps: 2, learning_rate: 1e-4, max_grad_norm: 0.1}"
+    lines = train(recipe, *hydra, critic, "train.warmup_steps=2")
+    assert [line["train/learning_rate"] for line in lines[1:]] == [0, 0, 0.005]
     reward = load_file(offline("reward_model", f"model={offline('sft')}") / "adapter_model.safetensors")
     start = load_file(offline("sft") / "adapter_model.safetensors")
     warm, later = (tmp_path / f"run/checkpoints/step-00000{step}" for step in (2, 3))
@@ -216,6 +219,7 @@ def test_roles_that_cannot_work_are_refused(recipe, tmp_path, model_folder, offl
     cases = {
         "an adapter for another base": ["algorithm=ppo", f"critic={other_base}", "critic.placement=backbone"],
         "it is an adapter for another base": [f"rewards=[{{model: {other_base}, placement: backbone}}]"],
+        "was made for another base": ["algorithm=ppo", f"critic={other_base}", "critic.placement=joint"],
         "no frozen backbone": ["model.lora=null", "reference.placement=backbone"],
         "another tokenizer": [f"reference={foreign}"],
         "trained to score text": [f"model={other_base}"],
@@ -254,3 +258,7 @@ def test_a_quantized_base_learns(recipe, tmp_path, capsys, bits, gap):
     assert max(line["policy/logprob_gap"] for line in lines[1:]) < gap
     assert lines[-1]["eval/test/reward"] > lines[0]["eval/test/reward"] + 0.2
     assert stock_model(tmp_path / "run/final", folder).peft_config["default"].r == 4
+    export = ["export", str(tmp_path / "run"), "--merge"]
+    assert main([*export, str(tmp_path / "merged")]) == 0
+    tiny.save_model("llama", folder, hidden_size=64, intermediate_size=64, initializer_range=0.1)
+    assert main([*export, str(tmp_path / "wrong")]) == 2

@@ -42,11 +42,6 @@ class Renderer:
                 f"{task.origin} is a conversation, but no chat template is in use. "
                 "Set data.chat_template to a template file, or give the prompt as text."
             )
-        if not task.prompt:
-            raise InputError(
-                f"{task.origin} has no prompt to put in the chat template. "
-                "Add one, or set data.chat_template=false to train on plain text."
-            )
         try:
             tools = task.row.get("tools")
             text = self.tokenizer.apply_chat_template(

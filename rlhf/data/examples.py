@@ -82,6 +82,11 @@ def load_examples(
 
 def _encode(demonstration: Demonstration, needs: Needs, transcriber: Transcriber) -> Row:
     task, episodes = demonstration.task, []
+    if demonstration.is_bare_text and transcriber.renderer.template is not None:
+        raise InputError(
+            f"{task.origin} has no prompt to put in the chat template. "
+            "Add one, or set data.chat_template=false to train on plain text."
+        )
     for side, turns in enumerate(demonstration.replies[: needs.sides]):
         episode = Episode(task.id, 0, side, [*task.messages, *turns], margin=demonstration.margin)
         if needs.sides == 2:

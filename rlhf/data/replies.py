@@ -22,7 +22,8 @@ class Demonstration:
 
     task: Task  # its prompt is "" for plain text
     replies: list[list[Message]]
-    margin: float = 0.0
+    margin: float
+    is_bare_text: bool  # the row does not say where a prompt ends
 
 
 def reply_columns(table: Table, prompt_key: str | None = None, answer_key: str | None = None) -> list[str]:
@@ -31,16 +32,19 @@ def reply_columns(table: Table, prompt_key: str | None = None, answer_key: str |
     if len(pair) == 2:
         return pair
     prompt = Columns.of(table, prompt_key, answer_key).prompt
-    first = cell(table.rows[0][1], prompt)
-    if (
-        isinstance(first, list)
-        and first
-        and isinstance(first[-1], dict)
-        and first[-1].get("role") == "assistant"
-    ):
+    if _is_conversation(table, prompt):
         return [str(prompt)]
     column = table.find(REPLY_COLUMNS, answer_key) if prompt else table.find(["text"])
+    if column is None and _is_conversation(table, table.find(["messages"])):
+        column = table.find(["messages"])  # beside a column that repeats its first turn
     return [column] if column else []
+
+
+def _is_conversation(table: Table, column: str | None) -> bool:
+    match cell(table.rows[0][1], column):
+        case [*_, {"role": "assistant"}]:
+            return True
+    return False
 
 
 def read_demonstrations(
@@ -64,8 +68,9 @@ def read_demonstrations(
         task = make_task(
             row, origin, prompt, cell(row, columns.answer), cell(row, columns.source) or table.path.stem
         )
+        margin = _read_margin(row, origin) if len(sides) == 2 else 0.0
         demonstrations.append(
-            Demonstration(task, replies, _read_margin(row, origin) if len(sides) == 2 else 0.0)
+            Demonstration(task, replies, margin, not has_prompt and isinstance(prompt, str))
         )
     return demonstrations
 

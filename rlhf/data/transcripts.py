@@ -18,29 +18,27 @@ class Transcriber:
     def replay(self, episode: Episode, task: Task, turns: list[Message]) -> None:
         """Adds each assistant turn on the context that generation would give it, up to its end token."""
         for index, turn in enumerate(turns):
-            if turn["role"] != "assistant":
-                continue
-            before = self.renderer.render(task, turns[:index])
-            after = self.renderer.render(task, turns[: index + 1], awaits_reply=False)
-            if after.startswith(before):
-                spoken = after[len(before) :]
-            elif turn.get("tool_calls"):
-                raise InputError(
-                    f"The chat template writes the tool call in {task.origin} after another opening than "
-                    "it generates from. Set data.chat_template to one whose turns extend their prompt."
+            if turn["role"] == "assistant":
+                before = self.renderer.render(task, turns[:index])
+                after = self.renderer.render(task, turns[: index + 1], awaits_reply=False)
+                spoken = (
+                    after[len(before) :] if after.startswith(before) else _continuation(before, turn, task)
                 )
-            else:  # as with templates that open a thought for the model, and drop it from the history
-                spoken = turn["content"]
-            (context,), (reply,) = (
-                self.renderer.encode([before]),
-                self.renderer.encode([spoken], opening=False),
-            )
-            if len(context) == 0:  # the first token needs one to be predicted from
-                context = np.array([self._special("bos", "eos")], np.int32)
-            ends = np.flatnonzero(np.isin(reply, list(self.stop_ids)))
-            reply = reply[: ends[-1] + 1] if len(ends) else self._ended(reply)
-            unsampled = np.zeros(len(reply), np.float32), np.full(len(reply), -1, np.int32)
-            episode.add_turn(context, Reply(reply, *unsampled, "stop"))
+                context, reply = self._encode(before, spoken)
+                unsampled = np.zeros(len(reply), np.float32), np.full(len(reply), -1, np.int32)
+                episode.add_turn(context, Reply(reply, *unsampled, "stop"))
+
+    def _encode(self, before: str, spoken: str) -> tuple[Tokens, Tokens]:
+        context, whole = self.renderer.encode([before, before + spoken])
+        # Encoded alone, a reply may gain a leading space. Encoded together, it may merge with the prompt.
+        extends = np.array_equal(whole[: len(context)], context)
+        reply = whole[len(context) :] if extends else self.renderer.encode([spoken], opening=False)[0]
+        if len(context) == 0:  # the first token needs one to be predicted from
+            context = np.array([self._special("bos", "eos")], np.int32)
+        # Templates put a line break after the end token, which the policy never gets to write.
+        ends = np.flatnonzero(np.isin(reply, list(self.stop_ids))) + 1
+        has_end = len(ends) and not self.renderer.decode(reply[ends[-1] :]).strip()
+        return context, reply[: ends[-1]] if has_end else self._ended(reply)
 
     def transcript(self, task: Task, turns: Sequence[Message]) -> Tokens:
         """Plain text gets an end token, so that the score is always read at the same kind of token."""
@@ -58,3 +56,14 @@ class Transcriber:
                 "The model's tokenizer has no end token. Set eos_token in its tokenizer_config.json."
             )
         return found
+
+
+def _continuation(before: str, turn: Message, task: Task) -> str:
+    """For templates that open a turn with a tag such as <think>, and leave it out of the history."""
+    if turn.get("tool_calls"):
+        raise InputError(
+            f"The chat template writes the tool call in {task.origin} after another opening than "
+            "it generates from. Set data.chat_template to one whose turns extend their prompt."
+        )
+    _, bracket, rest = before.rpartition("<")
+    return turn["content"].removeprefix(bracket + rest)

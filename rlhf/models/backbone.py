@@ -41,7 +41,14 @@ class Backbone:
             )
         self.device = self.model.device
         self.width: int = self.model.get_output_embeddings().weight.shape[1]
-        self.base_fingerprint = fingerprint(self.model.base_model.parameters())
+        weights, embedding = (
+            list(self.model.base_model.parameters()),
+            self.model.get_input_embeddings().weight,
+        )
+        self.fingerprints = {
+            "unquantized_parts": fingerprint(each for each in weights if each.ndim == 1 or each is embedding),
+            settings.quantization or "whole": fingerprint(weights),
+        }
         self.head = LanguageHead(self.model, self.description.vocabulary_size)
         # None where the token tree is exact; otherwise why this model runs as plain rows.
         self.plain_rows_reason = choose_attention(
@@ -54,12 +61,8 @@ class Backbone:
         return self.plain_rows_reason is None
 
     def load_adapter(self, source: Source) -> str:
-        record = source.record
-        if (
-            record
-            and record.quantization == self.quantization
-            and record.base_fingerprint != self.base_fingerprint
-        ):
+        recorded = source.record.base_fingerprints if source.record else {}
+        if any(recorded.get(kind, own) != own for kind, own in self.fingerprints.items()):
             raise InputError(
                 f"The adapter '{source.own.path}' was trained on another base than what '{self.base.path}' "
                 "holds now. Restore that model, or train the adapter again."

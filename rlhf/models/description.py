@@ -16,9 +16,10 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
+from rlhf.data.chat import Renderer
 from rlhf.errors import InputError, describe
 from rlhf.models.source import Location, Source, find_source
-from rlhf.recipe.schema import ModelSettings
+from rlhf.recipe.schema import ModelSettings, TemplateSettings
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,13 @@ class ModelDescription:
     config: PreTrainedConfig
     tokenizer: PreTrainedTokenizerBase
     stop_ids: frozenset[int]
+
+    def renderer(self, settings: TemplateSettings) -> Renderer:
+        """On `auto`, a model that rlhf trained is given its prompts as it was then."""
+        if (record := self.source.record) and settings.chat_template == "auto":
+            arguments = record.template_kwargs | settings.template_kwargs
+            settings = TemplateSettings(chat_template=record.chat_template, template_kwargs=arguments)
+        return Renderer(self.tokenizer, settings)
 
     @property
     def vocabulary_size(self) -> int:

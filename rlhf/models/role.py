@@ -53,7 +53,7 @@ class Role:
             self.body = {name: each for name, each in backbone.model.named_parameters() if each.requires_grad}
         self.scalar_head = self._start_head(source) if {"values", "score"} & set(spec.outputs) else None
         loaded += [] if self.scalar_head is None else [self.scalar_head]
-        self.start_fingerprint = backbone.base_fingerprint + fingerprint(loaded)
+        self.start_fingerprint = "".join([*backbone.fingerprints.values(), fingerprint(loaded)])
         self.trainable = dict(self.body)
         if spec.training and self.scalar_head is not None:
             self.trainable[HEAD] = self.scalar_head
@@ -132,8 +132,7 @@ class Role:
         if isinstance(chat_template, str):
             backbone.description.tokenizer.chat_template = chat_template
         backbone.description.tokenizer.save_pretrained(folder)
-        fingerprint, quantization = backbone.base_fingerprint, backbone.quantization
-        Record(list(outputs), bool(chat_template), template_kwargs, fingerprint, quantization).write(folder)
+        Record(list(outputs), bool(chat_template), template_kwargs, backbone.fingerprints).write(folder)
 
     def _save_whole(self, folder: Path, head: Tensor | None) -> None:
         """With a head, the folder loads both as a language model and as a sequence classifier."""

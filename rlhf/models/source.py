@@ -25,8 +25,9 @@ class Record:
     outputs: list[Output]  # what it was trained to give: "logprobs", "score" or "values"
     chat_template: bool
     template_kwargs: dict[str, Any]
-    base_fingerprint: str
-    quantization: str | None
+    base_fingerprints: dict[
+        str, str
+    ]  # of the base as it was loaded, and of the parts that are never quantized
 
     def write(self, folder: Path) -> None:
         values = {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}

@@ -81,7 +81,11 @@ class AlgorithmSettings(Section):
         preset = PRESETS[self.name]["algorithm"]
         for key in sorted(self._unused_keys()):
             if getattr(self, key) not in (type(self).model_fields[key].default, preset.get(key)):
-                parts = "" if self.is_offline else f" with advantage {self.advantage} and loss {self.loss}"
+                parts = (
+                    ""
+                    if self.is_offline
+                    else f" with advantage {self.advantage}, loss {self.loss} and kl_coef {self.kl_coef:g}"
+                )
                 raise ValueError(f"'{key}' has no effect in {self.name}{parts}. Remove it.")
         if self.kl_in == "loss" and self.kl_estimator == "k1":
             raise ValueError("k1 has no expected gradient in a loss. Use k2 or k3, or 'kl_in: reward'.")
@@ -99,6 +103,8 @@ class AlgorithmSettings(Section):
             ("baseline_clip",): self.advantage == "remax",
             ("final_value",): self.advantage == "dvpo",
             ("overlong_penalty",): self.advantage != "dvpo",
+            ("truncated",): self.advantage != "dvpo" or self.truncated == "mask",
+            ("kl_target",): self.kl_coef > 0,
             ("clip_low", "clip_high", "dual_clip"): self.loss in ("clip", "gspo"),
             ("weight_min", "weight_max"): self.loss == "cispo",
         }

@@ -242,6 +242,10 @@ class Recipe(Section):
             raise ValueError("'rewards' is missing. Add at least one, as in 'rewards: [{name: math}]'.")
         if self.rewards and algorithm.name == "reward_model":
             raise ValueError("reward_model learns from preference pairs alone. Set 'rewards: []'.")
+        if self.reference.path is not None and not algorithm.has_reference:
+            raise ValueError("nothing is compared with the reference. Remove it, or set algorithm.kl_coef.")
+        if critic is not None and critic.warmup_steps >= self.train.steps:
+            raise ValueError("critic.warmup_steps leaves no step for the policy. Raise train.steps.")
         if critic is not None and not algorithm.has_critic:
             raise ValueError(f"{algorithm.name} has no critic. Set 'critic: null'.")
         if critic is not None and algorithm.advantage == "dvpo":

@@ -35,12 +35,9 @@ class RewardModel:
             dtype=policy.dtype,
         )
         description = describe_model(model)
-        templating = TemplateSettings()
-        if record := description.source.record:
-            templating = TemplateSettings(
-                chat_template=record.chat_template, template_kwargs=record.template_kwargs
-            )
-        renderer = Renderer(description.tokenizer, templating)
+        if description.source.record and description.source.adapter:
+            model.quantization = policy.quantization  # as on the policy's backbone, wherever it is placed
+        renderer = description.renderer(TemplateSettings())
         if settings.reads == "response" and renderer.template is not None:
             raise InputError(
                 f"The reward '{settings.title}' reads whole chats through its template. Remove 'reads'."

@@ -11,6 +11,7 @@ from rlhf.tracking.metrics import Metrics
 _EXACT_GAP, _ROUGH_GAP = 1e-3, 0.1
 _STEPS_BETWEEN_REPEATS = 10
 _PATIENCE = 3
+_NEARLY_ALL = 0.9
 
 
 class Unhealthy(RunError):
@@ -19,11 +20,17 @@ class Unhealthy(RunError):
 
 class Health:
     def __init__(
-        self, exact: bool, max_unscored_share: float, steps_left: int, warn: Callable[[str], None]
+        self,
+        exact: bool,
+        scores_truncated: bool,
+        max_unscored_share: float,
+        steps_left: int,
+        warn: Callable[[str], None],
     ) -> None:
         self._gap_alarm = _EXACT_GAP if exact else _ROUGH_GAP
         self._max_unscored_share, self._warn = max_unscored_share, warn
         self._patience = min(_PATIENCE, steps_left)
+        self._scores_truncated = scores_truncated
         self._last_warned: dict[str, int] = {}
         self._unscored_steps = self._constant_steps = 0
 
@@ -44,6 +51,12 @@ class Health:
                 "Read episodes/: the task may be too hard or too easy, or the reward broken."
             )
             self._once_in_a_while(step, "constant", message)
+        if not self._scores_truncated and metrics.get("rollout/truncated_share", 0) >= _NEARLY_ALL:
+            message = (
+                "nearly all replies were cut, and algorithm.truncated discards their rewards. "
+                "If this goes on, raise rollout.max_new_tokens or set it to 'keep'."
+            )
+            self._once_in_a_while(step, "truncated", message)
         share = self.check_scored(step, "training", episodes)
         self._unscored_steps = self._unscored_steps + 1 if share > self._max_unscored_share else 0
         if self._unscored_steps >= self._patience:

@@ -8,7 +8,6 @@ from typing import Literal
 import safetensors
 import torch
 
-from rlhf.data.chat import Renderer
 from rlhf.errors import InputError
 from rlhf.models.backbone import Backbone
 from rlhf.models.role import Role, RoleSpec
@@ -54,6 +53,8 @@ def _from_checkpoint(path: Path, folder: Path, trust_remote_code: bool) -> Path:
     checkpoint = read_checkpoint(path)
     recipe = Recipe.model_validate(checkpoint.recipe)
     recipe.model.trust_remote_code = trust_remote_code
+    if recipe.model.lora is None:
+        recipe.model.dtype = "float32"  # as the checkpoint's weights are
     spec = main_role(recipe)
     role = Role(Backbone(spec.model, spec.predicts_tokens), spec, recipe.seed)
     check_starting_points(checkpoint, {spec.name: role.start_fingerprint})
@@ -61,8 +62,8 @@ def _from_checkpoint(path: Path, folder: Path, trust_remote_code: bool) -> Path:
         for name, weight in role.trainable.items():
             weight.copy_(file.get_tensor(f"{spec.name}/{name}"))
     folder.mkdir()
-    renderer = Renderer(role.backbone.description.tokenizer, recipe.data)
-    role.save(folder, renderer.saved_template, recipe.data.template_kwargs)
+    renderer = role.backbone.description.renderer(recipe.data)
+    role.save(folder, renderer.saved_template, renderer.template_kwargs)
     return folder
 
 

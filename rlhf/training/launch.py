@@ -106,9 +106,11 @@ async def _run(
         if wandb.location:
             display.say(f"W&B        {wandb.location}")
         exact = (await roles.main.workers.call(Learner.summary)).is_exact
-        health = Health(
-            exact, recipe.train.max_unscored_share, recipe.train.steps - progress.step, display.warn
+        steps_left, scores_truncated = (
+            recipe.train.steps - progress.step,
+            recipe.algorithm.truncated == "keep",
         )
+        health = Health(exact, scores_truncated, recipe.train.max_unscored_share, steps_left, display.warn)
         tracker = Tracker(display, folder.log, wandb, health, recipe.tracking.episodes_per_step)
 
         scorer = Scorer(plan.rewards, local, roles.reward_callers(plan))

@@ -48,8 +48,10 @@ class OnlineStage:
         parts = split_for_updates(judged, self.train.epochs, self.train.minibatch_episodes, random)
 
         metrics = critic_metrics(judged)
-        warming_up = self.critic is not None and step <= self.critic.warmup_steps
-        objectives = [[] if warming_up else [policy_objective(p, algorithm, self.max_length)] for p in parts]
+        policy_step = step - (self.critic.warmup_steps if self.critic else 0)
+        objectives = [
+            [] if policy_step < 1 else [policy_objective(p, algorithm, self.max_length)] for p in parts
+        ]
         if self.critic is not None and algorithm.advantage == "gae":
             of_critic = [[critic_objective(part, algorithm, self.critic)] for part in parts]
             if CRITIC in self.roles:
@@ -57,7 +59,7 @@ class OnlineStage:
                 metrics |= update_metrics(CRITIC, updates)
             else:
                 objectives = [own + joint for own, joint in zip(objectives, of_critic, strict=True)]
-        metrics |= await self._update_policy(_minibatches(objectives), episodes, step)
+        metrics |= await self._update_policy(_minibatches(objectives), episodes, policy_step)
         if algorithm.kl_target is not None:
             metrics["policy/kl_coef"], self.state = (
                 algorithm.kl_coef,
@@ -93,9 +95,9 @@ class OnlineStage:
             for episode, logprobs in zip(minibatch.episodes, updates[-1].logprobs, strict=True):
                 if episode.old_logprobs is None:
                     episode.old_logprobs = logprobs
-        return step_metrics(policy.learning_rate(step), minibatches, updates) | update_metrics(
-            POLICY, updates
-        )
+        return step_metrics(
+            policy.learning_rate(step) if step > 0 else 0.0, minibatches, updates
+        ) | update_metrics(POLICY, updates)
 
     async def _fill_old_logprobs(self, episodes: list[Episode]) -> None:
         lacking = [episode for episode in dict.fromkeys(episodes) if episode.old_logprobs is None]

@@ -44,17 +44,25 @@ def reward_role(reward: RewardModel) -> str:
 
 
 def main_role(recipe: Recipe) -> RoleSpec:
-    if recipe.critic is not None and recipe.critic.placement == "joint":
-        head_from = _start_of(recipe.critic, recipe.model)
-        return RoleSpec(POLICY, recipe.model, ("logprobs", "values"), recipe.train, head_from)
+    critic = recipe.critic
+    if critic is not None and critic.placement == "joint":
+        return RoleSpec(
+            POLICY, recipe.model, ("logprobs", "values"), recipe.train, _start_of(critic, recipe.model)
+        )
     name, outputs = _TRAINED.get(recipe.algorithm.name, (POLICY, ("logprobs",)))
-    return RoleSpec(name, recipe.model, outputs, recipe.train)
+    # The policy's schedule begins when the critic has warmed up.
+    steps = recipe.train.steps - (critic.warmup_steps if critic else 0)
+    return RoleSpec(name, recipe.model, outputs, recipe.train.model_copy(update={"steps": steps}))
 
 
 def place_roles(recipe: Recipe, model: ModelDescription, reward_models: list[RewardModel]) -> Placement:
     check_quantization(recipe.model)
     main = main_role(recipe)
     _check_start(main, model, "model")
+    if main.head_from and not describe_model(main.head_from).source.base.same_as(model.source.base):
+        raise InputError(
+            f"critic: the head of '{main.head_from.path}' was made for another base. Remove 'path'."
+        )
     shared, separate, contexts = [main], list[RoleSpec](), [model.context_length]
     for spec, section, asked in _other_roles(recipe, reward_models):
         own = model if spec.model == recipe.model else describe_model(spec.model)

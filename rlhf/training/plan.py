@@ -83,7 +83,7 @@ class Plan:
 def make_plan(recipe: Recipe) -> Plan:
     rewards = [Reward.load(settings) for settings in recipe.rewards]
     model = describe_model(recipe.model)
-    renderer = Renderer(model.tokenizer, recipe.data)
+    renderer = model.renderer(recipe.data)
     reward_models = [
         RewardModel.describe(settings, recipe.model, policy_chats=renderer.template is not None)
         for settings in recipe.rewards

@@ -76,6 +76,8 @@ class DataLoader:
             applies = any(reward.applies_to(task) for reward in rewards for task in tasks)
             if not (can_sample and applies and all(task.prompt for task in tasks)):
                 return examples, None
+            if examples.columns == [columns.prompt]:  # a conversation, whose last turn is the answer
+                tasks, columns = read_tasks(table, *keys)
         else:
             tasks, columns = read_tasks(table, *keys)
         stated = settings.model_dump(
