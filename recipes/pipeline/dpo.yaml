@@ -17,7 +17,7 @@ rollout:
   prompts_per_step: 16
   max_new_tokens: 20
 train:
-  steps: 20
+  steps: 10
   learning_rate: 1e-3
   schedule: linear
   adam_beta1: 0.5

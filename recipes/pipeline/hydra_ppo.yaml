@@ -2,7 +2,7 @@
 model: ../../runs/pipeline/sft/final
 data: data/prompts-train.jsonl
 eval:
-  every: 10
+  every: 5
   sets:
     test: {path: data/prompts-test.jsonl, limit: 128}
 rewards:
@@ -24,8 +24,8 @@ rollout:
   prompts_per_step: 24
   max_new_tokens: 20
 train:
-  steps: 20
-  learning_rate: 1e-3
+  steps: 10
+  learning_rate: 6e-4
   schedule: linear
   adam_beta1: 0.5
 output_dir: ../../runs/pipeline/hydra_ppo
