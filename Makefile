@@ -16,8 +16,9 @@ pipeline: .venv/installed
 	.venv/bin/rlhf train recipes/pipeline/reward_model.yaml $(ARGS)
 	.venv/bin/rlhf train recipes/pipeline/hydra_ppo.yaml $(ARGS)
 
+# The models are tiny, so more processes help and more threads do not.
 test: .venv/installed
-	.venv/bin/pytest $(ARGS)
+	OMP_NUM_THREADS=1 .venv/bin/pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 lint: .venv/installed
 	.venv/bin/ruff check .

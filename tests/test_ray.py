@@ -13,6 +13,7 @@ import psutil
 import pytest
 
 import rlhf
+from tests import tiny
 from tests.helpers import assert_same_run, need, read_lines, rlhf_command, run_command
 
 SLOW_REWARD = """
@@ -79,6 +80,16 @@ def test_ctrl_c_and_a_kill_leave_no_processes_and_a_run_that_ends_as_a_local_one
 
     result = run_command(rlhf_command("train", recipe, "eval.every=0"))
     assert result.returncode == 0 and "step-000002" in result.stdout, result.stdout + result.stderr
+    assert_same_run(tmp_path / "run", expected)
+
+
+def test_roles_in_actors_of_their_own_end_as_in_one_process(recipe, tmp_path, offline):
+    judge = tiny.save_classifier(tmp_path / "judge", "bert", num_labels=1)
+    rewards = f"rewards=[{{model: {offline('reward_model')}}}, {{model: {judge}}}]"
+    settings = ["algorithm=ppo", "critic.placement=separate", "rollout.one_copy=true", rewards]
+    expected = rlhf.train(recipe, [*settings, f"output_dir={tmp_path / 'local'}"], local=True).parent
+    result = run_command(rlhf_command("train", recipe, *settings))
+    assert result.returncode == 0 and result.stdout.count(" holds ") == 3, result.stdout + result.stderr
     assert_same_run(tmp_path / "run", expected)
 
 

@@ -2,27 +2,12 @@ import json
 
 import peft
 import pytest
-import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
 from tests import tiny
 from tests.helpers import episodes_of, refusal, stock_classifier, train
-
-SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 48}
-
-
-def save_classifier(folder, model_type, template=None, **settings):
-    """With a vocabulary in another order than the policy's, so that the policy's ids would be nonsense."""
-    torch.manual_seed(1)
-    config = transformers.AutoConfig.for_model(
-        model_type, vocab_size=tiny.VOCABULARY, initializer_range=0.2, **SMALL | settings
-    )
-    transformers.AutoModelForSequenceClassification.from_config(config).save_pretrained(folder)
-    tokenizer = tiny.make_tokenizer(tiny.CHARACTERS[::-1])
-    tokenizer.chat_template = template
-    tokenizer.save_pretrained(folder)
-    return folder
+from tests.tiny import save_classifier
 
 
 def scored_episodes(recipe, reward, *overrides):

@@ -89,6 +89,7 @@ ROW_MODELS = {
     "bloom": ("bloom", {}),
 }
 MODELS = TREE_MODELS | ROW_MODELS
+_CLASSIFIER = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 48}
 
 
 def make_tokenizer(characters=CHARACTERS):
@@ -119,4 +120,17 @@ def save_model(name, folder, **changes):
     )
     model.save_pretrained(folder)
     make_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def save_classifier(folder, model_type, template=None, **settings):
+    """With a vocabulary in another order than the policy's, so that the policy's ids would be nonsense."""
+    torch.manual_seed(1)
+    config = transformers.AutoConfig.for_model(
+        model_type, vocab_size=VOCABULARY, initializer_range=0.2, **_CLASSIFIER | settings
+    )
+    transformers.AutoModelForSequenceClassification.from_config(config).save_pretrained(folder)
+    tokenizer = make_tokenizer(CHARACTERS[::-1])
+    tokenizer.chat_template = template
+    tokenizer.save_pretrained(folder)
     return folder

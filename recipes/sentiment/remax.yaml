@@ -5,7 +5,7 @@ model:
 data:
   train: train.jsonl
 eval:
-  every: 5
+  every: 10
   sets:
     test: {path: test.jsonl, samples_per_prompt: 2}
 rewards:
