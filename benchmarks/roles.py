@@ -109,14 +109,15 @@ def main() -> None:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     lengths = f"{SHAPE.prompt_tokens} + {SHAPE.response_tokens}"
     print(f"{arguments.model}, fp32, {EPISODES} episodes of {lengths} tokens\n")
-    print("| Method | Models held | Peak | Step | Memory over SFT | Memory over PPO | Time over PPO |")
-    print("| --- " * 7 + "|", flush=True)
     with tempfile.TemporaryDirectory() as scratch:
         folder, steps = Path(scratch), arguments.steps + 1
         prepare(folder, arguments.model, steps)
-        results = {
-            name: measure(folder, arguments.model, steps, each) for name, each in methods(folder).items()
-        }
+        results = {}
+        for name, settings in methods(folder).items():
+            results[name] = measure(folder, arguments.model, steps, settings)
+            print(f"{name}: {results[name]}", file=sys.stderr, flush=True)
+    print("| Method | Models held | Peak | Step | Memory over SFT | Memory over PPO | Time over PPO |")
+    print("| --- " * 7 + "|")
     sft, ppo, *_ = results.values()
     for name, result in results.items():
         ratios = (
