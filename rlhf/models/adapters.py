@@ -2,7 +2,7 @@
 
 import copy
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import safetensors.torch
 import torch
@@ -119,7 +119,7 @@ class Adapters:
 
         So the names are mapped on an empty, untouched twin, and the real model's type is hidden.
         """
-        model_config = self._model.config
+        model_config: Any = self._model.config
         if any(weight.ndim == 3 and "experts" in key for key, weight in self._model.named_parameters()):
             with torch.device("meta"):
                 twin = get_peft_model(type(self._model)(copy.deepcopy(model_config)), config)
