@@ -131,7 +131,7 @@ def test_recipes_saved_on_windows(tmp_path, encoding):
     assert load_recipe(tmp_path / "recipe.yaml") == expected
 
 
-@pytest.mark.parametrize("path", ROOT.glob("recipes/**/*.yaml"), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", sorted(ROOT.glob("recipes/**/*.yaml")), ids=lambda path: path.stem)
 def test_shipped_recipes_are_valid_and_resolve_to_themselves(path):
     recipe = load_recipe(path)
     assert schema.Recipe.model_validate(recipe.model_dump(mode="json")) == recipe
