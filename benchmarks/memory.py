@@ -8,6 +8,7 @@ from pathlib import Path
 import psutil
 
 _SAMPLE_SECONDS, _SAMPLES_PER_SCAN = 0.25, 20
+_RESERVE_BYTES = 2**31  # a machine without swap stops answering before the system ends a process
 
 
 def run_and_measure(command: list[str], log: Path) -> int:
@@ -22,6 +23,9 @@ def run_and_measure(command: list[str], log: Path) -> int:
             if samples % _SAMPLES_PER_SCAN == 0:
                 family = [root, *root.children(recursive=True)]
             peak, samples = max(peak, _resident_bytes(family)), samples + 1
+            if psutil.virtual_memory().available < _RESERVE_BYTES:
+                child.kill()
+                raise SystemExit(f"Stopped at {peak / 2**30:.1f} GiB: this machine has too little memory.")
             time.sleep(_SAMPLE_SECONDS)
     if child.returncode:
         raise SystemExit(f"{' '.join(command)} failed:\n{log.read_text()[-3000:]}")
