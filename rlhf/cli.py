@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 from pathlib import Path
+from typing import Any
 
 from rlhf.errors import InputError, RunError
 from rlhf.tracking.text import printable
@@ -20,7 +21,7 @@ def main(argv: list[str] | None = None) -> int:
     if rest:
         arguments.overrides += rest
     try:
-        arguments.run(arguments)
+        return arguments.run(arguments) or 0
     except BrokenPipeError:  # as in `rlhf data FILE | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
@@ -30,7 +31,6 @@ def main(argv: list[str] | None = None) -> int:
     except KeyboardInterrupt as interrupt:
         print(str(interrupt) or "Stopped.", file=sys.stderr)
         return 128 + getattr(interrupt, "signal_number", signal.SIGINT)
-    return 0
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -46,7 +46,8 @@ def _parser() -> argparse.ArgumentParser:
     train = commands.add_parser("train", help="run a recipe, or resume it")
     train.add_argument("--local", action="store_true", help="run every role in this process, without Ray")
     train.set_defaults(run=_train)
-    for command in (check, train):
+    submit = _add_job_commands(commands)
+    for command in (check, train, submit):
         command.add_argument("recipe", help="a YAML file")
         command.add_argument(
             "overrides", nargs="*", default=[], metavar="key=value", help="as in train.steps=5"
@@ -66,6 +67,35 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("--trust-remote-code", action="store_true", help="run the base model's own code")
     export.set_defaults(run=_export)
     return parser
+
+
+def _add_job_commands(commands: Any) -> argparse.ArgumentParser:
+    submit = commands.add_parser("submit", help="run a recipe as a job on a Ray cluster")
+    submit.add_argument(
+        "--detach", action="store_true", help="print the job's id instead of following its log"
+    )
+    submit.add_argument(
+        "--no-check", action="store_true", help="for a model or data that only the cluster has"
+    )
+    repeated: dict[str, Any] = {"action": "append", "default": []}
+    submit.add_argument("--env", **repeated, metavar="NAME", help="forward this variable, sealed")
+    submit.add_argument(
+        "--pip", **repeated, metavar="REQUIREMENT", help="install this, or a FILE.txt of them"
+    )
+    submit.add_argument(
+        "--include", **repeated, type=Path, metavar="PATH", help="send this file or folder too"
+    )
+    submit.set_defaults(run=_submit)
+    status = commands.add_parser("status", help="say how a job is doing, and exit as it did")
+    status.add_argument("--follow", action="store_true", help="print its log until it ends")
+    status.set_defaults(run=_status)
+    stop = commands.add_parser("stop", help="have a job save a checkpoint and end")
+    stop.set_defaults(run=_stop)
+    for command in (status, stop):
+        command.add_argument("job", help="the id that submit printed")
+    for command in (submit, status, stop):
+        command.add_argument("--address", required=True, metavar="URL", help="as in http://HEAD:8265")
+    return submit
 
 
 def _init(arguments: argparse.Namespace) -> None:
@@ -88,8 +118,36 @@ def _check(arguments: argparse.Namespace) -> None:
 
 def _train(arguments: argparse.Namespace) -> None:
     from rlhf import train
+    from rlhf.cluster.sealed import unseal
 
+    unseal()
     train(arguments.recipe, arguments.overrides, local=arguments.local)
+
+
+def _submit(arguments: argparse.Namespace) -> int:
+    from rlhf.training.submit import Extras, submit
+
+    extras = Extras(arguments.env, arguments.include, arguments.pip)
+    return submit(
+        arguments.recipe,
+        arguments.overrides,
+        arguments.address,
+        extras,
+        not arguments.no_check,
+        arguments.detach,
+    )
+
+
+def _status(arguments: argparse.Namespace) -> int:
+    from rlhf.training.submit import status
+
+    return status(arguments.job, arguments.address, arguments.follow)
+
+
+def _stop(arguments: argparse.Namespace) -> int:
+    from rlhf.training.submit import stop
+
+    return stop(arguments.job, arguments.address)
 
 
 def _export(arguments: argparse.Namespace) -> None:

@@ -16,6 +16,7 @@ import rlhf
 from rlhf.algorithms.losses import policy_loss
 from rlhf.algorithms.objective import Minibatch, Objective
 from rlhf.episode import Episode, Reply
+from rlhf.generation.generator import Generator
 from rlhf.generation.native.engine import NativeEngine
 from rlhf.learning.learner import Learner
 from rlhf.models.backbone import Backbone
@@ -41,7 +42,7 @@ def make_learner(folder, lora=True, temperature=1.0, dtype="auto", others=(), **
 
 def perturb(learner, seed, scale=0.1, role="policy"):
     random, optimizer = torch.Generator().manual_seed(seed), learner.optimizers[role]
-    state = optimizer.state()
+    state = dict(optimizer.state())
     noise = {
         name: scale * torch.randn(state[name].shape, generator=random)
         for name in learner.roles[role].trainable
@@ -64,6 +65,21 @@ def logprobs_of(learner, episodes, role="policy"):
 def make_engine(folder, lora=True, dtype="auto", cache_tokens=4096, max_running=64):
     spec = RoleSpec("policy", model_settings(folder, lora, dtype), ("logprobs",), TrainSettings())
     return NativeEngine(Role(Backbone(spec.model), spec, seed=0), cache_tokens, max_running)
+
+
+def buckets_of(learner, version, most_bytes=4096):
+    names = learner.buckets("policy", most_bytes)
+    return [learner.weights("policy", version, names, index, False) for index in range(len(names))]
+
+
+async def load(engine, buckets):
+    generator = Generator(engine)
+    for bucket in buckets:
+        await generator.load_weights(bucket)
+
+
+def transfer(learner, engine, version):
+    asyncio.run(load(engine, buckets_of(learner, version)))
 
 
 def generate(engine, requests):

@@ -12,14 +12,17 @@ from rlhf.generation.native.sampling import pick_tokens
 from rlhf.models import onednn
 from tests import tiny
 from tests.helpers import (
+    buckets_of,
     episode_of,
     generate,
+    load,
     logprobs_of,
     make_engine,
     make_learner,
     stock_logprobs,
     stock_model,
     tokens,
+    transfer,
 )
 
 both_paths = pytest.mark.parametrize("architecture", ["gemma2", "qwen3_5"])
@@ -139,7 +142,7 @@ def test_weights_may_change_in_the_middle_of_a_reply(model_folder, architecture)
         task = asyncio.create_task(engine.generate(Request(context, Sampling(12), 0)))
         for _ in range(5):
             await asyncio.sleep(0)
-        engine.load_weights(learner.weights("policy", 1))
+        await load(engine, buckets_of(learner, 1))
         return await task
 
     reply = asyncio.run(run())
@@ -210,16 +213,18 @@ def test_failures_reach_the_caller_and_the_engine_lives_on(model_folder):
     )
     with pytest.raises(InputError, match="cache_tokens"):
         generate(engine, [Request(requests[0].context, Sampling(64), 0)])
-    sound = learner.weights("policy", 1)
+    sound = buckets_of(learner, 1)
     with pytest.raises(RunError, match="damaged"):
-        engine.load_weights(dataclasses.replace(sound, checksum=0))
+        asyncio.run(load(engine, [dataclasses.replace(sound[0], checksum=0)]))
+    with pytest.raises(RunError, match="was lost"):
+        asyncio.run(load(engine, sound[:1] + sound[2:]))
     with pytest.raises(RunError, match="different weights"):
-        engine.load_weights(make_learner(model_folder(), lora=False).weights("policy", 1))
+        transfer(make_learner(model_folder(), lora=False), engine, 1)
     next(iter(learner.roles["policy"].trainable.values())).data.fill_(torch.nan)
-    engine.load_weights(learner.weights("policy", 2))
+    transfer(learner, engine, 2)
     with pytest.raises(RunError, match="not finite"):
         generate(engine, requests)
-    engine.load_weights(sound)
+    asyncio.run(load(engine, sound))
     assert len(generate(engine, requests)) == len(requests)
 
 
@@ -230,15 +235,19 @@ def test_base_weights_survive_many_transfers_and_only_the_adapter_moves(model_fo
     }
     before = {name: weight.clone() for name, weight in frozen.items()}
     for version in range(100):
-        engine.load_weights(learner.weights("policy", version))
+        transfer(learner, engine, version)
     assert all(torch.equal(weight, before[name]) for name, weight in frozen.items())
-    assert b"embed_tokens" not in learner.weights("policy", 0).payload.tobytes()
+    buckets = [bucket.tensors() for bucket in buckets_of(learner, 0, most_bytes=2000)]
+    assert all(".lora_" in name for bucket in buckets for name in bucket)
+    assert (
+        len(buckets) > 1 and max(sum(each.nbytes for each in bucket.values()) for bucket in buckets) <= 2000
+    )
 
 
 def test_the_stock_layers_give_the_same_where_onednn_is_missing(model_folder, monkeypatch):
     def run():
         engine, learner = make_engine(model_folder("gpt2")), make_learner(model_folder("gpt2"))
-        engine.load_weights(learner.weights("policy", 1))
+        transfer(learner, engine, 1)
         replies = generate(engine, mixed_requests())
         return replies, logprobs_of(learner, [episode_of(mixed_requests()[5].context, replies[5])])
 

@@ -26,6 +26,7 @@ from tests.helpers import (
     stock_model,
     stock_twin,
     tokens,
+    transfer,
 )
 
 every_model = pytest.mark.parametrize("architecture", tiny.MODELS)
@@ -55,7 +56,7 @@ def test_sampler_learner_and_stock_agree(model_folder, tmp_path, architecture, l
     ]
     for version in (1, 2):  # the second round would be served from a stale cache or a stale merge
         perturb(learner, version, scale=0.03)
-        engine.load_weights(learner.weights("policy", version))
+        transfer(learner, engine, version)
         episodes = [
             episode_of(c, reply) for c, reply in zip(contexts, generate(engine, requests), strict=True)
         ]

@@ -21,6 +21,7 @@ from tests.helpers import (
     policy_batch,
     relative_error,
     reply_of,
+    transfer,
 )
 
 
@@ -93,16 +94,14 @@ def test_small_updates_add_up_under_bf16():
         weight.sum().backward()
         optimizer.step(1e-4)
     assert weight.tolist() == pytest.approx([0.99, 0.99], abs=2e-3)
-    assert {tensor.dtype for tensor in optimizer.state().values()} == {torch.float32}
+    assert {tensor.dtype for _, tensor in optimizer.state()} == {torch.float32}
 
 
 def test_a_gradient_that_is_not_finite_changes_nothing(model_folder):
     learner, episodes = make_learner(model_folder()), branching_episodes()
-    before = {key: tensor.clone() for key, tensor in learner.optimizers["policy"].state().items()}
+    before = {key: tensor.clone() for key, tensor in learner.optimizers["policy"].state()}
     assert not math.isfinite(learner.update("policy", policy_batch(episodes[:1], [math.inf]), 0.01).grad_norm)
-    assert all(
-        torch.equal(tensor, before[key]) for key, tensor in learner.optimizers["policy"].state().items()
-    )
+    assert all(torch.equal(tensor, before[key]) for key, tensor in learner.optimizers["policy"].state())
     assert math.isfinite(learner.update("policy", policy_batch(episodes), 0.01).grad_norm)
 
 
@@ -118,7 +117,7 @@ def test_bf16_follows_fp32(model_folder, architecture, lora):
         relative_error(rough.optimizers["policy"].gradients(), exact.optimizers["policy"].gradients()) < 0.15
     )
     engine, context = make_engine(folder, lora, "bfloat16"), np.arange(12, dtype=np.int32)
-    engine.load_weights(rough.weights("policy", 1))
+    transfer(rough, engine, 1)
     episode = episode_of(context, generate(engine, [Request(context, Sampling(20), 0)])[0])
     assert np.abs(logprobs_of(rough, [episode])[0] - episode.sampler_logprobs).mean() < 0.05
 

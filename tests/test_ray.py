@@ -176,7 +176,9 @@ def test_ray_address_names_a_ray_that_is_used_and_left_running(recipe, tmp_path)
 FAILING = """
 import asyncio, os, time
 from rlhf.cluster.runtimes import open_runtime
+from rlhf.cluster.group import Seats
 from rlhf.errors import InputError, RunError
+from rlhf.recipe.cluster import ClusterSettings
 
 class Role:
     def refuse(self): raise InputError("a mistake")
@@ -188,16 +190,16 @@ class Role:
         return os.environ["HOME"], torch.get_num_threads()
 
 async def main(runtime):
-    group = await runtime.start("role", Role)
+    group = await runtime.start("role", Seats(), Role)
     print(await group.call(Role.look) == Role().look())
     for method in (Role.refuse, Role.crash, Role.hang, Role.die):
-        group._timeout_seconds = 1 if method is Role.hang else 60
+        group.timeout_seconds = 1 if method is Role.hang else 60
         try:
             await group.call(method)
         except (InputError, RunError) as error:
             print(type(error).__name__, error)
 
-with open_runtime(local=False, workers=1, timeout_seconds=120) as runtime:
+with open_runtime(ClusterSettings(), [Seats()], 120, print) as runtime:
     asyncio.run(main(runtime))
 """
 

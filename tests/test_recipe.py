@@ -5,7 +5,7 @@ import pytest
 from pydantic import BaseModel
 
 from rlhf.errors import InputError
-from rlhf.recipe import schema
+from rlhf.recipe import cluster, schema
 from rlhf.recipe.loading import load_recipe
 from rlhf.recipe.yaml_text import dump_yaml, parse_yaml
 
@@ -96,7 +96,17 @@ def test_paths_start_where_they_are_named(tmp_path, monkeypatch):
         ("", "rollout.top_p=0.9", "whole distribution"),
         ("", "rollout.temperature=0", "greater than 0"),
         ("", "rollout.max_staleness=1", "rollout.max_staleness: should be 0"),
-        ("", "rollout.engine=vllm", "'auto' or 'native'"),
+        ("", "rollout.engine=sglang", "'auto', 'native' or 'vllm'"),
+        ("", "rollout.vllm.logprobs_mode=raw_logprobs", "set by rlhf"),
+        ("", "rollout={engine: vllm, one_copy: true}", "weights of its own"),
+        ("", "cluster.pools.main={}", "is empty"),
+        ("", "cluster.pools.main={gpus: 8, nodes: 3}", "divide evenly"),
+        ("", "cluster={pools: {main: {gpus: 8}}, learner: {pool: mian}}", "Did you mean 'main'"),
+        ("", "cluster.pools={a: {gpus: 1}, b: {gpus: 1}}", "learner.pool"),
+        ("", "cluster.learner={zero_stage: 2, offload_parameters: true}", "needs 'zero_stage: 3'"),
+        ("", "cluster.learner.offload_optimizer=true", "needs a 'zero_stage'"),
+        ("", "cluster.learner={zero_stage: 2, deepspeed: {gradient_clipping: 1}}", "set by rlhf"),
+        ("", "cluster.learner={zero_stage: 2, deepspeed: {zero_optimization: {stage: 1}}}", "set by rlhf"),
         ("", "agent=agent.py:run", "agent: should be None"),
         ("rollout: {ignore_eos: true}", "rollout.stop=[x]", "fixed lengths"),
         ("", "train.minibatch_episodes=65", "more than the 64 episodes"),
@@ -116,7 +126,7 @@ def test_paths_start_where_they_are_named(tmp_path, monkeypatch):
         ("", "critic.warmup_steps=1", "grpo has no critic"),
         ("train: {epochs: 2}", "algorithm=sft", "raise train.steps"),
         ("", "model={quantization: 4bit, lora: null}", "needs 'lora'"),
-        ("", "output_dir=s3://bucket/run", "URL"),
+        ("", "data=s3://bucket/train.jsonl", "URL"),
     ],
 )
 def test_mistakes_are_named(tmp_path, text, override, message):
@@ -140,7 +150,9 @@ def test_shipped_recipes_are_valid_and_resolve_to_themselves(path):
 def test_every_key_is_documented():
     manual = (ROOT / "docs/recipes.md").read_text()
     sections = [
-        value for value in vars(schema).values() if isinstance(value, type) and issubclass(value, BaseModel)
+        value
+        for value in (vars(schema) | vars(cluster)).values()
+        if isinstance(value, type) and issubclass(value, BaseModel)
     ]
     keys = {key for section in sections if section is not BaseModel for key in section.model_fields}
     assert {key for key in keys if not re.search(rf"[`.]{key}[`.]", manual)} == set()

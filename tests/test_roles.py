@@ -53,7 +53,7 @@ def critic_batch():
 
 
 def snapshot(learner, role):
-    return {key: tensor.clone() for key, tensor in learner.optimizers[role].state().items()}
+    return {key: tensor.clone() for key, tensor in learner.optimizers[role].state()}
 
 
 def unchanged(learner, role, before):

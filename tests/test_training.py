@@ -10,6 +10,8 @@ from rich.console import Console
 
 from rlhf.cli import main
 from rlhf.cluster.local import LocalGroup
+from rlhf.cluster.transfer import Transfer
+from rlhf.errors import RunError
 from rlhf.generation.generator import Generator
 from rlhf.learning.learner import Learner
 from rlhf.recipe.algorithm import AlgorithmSettings
@@ -18,7 +20,7 @@ from rlhf.tracking.console import Display
 from rlhf.tracking.metrics import evaluation_metrics
 from rlhf.tracking.wandb_sink import choose_mode
 from rlhf.training.online import OnlineStage
-from rlhf.training.roles import RemoteRole
+from rlhf.training.remote_role import RemoteRole
 from tests import tiny
 from tests.helpers import (
     branching_episodes,
@@ -92,8 +94,17 @@ def test_one_update_without_kl_needs_no_other_pass(recipe, monkeypatch):
     assert train(recipe, "algorithm.kl_coef=0")[-1]["policy/grad_norm"] > 0
 
 
+def test_a_generator_that_misses_a_version_stops_the_run(recipe, monkeypatch):
+    load = Generator.load_weights
+    monkeypatch.setattr(
+        Generator, "load_weights", lambda self, bucket: bucket.version == 2 or load(self, bucket)
+    )
+    with pytest.raises(RunError, match="holds version 1 after 2 was sent"):
+        train(recipe)
+
+
 def test_a_skipped_transfer_trips_the_alarm(recipe, monkeypatch, capsys):
-    monkeypatch.setattr(Generator, "load_weights", lambda self, weights: None)
+    monkeypatch.setattr(Transfer, "send", lambda self, version: asyncio.sleep(0))
     assert train(recipe)[-1]["policy/logprob_gap"] > 0.01
     assert "warning: step 2: sampler and learner differ" in capsys.readouterr().out
 

@@ -15,7 +15,7 @@ from rlhf.rewards.scorer import Scorer
 
 @dataclasses.dataclass(frozen=True)
 class EpisodeRunner:
-    generate: Callable[[Request], Awaitable[Reply]]
+    generate: Callable[[Request, int], Awaitable[Reply]]  # also takes the group
     renderer: Renderer
     scorer: Scorer
     max_episode_tokens: int | None
@@ -57,7 +57,8 @@ class EpisodeRunner:
         if self.max_episode_tokens is not None:
             room = self.max_episode_tokens - len(prompt.token_ids)
             sampling = dataclasses.replace(sampling, max_new_tokens=min(sampling.max_new_tokens, room))
-        reply = await self.generate(Request(prompt.token_ids, sampling, _turn_seed(seed, episode, turn=0)))
+        request = Request(prompt.token_ids, sampling, _turn_seed(seed, episode, turn=0))
+        reply = await self.generate(request, episode.group)
         episode.add_turn(prompt.token_ids, reply)
         # A stop id is an action to train on, but no part of the text, whether or not it is special.
         spoken = reply.token_ids[:-1] if reply.token_ids[-1] in sampling.stop_ids else reply.token_ids

@@ -1,5 +1,6 @@
 """What a learner is asked to minimise: a weighted sum of losses, each over one episode or one pair."""
 
+import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
@@ -52,6 +53,16 @@ class Minibatch:
         for example in sorted((each for objective in self.objectives for each in objective.weights), key=len):
             widest |= dict.fromkeys(example, example)
         return list(dict.fromkeys(widest.values()))
+
+    def share(self, examples: list[Example]) -> "Minibatch":
+        """The part that these examples make up, with their weights unchanged."""
+        members = {episode for example in examples for episode in example}
+        return Minibatch(
+            [
+                dataclasses.replace(each, weights={k: v for k, v in each.weights.items() if k[0] in members})
+                for each in self.objectives
+            ]
+        )
 
     @property
     def episodes(self) -> list[Episode]:

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 
 from rlhf.cluster.group import WorkerGroup
+from rlhf.cluster.turns import Turns
 from rlhf.episode import Reply
 from rlhf.generation.generator import Generator
 from rlhf.generation.interface import Request
@@ -15,8 +16,8 @@ class GeneratorClient:
     Rounding depends on the shape of a batch, so that is what makes a run repeatable.
     """
 
-    def __init__(self, generator: WorkerGroup[Generator]) -> None:
-        self._generator = generator
+    def __init__(self, replica: WorkerGroup[Generator], turns: Turns) -> None:
+        self._generator, self._turns = replica, turns
         self._ids = itertools.count()
         self._unsent: dict[int, Request] = {}
         self._replies: dict[int, asyncio.Future[Reply]] = {}
@@ -44,6 +45,7 @@ class GeneratorClient:
     async def _send_and_collect(self) -> None:
         requests, self._unsent = self._unsent, {}
         try:
+            await self._turns.to_generate()
             await self._generator.call(Generator.submit, requests)
             if not self._collecting:
                 await self._collect()

@@ -2,11 +2,13 @@
 
 A role is a plain class. The controller names a method by the function itself, so calls are typed:
 
-    update = await learner.call(Learner.update, minibatch, learning_rate)
+    summary = await learners.call(Learner.summary)                # all workers, the same arguments
+    await learners.members[1].call(Learner.update, ...)           # one worker, with its own share
 """
 
 import inspect
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar, overload
 
 Role = TypeVar("Role")
@@ -14,15 +16,31 @@ Role_co = TypeVar("Role_co", covariant=True)
 Result = TypeVar("Result")
 Arguments = ParamSpec("Arguments")
 
+THIS_MACHINE = "this machine"  # the pool of a recipe that names none
+
+
+@dataclass(frozen=True)
+class Seats:
+    """Where a group's workers go."""
+
+    pool: str = THIS_MACHINE
+    workers: int = 1
+    devices: int = 1  # of each worker, all on one node
+    collective: bool = False  # they talk to each other through torch.distributed
+
 
 class Handle(Generic[Result]):
-    """A result that stays where it was made. Passed to `receive`, it goes straight to that worker."""
+    """A result that stays where it was made. Passed to `receive`, it goes straight to those workers."""
 
     def __init__(self, reference: Any) -> None:
         self.reference = reference
 
 
 class WorkerGroup(Protocol[Role_co]):
+    @property
+    def members(self) -> Sequence["WorkerGroup[Role_co]"]:
+        """Each worker as a group of one, by rank."""
+
     @overload
     async def call(
         self,
@@ -37,9 +55,10 @@ class WorkerGroup(Protocol[Role_co]):
         method: Callable[Concatenate[Role_co, Arguments], Result],
         *args: Arguments.args,
         **kwargs: Arguments.kwargs,
-    ) -> Result: ...
+    ) -> Result:
+        """Waits for every worker, and returns the first one's result."""
 
-    def hold(
+    async def hold(
         self,
         method: Callable[Concatenate[Role_co, Arguments], Result],
         *args: Arguments.args,
@@ -47,7 +66,7 @@ class WorkerGroup(Protocol[Role_co]):
     ) -> Handle[Result]:
         """Like `call`, but the result does not come to the controller."""
 
-    async def receive(self, method: Callable[[Role_co, Result], None], handle: Handle[Result]) -> None: ...
+    async def receive(self, method: Callable[[Role_co, Result], Any], handle: Handle[Result]) -> None: ...
 
     async def attach(
         self,
@@ -60,9 +79,14 @@ class WorkerGroup(Protocol[Role_co]):
 
 class Runtime(Protocol):
     async def start(
-        self, name: str, role: Callable[Arguments, Role], *args: Arguments.args, **kwargs: Arguments.kwargs
+        self,
+        name: str,
+        seats: Seats,
+        role: Callable[Arguments, Role],
+        *args: Arguments.args,
+        **kwargs: Arguments.kwargs,
     ) -> WorkerGroup[Role]:
-        """Builds `role(*args)` in a worker group of its own."""
+        """Builds `role(*args)` in each worker of a new group."""
 
 
 async def invoke(role: Any, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

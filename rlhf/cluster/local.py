@@ -3,20 +3,20 @@
 from collections.abc import Callable
 from typing import Any
 
-from rlhf.cluster.group import Handle, invoke
+from rlhf.cluster.group import Handle, Seats, invoke
 
 
 class LocalGroup:
     def __init__(self, role: Any) -> None:
-        self._role = role
+        self._role, self.members = role, [self]
 
     async def call(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return await invoke(self._role, method, *args, **kwargs)
 
-    def hold(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Handle[Any]:
+    async def hold(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Handle[Any]:
         return Handle(method(self._role, *args, **kwargs))
 
-    async def receive(self, method: Callable[..., None], handle: Handle[Any]) -> None:
+    async def receive(self, method: Callable[..., Any], handle: Handle[Any]) -> None:
         await self.call(method, handle.reference)
 
     async def attach(self, build: Callable[..., Any], *args: Any, **kwargs: Any) -> "LocalGroup":
@@ -24,5 +24,7 @@ class LocalGroup:
 
 
 class LocalRuntime:
-    async def start(self, name: str, role: Callable[..., Any], *args: Any, **kwargs: Any) -> LocalGroup:
+    async def start(
+        self, name: str, seats: Seats, role: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> LocalGroup:
         return LocalGroup(role(*args, **kwargs))

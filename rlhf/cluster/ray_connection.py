@@ -11,6 +11,7 @@ import os
 import secrets
 import shutil
 import site
+import socket
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -18,9 +19,11 @@ from pathlib import Path
 
 import psutil
 
+from rlhf.cluster.sealed import FORWARDED
 from rlhf.errors import InputError, RunError, describe
 
 _TOKEN = secrets.token_hex(32)  # one per process, since Ray remembers the first that it reads
+_CONNECT_SECONDS = 10
 _LONGEST_TEMP_PATH = 20  # Ray's socket paths must stay under about 100 bytes
 
 
@@ -33,7 +36,8 @@ def connect() -> Iterator[dict[str, str]]:
         stack.enter_context(_environment({"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}))
         if address and address != "local":
             _join(address, stack)
-            yield {name: value for name, value in os.environ.items() if name.startswith(("HF_", "THP_"))}
+            names = os.environ.get(FORWARDED, "").split(",")
+            yield {k: v for k, v in os.environ.items() if k in names or k.startswith(("HF_", "THP_"))}
         else:
             _start_private(stack)
             yield {"HOME": str(Path.home())}
@@ -45,11 +49,28 @@ def _join(address: str, stack: ExitStack) -> None:
     import ray
 
     if not ray.is_initialized():
+        _check_reachable(address)
         try:
             ray.init(address=address, logging_level=logging.ERROR)
         except Exception as error:  # refused, unauthorised and mismatched versions all differ in type
             raise RunError(f"Cannot join Ray at RAY_ADDRESS={address}: {describe(error)}") from None
         stack.callback(ray.shutdown)
+
+
+def _check_reachable(address: str) -> None:
+    """Ray itself would go on trying for minutes."""
+    host, _, port = address.rpartition(":")
+    if address == "auto":
+        return
+    if not (host and port.isdecimal() and int(port) < 2**16):
+        raise InputError(f"RAY_ADDRESS is {address}. It should be HOST:PORT or 'auto'.")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
+    except OSError as error:
+        raise RunError(
+            f"Nothing answers at RAY_ADDRESS={address} ({describe(error)}). "
+            "Check it, or unset it for a Ray on this machine."
+        ) from None
 
 
 def _start_private(stack: ExitStack) -> None:

@@ -1,114 +1,129 @@
-"""The default runtime: every role is a Ray actor on the controller's machine."""
+"""The default runtime: every worker is a nameless Ray actor in the run's reservation."""
 
 import asyncio
-import os
+from collections import Counter
 from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import ray
 from ray.exceptions import RayError, RayTaskError
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from rlhf.cluster.group import Handle, invoke
+from rlhf.cluster.bundles import seat
+from rlhf.cluster.group import THIS_MACHINE, Handle, Seats
+from rlhf.cluster.host import Host, library_versions
+from rlhf.cluster.reservation import Reservation
 from rlhf.errors import InputError, RunError
 
-_PLACEMENT_SECONDS = 60
 
-
-class Host:
-    """The actor. This module imports no model code, so the environment is in place before any is loaded."""
-
-    async def prepare(self, environment: dict[str, str], threads: int) -> None:
-        os.environ.update(environment, OMP_NUM_THREADS=str(threads))
-        import torch
-
-        torch.set_num_threads(threads)
-
-    async def build(self, role: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
-        self._roles = [role(*args, **kwargs)]
-
-    async def attach(self, index: int, build: Callable[..., Any], *args: Any, **kwargs: Any) -> int:
-        self._roles.append(build(self._roles[index], *args, **kwargs))
-        return len(self._roles) - 1
-
-    async def run(self, index: int, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return await invoke(self._roles[index], method, *args, **kwargs)
-
-
+@dataclass(eq=False)
 class RayGroup:
-    def __init__(self, name: str, actor: Any, timeout_seconds: float, index: int = 0) -> None:
-        self._name, self._actor, self._timeout_seconds, self._index = name, actor, timeout_seconds, index
+    name: str
+    actors: list[Any]
+    timeout_seconds: float
+    index: int = 0  # of the role, among those that its actors host
+
+    @cached_property
+    def members(self) -> list["RayGroup"]:
+        if len(self.actors) == 1:
+            return [self]
+        return [
+            replace(self, name=f"{self.name} (rank {n})", actors=[each]) for n, each in enumerate(self.actors)
+        ]
 
     async def call(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return await self.wait(self._actor.run.remote(self._index, method, *args, **kwargs), method.__name__)
+        calls = [actor.run.remote(self.index, method, *args, **kwargs) for actor in self.actors]
+        return (await self.wait(calls, method.__name__))[0]
 
-    def hold(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Handle[Any]:
-        return Handle(self._actor.run.remote(self._index, method, *args, **kwargs))
+    async def hold(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Handle[Any]:
+        calls = [
+            each.hold.options(num_returns=2).remote(self.index, method, *args, **kwargs)
+            for each in self.actors
+        ]
+        await self.wait([done for done, _ in calls], method.__name__)
+        return Handle(calls[0][1])
 
-    async def receive(self, method: Callable[..., None], handle: Handle[Any]) -> None:
+    async def receive(self, method: Callable[..., Any], handle: Handle[Any]) -> None:
         # Ray resolves a reference among the arguments in the worker that is called.
         await self.call(method, handle.reference)
 
     async def attach(self, build: Callable[..., Any], *args: Any, **kwargs: Any) -> "RayGroup":
-        index = await self.wait(self._actor.attach.remote(self._index, build, *args, **kwargs), "loading")
-        return RayGroup(self._name, self._actor, self._timeout_seconds, index)
+        calls = [actor.attach.remote(self.index, build, *args, **kwargs) for actor in self.actors]
+        return replace(self, index=(await self.wait(calls, "loading"))[0])
 
-    async def wait(self, reference: Any, action: str) -> Any:
+    async def wait(self, references: list[Any], action: str) -> list[Any]:
+        """One worker's failure ends the wait, since the others may be waiting for that one."""
         try:
-            async with asyncio.timeout(self._timeout_seconds):
-                return await reference
+            async with asyncio.timeout(self.timeout_seconds):
+                return await asyncio.gather(*references)
         except RayTaskError as error:
             if isinstance(error.cause, InputError | RunError | OSError):
                 raise error.cause from None
-            raise RunError(f"The {self._name} failed in {action}.\n{error}") from None
+            raise RunError(f"The {self.name} failed in {action}.\n{error}") from None
         except RayError as error:
             raise RunError(
-                f"The {self._name} died in {action}; it may have run out of memory.\n{error}"
+                f"The {self.name} died in {action}; it may have run out of memory.\n{error}"
             ) from None
         except TimeoutError:
             raise RunError(
-                f"The {self._name} did not finish {action} in {self._timeout_seconds:g} s. "
+                f"The {self.name} did not finish {action} in {self.timeout_seconds:g} s. "
                 "If it is only slow, raise train.timeout_seconds."
             ) from None
 
 
 class RayRuntime:
     def __init__(
-        self, environment: dict[str, str], threads: int, gpu_share: float, timeout_seconds: float
+        self, reservation: Reservation, environment: dict[str, str], own_threads: int, timeout_seconds: float
     ) -> None:
-        self._environment, self._gpu_share, self._timeout_seconds = environment, gpu_share, timeout_seconds
-        self._node_id = ray.get_runtime_context().get_node_id()
-        self._resources = next(node["Resources"] for node in ray.nodes() if node["NodeID"] == self._node_id)
-        # Ray's count knows a container's quota, which torch's does not.
-        self._threads = min(threads, int(self._resources.get("CPU", threads)) or 1)
+        self._reservation, self._environment = reservation, environment
+        self._own_threads, self._timeout_seconds = own_threads, timeout_seconds
         self._actors: list[Any] = []
 
-    async def start(self, name: str, role: Callable[..., Any], *args: Any, **kwargs: Any) -> RayGroup:
-        gpus = self._gpu_share if self._resources.get("GPU") else 0
-        # The roles take turns, so none reserves cores and each uses them all.
-        actor: Any = (
-            ray.remote(Host)
-            .options(
-                num_cpus=0,
-                num_gpus=gpus,
-                scheduling_strategy=NodeAffinitySchedulingStrategy(self._node_id, soft=False),
-            )
-            .remote()
-        )
-        self._actors.append(actor)
-        group = RayGroup(name, actor, self._timeout_seconds)
-        try:
-            await asyncio.wait_for(group.wait(actor.__ray_ready__.remote(), "starting"), _PLACEMENT_SECONDS)
-        except TimeoutError:
-            free = ray.available_resources().get("GPU", 0)
-            raise RunError(
-                f"Ray did not start the {name} in {_PLACEMENT_SECONDS} s. It needs {gpus:g} GPUs here, "
-                f"and the cluster has {free:g} free. Try again when the node is less busy."
-            ) from None
-        await group.wait(actor.prepare.remote(self._environment, self._threads), "starting")
-        await group.wait(actor.build.remote(role, *args, **kwargs), "loading")
+    async def start(
+        self, name: str, seats: Seats, role: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> RayGroup:
+        reservation = self._reservation
+        places = seat(name, seats, reservation.bundles)
+        actors: list[Any] = [
+            ray.remote(Host).options(num_cpus=0, scheduling_strategy=reservation.strategy(bundle)).remote()
+            for bundle, _ in places
+        ]
+        self._actors += actors
+        group, neighbours = RayGroup(name, actors, self._timeout_seconds), Counter(each for each, _ in places)
+        preparing = []
+        for actor, (bundle, gpus) in zip(actors, places, strict=True):
+            visible = {"CUDA_VISIBLE_DEVICES": ",".join(reservation.gpu_ids[bundle][gpu] for gpu in gpus)}
+            threads = max(1, self._cores(bundle) // neighbours[bundle])
+            preparing.append(actor.prepare.remote(self._environment | visible, threads))
+        for address, versions in await group.wait(preparing, "starting"):
+            _check_versions(address, versions)
+        if seats.collective:
+            (point,) = await group.wait([actors[0].listen.remote()], "starting")
+            joining = [
+                each.join.remote(point, n, len(actors), self._timeout_seconds)
+                for n, each in enumerate(actors)
+            ]
+            await group.wait(joining, "connecting its workers")
+        await group.wait([actor.build.remote(role, *args, **kwargs) for actor in actors], "loading")
         return group
+
+    def _cores(self, index: int) -> int:
+        """The groups in a pool take turns, so each may use all of its cores."""
+        bundle, node = self._reservation.bundles[index], self._reservation.nodes[index]
+        if bundle.pool == THIS_MACHINE:  # Ray's count knows a container's quota, which torch's does not
+            return int(min(self._own_threads, node.get("CPU", self._own_threads)))
+        return int(bundle.resources.get("CPU") or node.get("CPU", 1) * bundle.gpus / node["GPU"])
 
     def close(self) -> None:
         for actor in self._actors:
             ray.kill(actor)
+
+
+def _check_versions(address: str, theirs: dict[str, str]) -> None:
+    for library, ours in library_versions().items():
+        if theirs[library] != ours:
+            raise InputError(
+                f"The node {address} has {library} {theirs[library]}, and the controller has {ours}. "
+                "Install the same versions on every node."
+            )

@@ -1,15 +1,26 @@
 """The role that samples. It carries requests and replies in batches, to spare a call for each."""
 
 import asyncio
+import os
+from importlib.util import find_spec
 
 from rlhf.episode import Reply
-from rlhf.generation.interface import Engine, Request
+from rlhf.errors import InputError
+from rlhf.generation.interface import Engine, EngineSpec, Request
 from rlhf.generation.native.engine import NativeEngine
 from rlhf.learning.learner import Learner
 from rlhf.models.backbone import Backbone
-from rlhf.models.role import Role, RoleSpec
-from rlhf.models.weights import Weights
+from rlhf.models.role import Role
+from rlhf.models.weights import Arrivals, Weights
 from rlhf.recipe.schema import RolloutSettings
+
+_VLLM_DEFAULTS = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_LOGGING_LEVEL": "WARNING",
+    "VLLM_HOST_IP": "127.0.0.1",  # a replica never leaves its node
+    "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # this process has threads
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # other workers use these cores too
+}
 
 
 class Generator:
@@ -18,6 +29,7 @@ class Generator:
         self._running: dict[int, asyncio.Task[Reply]] = {}
         self._finished: list[int] = []
         self._news = asyncio.Event()
+        self._arrivals = Arrivals()
 
     def submit(self, requests: dict[int, Request]) -> None:
         """The requests join the engine together, in this order."""
@@ -39,11 +51,24 @@ class Generator:
         self._finished.clear()
         self._news.set()
 
-    def load_weights(self, weights: Weights) -> None:
-        self._engine.load_weights(weights)
+    async def load_weights(self, bucket: Weights) -> None:
+        self._arrivals.admit(bucket)
+        await self._engine.load_weights(bucket)
 
-    def clear_cache(self) -> None:
-        self._engine.clear_cache()
+    def version(self) -> int | None:
+        return self._arrivals.complete
+
+    async def clear_cache(self) -> None:
+        await self._engine.clear_cache()
+
+    async def sleep(self) -> None:
+        await self._engine.sleep()
+
+    async def wake(self) -> None:
+        await self._engine.wake()
+
+    def close(self) -> None:
+        self._engine.close()
 
     async def _generate(self, request_id: int, request: Request) -> Reply:
         try:
@@ -54,9 +79,19 @@ class Generator:
                 self._news.set()
 
 
-def load_generator(policy: RoleSpec, settings: RolloutSettings) -> Generator:
-    role = Role(Backbone(policy.model), policy, seed=0)
-    return Generator(NativeEngine(role, settings.cache_tokens, settings.max_running))
+def load_generator(spec: EngineSpec) -> Generator:
+    if spec.kind == "native":
+        role = Role(Backbone(spec.policy.model), spec.policy, seed=0)
+        return Generator(NativeEngine(role, spec.rollout.cache_tokens, spec.rollout.max_running))
+    if find_spec("vllm") is None:
+        raise InputError(
+            "The generator's node has no vLLM. Install 'rlhf[vllm]', or set rollout.engine=native."
+        )
+    for name, value in _VLLM_DEFAULTS.items():
+        os.environ.setdefault(name, value)
+    from rlhf.generation.vllm.engine import VllmEngine
+
+    return Generator(VllmEngine(spec))
 
 
 def generator_on_learner(learner: Learner, policy: str, settings: RolloutSettings) -> Generator:

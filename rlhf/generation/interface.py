@@ -1,10 +1,14 @@
 """What every generation engine offers."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Literal, Protocol
 
 from rlhf.episode import Reply, Tokens
+from rlhf.models.role import RoleSpec
 from rlhf.models.weights import Weights
+from rlhf.recipe.schema import RolloutSettings
+
+VLLM_CPU_CACHE_BYTES = 2**31  # left alone, it would take nearly all of the machine's memory
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,15 +30,37 @@ class Request:
     seed: int
 
 
+@dataclass(frozen=True)
+class EngineSpec:
+    kind: Literal["native", "vllm"]
+    policy: RoleSpec
+    rollout: RolloutSettings
+    longest_episode: int  # tokens
+    tensor_parallel: int = 1
+    takes_turns: bool = False  # with learners on its devices
+
+    @property
+    def memory_share(self) -> float:
+        """Of each GPU, for vLLM. Learners keep their weights there while they sleep."""
+        return self.rollout.vllm.get("gpu_memory_utilization", 0.5 if self.takes_turns else 0.9)
+
+
 class Engine(Protocol):
     async def generate(self, request: Request) -> Reply:
         """The reply ends with the token that stopped it, if one did.
 
-        Log-probabilities are those of the untruncated distribution at the request's temperature,
-        or at 1 for a greedy request. Cancelling the call drops the request.
+        Log-probabilities are at the request's temperature. Where the request is greedy or truncated,
+        engines differ, and nothing is trained on them. Cancelling the call drops the request.
         """
 
-    def load_weights(self, weights: Weights) -> None:
-        """Later tokens are sampled from these weights, with nothing cached from earlier ones."""
+    async def load_weights(self, bucket: Weights) -> None:
+        """After a version's last bucket, tokens are sampled from it, with nothing cached from earlier ones."""
 
-    def clear_cache(self) -> None: ...
+    async def clear_cache(self) -> None: ...
+
+    async def sleep(self) -> None:
+        """Frees what it can of the device's memory. No request may be open."""
+
+    async def wake(self) -> None: ...
+
+    def close(self) -> None: ...

@@ -1,27 +1,38 @@
 """The worker that holds one backbone, and trains or reads the roles on it.
 
 Each call serves one role from its forward pass to its optimiser step, so roles never mix.
+In a group of several, each rank is called with its own share of the episodes.
 """
 
 import dataclasses
-from collections import defaultdict
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-import safetensors.torch
 import torch
 from torch import Tensor
 
 from rlhf.algorithms.objective import Example, Forward, Minibatch, Output
 from rlhf.episode import Episode, Floats
-from rlhf.learning.fused_layers import fuse_frozen_layers
-from rlhf.learning.microbatches import split_by_tokens
-from rlhf.learning.optimizer import Optimizer
+from rlhf.learning.backends import make_backend
+from rlhf.learning.microbatches import filler, split_by_tokens
+from rlhf.learning.state_files import state_reader, write_state
+from rlhf.learning.tally import Tally
 from rlhf.models.backbone import Backbone
+from rlhf.models.backend import Trained
 from rlhf.models.role import Role, RoleSpec
-from rlhf.models.weights import Weights
+from rlhf.models.saving import as_saved
+from rlhf.models.shards import count_weights, full_shape
+from rlhf.models.weights import Weights, into_buckets, whole_copies
+from rlhf.recipe.cluster import LearnerSettings
 from rlhf.recipe.schema import TrainSettings
+from rlhf.storage import local_stand_in
+
+# Takes what a pass computed, and returns the losses to minimise.
+_Use = Callable[[dict[Episode, Forward]], list[Tensor]]
 
 
 @dataclass(frozen=True)
@@ -54,34 +65,49 @@ class Summary:
 
 
 class Learner:
-    def __init__(self, specs: list[RoleSpec], train: TrainSettings, temperature: float, seed: int) -> None:
+    def __init__(
+        self,
+        specs: list[RoleSpec],
+        train: TrainSettings,
+        temperature: float,
+        seed: int,
+        zero: LearnerSettings | None = None,
+    ) -> None:
         """The first role's model is the backbone."""
         self._temperature, self._token_budget = temperature, train.microbatch_tokens
-        self.backbone = Backbone(specs[0].model, specs[0].predicts_tokens)
+        self._backend = make_backend(zero)
+        self.backbone = Backbone(specs[0].model, specs[0].predicts_tokens, self._backend.shard)
         self.roles = {spec.name: Role(self.backbone, spec, seed) for spec in specs}
-        fuse_frozen_layers(self.backbone.model)
-        if train.activation_checkpointing and any(spec.training for spec in specs):
-            self.backbone.checkpoint_activations()
-        self.optimizers = {
-            spec.name: Optimizer(self.roles[spec.name].trainable, spec.training)
+        trained = {
+            spec.name: Trained(self.roles[spec.name].trainable, spec.training)
             for spec in specs
             if spec.training
         }
+        self.backbone.adapters.activate(None)
+        self.optimizers = self._backend.start(self.backbone.model, trained)
+        if self._backend.shard:
+            self.backbone.choose_attention()
+        if train.activation_checkpointing and trained:
+            self.backbone.checkpoint_activations()
 
     def summary(self) -> Summary:
         backbone, roles = self.backbone, self.roles.values()
-        heads = sum(role.scalar_head.numel() for role in roles if role.scalar_head is not None)
-        trained = sum(weight.numel() for role in roles for weight in role.trainable.values())
+        heads = sum(backbone.width for role in roles if role.scalar_head is not None)
+        trained = sum(full_shape(weight).numel() for role in roles for weight in role.trainable.values())
         precision = str(backbone.model.dtype).removeprefix("torch.")
         precision += f" on {backbone.quantization} weights" if backbone.quantization else ""
-        held = backbone.model.num_parameters() + heads
+        held = count_weights(backbone.model) + heads
         return Summary(backbone.device.type, precision, held, trained, backbone.plain_rows_reason)
 
     @torch.no_grad()
     def read(self, role: str, episodes: list[Episode], output: Output) -> list[Floats]:
         found: dict[Episode, Tensor] = {}
-        for forwards in self._forward(role, [(episode,) for episode in episodes], frozenset({output})):
-            found |= {episode: forward.outputs[output] for episode, forward in forwards.items()}
+
+        def keep(forwards: dict[Episode, Forward]) -> list[Tensor]:
+            found.update({episode: forward.outputs[output] for episode, forward in forwards.items()})
+            return []
+
+        self._run(role, [(episode,) for episode in episodes], frozenset({output}), keep)
         return [found[episode].cpu().numpy() for episode in episodes]
 
     @torch.no_grad()
@@ -93,44 +119,43 @@ class Learner:
         return dataclasses.replace(update, grad_norm=self.optimizers[role].step(learning_rate))
 
     def accumulate_gradient(self, role: str, minibatch: Minibatch) -> Update:
-        totals = {f"{objective.name}/loss": 0.0 for objective in minibatch.objectives}
-        statistics = defaultdict[str, list[Tensor]](list)
-        logprobs: dict[Episode, Floats] = {}
-        for forwards in self._forward(role, minibatch.examples, minibatch.reads):
-            parts = []
-            for objective in minibatch.objectives:
-                for example, weight in objective.weights.items():
-                    if example[0] in forwards:
-                        loss = objective.loss(*(forwards[episode] for episode in example))
-                        parts.append((f"{objective.name}/loss", weight * loss.total))
-                        for name, values in loss.statistics.items():
-                            statistics[f"{objective.name}/{name}"].append(values.detach().flatten())
-            losses = torch.stack([part for _, part in parts])
-            if torch.is_grad_enabled():
-                losses.sum().backward()
-            for (name, _), value in zip(parts, losses.tolist(), strict=True):
-                totals[name] += value
-            if "logprobs" in minibatch.reads:
-                logprobs |= {
-                    e: each.outputs["logprobs"].detach().cpu().numpy() for e, each in forwards.items()
-                }
-        metrics = {name: (total, 1) for name, total in totals.items()}
-        metrics |= {
-            name: (float(torch.cat(rows).sum()), sum(map(len, rows))) for name, rows in statistics.items()
-        }
-        return Update(metrics, [logprobs[episode] for episode in minibatch.episodes if logprobs])
+        tally = Tally(minibatch)
+        self._run(role, minibatch.examples, minibatch.reads, tally.add)
+        return Update(tally.metrics(self._backend.is_first), tally.logprobs())
 
-    def _forward(
-        self, role: str, examples: list[Example], reads: frozenset[Output]
-    ) -> Iterator[dict[Episode, Forward]]:
-        for microbatch in split_by_tokens(examples, self._token_budget, self.backbone.uses_tree):
+    def _run(self, role: str, examples: list[Example], reads: frozenset[Output], use: _Use) -> None:
+        microbatches = split_by_tokens(examples, self._token_budget, self.backbone.uses_tree)
+        passes = self._backend.agree_on_passes(len(microbatches))
+        microbatches += [[]] * (passes - len(microbatches))
+        for number, microbatch in enumerate(microbatches, 1):
             episodes = [episode for example in microbatch for episode in example]
-            yield dict(
-                zip(episodes, self.roles[role].forward(episodes, reads, self._temperature), strict=True)
-            )
+            self._backend.run(partial(self._pass, role, episodes, reads, use), is_last=number == passes)
 
-    def weights(self, role: str, version: int) -> Weights:
-        return Weights.of(self.roles[role].body, version)
+    def _pass(self, role: str, episodes: list[Episode], reads: frozenset[Output], use: _Use) -> Tensor:
+        forwards = self.roles[role].forward(episodes or [filler()], reads, self._temperature)
+        losses = use(dict(zip(episodes, forwards, strict=True))) if episodes else []
+        # These add nothing, but take every rank's backward pass through the same modules.
+        nothing = [forwards[0].outputs[name][:0].sum() for name in sorted(reads)]
+        return torch.stack(losses + nothing).sum()
+
+    def sleep(self) -> None:
+        self._backend.sleep()
+
+    def wake(self) -> None:
+        self._backend.wake()
+
+    def buckets(self, role: str, most_bytes: int) -> list[list[str]]:
+        """The names of the weights that a generator needs."""
+        return into_buckets(self.roles[role].body, most_bytes)
+
+    def weights(
+        self, role: str, version: int, buckets: list[list[str]], index: int, saved_form: bool
+    ) -> Weights:
+        """Only the first rank's result holds any. `saved_form` names them as the model's files do."""
+        body = self.roles[role].body
+        tensors = whole_copies({name: body[name] for name in buckets[index]}, keep=self._backend.is_first)
+        tensors = as_saved(self.backbone.model, tensors) if saved_form else tensors
+        return Weights.of(tensors, version, index, len(buckets))
 
     def starting_points(self) -> dict[str, str]:
         """A fingerprint of the weights that each role had when it was loaded."""
@@ -138,15 +163,20 @@ class Learner:
 
     def save_state(self, folder: Path) -> None:
         for role, optimizer in self.optimizers.items():
-            state = {f"{role}/{key}": tensor.contiguous() for key, tensor in optimizer.state().items()}
-            safetensors.torch.save_file(state, folder / f"{role}.safetensors")
+            if self._backend.is_first:
+                write_state(
+                    folder / f"{role}.safetensors", role, self.roles[role].trainable, optimizer.state()
+                )
+            else:
+                deque(optimizer.state(), maxlen=0)  # each tensor is gathered from all ranks
 
     def load_state(self, folder: Path) -> None:
         for role, optimizer in self.optimizers.items():
-            with safetensors.safe_open(folder / f"{role}.safetensors", framework="pt") as file:
-                optimizer.restore(lambda key: file.get_tensor(f"{role}/{key}"))  # noqa: B023
+            with state_reader(folder / f"{role}.safetensors", role) as read:
+                optimizer.restore(read)
 
     def save_model(
         self, role: str, folder: Path, chat_template: str | bool, template_kwargs: dict[str, object]
     ) -> None:
-        self.roles[role].save(folder, chat_template, template_kwargs)
+        with local_stand_in(folder) if self._backend.is_first else nullcontext() as destination:
+            self.roles[role].save(destination, chat_template, template_kwargs)

@@ -2,8 +2,10 @@
 
 from itertools import groupby
 
+import numpy as np
+
 from rlhf.algorithms.objective import Example
-from rlhf.episode import Tokens
+from rlhf.episode import Episode, Reply, Tokens
 from rlhf.models.tree import common_prefix_length
 
 
@@ -20,6 +22,14 @@ def split_by_tokens(examples: list[Example], budget: int, share_prefixes: bool) 
                 batches.append(_Filling(share_prefixes))
             batches[-1].add(example)
     return [batch.examples for batch in batches]
+
+
+def filler() -> Episode:
+    """For a rank that has run out of work while the others go on."""
+    token = np.zeros(1, np.int32)
+    episode = Episode("filler", 0, 0, transcript=token)
+    episode.add_turn(token, Reply(token, np.zeros(1, np.float32), token, "stop"))
+    return episode
 
 
 def _inputs(example: Example) -> list[Tokens]:

@@ -1,15 +1,29 @@
 """AdamW on one device. Weights, gradients and moments are fp32 here even when the model is bf16."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from rlhf.models.backend import MOMENTS
+from rlhf.models.shards import full_shape
 from rlhf.recipe.schema import TrainSettings
 
-_MOMENTS = ("exp_avg", "exp_avg_sq")
+
+def adam_groups(weights: list[Tensor], settings: TrainSettings) -> list[dict[str, Any]]:
+    """Only matrices decay."""
+    shared = {"betas": (settings.adam_beta1, settings.adam_beta2), "eps": settings.adam_epsilon}
+    matrices = [weight for weight in weights if len(full_shape(weight)) > 1]
+    vectors = [weight for weight in weights if len(full_shape(weight)) <= 1]
+    groups = ((matrices, settings.weight_decay), (vectors, 0.0))
+    return [{"params": members, "weight_decay": decay, **shared} for members, decay in groups if members]
+
+
+def new_adam_state(weight: Tensor) -> dict[str, Tensor]:
+    return {**{moment: torch.zeros_like(weight) for moment in MOMENTS}, "step": weight.new_zeros(())}
 
 
 class Optimizer:
@@ -24,28 +38,15 @@ class Optimizer:
         # Weights that no token reaches get a gradient of zero, not none, so every moment has the same age.
         for master in self._masters.values():
             master.grad = torch.zeros_like(master)
-        matrices = [master for master in self._masters.values() if master.ndim > 1]
-        vectors = [master for master in self._masters.values() if master.ndim <= 1]
-        self._adam = torch.optim.AdamW(
-            [
-                {"params": matrices, "weight_decay": settings.weight_decay},
-                {"params": vectors, "weight_decay": 0},
-            ],
-            betas=(settings.adam_beta1, settings.adam_beta2),
-            eps=settings.adam_epsilon,
-            fused=True,
-        )
+        self._adam = torch.optim.AdamW(adam_groups(list(self._masters.values()), settings), fused=True)
         for master in self._masters.values():
-            moments = {moment: torch.zeros_like(master) for moment in _MOMENTS}
-            self._adam.state[master] = {"step": master.new_zeros(()), **moments}
+            self._adam.state[master] = new_adam_state(master)
 
     def gradients(self) -> dict[str, Tensor]:
-        """What the backward passes since the last step have added up, before clipping."""
         return {name: master.grad for name, master in self._masters.items() if master.grad is not None}
 
     @torch.no_grad()
     def step(self, learning_rate: float) -> float:
-        """Returns the gradient's norm before clipping. If that is not finite, nothing was changed."""
         norm = nn.utils.get_total_norm(self.gradients().values())
         if math.isfinite(norm):
             if self._max_grad_norm is not None:
@@ -57,19 +58,20 @@ class Optimizer:
         self._adam.zero_grad(set_to_none=False)
         return float(norm)
 
-    def state(self) -> dict[str, Tensor]:
-        """The live tensors, as `NAME`, `NAME/exp_avg`, `NAME/exp_avg_sq` and `NAME/step`."""
-        state = {name: master.detach() for name, master in self._masters.items()}
+    def state(self) -> Iterator[tuple[str, Tensor]]:
         for name, master in self._masters.items():
-            state |= {f"{name}/{part}": tensor for part, tensor in self._adam.state[master].items()}
-        return state
+            yield name, master.detach()
+            yield from ((f"{name}/{part}", tensor) for part, tensor in self._adam.state[master].items())
 
     @torch.no_grad()
     def restore(self, read: Callable[[str], Tensor]) -> None:
-        """`read` gives the saved tensor for each key of `state`, one at a time."""
-        for key, tensor in self.state().items():
+        for key, tensor in self.state():
             tensor.copy_(read(key))
         self._publish()
+
+    def move_moments(self, to_host: bool) -> None:
+        for master, state in self._adam.state.items():
+            state |= {moment: state[moment].to("cpu" if to_host else master.device) for moment in MOMENTS}
 
     def _publish(self) -> None:
         for name, parameter in self._parameters.items():

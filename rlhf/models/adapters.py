@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from rlhf.errors import InputError, suggest
+from rlhf.models.shards import full_shape, gathered
 from rlhf.models.source import ADAPTER_WEIGHTS, Location, Source
 from rlhf.recipe.schema import LoraSettings
 
@@ -31,6 +32,7 @@ class Adapters:
         self._transposed = any(isinstance(module, Conv1D) for module in model.modules())
         self._peft: PeftModel | None = None
         self._active: list[str] | None = None
+        self._trained: list[nn.Parameter] = []
 
     def create(self, settings: LoraSettings, seed: int) -> str:
         """A new adapter, which changes nothing until it is trained. Returns its name."""
@@ -69,7 +71,15 @@ class Adapters:
             for layer in self._model.modules():
                 if isinstance(layer, LoraLayer):
                     layer.set_adapter(names)
+            # PEFT has just frozen the others, which DeepSpeed would then no longer save or restore.
+            for weight in self._trained:
+                weight.requires_grad_(True)
             self._active = names
+
+    def train(self, name: str) -> dict[str, nn.Parameter]:
+        weights = self.parameters(name)
+        self._trained += weights.values()
+        return weights
 
     def parameters(self, name: str) -> dict[str, nn.Parameter]:
         """Keyed without the adapter's name, so that keys are the same wherever a role is placed."""
@@ -79,7 +89,11 @@ class Adapters:
     def merge(self, name: str) -> None:
         """Folds the model's only adapter into its weights, and removes it."""
         assert self._peft is not None
-        cast(LoraModel, self._peft.base_model).merge_and_unload(adapter_names=[name], safe_merge=True)
+        for layer in self._model.modules():
+            if isinstance(layer, LoraLayer):
+                with gathered(layer.get_base_layer().parameters(), modify=True):
+                    layer.merge(safe_merge=True, adapter_names=[name])
+        cast(LoraModel, self._peft.base_model).unload()
         self._peft = None
 
     def save(self, name: str, folder: Path, head: Tensor | None, is_language_model: bool) -> None:
@@ -120,7 +134,10 @@ class Adapters:
         So the names are mapped on an empty, untouched twin, and the real model's type is hidden.
         """
         model_config: Any = self._model.config
-        if any(weight.ndim == 3 and "experts" in key for key, weight in self._model.named_parameters()):
+        if any(
+            len(full_shape(weight)) == 3 and "experts" in key
+            for key, weight in self._model.named_parameters()
+        ):
             with torch.device("meta"):
                 twin = get_peft_model(type(self._model)(copy.deepcopy(model_config)), config)
             config = cast(LoraConfig, twin.peft_config["default"])

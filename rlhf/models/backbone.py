@@ -13,6 +13,7 @@ from rlhf.models.decoder import States, row_states, tree_states
 from rlhf.models.description import describe_model
 from rlhf.models.head import LanguageHead
 from rlhf.models.loading import load_weights
+from rlhf.models.shards import Shard, full_shape
 from rlhf.models.source import Source
 from rlhf.models.tree import Indices
 from rlhf.models.verification import choose_attention
@@ -23,13 +24,17 @@ from rlhf.recipe.schema import ModelSettings
 class Backbone:
     """The model stays in eval mode throughout, which turns off every kind of dropout."""
 
-    def __init__(self, settings: ModelSettings, predicts_tokens: bool = True) -> None:
+    def __init__(
+        self, settings: ModelSettings, predicts_tokens: bool = True, shard: Shard | None = None
+    ) -> None:
+        """A sharded model cannot run yet, so call `choose_attention` when it can."""
         self.description, self.quantization = describe_model(settings), settings.quantization
         self.base = self.description.source.base
         self.model, missing = load_weights(
             AutoModelForCausalLM,
             self.base,
             settings,
+            shard,
             config=self.description.config,
             attn_implementation="eager",
         )
@@ -40,21 +45,25 @@ class Backbone:
                 f"{missing[0]}, which would start out random. Name a causal language model."
             )
         self.device = self.model.device
-        self.width: int = self.model.get_output_embeddings().weight.shape[1]
+        self.width: int = full_shape(self.model.get_output_embeddings().weight)[1]
         weights, embedding = (
             list(self.model.base_model.parameters()),
             self.model.get_input_embeddings().weight,
         )
         self.fingerprints = {
-            "unquantized_parts": fingerprint(each for each in weights if each.ndim == 1 or each is embedding),
+            "unquantized_parts": fingerprint(
+                each for each in weights if len(full_shape(each)) == 1 or each is embedding
+            ),
             settings.quantization or "whole": fingerprint(weights),
         }
         self.head = LanguageHead(self.model, self.description.vocabulary_size)
-        # None where the token tree is exact; otherwise why this model runs as plain rows.
-        self.plain_rows_reason = choose_attention(
-            self.model, self.head, rough=settings.quantization == "8bit"
-        )
+        if shard is None:
+            self.choose_attention()
         self.adapters = Adapters(self.model, self.base)
+
+    def choose_attention(self) -> None:
+        # None where the token tree is exact; otherwise why this model runs as plain rows.
+        self.plain_rows_reason = choose_attention(self.model, self.head, rough=self.quantization == "8bit")
 
     @property
     def uses_tree(self) -> bool:

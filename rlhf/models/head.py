@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 CHUNK_LOGITS = {"cpu": 2**23, "cuda": 2**27}
-_Read = Callable[[Tensor, Tensor, float], Tensor]
+_Read = Callable[[Callable[[Tensor], Tensor], Tensor, Tensor], Tensor]  # of logits, hidden and targets
 
 
 class LanguageHead:
@@ -32,7 +32,10 @@ class LanguageHead:
 
     def logits(self, hidden: Tensor, temperature: float = 1.0) -> Tensor:
         """hidden: [rows, width]. Returns [rows, vocabulary_size] in fp32."""
-        logits = self.projection(hidden).float()
+        return self._logits(self.projection, hidden, temperature)
+
+    def _logits(self, project: Callable[[Tensor], Tensor], hidden: Tensor, temperature: float) -> Tensor:
+        logits = project(hidden).float()
         if logits.shape[1] > self.vocabulary_size:
             logits = logits[:, : self.vocabulary_size]
         factor = self.scale / temperature
@@ -43,34 +46,48 @@ class LanguageHead:
     def logprobs(self, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:
         """hidden: [rows, width]; targets: [rows]. No chunk's logits are kept for the backward pass."""
         if not torch.is_grad_enabled():
-            return self._in_chunks(self._plain, hidden, targets, temperature)
+            return self._in_chunks(_plain, hidden, targets, temperature)
         if any(parameter.requires_grad for parameter in self.projection.parameters()):
-            return self._in_chunks(_recomputed(self._plain), hidden, targets, temperature)
-        return self._in_chunks(self._differentiated_at_once, hidden, targets, temperature)
+            return self._in_chunks(_recomputed(_plain), hidden, targets, temperature)
+        return self._in_chunks(_differentiated_at_once, hidden, targets, temperature)
 
     def logprobs_and_entropies(self, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:
         """As `logprobs`, but returns [rows, 2]."""
-        return self._in_chunks(_recomputed(self._with_entropies), hidden, targets, temperature)
+        return self._in_chunks(_recomputed(_with_entropies), hidden, targets, temperature)
 
     def _in_chunks(self, read: _Read, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:
+        """All chunks are one call of the module. ZeRO-3 gathers weights per call, and ranks differ in chunks."""
         rows = max(1, CHUNK_LOGITS[hidden.device.type] // self.vocabulary_size)
-        chunks = zip(hidden.split(rows), targets.split(rows), strict=True)
-        return torch.cat([read(*chunk, temperature) for chunk in chunks])
+        module, project = self.projection, self.projection.forward
+        logits = partial(self._logits, project, temperature=temperature)
 
-    def _plain(self, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:
-        return self.logits(hidden, temperature).log_softmax(-1).gather(-1, targets[:, None])[:, 0]
+        def all_chunks(hidden: Tensor) -> Tensor:
+            chunks = zip(hidden.split(rows), targets.split(rows), strict=True)
+            return torch.cat([read(logits, *chunk) for chunk in chunks])
 
-    def _with_entropies(self, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:
-        logprobs = self.logits(hidden, temperature).log_softmax(-1)
-        entropies = -(logprobs.exp() * logprobs).sum(-1, keepdim=True)
-        return torch.cat([logprobs.gather(-1, targets[:, None]), entropies], dim=1)
+        module.forward = all_chunks
+        try:
+            return module(hidden)
+        finally:
+            module.forward = project
 
-    def _differentiated_at_once(self, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:
-        """A row's result depends on that row alone, so under a frozen head only its slope is kept."""
-        leaf = hidden.detach().requires_grad_()
-        logprobs = self._plain(leaf, targets, temperature)
-        (slope,) = torch.autograd.grad(logprobs.sum(), leaf)
-        return logprobs.detach() + ((hidden - hidden.detach()) * slope).sum(-1)  # adds 0, with that gradient
+
+def _plain(logits: Callable[[Tensor], Tensor], hidden: Tensor, targets: Tensor) -> Tensor:
+    return logits(hidden).log_softmax(-1).gather(-1, targets[:, None])[:, 0]
+
+
+def _with_entropies(logits: Callable[[Tensor], Tensor], hidden: Tensor, targets: Tensor) -> Tensor:
+    logprobs = logits(hidden).log_softmax(-1)
+    entropies = -(logprobs.exp() * logprobs).sum(-1, keepdim=True)
+    return torch.cat([logprobs.gather(-1, targets[:, None]), entropies], dim=1)
+
+
+def _differentiated_at_once(logits: Callable[[Tensor], Tensor], hidden: Tensor, targets: Tensor) -> Tensor:
+    """A row's result depends on that row alone, so under a frozen head only its slope is kept."""
+    leaf = hidden.detach().requires_grad_()
+    logprobs = _plain(logits, leaf, targets)
+    (slope,) = torch.autograd.grad(logprobs.sum(), leaf)
+    return logprobs.detach() + ((hidden - hidden.detach()) * slope).sum(-1)  # adds 0, with that gradient
 
 
 def _recomputed(read: _Read) -> _Read:

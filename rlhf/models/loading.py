@@ -1,5 +1,6 @@
 """Reads whole weights with stock transformers, and refuses any that would start out random."""
 
+from contextlib import nullcontext
 from importlib.util import find_spec
 from typing import Any
 
@@ -8,6 +9,7 @@ from transformers import BitsAndBytesConfig, PreTrainedModel
 from transformers.utils import logging
 
 from rlhf.errors import InputError, describe
+from rlhf.models.shards import Shard, gathered, sharding_on_arrival
 from rlhf.models.source import Location
 from rlhf.recipe.schema import ModelSettings
 
@@ -24,7 +26,7 @@ def check_quantization(settings: ModelSettings) -> None:
 
 
 def load_weights(
-    auto_class: Any, location: Location, settings: ModelSettings, **options: Any
+    auto_class: Any, location: Location, settings: ModelSettings, shard: Shard | None = None, **options: Any
 ) -> tuple[PreTrainedModel, list[str]]:
     """Returns the model, frozen and in eval mode, and the names of the weights that its files lack."""
     device = default_device()
@@ -36,14 +38,15 @@ def load_weights(
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()  # the caller judges what is missing, and a second head is no surprise
     try:
-        model, report = auto_class.from_pretrained(
-            location.path,
-            dtype=dtype,
-            device_map=device,
-            output_loading_info=True,
-            **location.options(settings.trust_remote_code),
-            **options,
-        )
+        with sharding_on_arrival(shard) if shard else nullcontext():
+            model, report = auto_class.from_pretrained(
+                location.path,
+                dtype=dtype,
+                device_map="cpu" if shard else device,  # on a GPU it would reserve room for the whole
+                output_loading_info=True,
+                **location.options(settings.trust_remote_code),
+                **options,
+            )
     except (MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:  # the hub client and each file format have errors of their own
@@ -55,7 +58,13 @@ def load_weights(
         # On such a CPU, bitsandbytes repacks a 4-bit layer in eval mode for a kernel without a gradient.
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False
-    return model.requires_grad_(False), sorted(report["missing_keys"])
+    model.requires_grad_(False)
+    if shard:
+        for name, weight in model.to(device).named_parameters():
+            if name in report["missing_keys"]:  # it was sharded before it could be initialised
+                with gathered([weight], modify=True):
+                    weight.normal_(std=0.02)
+    return model, sorted(report["missing_keys"])
 
 
 def _quantization_config(bits: str, dtype: torch.dtype) -> BitsAndBytesConfig:

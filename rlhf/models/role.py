@@ -12,6 +12,8 @@ from rlhf.episode import Episode
 from rlhf.errors import InputError
 from rlhf.models.backbone import Backbone
 from rlhf.models.decoder import States
+from rlhf.models.saving import save_whole
+from rlhf.models.shards import gathered
 from rlhf.models.source import Record, Source, find_source
 from rlhf.models.weights import fingerprint
 from rlhf.recipe.schema import ModelSettings, TrainSettings
@@ -47,7 +49,7 @@ class Role:
         # What a generator needs of this role, and what the optimiser changes.
         self.body: dict[str, nn.Parameter] = {}
         if spec.training and self._adapter is not None:
-            self.body = backbone.adapters.parameters(self._adapter)
+            self.body = backbone.adapters.train(self._adapter)
         elif spec.training:
             (backbone.model if spec.predicts_tokens else backbone.model.base_model).requires_grad_(True)
             self.body = {name: each for name, each in backbone.model.named_parameters() if each.requires_grad}
@@ -92,7 +94,7 @@ class Role:
             targets = np.concatenate([sequence.token_ids[sequence.action_mask] for sequence in acting])
             found |= self._read_tokens(States(states.hidden, before_actions), targets, reads, temperature)
         if self.scalar_head is not None:
-            scalars = states.hidden.float() @ self.scalar_head[0]
+            scalars = states.hidden.float() @ self.scalar_head[0].float()
             found |= {"values": scalars[before_actions], "score": scalars[at_ends]}
 
         forwards, counts = [Forward(each, {}) for each in episodes], [each.action_count for each in episodes]
@@ -116,31 +118,37 @@ class Role:
         logprobs, entropies = head.logprobs_and_entropies(*arguments).index_select(0, repeated).unbind(1)
         return {"logprobs": logprobs, "entropies": entropies}
 
-    def save(self, folder: Path, chat_template: str | bool, template_kwargs: dict[str, object]) -> None:
+    def save(
+        self, folder: Path | None, chat_template: str | bool, template_kwargs: dict[str, object]
+    ) -> None:
         """The adapter or the whole model, with the tokenizer, as stock peft and transformers load them.
 
         `chat_template` says whether one was used, or is the text of one that replaces the model's own.
+        Ranks without a `folder` only lend their shards.
         """
         backbone, spec = self.backbone, self.spec
         # A joint critic's head is of no use once training is over.
         outputs = [name for name in spec.outputs if name != "values" or not spec.predicts_tokens]
         head = self.scalar_head if outputs != ["logprobs"] else None
         if self._adapter is not None:
-            backbone.adapters.save(self._adapter, folder, head, spec.predicts_tokens)
+            with gathered(self.trainable.values()):
+                if folder is not None:
+                    backbone.adapters.save(self._adapter, folder, head, spec.predicts_tokens)
         else:
             self._save_whole(folder, head)
+        if folder is None:
+            return
         if isinstance(chat_template, str):
             backbone.description.tokenizer.chat_template = chat_template
         backbone.description.tokenizer.save_pretrained(folder)
         Record(list(outputs), bool(chat_template), template_kwargs, backbone.fingerprints).write(folder)
 
-    def _save_whole(self, folder: Path, head: Tensor | None) -> None:
+    def _save_whole(self, folder: Path | None, head: Tensor | None) -> None:
         """With a head, the folder loads both as a language model and as a sequence classifier."""
         model = self.backbone.model
-        weights = model.state_dict()
         if head is not None:
-            model.config.num_labels, weights[HEAD] = 1, head.detach()
+            model.config.num_labels = 1
             # A stock classifier skips padding ids at the end, and we trained on the very last token.
             if getattr(model.config, "pad_token_id", None) in self.backbone.description.stop_ids:
                 model.config.pad_token_id = None
-        model.save_pretrained(folder, state_dict=weights)
+        save_whole(model, {} if head is None else {HEAD: head}, folder)

@@ -1,51 +1,89 @@
-"""The trained weights on their way from a learner to a generator. With LoRA that is only the adapter."""
+"""The trained weights on their way from a learner to a generator. With LoRA that is only the adapter.
+
+They travel in buckets, so that neither side holds a second copy of a whole model.
+"""
 
 import hashlib
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 import safetensors.torch
-import torch
 from numpy.typing import NDArray
-from torch import nn
+from torch import Tensor, nn
 
 from rlhf.errors import RunError
+from rlhf.models.shards import full_shape, gathered
 
 _FINGERPRINT_VALUES = 1021
 
 
 @dataclass(frozen=True)
 class Weights:
+    """Bucket `index` of the `count` that make up one version."""
+
     version: int
     payload: NDArray[np.uint8]  # safetensors, as an array so that Ray shares it without pickling
     checksum: int
+    index: int = 0
+    count: int = 1
 
     @classmethod
-    def of(cls, parameters: dict[str, nn.Parameter], version: int) -> "Weights":
-        tensors = {name: parameter.detach().contiguous() for name, parameter in parameters.items()}
-        payload = safetensors.torch.save(tensors)
-        return cls(version, np.frombuffer(payload, dtype=np.uint8), zlib.crc32(payload))
+    def of(cls, tensors: Mapping[str, Tensor], version: int, index: int = 0, count: int = 1) -> "Weights":
+        payload = safetensors.torch.save({name: each.detach().contiguous() for name, each in tensors.items()})
+        return cls(version, np.frombuffer(payload, dtype=np.uint8), zlib.crc32(payload), index, count)
 
-    @torch.no_grad()
-    def copy_into(self, parameters: dict[str, nn.Parameter]) -> None:
-        payload = self.payload.tobytes()
-        if zlib.crc32(payload) != self.checksum:
+    @property
+    def is_last(self) -> bool:
+        return self.index == self.count - 1
+
+    def tensors(self) -> dict[str, Tensor]:
+        return safetensors.torch.load(self.payload.tobytes())
+
+
+class Arrivals:
+    """Sees to it that a generator gets each version's buckets undamaged, in order, and all of them."""
+
+    def __init__(self) -> None:
+        self._expected: tuple[int, int] | None = None
+        self.complete: int | None = None  # the version that is held, unless one is on its way
+
+    def admit(self, bucket: Weights) -> None:
+        if zlib.crc32(bucket.payload.data) != bucket.checksum:
             raise RunError(
-                f"The weights of version {self.version} were damaged on their way. Resume the run."
+                f"The weights of version {bucket.version} were damaged on their way. Resume the run."
             )
-        tensors = safetensors.torch.load(payload)
-        if unmatched := sorted(tensors.keys() ^ parameters.keys()):
-            raise RunError(f"Learner and generator train different weights, such as {unmatched[0]}.")
-        for name, parameter in parameters.items():
-            parameter.copy_(tensors[name])
+        if bucket.index > 0 and (bucket.version, bucket.index) != self._expected:
+            raise RunError(f"A part of the weights of version {bucket.version} was lost. Resume the run.")
+        self._expected = bucket.version, bucket.index + 1
+        self.complete = bucket.version if bucket.is_last else None
+
+
+def into_buckets(weights: Mapping[str, Tensor], most_bytes: int) -> list[list[str]]:
+    """A weight that is larger than a bucket has one to itself."""
+    buckets, room = list[list[str]](), 0
+    for name, weight in weights.items():
+        size = full_shape(weight).numel() * weight.element_size()
+        if not buckets or size > room:
+            buckets.append([])
+            room = most_bytes
+        buckets[-1].append(name)
+        room -= size
+    return buckets
+
+
+def whole_copies(weights: Mapping[str, Tensor], keep: bool = True) -> dict[str, Tensor]:
+    """In the host's memory. Every rank must call this, but only one needs to `keep` the result."""
+    with gathered(weights.values()):
+        return {name: each.detach().to("cpu", copy=True) for name, each in weights.items() if keep}
 
 
 def fingerprint(weights: Iterable[nn.Parameter]) -> str:
     """Tells models apart by a few values of each weight, rounded so that the dtype does not matter."""
     digest = hashlib.blake2b(digest_size=16)
     for weight in weights:
-        values = weight.detach().flatten()[:: max(1, weight.numel() // _FINGERPRINT_VALUES)]
-        digest.update(values.bfloat16().float().cpu().numpy().tobytes())
+        with gathered([weight]):
+            values = weight.detach().flatten()[:: max(1, weight.numel() // _FINGERPRINT_VALUES)]
+            digest.update(values.bfloat16().float().cpu().numpy().tobytes())
     return digest.hexdigest()

@@ -15,21 +15,29 @@ from rlhf.recipe.schema import Recipe
 from rlhf.recipe.yaml_text import parse_yaml
 
 
-def load_recipe(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Recipe:
-    """Read a recipe. Paths in a file start at its folder; paths in overrides, at the current one."""
-    values = _read_with_bases(Path(absolute(os.fspath(path), Path.cwd())), ())
+def load_recipe(
+    path: str | os.PathLike[str], overrides: Iterable[str] = (), as_written: tuple[str, ...] = ()
+) -> Recipe:
+    """Read a recipe. Paths in a file start at its folder; paths in overrides, at the current one.
+
+    The paths under the keys `as_written` are left relative if they are.
+    """
+    values = _read_with_bases(Path(absolute(os.fspath(path), Path.cwd())), (), as_written)
     for override in overrides:
         _apply_override(values, override)
-        resolve_paths(values, Path.cwd())
+        resolve_paths(values, Path.cwd(), as_written)
     values = {key: value for key, value in values.items() if value is not None}  # as in eval=null
-    values.setdefault("output_dir", str(Path.cwd() / "runs" / Path(path).stem))
+    values.setdefault("output_dir", f"runs/{Path(path).stem}")
+    resolve_paths(values, Path.cwd(), as_written)
     try:
         return Recipe.model_validate(values)
     except ValidationError as error:
         raise InputError(f"{path}: " + "\n".join(map(_explain, error.errors()))) from None
 
 
-def _read_with_bases(path: Path, extended_by: tuple[Path, ...]) -> dict[str, Any]:
+def _read_with_bases(
+    path: Path, extended_by: tuple[Path, ...], as_written: tuple[str, ...]
+) -> dict[str, Any]:
     if path in extended_by:
         raise InputError(f"{path} ends up extending itself. Remove one 'extends'.")
     try:
@@ -45,13 +53,15 @@ def _read_with_bases(path: Path, extended_by: tuple[Path, ...]) -> dict[str, Any
         for key, value in values.items()
         if value is not None or key in ("agent", "critic", "cluster")
     }
-    resolve_paths(values, path.parent)
+    resolve_paths(values, path.parent, as_written)
     base = values.pop("extends", None)
     if base is None:
         return values
     if not isinstance(base, str):
         raise InputError(f"{path}: 'extends' should be the path of one recipe.")
-    return merge(_read_with_bases(Path(absolute(base, path.parent)), (*extended_by, path)), values)
+    return merge(
+        _read_with_bases(Path(absolute(base, path.parent)), (*extended_by, path), as_written), values
+    )
 
 
 def _apply_override(values: dict[str, Any], override: str) -> None:

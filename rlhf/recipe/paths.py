@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from rlhf.errors import InputError
+from rlhf.storage import is_url
 
 
 def absolute(path: str, folder: Path) -> str:
@@ -19,8 +20,14 @@ def _folder_or_hub_name(path: str, folder: Path) -> str:
     return absolute(path, folder) if is_folder else path
 
 
-def _unless(*keywords: str) -> Callable[[str, Path], str]:
-    return lambda path, folder: path if path in keywords else absolute(path, folder)
+def _path_or_url(path: str, folder: Path) -> str:
+    if path.startswith("file://"):
+        return absolute(path.removeprefix("file://"), folder)
+    return path.rstrip("/") if is_url(path) else absolute(path, folder)
+
+
+def _unless(*keywords: str, resolve: Callable[[str, Path], str] = absolute) -> Callable[[str, Path], str]:
+    return lambda path, folder: path if path in keywords else resolve(path, folder)
 
 
 _PATH_KEYS: dict[str, Callable[[str, Path], str]] = {
@@ -32,8 +39,8 @@ _PATH_KEYS: dict[str, Callable[[str, Path], str]] = {
     "data.chat_template": _unless("auto"),
     "eval.sets.*.path": absolute,
     "rewards.*.function": absolute,
-    "train.resume": _unless("auto", "never"),
-    "output_dir": absolute,
+    "train.resume": _unless("auto", "never", resolve=_path_or_url),
+    "output_dir": _path_or_url,
 }
 _SHORTHANDS = {
     "model": "path",
@@ -51,17 +58,17 @@ def expand_shorthand(dotted_key: str, value: Any) -> Any:
     return {_SHORTHANDS[pattern]: value} if pattern in _SHORTHANDS and isinstance(value, str) else value
 
 
-def resolve_paths(values: dict[str, Any], folder: Path) -> None:
-    """Rewrites `values` in place."""
+def resolve_paths(values: dict[str, Any], folder: Path, keep: tuple[str, ...] = ()) -> None:
+    """Rewrites `values` in place, except for the keys in `keep`."""
     for pattern in _SHORTHANDS:
-        for parent, key in _strings_at(values, pattern.split(".")):
+        for parent, key in strings_at(values, pattern.split(".")):
             parent[key] = expand_shorthand(pattern, parent[key])
     for pattern, resolve in _PATH_KEYS.items():
-        for parent, key in _strings_at(values, pattern.split(".")):
+        for parent, key in strings_at(values, pattern.split(".")) if pattern not in keep else ():
             parent[key] = resolve(parent[key], folder)
 
 
-def _strings_at(node: Any, pattern: list[str]) -> list[tuple[Any, Any]]:
+def strings_at(node: Any, pattern: list[str]) -> list[tuple[Any, Any]]:
     """The container and key of every non-empty string that the pattern reaches."""
     if not isinstance(node, dict | list):
         return []
@@ -69,4 +76,4 @@ def _strings_at(node: Any, pattern: list[str]) -> list[tuple[Any, Any]]:
     matching = [key for key in keys if pattern[0] in ("*", key)]
     if len(pattern) == 1:
         return [(node, key) for key in matching if isinstance(node[key], str) and node[key]]
-    return [found for key in matching for found in _strings_at(node[key], pattern[1:])]
+    return [found for key in matching for found in strings_at(node[key], pattern[1:])]

@@ -10,10 +10,20 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from rlhf.recipe.algorithm import CRITIC_ADVANTAGES, AlgorithmSettings
+from rlhf.recipe.cluster import ClusterSettings
 from rlhf.recipe.presets import OFFLINE, PRESETS, merge
 from rlhf.recipe.section import Count, Decay, Label, NonNegative, Positive, Section, Share, Text, Whole
+from rlhf.storage import as_path
 
 Placement = Literal["auto", "backbone", "separate"]
+# With any of these changed, vLLM would sample from something other than the policy, or say so wrongly.
+_VLLM_OWN = {
+    *("model", "revision", "tokenizer", "dtype", "quantization", "hf_overrides", "load_format", "seed"),
+    *("logprobs_mode", "generation_config", "override_generation_config", "logits_processors"),
+    *("speculative_config", "enable_lora", "max_lora_rank", "lora_target_modules", "enable_sleep_mode"),
+    *("worker_extension_cls", "weight_transfer_config", "distributed_executor_backend"),
+    *("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"),
+}
 
 
 class LoraSettings(Section):
@@ -135,7 +145,8 @@ class RewardSettings(Section):
 
 
 class RolloutSettings(Section):
-    engine: Literal["auto", "native"] = "auto"
+    engine: Literal["auto", "native", "vllm"] = "auto"
+    vllm: dict[str, Any] = {}
     one_copy: bool = False
     prompts_per_step: Count = 8
     samples_per_prompt: Count = 8
@@ -155,6 +166,14 @@ class RolloutSettings(Section):
         if key in ("top_k", "top_p"):
             return "Training has to sample from the whole distribution. Set it on an eval set instead."
         return super()._advice_for_unknown(key)
+
+    @model_validator(mode="after")
+    def _check_engine(self) -> Self:
+        if own := sorted(self.vllm.keys() & _VLLM_OWN):
+            raise ValueError(f"vllm.{own[0]} is set by rlhf, to keep sampler and learner alike. Remove it.")
+        if self.one_copy and self.engine == "vllm":
+            raise ValueError("vLLM holds weights of its own. Remove 'one_copy', or use the native engine.")
+        return self
 
     @model_validator(mode="after")
     def _check_stops(self) -> Self:
@@ -209,7 +228,7 @@ class Recipe(Section):
     rollout: RolloutSettings = RolloutSettings()
     train: TrainSettings = TrainSettings()
     tracking: TrackingSettings = TrackingSettings()
-    cluster: dict[str, Any] | None = None
+    cluster: ClusterSettings | None = None
     output_dir: Text = "runs/run"
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
 
@@ -286,4 +305,4 @@ class Recipe(Section):
 
     @property
     def output_path(self) -> Path:
-        return Path(self.output_dir)
+        return as_path(self.output_dir)

@@ -1,6 +1,7 @@
 """The role that runs any stock sequence classifier as a reward model."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 import torch
@@ -9,7 +10,9 @@ from transformers import AutoModelForSequenceClassification
 
 from rlhf.episode import Episode, Tokens
 from rlhf.errors import InputError
+from rlhf.models.backend import Backend
 from rlhf.models.loading import load_weights
+from rlhf.models.shards import count_weights
 from rlhf.models.source import Source, find_source
 from rlhf.recipe.schema import ModelSettings
 
@@ -24,12 +27,14 @@ def adapter_label_count(source: Source) -> int:
 
 
 class Classifier:
-    def __init__(self, settings: ModelSettings, label_index: int | None, token_budget: int) -> None:
-        self._label_index, self._token_budget = label_index, token_budget
+    def __init__(
+        self, settings: ModelSettings, label_index: int | None, token_budget: int, backend: Backend
+    ) -> None:
+        self._label_index, self._token_budget, self._backend = label_index, token_budget, backend
         source = find_source(settings.path, settings.revision)
         options = {"num_labels": adapter_label_count(source)} if source.adapter else {}
         self._model, missing = load_weights(
-            AutoModelForSequenceClassification, source.base, settings, **options
+            AutoModelForSequenceClassification, source.base, settings, backend.shard, **options
         )
         if source.adapter is not None:
             supplied = {key.removeprefix("base_model.model.") for key in source.adapter_weights()}
@@ -40,6 +45,7 @@ class Classifier:
                 f"The reward model '{settings.path}' has no trained {missing[0]}, so its scores would be "
                 "random. Name a sequence classifier, or the final/ of a reward_model run."
             )
+        backend.start(self._model, {})
 
     def _apply_adapter(self, source: Source) -> None:
         misfit = InputError(
@@ -63,19 +69,26 @@ class Classifier:
     def summary(self) -> str:
         model = self._model
         precision = str(model.dtype).removeprefix("torch.")
-        return f"holds {model.num_parameters():,} weights, on {model.device.type} in {precision}"
+        return f"holds {count_weights(model):,} weights, on {model.device.type} in {precision}"
 
-    @torch.inference_mode()
+    @torch.no_grad()
     def scores(self, episodes: list[Episode]) -> list[float]:
         """Each is what the model gives that episode's transcript alone."""
         inputs = [episode.inputs[-1] for episode in episodes]
-        scores = np.empty(len(inputs))
-        for batch in self._batches(inputs):
-            logits = self._logits([inputs[index] for index in batch]).float()
+        scores, batches = np.empty(len(inputs)), list(self._batches(inputs))
+
+        def score(batch: list[int]) -> torch.Tensor:
+            # A rank that has run out of work still makes a pass with the others.
+            logits = self._logits([inputs[index] for index in batch] or [np.zeros(1, np.int32)]).float()
             if self._label_index is not None:
                 independent = self._model.config.problem_type == "multi_label_classification"
                 logits = (logits.sigmoid() if independent else logits.softmax(-1))[:, [self._label_index]]
-            scores[batch] = logits[:, 0].cpu().numpy()
+            scores[batch] = logits[: len(batch), 0].cpu().numpy()
+            return logits
+
+        for batch in batches + [[]] * (self._backend.agree_on_passes(len(batches)) - len(batches)):
+            self._backend.run(partial(score, batch))
+        torch.cuda.empty_cache()  # a generator may share the GPU
         return scores.tolist()
 
     def _batches(self, inputs: list[Tokens]) -> Iterator[list[int]]:
@@ -85,7 +98,8 @@ class Classifier:
                 yield batch
                 batch = []
             batch.append(index)
-        yield batch
+        if batch:
+            yield batch
 
     def _logits(self, rows: list[Tokens]) -> torch.Tensor:
         config = self._model.config.get_text_config()

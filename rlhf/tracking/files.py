@@ -2,10 +2,10 @@
 
 import json
 import math
-import os
 from pathlib import Path
 from typing import Any
 
+from rlhf import storage
 from rlhf.episode import Episode, by_group
 from rlhf.tracking.metrics import Metrics
 
@@ -22,11 +22,8 @@ class RunLog:
 
     def rewind(self, last_logged: int, last_trained: int) -> None:
         """Forgets the steps that a resume is about to do again."""
-        kept = self._metrics.with_suffix(".partial")
-        kept.write_text(
-            "".join(json.dumps(line) + "\n" for line in self.read_metrics() if line["step"] <= last_logged)
-        )
-        kept.replace(self._metrics)
+        kept = [line for line in self.read_metrics() if line["step"] <= last_logged]
+        storage.write_whole(self._metrics, "".join(json.dumps(line) + "\n" for line in kept))
         for file in self._episodes.glob("step-*.jsonl"):
             number = file.stem.removeprefix("step-")
             if number.isdecimal() and int(number) > last_trained:
@@ -35,10 +32,7 @@ class RunLog:
     def write_metrics(self, step: int, metrics: Metrics) -> None:
         # JSON has no NaN.
         line = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
-        with self._metrics.open("a") as file:
-            file.write(json.dumps({"step": step, **line}) + "\n")
-            file.flush()
-            os.fsync(file.fileno())
+        storage.append(self._metrics, json.dumps({"step": step, **line}) + "\n")
 
     def write_episodes(self, step: int, episodes: list[Episode], limit: int) -> None:
         """A large step keeps its first groups, whole unless one group is over the limit."""
@@ -46,7 +40,7 @@ class RunLog:
             return
         groups = by_group(episodes)
         kept = [episode for group in groups[: max(1, limit // len(groups[0]))] for episode in group][:limit]
-        self._episodes.mkdir(exist_ok=True)
+        storage.make_folder(self._episodes)
         with (self._episodes / f"step-{step:06d}.jsonl").open("w") as file:
             file.writelines(json.dumps(_record(episode), default=str) + "\n" for episode in kept)
 

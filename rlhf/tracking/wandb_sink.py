@@ -3,10 +3,12 @@
 import netrc
 import os
 import secrets
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal, cast
 
+from rlhf import storage
 from rlhf.errors import describe
 from rlhf.recipe.schema import TrackingSettings
 from rlhf.tracking.metrics import Metrics
@@ -36,8 +38,9 @@ class WandbSink:
         self._owns_service = wandb.run is None
         id_file = folder / "wandb" / "run-id"
         if not id_file.exists():
-            id_file.parent.mkdir(exist_ok=True)
+            storage.make_folder(id_file.parent)
             id_file.write_text(secrets.token_hex(6))
+        files = Path(tempfile.mkdtemp(prefix="rlhf-wandb-")) if storage.is_url(folder) else folder
         self._run = wandb.init(
             id=id_file.read_text(),
             resume="allow" if mode == "online" else None,
@@ -46,13 +49,13 @@ class WandbSink:
             project=settings.project,
             entity=settings.entity,
             name=settings.name or folder.name,
-            dir=folder,
+            dir=files,
             config=config,
             settings=wandb.Settings(silent=True, console="off", init_timeout=30, login_timeout=1),
         )
         # W&B's own step only moves forward, and would drop the steps that a resume does again.
         self._run.define_metric("*", step_metric="step")
-        self.location = self._run.url if mode == "online" else f"offline, in {id_file.parent}"
+        self.location = self._run.url if mode == "online" else f"offline, in {files / 'wandb'}"
 
     def log(self, step: int, metrics: Metrics) -> None:
         try:

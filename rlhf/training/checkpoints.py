@@ -2,9 +2,7 @@
 
 import dataclasses
 import json
-import os
 import re
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from rlhf.errors import InputError, describe
+from rlhf.storage import flush_to_disk, make_folder, remove_folder, write_whole
 from rlhf.tracking.metrics import Metrics
 
 FORMAT_VERSION = 1
@@ -49,7 +48,7 @@ def writing(checkpoint: Checkpoint) -> Iterator[None]:
     """The body writes the roles' files into `checkpoint.path`. The manifest follows, and makes it count."""
     folder = checkpoint.path
     _remove(folder)
-    folder.mkdir(parents=True)
+    make_folder(folder)
     yield
     state = {
         "progress": dataclasses.asdict(checkpoint.progress),
@@ -59,11 +58,8 @@ def writing(checkpoint: Checkpoint) -> Iterator[None]:
     }
     (folder / _STATE).write_text(json.dumps(state, indent=2))
     sizes = {file.name: file.stat().st_size for file in sorted(folder.iterdir())}
-    partial = folder / f"{_MANIFEST}.partial"
-    partial.write_text(json.dumps({"format_version": FORMAT_VERSION, "files": sizes}, indent=2))
     flush_to_disk(folder)
-    partial.replace(folder / _MANIFEST)
-    flush_to_disk(folder)
+    write_whole(folder / _MANIFEST, json.dumps({"format_version": FORMAT_VERSION, "files": sizes}, indent=2))
 
 
 def read_checkpoint(folder: Path) -> Checkpoint:
@@ -96,16 +92,7 @@ def prune(folder: Path, keep: int | None) -> None:
             _remove(path)
 
 
-def flush_to_disk(folder: Path) -> None:
-    for path in (*folder.iterdir(), folder):
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-
-
 def _remove(folder: Path) -> None:
     if folder.exists():
         (folder / _MANIFEST).unlink(missing_ok=True)  # first, so that half a checkpoint never counts
-        shutil.rmtree(folder)
+        remove_folder(folder)

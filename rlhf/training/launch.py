@@ -5,9 +5,10 @@ from contextlib import AsyncExitStack
 from pathlib import Path
 
 from rlhf.agents.runner import EpisodeRunner
-from rlhf.cluster.generator_client import GeneratorClient
 from rlhf.cluster.group import Runtime
+from rlhf.cluster.router import Router
 from rlhf.cluster.runtimes import open_runtime
+from rlhf.cluster.transfer import Transfer
 from rlhf.errors import InputError, Interrupted
 from rlhf.learning.learner import Learner
 from rlhf.recipe.schema import Recipe
@@ -18,26 +19,24 @@ from rlhf.tracking.tracker import Tracker
 from rlhf.tracking.wandb_sink import WandbSink
 from rlhf.training.checkpoints import Checkpoint, Progress
 from rlhf.training.loop import Loop
+from rlhf.training.memory.report import describe_memory
 from rlhf.training.offline import OfflineStage
 from rlhf.training.online import OnlineStage
 from rlhf.training.placement import REFERENCE
 from rlhf.training.plan import Plan, make_plan
 from rlhf.training.resuming import check_starting_points, find_start
-from rlhf.training.roles import Roles, count_workers, start_roles
+from rlhf.training.roles import Roles, start_roles
 from rlhf.training.rollouts import Rollouts
-from rlhf.training.run_folder import RunFolder
+from rlhf.training.run_folder import RunFolder, check_visible
 from rlhf.training.sampler import Sampler
 from rlhf.training.stage import Stage
 from rlhf.training.stopping import StopRequested, StopSignal
 from rlhf.training.workloads import Workload
 
-_NO_CLUSTER = "cluster: this version runs on one machine. Remove the section, or use --local."
-
 
 def train(recipe: Recipe, local: bool) -> Path:
-    if recipe.cluster and not local:
-        raise InputError(_NO_CLUSTER)
-    plan, display = make_plan(recipe), Display()
+    plan, display = make_plan(recipe, local), Display()
+    cluster, seats = None if local else plan.layout.cluster, list(plan.layout.seats.values())
     fingerprint = plan.data.fingerprint()
     folder, stop = RunFolder(recipe, fingerprint), StopSignal()
     with folder.claimed():
@@ -46,7 +45,7 @@ def train(recipe: Recipe, local: bool) -> Path:
         if folder.final_step() != recipe.train.steps:
             # Ray installs a SIGTERM handler of its own when it starts, so ours comes after.
             with (
-                open_runtime(local, count_workers(plan), recipe.train.timeout_seconds) as runtime,
+                open_runtime(cluster, seats, recipe.train.timeout_seconds, display.say) as runtime,
                 stop.listening(),
             ):
                 try:
@@ -66,10 +65,7 @@ def check(recipe: Recipe) -> None:
         start = _describe_start(recipe, folder, find_start(recipe, folder, fingerprint))
     except InputError as refusal:  # the recipe itself is sound
         start = f"start      refused: {refusal}"
-    display = Display()
-    display.say("\n".join([*plan.describe(), start]))
-    if recipe.cluster:
-        display.warn(_NO_CLUSTER)
+    Display().say("\n".join([*plan.describe(), start, "", *describe_memory(plan)]))
 
 
 def _describe_start(recipe: Recipe, folder: RunFolder, start: Checkpoint | None) -> str:
@@ -93,7 +89,9 @@ async def _run(
     recipe, progress = plan.recipe, start.progress if start else Progress(unlogged={})
     async with AsyncExitStack() as stack:
         stack.enter_context(display.live(progress.step, recipe.train.steps))
-        roles = await start_roles(plan, runtime)
+        roles = await start_roles(plan, runtime, stack)
+        for workers in roles.learners if plan.layout.cluster.pools else ():
+            await workers.call(check_visible, folder.path, folder.claim)
         starting_points = await roles.starting_points()
         if start:
             check_starting_points(start, starting_points)
@@ -125,11 +123,17 @@ async def _run(
 def _make_rollouts(plan: Plan, roles: Roles, scorer: Scorer) -> Rollouts | None:
     if roles.generator is None:
         return None
-    rollout, client = plan.recipe.rollout, GeneratorClient(roles.generator)
-    runner = EpisodeRunner(client.generate, plan.renderer, scorer, rollout.max_episode_tokens)
-    return Rollouts(
-        roles.generator, client, runner, None if rollout.one_copy else roles.main, plan.recipe.seed
+    rollout, layout, policy = plan.recipe.rollout, plan.layout, roles.main
+    router = Router(roles.generator, roles.turns)
+    runner = EpisodeRunner(router.generate, plan.renderer, scorer, rollout.max_episode_tokens)
+    transfer = Transfer(
+        None if rollout.one_copy else policy.workers,
+        policy.spec.name,
+        roles.generator,
+        int(layout.cluster.bucket_mib * 2**20),
+        saved_form=layout.engine == "vllm" and policy.spec.model.lora is None,
     )
+    return Rollouts(router, runner, transfer, roles.turns, plan.recipe.seed)
 
 
 def _make_stage(plan: Plan, roles: Roles, rollouts: Rollouts | None, scorer: Scorer) -> Stage:

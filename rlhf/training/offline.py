@@ -11,7 +11,7 @@ from rlhf.episode import Episode
 from rlhf.recipe.algorithm import AlgorithmSettings
 from rlhf.rewards.scorer import Scorer
 from rlhf.tracking.metrics import Metrics, reward_metrics
-from rlhf.training.roles import RemoteRole
+from rlhf.training.remote_role import RemoteRole
 from rlhf.training.stage import Batch
 from rlhf.training.update_metrics import objective_metrics, step_metrics, update_metrics
 

@@ -14,7 +14,7 @@ from rlhf.recipe.algorithm import AlgorithmSettings
 from rlhf.recipe.schema import CriticSettings, TrainSettings
 from rlhf.tracking.metrics import Metrics
 from rlhf.training.placement import CRITIC, POLICY, REFERENCE
-from rlhf.training.roles import RemoteRole
+from rlhf.training.remote_role import RemoteRole
 from rlhf.training.sampler import Sampler
 from rlhf.training.stage import Batch
 from rlhf.training.update_metrics import critic_metrics, drift_metrics, step_metrics, update_metrics

@@ -73,6 +73,8 @@ def place_roles(recipe: Recipe, model: ModelDescription, reward_models: list[Rew
                 raise InputError(
                     f"{section}: '{spec.model.path}' has another tokenizer. Name a model with the policy's."
                 )
+        if asked == "auto" and getattr(recipe.cluster, spec.name.split()[0], None):
+            asked = "separate"  # it has been given workers
         obstacle = _why_not_shared(spec, own, recipe.model, model)
         if obstacle and asked == "backbone":
             raise InputError(

@@ -7,10 +7,12 @@ from rlhf.data.chat import Renderer
 from rlhf.data.examples import ExampleSet
 from rlhf.data.prompts import PromptSet
 from rlhf.errors import InputError
+from rlhf.generation.interface import EngineSpec
 from rlhf.models.description import ModelDescription, describe_model
 from rlhf.recipe.schema import Recipe
 from rlhf.rewards.reward_model import RewardModel
 from rlhf.rewards.scorer import Reward, check_rewards
+from rlhf.training.layout import GENERATOR, Layout, lay_out
 from rlhf.training.placement import Placement, place_roles
 from rlhf.training.workloads import DataLoader, Workload
 
@@ -23,6 +25,7 @@ class Plan:
     rewards: list[Reward]
     reward_models: list[RewardModel]
     placement: Placement
+    layout: Layout
     training: Workload | ExampleSet
     sampled_sets: dict[str, Workload]
     measured_sets: dict[str, ExampleSet]  # an offline stage's own loss is taken on these
@@ -32,8 +35,24 @@ class Plan:
         return self.training.prompts if isinstance(self.training, Workload) else self.training
 
     @property
+    def workloads(self) -> list[Workload]:
+        return [each for each in (self.training, *self.sampled_sets.values()) if isinstance(each, Workload)]
+
+    @property
     def generates(self) -> bool:
-        return isinstance(self.training, Workload) or bool(self.sampled_sets)
+        return bool(self.workloads)
+
+    @property
+    def engine_spec(self) -> EngineSpec:
+        layout, rollout = self.layout, self.recipe.rollout
+        longest = max(
+            len(prompt.token_ids) + each.sampling.max_new_tokens
+            for each in self.workloads
+            for prompt in each.prompts.prompts
+        )
+        longest = min(longest, rollout.max_episode_tokens or longest)
+        devices = layout.seats[GENERATOR].devices if GENERATOR in layout.seats else 1
+        return EngineSpec(layout.engine, self.placement.main, rollout, longest, devices, layout.takes_turns)
 
     def describe(self) -> list[str]:
         recipe, rollout, train = self.recipe, self.recipe.rollout, self.recipe.train
@@ -52,6 +71,7 @@ class Plan:
         rows = [
             ("model", f"{recipe.model.path}, {self._describe_tuning()}"),
             ("roles", self.placement),
+            ("workers", self.layout),
             ("template", "none, prompts are raw text" if self.renderer.template is None else "chat"),
             ("train", self.data),
             *((f"eval {name}", examples) for name, examples in self.measured_sets.items()),
@@ -80,7 +100,8 @@ class Plan:
         )
 
 
-def make_plan(recipe: Recipe) -> Plan:
+def make_plan(recipe: Recipe, local: bool = False) -> Plan:
+    recipe = recipe.model_copy(update={"cluster": None}) if local else recipe
     rewards = [Reward.load(settings) for settings in recipe.rewards]
     model = describe_model(recipe.model)
     renderer = model.renderer(recipe.data)
@@ -108,4 +129,8 @@ def make_plan(recipe: Recipe) -> Plan:
         )
     if rewards:
         check_rewards(rewards, scored)
-    return Plan(recipe, model, renderer, rewards, reward_models, placement, training, sampled, measured)
+    generates = isinstance(training, Workload) or bool(sampled)
+    layout = lay_out(recipe, placement, generates, local)
+    return Plan(
+        recipe, model, renderer, rewards, reward_models, placement, layout, training, sampled, measured
+    )

@@ -7,6 +7,7 @@ from typing import Any
 
 from rlhf.errors import InputError
 from rlhf.recipe.schema import Recipe
+from rlhf.storage import as_path, in_ray_job_folder
 from rlhf.training.checkpoints import Checkpoint, complete_checkpoints, read_checkpoint
 from rlhf.training.run_folder import RunFolder
 
@@ -23,6 +24,7 @@ MAY_CHANGE = (
     "reference.placement",
     "algorithm.sampling_rounds",
     "rollout.engine",
+    "rollout.vllm*",
     "rollout.one_copy",
     "rollout.cache_tokens",
     "rollout.max_running",
@@ -57,8 +59,8 @@ def find_start(recipe: Recipe, folder: RunFolder, data_fingerprint: str) -> Chec
         # A run that began at that checkpoint, which lies elsewhere, goes on from its own newest.
         began_there = earlier is not None and earlier.get("train", {}).get("resume") == resume
         if path is None:
-            path = Path(resume)
-        elif Path(resume) != path and not began_there:
+            path = as_path(resume)
+        elif resume != str(path) and not began_there:
             raise InputError(
                 f"{folder.path} has reached {path.name}, and resuming from {resume} would overwrite that. "
                 "Choose another output_dir, or set train.resume=auto."
@@ -104,10 +106,11 @@ def _refuse_changes(earlier: dict[str, Any], recipe: Recipe, where: Path) -> Non
 
 
 def _has_moved(before: Any, after: Any) -> bool:
-    """True for a path (or FILE.py:FUNCTION) that is gone, and is now named in another folder."""
+    """True for a path (or FILE.py:FUNCTION) that is gone or was an earlier job's, and is now named in another folder."""
     if not (isinstance(before, str) and isinstance(after, str) and before.startswith("/")):
         return False
-    return Path(before).name == Path(after).name and not Path(re.sub(r"(?<=\.py):\w+$", "", before)).exists()
+    is_gone = in_ray_job_folder(before) or not Path(re.sub(r"(?<=\.py):\w+$", "", before)).exists()
+    return is_gone and Path(before).name == Path(after).name
 
 
 def _flatten(value: Any, prefix: str = "") -> dict[str, Any]:

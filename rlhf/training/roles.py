@@ -1,63 +1,43 @@
-"""The controller's hold on its roles. Past this file, nothing knows which of them share a worker."""
+"""The controller's hold on its roles. Past this file, nothing knows which of them share a worker or a GPU."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
-from rlhf.algorithms.objective import Minibatch, Output
-from rlhf.algorithms.schedules import learning_rate
 from rlhf.cluster.group import Runtime, WorkerGroup
-from rlhf.data.chat import Renderer
-from rlhf.episode import Episode, Floats
+from rlhf.cluster.turns import Turns
+from rlhf.episode import Episode
+from rlhf.errors import RunError
 from rlhf.generation.generator import Generator, generator_on_learner, load_generator
-from rlhf.learning.learner import Learner, Update
-from rlhf.models.role import RoleSpec
+from rlhf.learning.backends import make_backend
+from rlhf.learning.learner import Learner
+from rlhf.recipe.cluster import LearnerSettings
+from rlhf.recipe.schema import ModelSettings
 from rlhf.rewards.classifier import Classifier
 from rlhf.rewards.scorer import ModelCaller
+from rlhf.training.layout import GENERATOR
 from rlhf.training.placement import reward_role
 from rlhf.training.plan import Plan
+from rlhf.training.remote_role import RemoteClassifier, RemoteRole
 
-
-@dataclass(frozen=True)
-class RemoteRole:
-    workers: WorkerGroup[Learner]
-    spec: RoleSpec
-
-    async def read(self, episodes: list[Episode], output: Output) -> list[Floats]:
-        return await self.workers.call(Learner.read, self.spec.name, episodes, output) if episodes else []
-
-    async def scores(self, episodes: list[Episode]) -> list[float]:
-        return [float(score[0]) for score in await self.read(episodes, "score")]
-
-    async def measure(self, minibatch: Minibatch) -> Update:
-        return await self.workers.call(Learner.measure, self.spec.name, minibatch)
-
-    async def update(self, minibatch: Minibatch, step: int) -> Update:
-        return await self.workers.call(Learner.update, self.spec.name, minibatch, self.learning_rate(step))
-
-    async def save_model(self, folder: Path, renderer: Renderer) -> None:
-        templating = renderer.saved_template, renderer.template_kwargs
-        await self.workers.call(Learner.save_model, self.spec.name, folder, *templating)
-
-    def learning_rate(self, step: int) -> float:
-        assert self.spec.training is not None
-        return learning_rate(step, self.spec.training)
+_CLOSING_SECONDS = 30
 
 
 @dataclass(frozen=True)
 class Roles:
     by_name: dict[str, RemoteRole]  # the first is the one that the run is for
-    classifiers: dict[str, WorkerGroup[Classifier]]
+    classifiers: dict[str, RemoteClassifier]
     generator: WorkerGroup[Generator] | None
+    turns: Turns
 
     @property
     def main(self) -> RemoteRole:
         return next(iter(self.by_name.values()))
 
     @property
-    def _learners(self) -> dict[WorkerGroup[Learner], str]:
+    def learners(self) -> dict[WorkerGroup[Learner], str]:
         """Each with the name of its first role."""
         learners: dict[WorkerGroup[Learner], str] = {}
         for name, role in self.by_name.items():
@@ -67,7 +47,7 @@ class Roles:
     def reward_callers(self, plan: Plan) -> dict[str, ModelCaller]:
         scores: dict[str, Callable[[list[Episode]], Awaitable[list[float]]]] = {
             **{name: role.scores for name, role in self.by_name.items()},
-            **{name: partial(workers.call, Classifier.scores) for name, workers in self.classifiers.items()},
+            **{name: classifier.scores for name, classifier in self.classifiers.items()},
         }
         return {
             each.settings.title: ModelCaller(each.encode, scores[reward_role(each)])
@@ -76,69 +56,95 @@ class Roles:
 
     async def describe(self) -> list[str]:
         summaries = {
-            name: str(await workers.call(Learner.summary)) for workers, name in self._learners.items()
+            name: str(await workers.call(Learner.summary)) for workers, name in self.learners.items()
         }
         summaries |= {
-            name: await workers.call(Classifier.summary) for name, workers in self.classifiers.items()
+            name: await each.workers.call(Classifier.summary) for name, each in self.classifiers.items()
         }
         return [f"{name:<10} {summary}" for name, summary in summaries.items()]
 
     async def starting_points(self) -> dict[str, str]:
         found: dict[str, str] = {}
-        for workers in self._learners:
-            found |= await workers.call(Learner.starting_points)
+        for workers, name in self.learners.items():
+            first, *others = await asyncio.gather(
+                *(each.call(Learner.starting_points) for each in workers.members)
+            )
+            if any(other != first for other in others):
+                raise RunError(
+                    f"The workers of the {name} loaded different weights. Give every node the same files."
+                )
+            found |= first
         return found
 
     async def save_state(self, folder: Path) -> None:
-        for workers in self._learners:
-            await workers.call(Learner.save_state, folder)
+        await self.turns.to_learn()
+        await asyncio.gather(*(workers.call(Learner.save_state, folder) for workers in self.learners))
 
     async def load_state(self, folder: Path) -> None:
-        for workers in self._learners:
-            await workers.call(Learner.load_state, folder)
+        await asyncio.gather(*(workers.call(Learner.load_state, folder) for workers in self.learners))
 
 
-def count_workers(plan: Plan) -> int:
-    own_generator = plan.generates and not plan.recipe.rollout.one_copy
-    return 1 + own_generator + len(plan.placement.separate) + len(plan.placement.classifiers)
-
-
-async def start_roles(plan: Plan, runtime: Runtime) -> Roles:
-    recipe, placement, rollout = plan.recipe, plan.placement, plan.recipe.rollout
-    temperature = 1.0 if recipe.algorithm.is_offline else rollout.temperature
-    backbones = [placement.shared, *([spec] for spec in placement.separate)]
+async def start_roles(plan: Plan, runtime: Runtime, stack: AsyncExitStack) -> Roles:
+    recipe, placement, layout = plan.recipe, plan.placement, plan.layout
+    temperature = 1.0 if recipe.algorithm.is_offline else recipe.rollout.temperature
+    backbones = {
+        specs[0].name: specs for specs in (placement.shared, *([each] for each in placement.separate))
+    }
+    turns, learners, classifiers = Turns(), {}, {}
     try:
         async with asyncio.TaskGroup() as starting:
-            learners = [
-                starting.create_task(
-                    runtime.start(specs[0].name, Learner, specs, recipe.train, temperature, recipe.seed)
+            own = starting.create_task(_start_generator(plan, runtime, stack, turns))
+            if layout.engine == "vllm" and layout.takes_turns:
+                await own  # it measures the memory that is free, so it goes first
+                await turns.to_learn()
+            for name, specs in backbones.items():
+                arguments = specs, recipe.train, temperature, recipe.seed, layout.zero.get(name)
+                learners[name] = starting.create_task(
+                    runtime.start(name, layout.seats[name], Learner, *arguments)
                 )
-                for specs in backbones
-            ]
-            classifiers = {
-                reward_role(each): starting.create_task(
-                    runtime.start(
-                        reward_role(each),
-                        Classifier,
-                        each.model,
-                        each.label_index,
-                        recipe.train.microbatch_tokens,
-                    )
+            for each in placement.classifiers:
+                name = reward_role(each)
+                settings = each.model, each.label_index, recipe.train.microbatch_tokens, layout.zero.get(name)
+                classifiers[name] = starting.create_task(
+                    runtime.start(name, layout.seats[name], _load_classifier, *settings)
                 )
-                for each in placement.classifiers
-            }
-            generator = None
-            if plan.generates and rollout.one_copy:
-                generator = await (await learners[0]).attach(
-                    generator_on_learner, placement.main.name, rollout
-                )
-            elif plan.generates:
-                generator = await runtime.start("generator", load_generator, placement.main, rollout)
     except ExceptionGroup as errors:
         raise errors.exceptions[0] from None
+
+    def turns_of(group: str) -> Turns:
+        return turns if layout.shares_generators_pool(group) else Turns()
+
+    turns.learners = [task.result() for name, task in learners.items() if layout.shares_generators_pool(name)]
     roles = {
-        spec.name: RemoteRole(task.result(), spec)
-        for specs, task in zip(backbones, learners, strict=True)
+        spec.name: RemoteRole(learners[name].result(), spec, turns_of(name))
+        for name, specs in backbones.items()
         for spec in specs
     }
-    return Roles(roles, {name: task.result() for name, task in classifiers.items()}, generator)
+    generator, main = own.result(), placement.main.name
+    if plan.generates and generator is None:
+        generator = await roles[main].workers.attach(generator_on_learner, main, recipe.rollout)
+    scorers = {name: RemoteClassifier(task.result(), turns_of(name)) for name, task in classifiers.items()}
+    return Roles(roles, scorers, generator, turns)
+
+
+async def _start_generator(
+    plan: Plan, runtime: Runtime, stack: AsyncExitStack, turns: Turns
+) -> WorkerGroup[Generator] | None:
+    if GENERATOR not in plan.layout.seats:
+        return None
+    generator = await runtime.start(GENERATOR, plan.layout.seats[GENERATOR], load_generator, plan.engine_spec)
+    stack.push_async_callback(_close, generator)
+    turns.generator = generator if plan.layout.takes_turns else None
+    return generator
+
+
+async def _close(generator: WorkerGroup[Generator]) -> None:
+    """vLLM has processes and files of its own. A generator that is dead or stuck is killed soon after."""
+    with suppress(RunError, TimeoutError):
+        await asyncio.wait_for(generator.call(Generator.close), _CLOSING_SECONDS)
+
+
+def _load_classifier(
+    model: ModelSettings, label_index: int | None, token_budget: int, zero: LearnerSettings | None
+) -> Classifier:
+    return Classifier(model, label_index, token_budget, make_backend(zero))

@@ -3,14 +3,11 @@
 from dataclasses import dataclass
 
 from rlhf.agents.runner import EpisodeRunner
-from rlhf.cluster.generator_client import GeneratorClient
-from rlhf.cluster.group import WorkerGroup
+from rlhf.cluster.router import Router
+from rlhf.cluster.transfer import Transfer
+from rlhf.cluster.turns import Turns
 from rlhf.data.prompts import Prompt
 from rlhf.episode import Episode
-from rlhf.generation.generator import Generator
-from rlhf.learning.learner import Learner
-from rlhf.models.weights import Weights
-from rlhf.training.roles import RemoteRole
 from rlhf.training.workloads import Workload
 
 # Keeps the random streams of training and evaluation apart.
@@ -19,10 +16,10 @@ _TRAINING, _EVALUATION = 1, 2
 
 @dataclass(frozen=True)
 class Rollouts:
-    generator: WorkerGroup[Generator]
-    client: GeneratorClient
+    router: Router
     runner: EpisodeRunner
-    policy: RemoteRole | None  # None in one-copy mode, where no weights move
+    transfer: Transfer
+    turns: Turns
     seed: int
 
     async def for_training(
@@ -36,14 +33,11 @@ class Rollouts:
         return await self._run(workload, prompts, (self.seed, _EVALUATION, 0), greedy_baseline=False)
 
     async def use_weights(self, version: int) -> None:
-        if self.policy is None:
-            await self.generator.call(Generator.load_weights, Weights.of({}, version))
-        else:
-            weights = self.policy.workers.hold(Learner.weights, self.policy.spec.name, version)
-            await self.generator.receive(Generator.load_weights, weights)
+        await self.turns.to_generate()
+        await self.transfer.send(version)
 
     async def abort(self) -> None:
-        await self.client.abort()
+        await self.router.abort()
 
     async def _run(
         self, workload: Workload, prompts: dict[int, Prompt], seed: tuple[int, ...], greedy_baseline: bool
@@ -52,5 +46,5 @@ class Rollouts:
             prompts, workload.samples_per_prompt, workload.sampling, seed, greedy_baseline
         )
         # What is cached changes the rounding, and a resumed run starts with nothing cached.
-        await self.generator.call(Generator.clear_cache)
+        await self.router.clear_caches()
         return episodes

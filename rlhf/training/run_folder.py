@@ -2,13 +2,15 @@
 
 import fcntl
 import json
-import shutil
+import secrets
+import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from rlhf.errors import InputError
+from rlhf import storage
+from rlhf.errors import InputError, describe
 from rlhf.models.source import RECORD_FILE
 from rlhf.recipe.schema import Recipe
 from rlhf.recipe.yaml_text import dump_yaml, parse_yaml
@@ -17,32 +19,41 @@ from rlhf.training import checkpoints
 from rlhf.training.checkpoints import Checkpoint, Progress
 
 _HEADER = "# The resolved recipe of this run, written by rlhf.\n"
+_LOCK = ".lock"
 _OUTPUTS = ("recipe.yaml", "metrics.jsonl", "episodes", "checkpoints", "final")
 
 
 class RunFolder:
     def __init__(self, recipe: Recipe, data_fingerprint: str) -> None:
         self.path = recipe.output_path
+        if storage.in_ray_job_folder(self.path):
+            raise InputError(
+                f"output_dir: {self.path} is in the job's temporary folder. {storage.LASTING_OUTPUT}"
+            )
+        self.claim = secrets.token_hex(8)  # tells this folder from another at the same path
         self.log = RunLog(self.path)
         self.checkpoints, self.final = self.path / "checkpoints", self.path / "final"
         self._recipe, self._data_fingerprint = recipe, data_fingerprint
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """The system releases the claim when the process ends, however it ends."""
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock = (self.path / ".lock").open("w")
-        except OSError as error:
-            raise InputError(
-                f"output_dir: cannot write to {self.path} ({error.strerror}). Choose another."
-            ) from None
-        with lock:
+        """The system releases the claim when the process ends, however it ends. A URL has no locks."""
+        with ExitStack() as stack:
             try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                storage.make_folder(self.path)
+                if not storage.is_url(self.path):
+                    fcntl.flock(
+                        stack.enter_context((self.path / _LOCK).open("a")), fcntl.LOCK_EX | fcntl.LOCK_NB
+                    )
+                (self.path / _LOCK).write_text(self.claim)
             except BlockingIOError:
                 raise InputError(
                     f"Another run is writing to {self.path}. Choose another output_dir."
+                ) from None
+            except Exception as error:  # each object store has errors of its own
+                cause = getattr(error, "strerror", None) or describe(error)
+                raise InputError(
+                    f"output_dir: cannot write to {self.path} ({cause}). Choose another."
                 ) from None
             yield
 
@@ -60,9 +71,9 @@ class RunFolder:
 
     def begin(self, progress: Progress, starting_points: dict[str, str]) -> None:
         self._starting_points = starting_points
-        partial = self.path / "recipe.partial"
-        partial.write_text(_HEADER + dump_yaml(self._recipe.model_dump(mode="json")))
-        partial.replace(self.path / "recipe.yaml")
+        storage.write_whole(
+            self.path / "recipe.yaml", _HEADER + dump_yaml(self._recipe.model_dump(mode="json"))
+        )
         self.log.rewind(
             last_logged=progress.step - (progress.unlogged is not None), last_trained=progress.step
         )
@@ -85,20 +96,36 @@ class RunFolder:
 
     def final_step(self) -> int | None:
         record = self.final / RECORD_FILE
-        return json.loads(record.read_text())["step"] if record.is_file() else None
+        return json.loads(record.read_text()).get("step") if record.is_file() else None
 
     @contextmanager
     def new_final(self, step: int) -> Iterator[Path]:
-        """An earlier `final/` stays until the new one is whole."""
-        partial, replaced = self.path / "final.partial", self.path / "final.replaced"
+        """It counts once its record has the step. On a disk, an earlier one stays until then."""
+        renames = not storage.is_url(self.path)
+        partial, replaced = (
+            self.path / "final.partial" if renames else self.final,
+            self.path / "final.replaced",
+        )
+        (partial / RECORD_FILE).unlink(missing_ok=True)
         for leftover in (partial, replaced):
-            shutil.rmtree(leftover, ignore_errors=True)
-        partial.mkdir()
+            storage.remove_folder(leftover)
+        storage.make_folder(partial)
         yield partial
+        storage.flush_to_disk(partial)
         record = json.loads((partial / RECORD_FILE).read_text())
-        (partial / RECORD_FILE).write_text(json.dumps(record | {"step": step}, indent=2))
-        checkpoints.flush_to_disk(partial)
-        if self.final.exists():
-            self.final.rename(replaced)
-        partial.rename(self.final)
-        shutil.rmtree(replaced, ignore_errors=True)
+        storage.write_whole(partial / RECORD_FILE, json.dumps(record | {"step": step}, indent=2))
+        if renames:
+            if self.final.exists():
+                self.final.rename(replaced)
+            partial.rename(self.final)
+            storage.remove_folder(replaced)
+
+
+def check_visible(worker: object, folder: Path, claim: str) -> None:
+    """Runs in each learner, since they write and read checkpoints themselves."""
+    with suppress(Exception):  # each object store has errors of its own
+        if (folder / _LOCK).read_text() == claim:
+            return
+    raise InputError(
+        f"output_dir: the node {socket.gethostname()} cannot see {folder}. {storage.LASTING_OUTPUT}"
+    )

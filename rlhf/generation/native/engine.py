@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from rlhf.episode import Reply
-from rlhf.errors import InputError
+from rlhf.errors import InputError, RunError
 from rlhf.generation.interface import Request, Sampling
 from rlhf.generation.native.packed_layers import pack_layers
 from rlhf.generation.native.row_batch import RowBatch
@@ -35,7 +35,7 @@ class NativeEngine:
         )
         self._replies: dict[Sample, asyncio.Future[Reply]] = {}
         self._loop: asyncio.Task[None] | None = None
-        self._version = 0
+        self._version, self._loaded = 0, set[str]()
         if owns_weights:
             policy.activate()
             pack_layers(backbone.model)
@@ -55,14 +55,36 @@ class NativeEngine:
         finally:
             self._drop(sample)
 
-    def load_weights(self, weights: Weights) -> None:
-        if self._owns_weights:
-            weights.copy_into(self._policy.body)
+    @torch.no_grad()
+    def _copy_in(self, bucket: Weights) -> None:
+        body, tensors = self._policy.body, bucket.tensors()
+        self._loaded = (self._loaded if bucket.index else set()) | tensors.keys()
+        unmatched = self._loaded ^ body.keys() if bucket.is_last else self._loaded - body.keys()
+        if unmatched:
+            raise RunError(f"Learner and generator train different weights, such as {min(unmatched)}.")
+        for name, tensor in tensors.items():
+            body[name].copy_(tensor)
+        if bucket.is_last:
             pack_layers(self._backbone.model, trainable_only=True)
-        self._version = weights.version
-        self.clear_cache()
 
-    def clear_cache(self) -> None:
+    async def load_weights(self, bucket: Weights) -> None:
+        if self._owns_weights:
+            self._copy_in(bucket)
+        if bucket.is_last:
+            self._version = bucket.version
+            self._batch.clear_cache()
+
+    async def clear_cache(self) -> None:
+        self._batch.clear_cache()
+
+    async def sleep(self) -> None:
+        self._batch.clear_cache()
+        torch.cuda.empty_cache()
+
+    async def wake(self) -> None:
+        """The cache is made again when it is first written."""
+
+    def close(self) -> None:
         self._batch.clear_cache()
 
     async def _run(self) -> None:
@@ -74,7 +96,7 @@ class NativeEngine:
                     self._drop(sample)
                     if not reply.done():
                         reply.set_exception(error)
-                self.clear_cache()
+                self._batch.clear_cache()
             await asyncio.sleep(0)
 
     @torch.inference_mode()

@@ -1,0 +1,67 @@
+"""The Ray actor that hosts roles. It imports no model code, so its environment is in place before any."""
+
+import os
+import socket
+from collections.abc import Callable
+from datetime import timedelta
+from importlib import metadata
+from typing import Any
+
+import psutil
+
+from rlhf.cluster.group import invoke
+
+_MUST_MATCH = ("torch", "transformers", "peft")
+
+
+def library_versions() -> dict[str, str]:
+    """Without the build, since a head node may have torch for a CPU."""
+    return {name: metadata.version(name).partition("+")[0] for name in _MUST_MATCH}
+
+
+class Host:
+    async def prepare(self, environment: dict[str, str], threads: int) -> tuple[str, dict[str, str]]:
+        """Returns this node's address and its library versions."""
+        import ray
+
+        self._address = ray.util.get_node_ip_address()
+        os.environ.update(environment, OMP_NUM_THREADS=str(threads))
+        # Gloo would go by the host's name, which often resolves to loopback.
+        for interface, addresses in psutil.net_if_addrs().items():
+            if any(each.address == self._address for each in addresses):
+                os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+        import torch
+
+        torch.set_num_threads(threads)
+        return self._address, library_versions()
+
+    async def listen(self) -> tuple[str, int]:
+        """The system picks the port and we keep it, so runs on one node cannot collide."""
+        family = socket.AF_INET6 if ":" in self._address else socket.AF_INET
+        self._listener = socket.create_server((self._address, 0), family=family)
+        return self._address, self._listener.getsockname()[1]
+
+    async def join(self, meeting_point: tuple[str, int], rank: int, size: int, seconds: float) -> None:
+        import torch
+        from torch import distributed
+
+        timeout, own = timedelta(seconds=seconds), self._listener.detach() if rank == 0 else None
+        store = distributed.TCPStore(*meeting_point, size, rank == 0, timeout, master_listen_fd=own)
+        backend = "nccl" if torch.cuda.is_available() else "gloo"
+        distributed.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+
+    async def build(self, role: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        self._roles = [role(*args, **kwargs)]
+
+    async def attach(self, index: int, build: Callable[..., Any], *args: Any, **kwargs: Any) -> int:
+        self._roles.append(build(self._roles[index], *args, **kwargs))
+        return len(self._roles) - 1
+
+    async def run(self, index: int, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return await invoke(self._roles[index], method, *args, **kwargs)
+
+    async def hold(
+        self, index: int, method: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> tuple[None, Any]:
+        """Two results, so that the controller can wait for the first and never fetch the second."""
+        return None, await self.run(index, method, *args, **kwargs)

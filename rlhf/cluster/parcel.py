@@ -1,0 +1,66 @@
+"""Packs what a job needs into one folder: the recipe, its code and small data, and this very rlhf."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from rlhf.errors import InputError
+from rlhf.recipe.paths import strings_at
+from rlhf.recipe.schema import Recipe
+from rlhf.recipe.yaml_text import dump_yaml
+
+RECIPE_FILE = "recipe.yaml"
+MOST_BYTES = 90 * 2**20  # under the smallest limit that Ray has had on a job's folder
+_FILE_KEYS = ("rewards.*.function", "data.chat_template", "eval.sets.*.path", "data.train")
+
+
+def pack(recipe: Recipe, extra: list[Path], folder: Path) -> list[str]:
+    """Returns the files that were left behind, which the cluster must have at the same path."""
+    values = recipe.model_dump(mode="json")
+    named = [
+        (parent, key, Path(parent[key].rpartition(":")[0] if key == "function" else parent[key]))
+        for pattern in _FILE_KEYS
+        for parent, key in strings_at(values, pattern.split("."))
+        if parent[key].startswith("/")
+    ]
+    code = {file for _, key, path in named if key == "function" for file in _files_in(path.parent, ".py")}
+    for path in extra:
+        if not path.exists():
+            raise InputError(f"--include {path}: there is no such file or folder.")
+        code.update(_files_in(path.absolute(), "") if path.is_dir() else [path.absolute()])
+    shipped = {Path(os.path.normpath(file)) for file in code}
+    if (room := MOST_BYTES - sum(file.stat().st_size for file in shipped)) < 0:
+        raise InputError(
+            f"The code beside the rewards, with --include, is over {MOST_BYTES // 2**20} MiB. "
+            "Give the rewards a folder of their own, and put large files on the cluster."
+        )
+    for _, _, path in named:
+        if path not in shipped and path.is_file() and (size := path.stat().st_size) <= room:
+            shipped.add(path)
+            room -= size
+
+    # Files keep their places relative to each other, so code finds what lies beside it.
+    root = Path(os.path.commonpath([file.parent for file in shipped] or ["/"]))
+    for file in shipped:
+        copy = folder / "files" / file.relative_to(root)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, copy)
+    for parent, key, path in named:
+        if path in shipped:
+            parent[key] = str("files" / Path(parent[key]).relative_to(root))
+    (folder / RECIPE_FILE).write_text(dump_yaml(values))
+    shutil.copytree(Path(__file__).parents[1], folder / "rlhf", ignore=shutil.ignore_patterns("__pycache__"))
+    return sorted({str(path) for _, _, path in named if path not in shipped})
+
+
+def _files_in(top: Path, suffix: str) -> Iterator[Path]:
+    """Hidden files, where secrets live, and virtual environments stay behind."""
+    for folder, subfolders, names in os.walk(top):
+        subfolders[:] = [
+            name
+            for name in subfolders
+            if not name.startswith((".", "__pycache__")) and not Path(folder, name, "pyvenv.cfg").exists()
+        ]
+        files = (Path(folder, name) for name in names if name.endswith(suffix) and not name.startswith("."))
+        yield from filter(Path.is_file, files)

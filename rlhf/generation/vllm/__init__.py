@@ -1,0 +1,1 @@
+"""The vLLM engine. Only a worker that uses it imports this package."""

@@ -1,0 +1,44 @@
+"""Runs inside vLLM's workers: a back end for its weight transfer API that reads buckets from files.
+
+vLLM's own back ends need CUDA, and NCCL cannot send within one GPU. This one serves any device and
+placement. Each worker cuts its own part from the whole weights, with the model's own loader.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import safetensors.torch
+from vllm.distributed.weight_transfer import WeightTransferEngineFactory
+from vllm.distributed.weight_transfer.base import WeightTransferUpdateInfo
+from vllm.distributed.weight_transfer.nccl_engine import NCCLWeightTransferEngine
+
+BACKEND = "rlhf_file"
+
+
+@dataclass
+class Bucket(WeightTransferUpdateInfo):  # type: ignore[misc]
+    file: str
+
+
+class FileTransfer(NCCLWeightTransferEngine):  # type: ignore[misc]
+    """It inherits how an update opens and closes, which changes between vLLM's releases."""
+
+    update_info_cls = Bucket
+
+    def start_weight_update(self) -> None:
+        self.unloaded = {name for name, _ in self.model.named_parameters()}
+        super().start_weight_update()
+
+    def receive_weights(self, update_info: Bucket) -> None:
+        weights = safetensors.torch.load_file(update_info.file, device=str(self.device))
+        self.unloaded -= self.model.load_weights(weights.items())
+
+
+class Receiver:
+    """vLLM mixes this into its workers, which imports this module there."""
+
+    def unloaded_weights(self: Any) -> list[str]:
+        return sorted(self.weight_transfer_engine.unloaded)
+
+
+WeightTransferEngineFactory.register_engine(BACKEND, FileTransfer)

@@ -1,0 +1,63 @@
+"""Hands arriving weights to vLLM, through files in a folder that only this node needs to see."""
+
+import dataclasses
+import shutil
+from pathlib import Path
+
+import safetensors.torch
+from peft import LoraConfig
+from torch import Tensor
+from vllm.distributed.weight_transfer.base import WeightTransferUpdateRequest
+from vllm.lora.request import LoRARequest
+from vllm.v1.engine.async_llm import AsyncLLM
+
+from rlhf.errors import RunError
+from rlhf.models.source import ADAPTER_WEIGHTS
+from rlhf.models.weights import Weights
+
+
+class AdapterUpdates:
+    """Each version is a new adapter to vLLM, so nothing that it cached for an old one is used."""
+
+    def __init__(self, llm: AsyncLLM, folder: Path, config: LoraConfig) -> None:
+        self._llm, self._folder, self._config = llm, folder, config
+        self._tensors: dict[str, Tensor] = {}
+        self.adapter: LoRARequest | None = None
+
+    async def load(self, bucket: Weights) -> None:
+        self._tensors |= {f"base_model.model.{name}": each for name, each in bucket.tensors().items()}
+        if not bucket.is_last:
+            return
+        old, number = self.adapter, self.adapter.lora_int_id + 1 if self.adapter else 1
+        folder = self._folder / str(number)
+        layers = {name.partition(".lora_")[0].rpartition(".")[2] for name in self._tensors}
+        dataclasses.replace(self._config, target_modules=sorted(layers)).save_pretrained(str(folder))
+        safetensors.torch.save_file(self._tensors, folder / ADAPTER_WEIGHTS)
+        self._tensors, self.adapter = {}, LoRARequest(f"policy-{number}", number, str(folder))
+        if old is not None:
+            await self._llm.remove_lora(old.lora_int_id)
+            shutil.rmtree(old.lora_path)
+        await self._llm.add_lora(self.adapter)
+        if await self._llm.list_loras() != {number}:
+            raise RunError(f"vLLM did not take the adapter of version {bucket.version}. Resume the run.")
+
+
+class WholeUpdates:
+    adapter = None
+
+    def __init__(self, llm: AsyncLLM, folder: Path) -> None:
+        self._llm, self._file = llm, folder / "bucket.safetensors"
+
+    async def load(self, bucket: Weights) -> None:
+        if bucket.index == 0:
+            await self._llm.start_weight_update()
+        self._file.write_bytes(bucket.payload.data)
+        await self._llm.update_weights(WeightTransferUpdateRequest({"file": str(self._file)}))
+        self._file.unlink()  # a worker may still have it mapped, so the next bucket must be a new file
+        if bucket.is_last:
+            await self._llm.finish_weight_update()
+            for unloaded in filter(None, await self._llm.collective_rpc("unloaded_weights")):
+                raise RunError(
+                    f"vLLM has {len(unloaded)} weights that the learner does not send, such as {unloaded[0]}. "
+                    "Train an adapter, or set rollout.engine=native."
+                )

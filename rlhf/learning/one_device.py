@@ -1,0 +1,38 @@
+"""The plain torch back end."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from rlhf.learning.fused_layers import fuse_frozen_layers
+from rlhf.learning.optimizer import Optimizer
+from rlhf.models.backend import RoleOptimizer, Trained
+from rlhf.models.shards import Shard
+
+
+class OneDevice:
+    is_first = True
+    shard: Shard | None = None
+
+    def start(self, model: nn.Module, trained: dict[str, Trained]) -> dict[str, RoleOptimizer]:
+        fuse_frozen_layers(model)
+        self._optimizers = {role: Optimizer(each.weights, each.settings) for role, each in trained.items()}
+        return dict(self._optimizers)
+
+    def agree_on_passes(self, wanted: int) -> int:
+        return wanted
+
+    def run(self, forward: Callable[[], Tensor], is_last: bool = True) -> None:
+        loss = forward()
+        if torch.is_grad_enabled():
+            loss.backward()
+
+    def sleep(self) -> None:
+        for optimizer in self._optimizers.values():
+            optimizer.move_moments(to_host=True)
+        torch.cuda.empty_cache()
+
+    def wake(self) -> None:
+        for optimizer in self._optimizers.values():
+            optimizer.move_moments(to_host=False)

@@ -1,0 +1,122 @@
+"""One DeepSpeed engine for all the roles on a backbone."""
+
+import logging
+import os
+from collections.abc import Callable
+from typing import Any
+
+import deepspeed
+import torch
+from deepspeed.runtime.zero.offload_config import OffloadStateTypeEnum
+from torch import Tensor, distributed, nn
+
+from rlhf.errors import InputError
+from rlhf.learning.zero.config import deepspeed_config
+from rlhf.learning.zero.optimizer import AdamByRole, ZeroOptimizer
+from rlhf.models.backend import RoleOptimizer, Trained
+from rlhf.models.loading import default_device
+from rlhf.models.shards import Shard, is_sharded
+from rlhf.recipe.cluster import LearnerSettings
+
+
+class _Root(nn.Module):
+    """DeepSpeed watches one module's forward pass. Ours is whatever it is handed."""
+
+    def __init__(self, model: nn.Module | None, weights: list[nn.Parameter]) -> None:
+        super().__init__()
+        self.model = model
+        known = set(self.parameters())
+        for index, weight in enumerate(each for each in weights if each not in known):
+            self.register_parameter(f"weight{index}", weight)
+
+    def forward(self, compute: Callable[[], Tensor]) -> Tensor:
+        return compute()
+
+
+class Zero:
+    def __init__(self, settings: LearnerSettings) -> None:
+        """The runtime has already joined this process to its group."""
+        self._settings, self._ranks = settings, distributed.get_world_size()
+        self.is_first, self._asleep = distributed.get_rank() == 0, False
+        os.environ.update(RANK=str(distributed.get_rank()), WORLD_SIZE=str(self._ranks), LOCAL_RANK="0")
+        deepspeed.utils.logger.setLevel(logging.ERROR)
+        # On a CPU it would first compile a shared-memory all-reduce, which ZeRO never calls.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        deepspeed.init_distributed(distributed.get_backend(), dist_init_required=False)
+        self.shard: Shard | None = None
+        if settings.zero_stage == 3:
+            neighbours = distributed.new_subgroups(settings.base_shards)[0] if settings.base_shards else None
+            self.shard = self._sharder(neighbours)
+
+    def _sharder(self, group: distributed.ProcessGroup | None) -> Shard:
+        config = deepspeed_config(self._settings, trains=False, in_bf16=False)
+        sharder = deepspeed.zero.Init(nn.Module(), data_parallel_group=group, config_dict_or_path=config)
+        return lambda weight: sharder._convert_to_zero_parameters([weight])
+
+    def start(self, model: nn.Module, trained: dict[str, Trained]) -> dict[str, RoleOptimizer]:
+        self._weights = [weight for each in trained.values() for weight in each.weights.values()]
+        in_bf16 = any(weight.dtype == torch.bfloat16 for weight in self._weights)
+        for weight in self._weights if in_bf16 else ():
+            weight.data = weight.data.bfloat16()  # a scalar head; ZeRO trains one dtype
+        # Below stage 3, frozen weights are none of DeepSpeed's business.
+        root = _Root(model if self.shard else None, self._weights)
+        if self.shard:
+            self._shard_the_rest(root, model)
+        adam = AdamByRole(trained) if trained else None
+        config = deepspeed_config(self._settings, bool(trained), in_bf16)
+        try:
+            self._engine: Any = deepspeed.initialize(model=root, optimizer=adam, config=config)[0]
+        except ValueError as error:
+            if not self._settings.deepspeed:
+                raise
+            raise InputError(f"DeepSpeed refused an option under 'deepspeed'. {error}") from None
+        if adam is None:
+            return {}
+        self._settle(adam)
+        return {
+            role: ZeroOptimizer(self._engine, adam, role, each, lambda: self._settle(adam))
+            for role, each in trained.items()
+        }
+
+    def _shard_the_rest(self, root: _Root, model: Any) -> None:
+        shard = self._sharder(None)
+        for weight in root.parameters():
+            if not is_sharded(weight):
+                shard(weight)
+        if (head := model.get_output_embeddings()) is not None:
+            deepspeed.utils.set_z3_leaf_module(head, True)  # gathered once, with any adapter on it
+
+    def _settle(self, adam: AdamByRole) -> None:
+        """A step that trains no role. It creates Adam's state, and copies the fp32 weights into the model."""
+        # Stages 1 and 2 cannot end a backward pass that reached no weight.
+        source = torch.zeros(1, device=default_device(), requires_grad=True) if self.shard else self._weights[0]
+        with torch.enable_grad():
+            self.run(lambda: source[:0].sum())
+        adam.role = None
+        self._engine.step()
+
+    def agree_on_passes(self, wanted: int) -> int:
+        """At least one, since an update needs a backward pass even where no episode has a gradient."""
+        count = torch.tensor(max(wanted, 1), device=default_device())
+        distributed.all_reduce(count, distributed.ReduceOp.MAX)
+        return int(count)
+
+    def run(self, forward: Callable[[], Tensor], is_last: bool = True) -> None:
+        if torch.is_grad_enabled():
+            self._engine.set_gradient_accumulation_boundary(is_last)
+            self._engine.backward(self._engine(forward) * self._ranks)  # DeepSpeed takes the mean
+        else:
+            self._engine(forward)
+
+    def sleep(self) -> None:
+        offloads = self._settings.offload_optimizer or self._settings.offload_parameters
+        movable = self._weights and not offloads and hasattr(self._engine.optimizer, "offload_states")
+        if movable and not self._asleep:
+            self._engine.offload_states([OffloadStateTypeEnum.optim_states], pin_memory=False)
+            self._asleep = True
+        torch.cuda.empty_cache()
+
+    def wake(self) -> None:
+        if self._asleep:
+            self._engine.reload_states()
+            self._asleep = False

@@ -1,0 +1,36 @@
+"""DeepSpeed's configuration, from a role's section of `cluster`."""
+
+from typing import Any
+
+from rlhf.recipe.cluster import LearnerSettings
+from rlhf.recipe.presets import merge
+
+BUCKET_VALUES = 50_000_000  # DeepSpeed's own buffers are ten times this
+
+
+def deepspeed_config(settings: LearnerSettings, trains: bool, in_bf16: bool) -> dict[str, Any]:
+    """`in_bf16` is about the trained weights. Adapters are fp32 whatever their base is."""
+    zero: dict[str, Any] = {
+        "stage": settings.zero_stage,
+        "reduce_bucket_size": BUCKET_VALUES,
+        "allgather_bucket_size": BUCKET_VALUES,
+        "sub_group_size": 2 * BUCKET_VALUES,
+        # A weight that is kept for its next use would make a small model whole.
+        "stage3_max_reuse_distance": 0,
+    }
+    if settings.offload_optimizer and trains:
+        zero["offload_optimizer"] = {"device": "cpu"}
+    if settings.offload_parameters:
+        zero["offload_param"] = {"device": "cpu"}
+    config = {
+        # Losses arrive with their final weights, and we mark the last pass of an update ourselves.
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_accumulation_steps": 1,
+        "bf16": {"enabled": in_bf16, "check_grad_overflow": True},
+        "data_types": {"grad_accum_dtype": "fp32"},
+        "communication_data_type": "fp32",
+        "zero_optimization": zero,
+        "zero_allow_untested_optimizer": True,
+        "zero_force_ds_cpu_optimizer": False,  # torch's fused AdamW needs no compiler
+    }
+    return merge(config, settings.deepspeed)

@@ -1,0 +1,54 @@
+"""What a worker needs of the machinery that runs its model: one device, or its rank among several."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor, nn
+
+from rlhf.models.shards import Shard
+from rlhf.recipe.schema import TrainSettings
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+@dataclass(frozen=True)
+class Trained:
+    weights: dict[str, nn.Parameter]
+    settings: TrainSettings
+
+
+class RoleOptimizer(Protocol):
+    """One role's AdamW. Every tensor that it takes or gives is whole and fp32."""
+
+    def gradients(self) -> dict[str, Tensor]:
+        """What the backward passes since the last step have added up, before clipping."""
+
+    def step(self, learning_rate: float) -> float:
+        """Returns the gradient's norm before clipping. If that is not finite, nothing was changed."""
+
+    def state(self) -> Iterator[tuple[str, Tensor]]:
+        """For each weight in turn: `NAME`, `NAME/exp_avg`, `NAME/exp_avg_sq` and `NAME/step`."""
+
+    def restore(self, read: Callable[[str], Tensor]) -> None:
+        """`read` gives the saved tensor for each key of `state`, one at a time."""
+
+
+class Backend(Protocol):
+    """All ranks of a group make the same calls, in the same order."""
+
+    is_first: bool  # the rank that speaks for all, and writes files
+    shard: Shard | None  # applied to the model's weights as they load
+
+    def start(self, model: nn.Module, trained: dict[str, Trained]) -> dict[str, RoleOptimizer]: ...
+
+    def agree_on_passes(self, wanted: int) -> int:
+        """How many passes this rank must make, if its own work takes `wanted`."""
+
+    def run(self, forward: Callable[[], Tensor], is_last: bool = True) -> None:
+        """One pass. With gradients on, `forward` returns a loss, whose gradient is summed over ranks."""
+
+    def sleep(self) -> None:
+        """Frees the GPU memory that only updates need. The weights stay."""
+
+    def wake(self) -> None: ...

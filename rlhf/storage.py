@@ -1,0 +1,103 @@
+"""A run's folder may be a path or an fsspec URL. These are the operations that differ between the two.
+
+An object store has no folders, no appending and no renaming, but an object appears whole or not at all.
+"""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, cast
+
+from rlhf.errors import InputError
+
+LASTING_OUTPUT = "Give an absolute path that every node shares, or a URL such as s3://BUCKET/RUN."
+_RAY_JOB_FOLDER = "/runtime_resources/working_dir_files/"
+
+
+def is_url(path: str | Path) -> bool:
+    return "://" in str(path)
+
+
+def in_ray_job_folder(path: str | Path) -> bool:
+    """Ray unpacks a job there, and deletes it later."""
+    return _RAY_JOB_FOLDER in f"{path}/"
+
+
+def as_path(text: str) -> Path:
+    """For a URL, an object with the methods of a `Path`."""
+    if not is_url(text):
+        return Path(text)
+    import fsspec
+    from upath import UPath
+
+    try:
+        fsspec.get_filesystem_class(text.partition("://")[0])
+        # Other processes write here too, so listings must not be remembered.
+        return cast(Path, UPath(text, use_listings_cache=False))
+    except (ImportError, ValueError) as error:
+        raise InputError(f"Cannot open {text}: {error}.") from None
+
+
+def make_folder(folder: Path) -> None:
+    if not is_url(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+    else:
+        remote: Any = folder
+        remote.fs.makedirs(remote.path, exist_ok=True)
+
+
+def remove_folder(folder: Path) -> None:
+    if not is_url(folder):
+        shutil.rmtree(folder, ignore_errors=True)
+    elif folder.exists():
+        remote: Any = folder
+        remote.fs.rm(remote.path, recursive=True)
+
+
+def write_whole(file: Path, text: str) -> None:
+    """A reader finds the old text or the new."""
+    if is_url(file):
+        file.write_text(text)
+    else:
+        partial = file.with_name(f"{file.name}.partial")
+        partial.write_text(text)
+        _flush(partial)
+        partial.replace(file)
+        _flush(file.parent)
+
+
+def append(file: Path, text: str) -> None:
+    if is_url(file):
+        file.write_text((file.read_text() if file.exists() else "") + text)
+    else:
+        with file.open("a") as stream:
+            stream.write(text)
+        _flush(file)
+
+
+def flush_to_disk(folder: Path) -> None:
+    for path in () if is_url(folder) else (*folder.iterdir(), folder):
+        _flush(path)
+
+
+@contextmanager
+def local_stand_in(folder: Path) -> Iterator[Path]:
+    """For libraries that write only to a disk. The files are in `folder` afterwards."""
+    if not is_url(folder):
+        yield folder
+        return
+    remote: Any = folder
+    with tempfile.TemporaryDirectory() as scratch:
+        yield Path(scratch)
+        remote.fs.put(f"{scratch}/", f"{remote.path}/", recursive=True)
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,137 @@
+"""How many workers each group has, in which pool, and on which back end or engine."""
+
+from dataclasses import dataclass
+from importlib.util import find_spec
+from typing import Literal
+
+import torch
+
+from rlhf.cluster.group import THIS_MACHINE, Seats
+from rlhf.errors import InputError
+from rlhf.recipe.cluster import ClusterSettings, LearnerSettings, PoolSettings
+from rlhf.recipe.schema import Recipe
+from rlhf.training.placement import CRITIC, REFERENCE, Placement, reward_role
+
+GENERATOR = "generator"
+_DEFAULT_STAGE = 2
+
+
+@dataclass(frozen=True)
+class Layout:
+    cluster: ClusterSettings
+    seats: dict[str, Seats]  # by the group's first role
+    sections: dict[str, str]  # the part of `cluster` that sets each learner group
+    zero: dict[str, LearnerSettings]  # of the groups on DeepSpeed
+    engine: Literal["native", "vllm"]
+
+    def shares_generators_pool(self, group: str) -> bool:
+        return GENERATOR in self.seats and self.seats[group].pool == self.seats[GENERATOR].pool
+
+    @property
+    def takes_turns(self) -> bool:
+        return any(self.shares_generators_pool(name) for name in self.seats if name != GENERATOR)
+
+    def has_gpus(self, group: str) -> bool:
+        return _has_gpus(self.cluster.pools.get(self.seats[group].pool))
+
+    def __str__(self) -> str:
+        def describe(name: str, seats: Seats) -> str:
+            how = f"ZeRO-{self.zero[name].zero_stage}" if name in self.zero else "torch"
+            if name == GENERATOR:
+                how = self.engine + (f" over {seats.devices} devices" if seats.devices > 1 else "")
+            where = "on this machine" if seats.pool == THIS_MACHINE else f"in the pool {seats.pool}"
+            return f"{name} {seats.workers} x {how} {where}"
+
+        return "; ".join(describe(name, seats) for name, seats in self.seats.items())
+
+
+def lay_out(recipe: Recipe, placement: Placement, generates: bool, local: bool) -> Layout:
+    cluster, main = recipe.cluster or ClusterSettings(), placement.main
+    # Each group: the section that is its own, whether it trains, and whether ZeRO-3 can shard it.
+    groups = {main.name: ("learner", True, not main.model.quantization)}
+    for spec in placement.separate:
+        section = spec.name if spec.name in (CRITIC, REFERENCE) else "reward"
+        groups[spec.name] = (section, spec.training is not None, not spec.model.quantization)
+    for reward in placement.classifiers:
+        groups[reward_role(reward)] = ("reward", False, reward.description.source.adapter is None)
+    for section in (CRITIC, REFERENCE, "reward"):
+        if getattr(cluster, section) and all(section != own for own, *_ in groups.values()):
+            raise InputError(
+                f"cluster.{section}: no {section} is a model of its own in this recipe. Remove it."
+            )
+
+    seats, sections, zero = dict[str, Seats](), dict[str, str](), dict[str, LearnerSettings]()
+    for name, (own, trains, shardable) in groups.items():
+        section = sections[name] = own if getattr(cluster, own) else "learner"
+        settings: LearnerSettings = getattr(cluster, section)
+        pool = _pool_name(cluster, settings.pool)
+        workers = _count(f"cluster.{section}.workers", settings.workers, 1, cluster.pools.get(pool))
+        stage = settings.zero_stage or (_DEFAULT_STAGE if workers > 1 else None)
+        if stage == 3 and not shardable:
+            raise InputError(
+                f"ZeRO-3 cannot shard the {name}, which is quantized or a classifier's adapter. "
+                f"Give cluster.{own} a zero_stage of 2."
+            )
+        if workers % (settings.base_shards or 1):
+            raise InputError(f"cluster.{section}.base_shards should divide its {workers} workers. Change it.")
+        if stage == 3 or (stage and trains):  # below stage 3, a frozen model is a plain copy in each worker
+            zero[name] = settings.model_copy(update={"zero_stage": stage})
+        seats[name] = Seats(pool, workers, collective=name in zero)
+    _check_base_shards(placement, zero)
+
+    engine: Literal["native", "vllm"] = "native"
+    if generates and recipe.rollout.one_copy:
+        if zero.get(main.name, LearnerSettings()).zero_stage == 3 or cluster.generator.model_dump(
+            exclude_defaults=True
+        ):
+            raise InputError(
+                "rollout.one_copy rules out zero_stage 3 and cluster.generator. Remove one of them."
+            )
+    elif generates:
+        generator, pool = cluster.generator, _pool_name(cluster, cluster.generator.pool)
+        devices = generator.tensor_parallel
+        replicas = _count("cluster.generator.replicas", generator.replicas, devices, cluster.pools.get(pool))
+        seats[GENERATOR] = Seats(pool, replicas, devices)
+        engine = _choose_engine(recipe, cluster.pools.get(pool), devices, local)
+    return Layout(cluster, seats, sections, zero, engine)
+
+
+def _pool_name(cluster: ClusterSettings, asked: str | None) -> str:
+    return asked or cluster.learner.pool or next(iter(cluster.pools), THIS_MACHINE)
+
+
+def _has_gpus(pool: PoolSettings | None) -> bool:
+    return torch.cuda.is_available() if pool is None else pool.gpus > 0
+
+
+def _count(key: str, asked: int | None, devices: int, pool: PoolSettings | None) -> int:
+    """By default a group fills a pool of GPUs, and has one worker on each node of a pool of CPUs."""
+    if pool is None or not pool.gpus:
+        return asked or (pool and pool.nodes) or 1
+    count = asked or max(pool.gpus // devices, 1)
+    if count * devices > pool.gpus:
+        raise InputError(
+            f"{key}: {count} x {devices} GPUs is more than the pool's {pool.gpus}. Lower it, or enlarge the pool."
+        )
+    return count
+
+
+def _check_base_shards(placement: Placement, zero: dict[str, LearnerSettings]) -> None:
+    for spec in (placement.main, *placement.separate):
+        if spec.name in zero and zero[spec.name].base_shards and spec.training and spec.model.lora is None:
+            raise InputError(f"base_shards is for frozen weights, and the {spec.name} trains all. Remove it.")
+
+
+def _choose_engine(
+    recipe: Recipe, pool: PoolSettings | None, devices: int, local: bool
+) -> Literal["native", "vllm"]:
+    engine, quantized = recipe.rollout.engine, recipe.model.quantization is not None
+    if engine == "auto":
+        installed = pool is not None or find_spec("vllm") is not None  # a pool's nodes are not ours to ask
+        suits = _has_gpus(pool) and installed and not (local or quantized)
+        engine = "vllm" if suits or devices > 1 else "native"
+    if engine == "native" and devices > 1:
+        raise InputError("cluster.generator.tensor_parallel needs vLLM. Remove it, or rollout.engine.")
+    if engine == "vllm" and quantized:
+        raise InputError("vLLM would not round weights as model.quantization does. Use the native engine.")
+    return engine

@@ -1,0 +1,157 @@
+"""What one worker of each group holds while the run generates, and while it learns."""
+
+import math
+from dataclasses import dataclass
+
+from rlhf.generation.interface import VLLM_CPU_CACHE_BYTES
+from rlhf.learning.zero.config import BUCKET_VALUES
+from rlhf.models.head import CHUNK_LOGITS
+from rlhf.models.role import RoleSpec
+from rlhf.recipe.cluster import LearnerSettings
+from rlhf.training.layout import GENERATOR
+from rlhf.training.memory.sizes import Sizes, value_bytes
+from rlhf.training.placement import reward_role
+from rlhf.training.plan import Plan
+from rlhf.training.workloads import Workload
+
+GIB = 2**30
+_LOGIT_COPIES = 4  # logits, log-probabilities, and the gradients of both
+
+
+@dataclass(frozen=True)
+class Part:
+    group: str
+    name: str
+    generating: float  # bytes on one device
+    learning: float
+    fix: str  # the setting that shrinks it
+    passing: bool = False  # held only while its own group runs, and groups run one after the other
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """If every reply is as long as it may be."""
+
+    longest: int  # episode
+    in_step: int  # with each prompt counted once
+
+    @classmethod
+    def of(cls, plan: Plan) -> "Tokens":
+        rollout = plan.recipe.rollout
+        if isinstance(plan.training, Workload):
+            prompts = [len(prompt.token_ids) for prompt in plan.training.prompts.prompts]
+            longest = min(max(prompts) + rollout.max_new_tokens, rollout.max_episode_tokens or math.inf)
+            groups = [length + rollout.samples_per_prompt * rollout.max_new_tokens for length in prompts]
+        else:
+            groups = [sum(len(each.inputs[0]) for each in row.as_group(0)) for row in plan.training.rows]
+            longest = max(groups)
+        return cls(int(longest), rollout.prompts_per_step * sum(groups) // len(groups))
+
+    def in_pass(self, budget: int, workers: int) -> int:
+        return max(min(budget, self.in_step // workers), self.longest)
+
+
+def estimate(plan: Plan, gpu_bytes: float | None) -> list[Part]:
+    """For GPUs of that size, or for a CPU."""
+    placement, tokens, on_gpu = plan.placement, Tokens.of(plan), gpu_bytes is not None
+    parts = []
+    for specs in (placement.shared, *([each] for each in placement.separate)):
+        parts += _learner(plan, specs, Sizes.of(specs[0].model), tokens, on_gpu)
+    for reward in placement.classifiers:
+        spec = RoleSpec(reward_role(reward), reward.model.model_copy(update={"lora": None}), ("score",))
+        parts += _learner(plan, [spec], Sizes.of(spec.model, is_classifier=True), tokens, on_gpu)
+    return parts + (
+        _generator(plan, Sizes.of(placement.main.model), tokens, gpu_bytes) if plan.generates else []
+    )
+
+
+def _learner(plan: Plan, specs: list[RoleSpec], sizes: Sizes, tokens: Tokens, on_gpu: bool) -> list[Part]:
+    first, layout, train = specs[0], plan.layout, plan.recipe.train
+    group, each = first.name, value_bytes(first.model, on_gpu)
+    zero, workers = layout.zero.get(group, LearnerSettings()), layout.seats[group].workers
+    stage, section = zero.zero_stage or 0, f"cluster.{layout.sections[group]}"
+    is_whole = first.training is not None and first.model.lora is None
+    trained = sizes.weights if is_whole else sizes.adapter * sum(spec.training is not None for spec in specs)
+
+    weights = sizes.weight_bytes(first.model, on_gpu) / ((zero.base_shards or workers) if stage == 3 else 1)
+    weights = 0 if zero.offload_parameters and on_gpu else weights
+    weights += (
+        4
+        * sizes.adapter
+        * (0 if is_whole else sum(bool(spec.training) or spec.model != first.model for spec in specs))
+    )
+    fix = f"{section}.offload_parameters: true, or more workers" if stage == 3 else f"{section}.zero_stage: 3"
+    if workers == 1 and not is_whole:
+        fix = f"model.quantization: 4bit, or more {section}.workers with zero_stage: 3"
+    parts = [Part(group, "weights", weights, weights, fix)]
+
+    if trained:
+        gradients = 4 * trained / (workers if stage >= 2 else 1)
+        masters = 4 * trained / workers if (is_whole and each == 2) or stage in (1, 2) else 0
+        moments = 8 * trained / workers
+        if zero.offload_optimizer and on_gpu:
+            gradients, masters, moments = (gradients if stage == 1 else 0), 0, 0
+        sleeps = on_gpu and layout.shares_generators_pool(group) and not zero.offload_parameters
+        resting = gradients + masters + (0 if sleeps else moments)
+        fix = (
+            f"{section}.offload_optimizer: true"
+            if stage
+            else f"{section}.zero_stage: 2 with offload_optimizer: true"
+        )
+        parts.append(
+            Part(
+                group, "optimiser", resting, gradients + masters + moments, f"{fix}, or a smaller model.lora"
+            )
+        )
+
+    # Trained norms also keep their normalised input.
+    layer = sizes.kept_per_layer + (2 * sizes.width if is_whole else 0)
+    kept = sizes.layers * (sizes.width if train.activation_checkpointing else layer) if trained else 0
+    count = tokens.in_pass(train.microbatch_tokens, workers)
+    passing = count * (kept + 2 * layer) * each
+    if first.predicts_tokens:
+        chunk = min(CHUNK_LOGITS["cuda" if on_gpu else "cpu"], count * sizes.vocabulary)
+        passing += 4 * _LOGIT_COPIES * chunk
+    passing += 2 * sizes.largest * each * (is_whole + (stage == 3))  # its gradient, and its gathered copy
+    passing += 2 * 4 * min(BUCKET_VALUES, trained) if stage else 0
+    fix = "a lower train.microbatch_tokens" if count > tokens.longest else "shorter episodes"
+    fix = fix if train.activation_checkpointing or not trained else "train.activation_checkpointing: true"
+    return [*parts, Part(group, "activations", 0, passing, fix, passing=True)]
+
+
+def _generator(plan: Plan, sizes: Sizes, tokens: Tokens, gpu_bytes: float | None) -> list[Part]:
+    spec, on_gpu = plan.engine_spec, gpu_bytes is not None
+    rollout, model = spec.rollout, spec.policy.model
+    each, weights = value_bytes(model, on_gpu), sizes.weight_bytes(model, on_gpu) + 4 * sizes.adapter
+    if spec.kind == "vllm":
+        weights, awake = weights / spec.tensor_parallel, 0 if spec.takes_turns and on_gpu else 1
+        least = spec.longest_episode * sizes.cached_per_token * each / spec.tensor_parallel
+        cache = max(least, spec.memory_share * gpu_bytes - weights) if gpu_bytes else VLLM_CPU_CACHE_BYTES
+        return [
+            Part(
+                GENERATOR, "weights", weights, awake * weights, "a higher cluster.generator.tensor_parallel"
+            ),
+            Part(GENERATOR, "cache", cache, awake * cache, "a lower rollout.vllm.gpu_memory_utilization"),
+        ]
+    group = spec.policy.name if rollout.one_copy else GENERATOR
+    # A CPU pays only for the pages that are written.
+    slots = (
+        rollout.cache_tokens
+        if on_gpu
+        else min(rollout.cache_tokens, tokens.in_step // plan.layout.seats[group].workers)
+    )
+    cache = Part(
+        group,
+        "cache",
+        slots * (sizes.cached_per_token + sizes.width) * each,
+        0,
+        "a lower rollout.cache_tokens",
+    )
+    if rollout.one_copy:
+        return [cache]
+    if each == 4 and not (on_gpu or model.quantization):
+        weights += 4 * (sizes.linear + sizes.vocabulary * sizes.width)  # the packed copy
+    return [
+        Part(GENERATOR, "weights", weights, weights, "rollout.one_copy: true, or a pool of its own"),
+        cache,
+    ]

@@ -1,0 +1,102 @@
+"""One role, as the controller calls it: a batch is dealt out to its workers, and their results are joined."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+
+from rlhf.algorithms.objective import Minibatch, Output
+from rlhf.algorithms.schedules import learning_rate
+from rlhf.cluster.group import WorkerGroup
+from rlhf.cluster.turns import Turns
+from rlhf.data.chat import Renderer
+from rlhf.episode import Episode, Floats
+from rlhf.learning.learner import Learner, Update
+from rlhf.learning.shares import deal
+from rlhf.models.role import RoleSpec
+from rlhf.rewards.classifier import Classifier
+
+Worker = TypeVar("Worker")
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True)
+class RemoteRole:
+    workers: WorkerGroup[Learner]
+    spec: RoleSpec
+    turns: Turns = field(default_factory=Turns)
+
+    async def read(self, episodes: list[Episode], output: Output) -> list[Floats]:
+        name = self.spec.name
+        return await _for_each(
+            episodes, self.workers, self.turns, lambda one, share: one.call(Learner.read, name, share, output)
+        )
+
+    async def scores(self, episodes: list[Episode]) -> list[float]:
+        return [float(score[0]) for score in await self.read(episodes, "score")]
+
+    async def measure(self, minibatch: Minibatch) -> Update:
+        return await self._run(minibatch, lambda one, share: one.call(Learner.measure, self.spec.name, share))
+
+    async def update(self, minibatch: Minibatch, step: int) -> Update:
+        name, rate = self.spec.name, self.learning_rate(step)
+        return await self._run(minibatch, lambda one, share: one.call(Learner.update, name, share, rate))
+
+    async def save_model(self, folder: Path, renderer: Renderer) -> None:
+        await self.turns.to_learn()
+        templating = renderer.saved_template, renderer.template_kwargs
+        await self.workers.call(Learner.save_model, self.spec.name, folder, *templating)
+
+    def learning_rate(self, step: int) -> float:
+        assert self.spec.training is not None
+        return learning_rate(step, self.spec.training)
+
+    async def _run(
+        self, minibatch: Minibatch, call: Callable[[WorkerGroup[Learner], Minibatch], Awaitable[Update]]
+    ) -> Update:
+        await self.turns.to_learn()
+        members = self.workers.members
+        shares = [minibatch.share(examples) for examples in deal(minibatch.examples, len(members))]
+        updates = await asyncio.gather(*map(call, members, shares))
+        metrics = {}
+        for name in dict.fromkeys(name for update in updates for name in update.metrics):
+            total, count = np.sum([update.metrics.get(name, (0, 0)) for update in updates], axis=0)
+            metrics[name] = float(total), int(count)
+        logprobs = {
+            episode: values
+            for share, update in zip(shares, updates, strict=True)
+            for episode, values in zip(share.episodes, update.logprobs, strict=bool(update.logprobs))
+        }
+        return Update(
+            metrics, [logprobs[each] for each in minibatch.episodes if logprobs], updates[0].grad_norm
+        )
+
+
+@dataclass(frozen=True)
+class RemoteClassifier:
+    workers: WorkerGroup[Classifier]
+    turns: Turns
+
+    async def scores(self, episodes: list[Episode]) -> list[float]:
+        return await _for_each(
+            episodes, self.workers, self.turns, lambda one, share: one.call(Classifier.scores, share)
+        )
+
+
+async def _for_each(
+    episodes: list[Episode],
+    workers: WorkerGroup[Worker],
+    turns: Turns,
+    call: Callable[[WorkerGroup[Worker], list[Episode]], Awaitable[list[Value]]],
+) -> list[Value]:
+    if not episodes:
+        return []
+    await turns.to_learn()
+    dealt = deal([(episode,) for episode in episodes], len(workers.members))
+    shares = [[episode for (episode,) in examples] for examples in dealt]
+    results = await asyncio.gather(*map(call, workers.members, shares))
+    found = {e: value for pair in zip(shares, results, strict=True) for e, value in zip(*pair, strict=True)}
+    return [found[episode] for episode in episodes]

@@ -1,0 +1,291 @@
+"""Real DeepSpeed ranks in Ray actors, beside the plain torch learner."""
+
+import asyncio
+import math
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from rlhf.algorithms.losses import value_loss
+from rlhf.algorithms.objective import Minibatch, Objective
+from rlhf.cluster.group import Seats
+from rlhf.cluster.local import LocalGroup
+from rlhf.cluster.runtimes import open_runtime
+from rlhf.cluster.turns import Turns
+from rlhf.episode import Episode
+from rlhf.learning.backends import make_backend
+from rlhf.learning.learner import Learner
+from rlhf.learning.shares import deal
+from rlhf.models import head, saving
+from rlhf.models.role import RoleSpec
+from rlhf.recipe.cluster import ClusterSettings, LearnerSettings
+from rlhf.recipe.schema import TrainSettings
+from rlhf.rewards.classifier import Classifier
+from rlhf.training.remote_role import RemoteClassifier, RemoteRole
+from tests import tiny
+from tests.helpers import (
+    branching_episodes,
+    model_settings,
+    perturb,
+    policy_batch,
+    relative_error,
+    stock_logprobs,
+    stock_model,
+)
+
+stages = pytest.mark.parametrize("stage", [1, 2, 3])
+run = asyncio.run
+
+
+@pytest.fixture(scope="module")
+def runtime():
+    with open_runtime(ClusterSettings(), [Seats()], 120, print) as runtime:
+        yield runtime
+
+
+@pytest.fixture(scope="module")
+def ranks(runtime):
+    """Two processes, in which each test builds learners of its own."""
+    return run(runtime.start("ranks", Seats(workers=2, collective=True), object))
+
+
+def build(_, specs, train, zero):
+    head.CHUNK_LOGITS["cpu"] = 7 * tiny.VOCABULARY if zero else 2**23  # so that ranks differ in chunks
+    learner = Learner(specs, train, 1.0, 0, zero)
+    for seed, role in enumerate(learner.optimizers):
+        perturb(learner, seed, 0.1 if learner.roles[role].spec.model.lora else 0.02, role)
+    return learner
+
+
+def twins(ranks, folder, zero, hydra=False, lora=True, dtype="auto", joint=False, **train):
+    """The same roles on one rank of plain torch, and on all of `ranks`."""
+    # A larger epsilon keeps Adam from magnifying the rounding of gradients near 0.
+    train = TrainSettings(**{"microbatch_tokens": 60, "weight_decay": 0.1, "adam_epsilon": 1e-4, "learning_rate": 0.01} | train)
+    model = model_settings(folder, lora, dtype)
+    specs = [RoleSpec("policy", model, ("logprobs", "values") if joint else ("logprobs",), train)]
+    if hydra:
+        critic = train.model_copy(update={"max_grad_norm": 0.3, "learning_rate": 0.003})
+        specs += [RoleSpec("critic", model, ("values",), critic), RoleSpec("reference", model, ("logprobs",))]
+    groups = LocalGroup(build(None, specs, train, None)), run(ranks.attach(build, specs, train, LearnerSettings(**zero)))
+    return [{spec.name: RemoteRole(group, spec) for spec in specs} for group in groups]
+
+
+def critic_batch(episodes):
+    for episode in episodes:
+        episode.values, episode.returns = np.zeros_like(episode.advantages), episode.advantages
+    loss = partial(value_loss, value_clip=None)
+    return Minibatch([Objective("critic", frozenset({"values"}), loss, {(each,): 0.1 for each in episodes})])
+
+
+def update_and_look(learner, role, share, rate):
+    learner.accumulate_gradient(role, share)
+    gradients = {name: each.clone() for name, each in learner.optimizers[role].gradients().items()}
+    return gradients, learner.optimizers[role].step(rate)
+
+
+def update(role, batch, shares=None):
+    """Returns the gradient before clipping, and its norm."""
+    members = role.workers.members
+    shares = shares if shares and members[1:] else deal(batch.examples, len(members))
+
+    async def on_all():
+        arguments = [(role.spec.name, batch.share(share), role.learning_rate(1)) for share in shares]
+        return await asyncio.gather(*(one.call(update_and_look, *own) for one, own in zip(members, arguments, strict=True)))
+
+    return run(on_all())[0]
+
+
+def _state(learner, role):
+    return {key: tensor.clone() for key, tensor in learner.optimizers[role].state()}
+
+
+def state(role):
+    return run(role.workers.call(_state, role.spec.name))
+
+
+def weights(role):
+    return {key: tensor for key, tensor in state(role).items() if "/" not in key}
+
+
+def assert_same_training(one, many, batches, tolerance=1e-4):
+    """Three steps: dealt by cost, then uneven, then with one rank empty."""
+    start = {name: weights(one[name]) for name in batches}
+    for cut in (None, 2, 0):
+        for name, batch in batches.items():
+            shares = None if cut is None else [batch.examples[:cut], batch.examples[cut:]]
+            (expected, norm), (actual, own_norm) = update(one[name], batch), update(many[name], batch, shares)
+            assert relative_error(actual, expected) < tolerance
+            assert own_norm == pytest.approx(norm, rel=tolerance) and norm > one[name].spec.training.max_grad_norm
+    for name in batches:
+        moves = [{key: each - start[name][key] for key, each in weights(side[name]).items()} for side in (many, one)]
+        assert relative_error(*moves) < 10 * tolerance
+        assert relative_error(weights(many[name]), weights(one[name])) < tolerance
+
+
+@stages
+@pytest.mark.parametrize("lora", [True, False])
+def test_grpo_is_the_same_on_two_ranks(ranks, model_folder, stage, lora):
+    one, many = twins(ranks, model_folder("qwen3"), {"zero_stage": stage}, lora=lora)
+    assert_same_training(one, many, {"policy": policy_batch(branching_episodes(), correction="none")})
+
+
+@stages
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_hydra_ppo_is_the_same_and_its_roles_stay_apart(ranks, model_folder, stage, checkpointing):
+    one, many = twins(ranks, model_folder(), {"zero_stage": stage}, hydra=True, activation_checkpointing=checkpointing)
+    episodes = branching_episodes()
+    batches = {"critic": critic_batch(episodes), "policy": policy_batch(episodes, correction="none", entropy_coef=0.1)}
+    anchor = np.concatenate(run(many["reference"].read(episodes, "logprobs")))
+    assert_same_training(one, many, batches)
+    for stepping, resting in (("critic", "policy"), ("policy", "critic")):
+        before = state(many[resting])
+        update(many[stepping], batches[stepping])
+        assert all(torch.equal(each, before[key]) for key, each in state(many[resting]).items())
+    assert np.array_equal(np.concatenate(run(many["reference"].read(episodes, "logprobs"))), anchor)
+    np.testing.assert_allclose(np.concatenate(run(one["reference"].read(episodes, "logprobs"))), anchor, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "lora", "zero"),
+    [
+        ("llama", False, {"zero_stage": 1, "offload_optimizer": True}),
+        ("llama", True, {"zero_stage": 2, "offload_optimizer": True}),
+        ("llama", False, {"zero_stage": 3, "offload_optimizer": True, "offload_parameters": True}),
+        ("llama", True, {"zero_stage": 3, "offload_parameters": True}),
+        ("llama", True, {"zero_stage": 3, "base_shards": 1}),
+        ("gpt2", True, {"zero_stage": 3}),
+        ("qwen2_moe", False, {"zero_stage": 3}),
+        ("gpt_oss", True, {"zero_stage": 3}),
+        ("qwen3_5", False, {"zero_stage": 3}),
+    ],
+)
+def test_offloading_and_other_architectures_change_nothing(ranks, model_folder, architecture, lora, zero):
+    # Tiny weights would otherwise all be kept whole.
+    passed = {"zero_optimization": {"stage3_param_persistence_threshold": 0}}
+    one, many = twins(ranks, model_folder(architecture), zero | {"deepspeed": passed}, lora=lora)
+    assert_same_training(one, many, {"policy": policy_batch(branching_episodes(), correction="none")})
+
+
+@stages
+def test_ranks_may_differ_in_which_losses_they_have(ranks, model_folder, stage):
+    one, many = twins(ranks, model_folder(), {"zero_stage": stage}, joint=True)
+    episodes = branching_episodes()
+    batch = Minibatch(critic_batch(episodes).objectives + policy_batch(episodes[:2], correction="none").objectives)
+    assert_same_training(one, many, {"policy": batch})
+    expected, actual = (run(side["policy"].update(batch, 1)) for side in (one, many))
+    assert actual.metrics == {name: pytest.approx(pair, rel=1e-3) for name, pair in expected.metrics.items()}
+    np.testing.assert_allclose(np.concatenate(actual.logprobs), np.concatenate(expected.logprobs), atol=1e-3)
+
+
+@stages
+@pytest.mark.parametrize("lora", [True, False])
+def test_bf16_keeps_fp32_state_and_skips_a_gradient_that_is_not_finite(ranks, model_folder, stage, lora):
+    one, many = twins(ranks, model_folder(), {"zero_stage": stage}, lora=lora, dtype="bfloat16", joint=True)
+    episodes, before = branching_episodes(), state(many["policy"])
+    assert not math.isfinite(run(many["policy"].update(policy_batch(episodes[:1], [math.inf]), 1)).grad_norm)
+    assert all(torch.equal(each, before[key]) for key, each in state(many["policy"]).items())
+    batch = Minibatch(critic_batch(episodes).objectives + policy_batch(episodes, correction="none").objectives)
+    assert relative_error(update(many["policy"], batch)[0], update(one["policy"], batch)[0]) < 0.05
+    after = weights(many["policy"])
+    assert relative_error(after, weights(one["policy"])) < 0.02
+    assert all(each.dtype == torch.float32 and not torch.equal(each, each.bfloat16().float()) for each in after.values())
+
+
+@stages
+@pytest.mark.parametrize("from_many", [True, False])
+def test_a_checkpoint_resumes_on_another_number_of_ranks(ranks, model_folder, tmp_path, stage, from_many):
+    sides = twins(ranks, model_folder(), {"zero_stage": stage}, hydra=True)
+    saver, loader = reversed(sides) if from_many else sides
+    episodes = branching_episodes()
+    batches = {"policy": policy_batch(episodes, correction="none"), "critic": critic_batch(episodes)}
+    for name in ("policy", "critic", "critic"):
+        update(saver[name], batches[name])
+    for side in sides:
+        run(side["policy"].workers.call(Learner.sleep))
+        run(side["policy"].workers.call(Learner.wake))
+    run(saver["policy"].workers.call(Learner.save_state, tmp_path))
+    run(loader["policy"].workers.call(Learner.load_state, tmp_path))
+    for name in batches:
+        saved, restored = load_file(tmp_path / f"{name}.safetensors"), state(loader[name])
+        assert len(saved) == len(restored)
+        assert all(torch.equal(each, saved[f"{name}/{key}"]) for key, each in restored.items())
+    assert_same_training(*sides, batches)
+
+
+def test_three_ranks_that_divide_no_weight_evenly(runtime, model_folder):
+    three = run(runtime.start("three", Seats(workers=3, collective=True), object))
+    one, many = twins(three, model_folder(), {"zero_stage": 3}, lora=False)
+    batch = policy_batch(branching_episodes(), correction="none")
+    assert relative_error(update(many["policy"], batch)[0], update(one["policy"], batch)[0]) < 1e-4
+
+
+def in_small_files(learner, folder):
+    saving.FILE_BYTES = 20_000
+    learner.save_model("policy", folder, True, {})
+
+
+@pytest.mark.parametrize(("architecture", "lora"), [("llama", True), ("qwen3", False), ("qwen2_moe", False)])
+def test_stock_libraries_load_what_shards_save(ranks, model_folder, tmp_path, architecture, lora):
+    _, many = twins(ranks, model_folder(architecture), {"zero_stage": 3}, lora=lora)
+    run(many["policy"].workers.call(in_small_files, tmp_path))
+    assert lora or len(list(tmp_path.glob("model-*"))) > 1
+    stock, episodes = stock_model(tmp_path, model_folder(architecture)), branching_episodes()
+    for episode, ours in zip(episodes, run(many["policy"].read(episodes, "logprobs")), strict=True):
+        np.testing.assert_allclose(ours, stock_logprobs(stock, episode).detach(), atol=2e-4)
+
+
+def test_an_earlier_stages_adapter_is_continued_merged_or_frozen_on_shards(ranks, offline):
+    episodes, zero = branching_episodes(), {"zero_stage": 3}
+    for lora in (True, False):
+        one, many = twins(ranks, offline("sft"), zero, lora=lora)
+        assert_same_training(one, many, {"policy": policy_batch(episodes, correction="none")})
+    spec = RoleSpec("reward", model_settings(offline("reward_model", "model.lora=null"), lora=False), ("score",))
+    judged = [Episode("task", each.group, 0, transcript=each.inputs[0]) for each in episodes]
+    groups = LocalGroup(build(None, [spec], TrainSettings(), None)), run(ranks.attach(build, [spec], TrainSettings(), LearnerSettings(**zero)))
+    np.testing.assert_allclose(*(run(RemoteRole(group, spec).scores(judged)) for group in groups), atol=1e-4)
+    first, second = (run(group.call(Learner.starting_points)) for group in groups)
+    assert first == second
+
+
+def classifier(_, folder, zero):
+    return Classifier(model_settings(folder), None, 100, make_backend(zero))
+
+
+def test_a_sharded_classifier_scores_as_a_whole_one(ranks, tmp_path):
+    folder = tiny.save_classifier(tmp_path, "bert", num_labels=1)
+    judged = [Episode("task", each.group, 0, transcript=each.inputs[0]) for each in branching_episodes()]
+    sharded = RemoteClassifier(run(ranks.attach(classifier, folder, LearnerSettings(zero_stage=3))), Turns())
+    for episodes in (judged, judged[:1]):
+        np.testing.assert_allclose(run(sharded.scores(episodes)), classifier(None, folder, None).scores(episodes), atol=1e-4)
+
+
+def watch_whole_weights(_, folder):
+    """The largest share of the model that is whole at once: while loading, and in a forward and backward pass."""
+    seen, shares = set(), []
+
+    def look(module, name=None, weight=None):
+        if isinstance(weight, torch.nn.Parameter) and not weight.is_meta:
+            seen.add(weight)
+        shares.append(sum(each.untyped_storage().nbytes() for each in seen))
+
+    passed = {"zero_optimization": {"stage3_param_persistence_threshold": 0, "stage3_prefetch_bucket_size": 0}}
+    with torch.nn.modules.module.register_module_parameter_registration_hook(look):
+        spec = RoleSpec("policy", model_settings(folder, lora=False), ("logprobs",), TrainSettings())
+        learner = Learner([spec], TrainSettings(), 1.0, 0, LearnerSettings(zero_stage=3, deepspeed=passed))
+    kept = []
+    with (
+        torch.nn.modules.module.register_module_forward_hook(look),
+        torch.autograd.graph.saved_tensors_hooks(lambda each: kept.append(each) or each, lambda each: each),
+    ):
+        learner.update("policy", policy_batch(branching_episodes()[:1]), 0.01)
+    # A view that autograd keeps would hold a weight's memory after ZeRO has let go of it.
+    views = [each for each in kept if isinstance(each._base, torch.nn.Parameter)]
+    return max(shares) / (4 * learner.summary().held_parameters), len(views)
+
+
+def test_under_zero_3_the_model_is_never_whole(ranks, tmp_path):
+    share, views = run(ranks.call(watch_whole_weights, tiny.save_model("llama", tmp_path, num_hidden_layers=6)))
+    assert 0 < share < 0.15 and views == 0
