@@ -25,6 +25,7 @@ command -v rlhf >/dev/null || fail "'rlhf' is not on PATH. Activate its environm
 # Ray would prefer these to this job's own.
 unset RAY_AUTH_TOKEN RAY_ADDRESS RAY_API_SERVER_ADDRESS
 export RAY_AUTH_MODE=token no_proxy=127.0.0.1${no_proxy:+,$no_proxy}
+export RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S=0 # or the nodes hold the allocation 30 s after the run
 RAY_AUTH_TOKEN_PATH=$(mktemp "$PWD/.ray-token.XXXXXX") # mode 600
 export RAY_AUTH_TOKEN_PATH
 trap 'rm -f "$RAY_AUTH_TOKEN_PATH"' EXIT # Slurm itself ends the nodes
@@ -47,7 +48,7 @@ start() {
 
 count_nodes() {
   timeout 60 ray list nodes --address="$url" --filter=state=ALIVE --limit=10000 --format=json 2>/dev/null |
-    grep -c '"node_id"'
+    grep -o '"node_id"' | wc -l
 }
 
 # Follows `start`, and takes the size that the cluster should reach.
