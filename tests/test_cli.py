@@ -62,10 +62,9 @@ def test_check_prints_the_plan_and_writes_nothing(recipe, capsys, no_weights):
     assert not recipe.with_name("run").exists()
 
 
-def test_a_cluster_section_is_refused_on_ray_and_ignored_locally(recipe, capsys):
-    arguments = ["train", str(recipe), "cluster.pools.main.gpus=8", "train.steps=1"]
-    assert main(arguments) == 2 and "one machine" in capsys.readouterr().err
-    assert main([*arguments, "--local"]) == 0
+def test_a_cluster_section_is_ignored_locally(recipe, capsys):
+    assert main(["train", str(recipe), "cluster.pools.main.gpus=8", "train.steps=1", "--local"]) == 0
+    assert "policy 1 x torch on this machine" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

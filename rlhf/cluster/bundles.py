@@ -53,7 +53,7 @@ def can_fit(bundles: list[Bundle], nodes: list[Resources], apart: bool) -> bool:
 
 
 def seat(name: str, seats: Seats, bundles: list[Bundle]) -> list[tuple[int, range]]:
-    """For each worker, its bundle and which of that bundle's GPUs it gets. Ranks fill a node, then the next."""
+    """For each worker, its bundle and which of that bundle's GPUs it gets. Ranks fill node after node."""
     own = [index for index, bundle in enumerate(bundles) if bundle.pool == seats.pool]
     gpus = bundles[own[0]].gpus
     if not gpus:

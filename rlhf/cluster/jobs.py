@@ -46,16 +46,16 @@ class Jobs:
             )
         for name in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS"):
             os.environ.pop(name, None)  # Ray would prefer these to the address that was asked for
-        logging.getLogger("ray").setLevel(logging.ERROR)
-        logging.getLogger("ray.dashboard.modules.dashboard_sdk").setLevel(logging.ERROR)
+        for name in ("ray", "ray.dashboard.modules.dashboard_sdk", "ray.dashboard.modules.job.sdk"):
+            logging.getLogger(name).setLevel(logging.ERROR)
         self.address, token = address, cluster_token()
         with self._explained():
             self._client = _Client(address, headers={"authorization": f"Bearer {token}"} if token else None)
             theirs = str(self._client._server_ray_version)
         if tuple(map(int, theirs.split(".")[:2])) < _OLDEST_RAY:
             raise InputError(
-                f"The cluster at {address} runs Ray {theirs}, and rlhf needs {'.'.join(map(str, _OLDEST_RAY))} "
-                f"or later (here it has {ray.__version__}). Upgrade the cluster."
+                f"The cluster at {address} runs Ray {theirs}, and rlhf needs "
+                f"{'.'.join(map(str, _OLDEST_RAY))} or later (here it has {ray.__version__}). Upgrade the cluster."
             )
 
     def submit(self, name: str, parcel: Path, variables: dict[str, str], requirements: list[str]) -> str:
@@ -64,6 +64,7 @@ class Jobs:
             "env_vars": {
                 "RAY_JOB_STOP_WAIT_TIME_S": str(_SAVING_SECONDS),
                 "PYTHONUNBUFFERED": "1",
+                "RAY_COLOR_PREFIX": "0",
                 **variables,
             },
             **({"pip": requirements} if requirements else {}),
@@ -124,7 +125,8 @@ class Jobs:
         except AuthenticationError:
             problem = "refused the token" if cluster_token() else "wants a token"
             raise InputError(
-                f"The cluster at {self.address} {problem}. Set RAY_AUTH_TOKEN or RAY_AUTH_TOKEN_PATH to its own."
+                f"The cluster at {self.address} {problem}. "
+                "Set RAY_AUTH_TOKEN or RAY_AUTH_TOKEN_PATH to its own."
             ) from None
         except (ConnectionError, requests.Timeout, requests.ConnectionError, aiohttp.ClientError):
             raise RunError(

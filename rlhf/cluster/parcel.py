@@ -41,7 +41,7 @@ def pack(recipe: Recipe, extra: list[Path], folder: Path) -> list[str]:
             room -= size
 
     # Files keep their places relative to each other, so code finds what lies beside it.
-    root = Path(os.path.commonpath([file.parent for file in shipped] or ["/"]))
+    root = Path(os.path.commonpath([file.parent for file in shipped] or [Path("/")]))
     for file in shipped:
         copy = folder / "files" / file.relative_to(root)
         copy.parent.mkdir(parents=True, exist_ok=True)

@@ -53,7 +53,9 @@ def _join(address: str, stack: ExitStack) -> None:
         try:
             ray.init(address=address, logging_level=logging.ERROR)
         except Exception as error:  # refused, unauthorised and mismatched versions all differ in type
-            raise RunError(f"Cannot join Ray at RAY_ADDRESS={address}: {describe(error)}") from None
+            cause = " ".join(describe(error).split())
+            fix = ". Install the cluster's versions here." if "Version mismatch" in cause else ""
+            raise RunError(f"Cannot join Ray at RAY_ADDRESS={address}: {cause}{fix}") from None
         stack.callback(ray.shutdown)
 
 

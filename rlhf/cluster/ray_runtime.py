@@ -74,9 +74,14 @@ class RayGroup:
 
 class RayRuntime:
     def __init__(
-        self, reservation: Reservation, environment: dict[str, str], own_threads: int, timeout_seconds: float
+        self,
+        reservation: Reservation,
+        environment: dict[str, str],
+        own_threads: int,
+        timeout_seconds: float,
+        say: Callable[[str], None],
     ) -> None:
-        self._reservation, self._environment = reservation, environment
+        self._reservation, self._environment, self._say = reservation, environment, say
         self._own_threads, self._timeout_seconds = own_threads, timeout_seconds
         self._actors: list[Any] = []
 
@@ -96,8 +101,11 @@ class RayRuntime:
             visible = {"CUDA_VISIBLE_DEVICES": ",".join(reservation.gpu_ids[bundle][gpu] for gpu in gpus)}
             threads = max(1, self._cores(bundle) // neighbours[bundle])
             preparing.append(actor.prepare.remote(self._environment | visible, threads))
-        for address, versions in await group.wait(preparing, "starting"):
+        nodes = dict(await group.wait(preparing, "starting"))
+        for address, versions in nodes.items():
             _check_versions(address, versions)
+        if seats.pool != THIS_MACHINE:
+            self._say(f"{name:<10} runs on {', '.join(sorted(nodes))}")
         if seats.collective:
             (point,) = await group.wait([actors[0].listen.remote()], "starting")
             joining = [

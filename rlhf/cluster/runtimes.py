@@ -24,10 +24,7 @@ def open_runtime(
         from rlhf.cluster.reservation import reserve
 
         own_gpus = max(each.workers * each.devices for each in seats) if torch.cuda.is_available() else 0
-        with (
-            reserve(cluster.pools, own_gpus, cluster.wait_seconds, say) as reservation,
-            closing(
-                RayRuntime(reservation, environment, torch.get_num_threads(), timeout_seconds)
-            ) as runtime,
-        ):
-            yield runtime
+        with reserve(cluster.pools, own_gpus, cluster.wait_seconds, say) as reservation:
+            runtime = RayRuntime(reservation, environment, torch.get_num_threads(), timeout_seconds, say)
+            with closing(runtime):
+                yield runtime

@@ -1,4 +1,4 @@
-"""Generators and learners on the same devices sleep and wake in turn. Callers only say whose turn they need."""
+"""Generators and learners on the same devices sleep and wake in turn. Callers say whose turn it is."""
 
 import asyncio
 from dataclasses import dataclass, field

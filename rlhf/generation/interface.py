@@ -54,7 +54,7 @@ class Engine(Protocol):
         """
 
     async def load_weights(self, bucket: Weights) -> None:
-        """After a version's last bucket, tokens are sampled from it, with nothing cached from earlier ones."""
+        """After a version's last bucket, tokens are sampled from it, with nothing cached from before."""
 
     async def clear_cache(self) -> None: ...
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from rlhf.learning.fused_layers import fuse_frozen_layers
-from rlhf.learning.optimizer import Optimizer
+from rlhf.learning.optimizer import Optimizer, move_moments
 from rlhf.models.backend import RoleOptimizer, Trained
 from rlhf.models.shards import Shard
 
@@ -30,9 +30,9 @@ class OneDevice:
 
     def sleep(self) -> None:
         for optimizer in self._optimizers.values():
-            optimizer.move_moments(to_host=True)
+            move_moments(optimizer.adam, to_host=True)
         torch.cuda.empty_cache()
 
     def wake(self) -> None:
         for optimizer in self._optimizers.values():
-            optimizer.move_moments(to_host=False)
+            move_moments(optimizer.adam, to_host=False)

@@ -26,6 +26,11 @@ def new_adam_state(weight: Tensor) -> dict[str, Tensor]:
     return {**{moment: torch.zeros_like(weight) for moment in MOMENTS}, "step": weight.new_zeros(())}
 
 
+def move_moments(adam: torch.optim.AdamW, to_host: bool) -> None:
+    for weight, state in adam.state.items():
+        state |= {moment: state[moment].to("cpu" if to_host else weight.device) for moment in MOMENTS}
+
+
 class Optimizer:
     def __init__(self, parameters: dict[str, nn.Parameter], settings: TrainSettings) -> None:
         self._parameters = parameters
@@ -38,9 +43,9 @@ class Optimizer:
         # Weights that no token reaches get a gradient of zero, not none, so every moment has the same age.
         for master in self._masters.values():
             master.grad = torch.zeros_like(master)
-        self._adam = torch.optim.AdamW(adam_groups(list(self._masters.values()), settings), fused=True)
+        self.adam = torch.optim.AdamW(adam_groups(list(self._masters.values()), settings), fused=True)
         for master in self._masters.values():
-            self._adam.state[master] = new_adam_state(master)
+            self.adam.state[master] = new_adam_state(master)
 
     def gradients(self) -> dict[str, Tensor]:
         return {name: master.grad for name, master in self._masters.items() if master.grad is not None}
@@ -51,27 +56,23 @@ class Optimizer:
         if math.isfinite(norm):
             if self._max_grad_norm is not None:
                 nn.utils.clip_grads_with_norm_(self._masters.values(), self._max_grad_norm, norm)
-            for group in self._adam.param_groups:
+            for group in self.adam.param_groups:
                 group["lr"] = learning_rate
-            self._adam.step()
+            self.adam.step()
             self._publish()
-        self._adam.zero_grad(set_to_none=False)
+        self.adam.zero_grad(set_to_none=False)
         return float(norm)
 
     def state(self) -> Iterator[tuple[str, Tensor]]:
         for name, master in self._masters.items():
             yield name, master.detach()
-            yield from ((f"{name}/{part}", tensor) for part, tensor in self._adam.state[master].items())
+            yield from ((f"{name}/{part}", tensor) for part, tensor in self.adam.state[master].items())
 
     @torch.no_grad()
     def restore(self, read: Callable[[str], Tensor]) -> None:
         for key, tensor in self.state():
             tensor.copy_(read(key))
         self._publish()
-
-    def move_moments(self, to_host: bool) -> None:
-        for master, state in self._adam.state.items():
-            state |= {moment: state[moment].to("cpu" if to_host else master.device) for moment in MOMENTS}
 
     def _publish(self) -> None:
         for name, parameter in self._parameters.items():

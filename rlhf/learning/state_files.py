@@ -24,7 +24,8 @@ def write_state(
     header, offset = {}, 0
     for name, weight in weights.items():
         shapes = {key: list(full_shape(weight)) for key in (name, *(f"{name}/{each}" for each in MOMENTS))}
-        for key, shape in (shapes | {f"{name}/step": []}).items():
+        shapes[f"{name}/step"] = []
+        for key, shape in shapes.items():
             start, offset = offset, offset + _VALUE_BYTES * math.prod(shape)
             header[f"{role}/{key}"] = {"dtype": "F32", "shape": shape, "data_offsets": [start, offset]}
     text = json.dumps(header).encode()

@@ -56,7 +56,7 @@ class LanguageHead:
         return self._in_chunks(_recomputed(_with_entropies), hidden, targets, temperature)
 
     def _in_chunks(self, read: _Read, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:
-        """All chunks are one call of the module. ZeRO-3 gathers weights per call, and ranks differ in chunks."""
+        """One call of the module for all chunks: ZeRO-3 gathers per call, and ranks differ in chunks."""
         rows = max(1, CHUNK_LOGITS[hidden.device.type] // self.vocabulary_size)
         module, project = self.projection, self.projection.forward
         logits = partial(self._logits, project, temperature=temperature)
@@ -67,7 +67,8 @@ class LanguageHead:
 
         module.forward = all_chunks
         try:
-            return module(hidden)
+            # ZeRO-3 waits for the input's gradient before it takes the module's own.
+            return module(hidden.requires_grad_(torch.is_grad_enabled()))
         finally:
             module.forward = project
 

@@ -1,7 +1,10 @@
 """Reads whole weights with stock transformers, and refuses any that would start out random."""
 
+import sys
 from contextlib import nullcontext
+from importlib import import_module
 from importlib.util import find_spec
+from logging import getLogger
 from typing import Any
 
 import torch
@@ -25,10 +28,26 @@ def check_quantization(settings: ModelSettings) -> None:
         )
 
 
+def _import_bitsandbytes() -> None:
+    """peft would import it anyway, and on some CPUs it would then download a kernel that we never use."""
+    if "bitsandbytes" in sys.modules or find_spec("bitsandbytes") is None:
+        return
+    getLogger("bitsandbytes.backends.cpu.ops").disabled = True
+    modules: dict[str, Any] = sys.modules
+    kernels, modules["kernels"] = modules.get("kernels"), None  # makes its import fail
+    try:
+        import_module("bitsandbytes")
+    finally:
+        del modules["kernels"]
+        if kernels is not None:
+            modules["kernels"] = kernels
+
+
 def load_weights(
     auto_class: Any, location: Location, settings: ModelSettings, shard: Shard | None = None, **options: Any
 ) -> tuple[PreTrainedModel, list[str]]:
     """Returns the model, frozen and in eval mode, and the names of the weights that its files lack."""
+    _import_bitsandbytes()
     device = default_device()
     automatic = torch.float32 if device.type == "cpu" else torch.bfloat16
     dtype = automatic if settings.dtype == "auto" else getattr(torch, settings.dtype)

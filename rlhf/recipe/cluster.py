@@ -1,5 +1,6 @@
 """The recipe's `cluster` section: pools of devices, and the workers that each role has in them."""
 
+import re
 from typing import Any, Literal, Self
 
 from pydantic import field_validator, model_validator
@@ -15,7 +16,7 @@ _DEEPSPEED_OWN = {
     *("gradient_clipping", "optimizer", "scheduler", "fp16", "bf16", "amp", "torch_autocast", "data_types"),
     *("tensor_parallel", "pipeline", "sequence_parallel_size", "expert_parallel", "hybrid_engine"),
 }
-_ZERO_OWN = ("stage", "offload_", "cpu_offload", "zero_quantized", "zenflow", "reflow", "compute_grad_norm")
+_ZERO_OWN = re.compile("stage$|offload_|cpu_offload|zero_quantized|zenflow|reflow|compute_grad_norm")
 
 
 class PoolSettings(Section):
@@ -53,7 +54,7 @@ class LearnerSettings(Section):
         if not isinstance(zero, dict):
             raise ValueError("'zero_optimization' should be a section of keys.")
         own = [key for key in options if key in _DEEPSPEED_OWN]
-        own += [f"zero_optimization.{key}" for key in zero if str(key).startswith(_ZERO_OWN)]
+        own += [f"zero_optimization.{key}" for key in zero if _ZERO_OWN.match(str(key))]
         if own:
             raise ValueError(f"'{own[0]}' is set by rlhf, which could not keep its updates exact. Remove it.")
         return options

@@ -111,7 +111,8 @@ def _count(key: str, asked: int | None, devices: int, pool: PoolSettings | None)
     count = asked or max(pool.gpus // devices, 1)
     if count * devices > pool.gpus:
         raise InputError(
-            f"{key}: {count} x {devices} GPUs is more than the pool's {pool.gpus}. Lower it, or enlarge the pool."
+            f"{key}: {count} x {devices} GPUs is more than the pool's {pool.gpus}. "
+            "Lower it, or enlarge the pool."
         )
     return count
 
@@ -134,4 +135,7 @@ def _choose_engine(
         raise InputError("cluster.generator.tensor_parallel needs vLLM. Remove it, or rollout.engine.")
     if engine == "vllm" and quantized:
         raise InputError("vLLM would not round weights as model.quantization does. Use the native engine.")
+    asked = [recipe.rollout.temperature, *(each.temperature for each in recipe.eval.sets.values())]
+    if engine == "vllm" and not all(0.01 <= each <= 2 for each in asked if each):
+        raise InputError("vLLM takes temperatures from 0.01 to 2. Change it, or use the native engine.")
     return engine

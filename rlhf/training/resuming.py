@@ -106,7 +106,7 @@ def _refuse_changes(earlier: dict[str, Any], recipe: Recipe, where: Path) -> Non
 
 
 def _has_moved(before: Any, after: Any) -> bool:
-    """True for a path (or FILE.py:FUNCTION) that is gone or was an earlier job's, and is now named in another folder."""
+    """True for a path (or FILE.py:FUNCTION) that is gone or an earlier job's, and now in another folder."""
     if not (isinstance(before, str) and isinstance(after, str) and before.startswith("/")):
         return False
     is_gone = in_ray_job_folder(before) or not Path(re.sub(r"(?<=\.py):\w+$", "", before)).exists()

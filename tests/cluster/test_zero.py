@@ -22,7 +22,7 @@ from rlhf.learning.shares import deal
 from rlhf.models import head, saving
 from rlhf.models.role import RoleSpec
 from rlhf.recipe.cluster import ClusterSettings, LearnerSettings
-from rlhf.recipe.schema import TrainSettings
+from rlhf.recipe.schema import LoraSettings, TrainSettings
 from rlhf.rewards.classifier import Classifier
 from rlhf.training.remote_role import RemoteClassifier, RemoteRole
 from tests import tiny
@@ -63,13 +63,21 @@ def build(_, specs, train, zero):
 def twins(ranks, folder, zero, hydra=False, lora=True, dtype="auto", joint=False, **train):
     """The same roles on one rank of plain torch, and on all of `ranks`."""
     # A larger epsilon keeps Adam from magnifying the rounding of gradients near 0.
-    train = TrainSettings(**{"microbatch_tokens": 60, "weight_decay": 0.1, "adam_epsilon": 1e-4, "learning_rate": 0.01} | train)
+    train = TrainSettings(
+        **{"microbatch_tokens": 60, "weight_decay": 0.1, "adam_epsilon": 1e-4, "learning_rate": 0.01} | train
+    )
     model = model_settings(folder, lora, dtype)
+    if isinstance(lora, list):
+        model = model.model_copy(update={"lora": LoraSettings(rank=4, target_modules=lora)})
     specs = [RoleSpec("policy", model, ("logprobs", "values") if joint else ("logprobs",), train)]
     if hydra:
         critic = train.model_copy(update={"max_grad_norm": 0.3, "learning_rate": 0.003})
         specs += [RoleSpec("critic", model, ("values",), critic), RoleSpec("reference", model, ("logprobs",))]
-    groups = LocalGroup(build(None, specs, train, None)), run(ranks.attach(build, specs, train, LearnerSettings(**zero)))
+    # Tiny weights would otherwise all be kept whole. As in a real model, only the vectors are.
+    zero = LearnerSettings(
+        **zero, deepspeed={"zero_optimization": {"stage3_param_persistence_threshold": 64}}
+    )
+    groups = LocalGroup(build(None, specs, train, None)), run(ranks.attach(build, specs, train, zero))
     return [{spec.name: RemoteRole(group, spec) for spec in specs} for group in groups]
 
 
@@ -93,7 +101,9 @@ def update(role, batch, shares=None):
 
     async def on_all():
         arguments = [(role.spec.name, batch.share(share), role.learning_rate(1)) for share in shares]
-        return await asyncio.gather(*(one.call(update_and_look, *own) for one, own in zip(members, arguments, strict=True)))
+        return await asyncio.gather(
+            *(one.call(update_and_look, *own) for one, own in zip(members, arguments, strict=True))
+        )
 
     return run(on_all())[0]
 
@@ -118,9 +128,15 @@ def assert_same_training(one, many, batches, tolerance=1e-4):
             shares = None if cut is None else [batch.examples[:cut], batch.examples[cut:]]
             (expected, norm), (actual, own_norm) = update(one[name], batch), update(many[name], batch, shares)
             assert relative_error(actual, expected) < tolerance
-            assert own_norm == pytest.approx(norm, rel=tolerance) and norm > one[name].spec.training.max_grad_norm
+            assert (
+                own_norm == pytest.approx(norm, rel=tolerance)
+                and norm > one[name].spec.training.max_grad_norm
+            )
     for name in batches:
-        moves = [{key: each - start[name][key] for key, each in weights(side[name]).items()} for side in (many, one)]
+        moves = [
+            {key: each - start[name][key] for key, each in weights(side[name]).items()}
+            for side in (many, one)
+        ]
         assert relative_error(*moves) < 10 * tolerance
         assert relative_error(weights(many[name]), weights(one[name])) < tolerance
 
@@ -135,9 +151,14 @@ def test_grpo_is_the_same_on_two_ranks(ranks, model_folder, stage, lora):
 @stages
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_hydra_ppo_is_the_same_and_its_roles_stay_apart(ranks, model_folder, stage, checkpointing):
-    one, many = twins(ranks, model_folder(), {"zero_stage": stage}, hydra=True, activation_checkpointing=checkpointing)
+    one, many = twins(
+        ranks, model_folder(), {"zero_stage": stage}, hydra=True, activation_checkpointing=checkpointing
+    )
     episodes = branching_episodes()
-    batches = {"critic": critic_batch(episodes), "policy": policy_batch(episodes, correction="none", entropy_coef=0.1)}
+    batches = {
+        "critic": critic_batch(episodes),
+        "policy": policy_batch(episodes, correction="none", entropy_coef=0.1),
+    }
     anchor = np.concatenate(run(many["reference"].read(episodes, "logprobs")))
     assert_same_training(one, many, batches)
     for stepping, resting in (("critic", "policy"), ("policy", "critic")):
@@ -145,7 +166,9 @@ def test_hydra_ppo_is_the_same_and_its_roles_stay_apart(ranks, model_folder, sta
         update(many[stepping], batches[stepping])
         assert all(torch.equal(each, before[key]) for key, each in state(many[resting]).items())
     assert np.array_equal(np.concatenate(run(many["reference"].read(episodes, "logprobs"))), anchor)
-    np.testing.assert_allclose(np.concatenate(run(one["reference"].read(episodes, "logprobs"))), anchor, atol=1e-4)
+    np.testing.assert_allclose(
+        np.concatenate(run(one["reference"].read(episodes, "logprobs"))), anchor, atol=1e-4
+    )
 
 
 @pytest.mark.parametrize(
@@ -156,16 +179,16 @@ def test_hydra_ppo_is_the_same_and_its_roles_stay_apart(ranks, model_folder, sta
         ("llama", False, {"zero_stage": 3, "offload_optimizer": True, "offload_parameters": True}),
         ("llama", True, {"zero_stage": 3, "offload_parameters": True}),
         ("llama", True, {"zero_stage": 3, "base_shards": 1}),
+        ("llama", ["lm_head"], {"zero_stage": 3}),
         ("gpt2", True, {"zero_stage": 3}),
         ("qwen2_moe", False, {"zero_stage": 3}),
         ("gpt_oss", True, {"zero_stage": 3}),
         ("qwen3_5", False, {"zero_stage": 3}),
+        ("mamba", True, {"zero_stage": 3}),
     ],
 )
 def test_offloading_and_other_architectures_change_nothing(ranks, model_folder, architecture, lora, zero):
-    # Tiny weights would otherwise all be kept whole.
-    passed = {"zero_optimization": {"stage3_param_persistence_threshold": 0}}
-    one, many = twins(ranks, model_folder(architecture), zero | {"deepspeed": passed}, lora=lora)
+    one, many = twins(ranks, model_folder(architecture), zero, lora=lora)
     assert_same_training(one, many, {"policy": policy_batch(branching_episodes(), correction="none")})
 
 
@@ -173,7 +196,9 @@ def test_offloading_and_other_architectures_change_nothing(ranks, model_folder, 
 def test_ranks_may_differ_in_which_losses_they_have(ranks, model_folder, stage):
     one, many = twins(ranks, model_folder(), {"zero_stage": stage}, joint=True)
     episodes = branching_episodes()
-    batch = Minibatch(critic_batch(episodes).objectives + policy_batch(episodes[:2], correction="none").objectives)
+    batch = Minibatch(
+        critic_batch(episodes).objectives + policy_batch(episodes[:2], correction="none").objectives
+    )
     assert_same_training(one, many, {"policy": batch})
     expected, actual = (run(side["policy"].update(batch, 1)) for side in (one, many))
     assert actual.metrics == {name: pytest.approx(pair, rel=1e-3) for name, pair in expected.metrics.items()}
@@ -187,11 +212,16 @@ def test_bf16_keeps_fp32_state_and_skips_a_gradient_that_is_not_finite(ranks, mo
     episodes, before = branching_episodes(), state(many["policy"])
     assert not math.isfinite(run(many["policy"].update(policy_batch(episodes[:1], [math.inf]), 1)).grad_norm)
     assert all(torch.equal(each, before[key]) for key, each in state(many["policy"]).items())
-    batch = Minibatch(critic_batch(episodes).objectives + policy_batch(episodes, correction="none").objectives)
+    batch = Minibatch(
+        critic_batch(episodes).objectives + policy_batch(episodes, correction="none").objectives
+    )
     assert relative_error(update(many["policy"], batch)[0], update(one["policy"], batch)[0]) < 0.05
     after = weights(many["policy"])
     assert relative_error(after, weights(one["policy"])) < 0.02
-    assert all(each.dtype == torch.float32 and not torch.equal(each, each.bfloat16().float()) for each in after.values())
+    assert all(
+        each.dtype == torch.float32 and not torch.equal(each, each.bfloat16().float())
+        for each in after.values()
+    )
 
 
 @stages
@@ -242,9 +272,14 @@ def test_an_earlier_stages_adapter_is_continued_merged_or_frozen_on_shards(ranks
     for lora in (True, False):
         one, many = twins(ranks, offline("sft"), zero, lora=lora)
         assert_same_training(one, many, {"policy": policy_batch(episodes, correction="none")})
-    spec = RoleSpec("reward", model_settings(offline("reward_model", "model.lora=null"), lora=False), ("score",))
+    spec = RoleSpec(
+        "reward", model_settings(offline("reward_model", "model.lora=null"), lora=False), ("score",)
+    )
     judged = [Episode("task", each.group, 0, transcript=each.inputs[0]) for each in episodes]
-    groups = LocalGroup(build(None, [spec], TrainSettings(), None)), run(ranks.attach(build, [spec], TrainSettings(), LearnerSettings(**zero)))
+    groups = (
+        LocalGroup(build(None, [spec], TrainSettings(), None)),
+        run(ranks.attach(build, [spec], TrainSettings(), LearnerSettings(**zero))),
+    )
     np.testing.assert_allclose(*(run(RemoteRole(group, spec).scores(judged)) for group in groups), atol=1e-4)
     first, second = (run(group.call(Learner.starting_points)) for group in groups)
     assert first == second
@@ -259,11 +294,13 @@ def test_a_sharded_classifier_scores_as_a_whole_one(ranks, tmp_path):
     judged = [Episode("task", each.group, 0, transcript=each.inputs[0]) for each in branching_episodes()]
     sharded = RemoteClassifier(run(ranks.attach(classifier, folder, LearnerSettings(zero_stage=3))), Turns())
     for episodes in (judged, judged[:1]):
-        np.testing.assert_allclose(run(sharded.scores(episodes)), classifier(None, folder, None).scores(episodes), atol=1e-4)
+        np.testing.assert_allclose(
+            run(sharded.scores(episodes)), classifier(None, folder, None).scores(episodes), atol=1e-4
+        )
 
 
 def watch_whole_weights(_, folder):
-    """The largest share of the model that is whole at once: while loading, and in a forward and backward pass."""
+    """The largest share of the model that is whole at once, while it loads and while it trains."""
     seen, shares = set(), []
 
     def look(module, name=None, weight=None):
@@ -271,7 +308,9 @@ def watch_whole_weights(_, folder):
             seen.add(weight)
         shares.append(sum(each.untyped_storage().nbytes() for each in seen))
 
-    passed = {"zero_optimization": {"stage3_param_persistence_threshold": 0, "stage3_prefetch_bucket_size": 0}}
+    passed = {
+        "zero_optimization": {"stage3_param_persistence_threshold": 0, "stage3_prefetch_bucket_size": 0}
+    }
     with torch.nn.modules.module.register_module_parameter_registration_hook(look):
         spec = RoleSpec("policy", model_settings(folder, lora=False), ("logprobs",), TrainSettings())
         learner = Learner([spec], TrainSettings(), 1.0, 0, LearnerSettings(zero_stage=3, deepspeed=passed))
@@ -287,5 +326,7 @@ def watch_whole_weights(_, folder):
 
 
 def test_under_zero_3_the_model_is_never_whole(ranks, tmp_path):
-    share, views = run(ranks.call(watch_whole_weights, tiny.save_model("llama", tmp_path, num_hidden_layers=6)))
+    share, views = run(
+        ranks.call(watch_whole_weights, tiny.save_model("llama", tmp_path, num_hidden_layers=6))
+    )
     assert 0 < share < 0.15 and views == 0

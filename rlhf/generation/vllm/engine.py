@@ -20,13 +20,19 @@ from rlhf.generation.vllm.updates import AdapterUpdates, WholeUpdates
 from rlhf.models.description import describe_model
 from rlhf.models.weights import Weights
 
-_BANNED = -100.0  # the lowest bias that vLLM takes
+_BANNED, _MOST_BANNED = -100.0, 1024  # the lowest bias that vLLM takes, and on how many tokens
 
 
 class VllmEngine:
     def __init__(self, spec: EngineSpec) -> None:
         model, lora = describe_model(spec.policy.model), spec.policy.model.lora
-        adapter = lora and (model.source.adapter or LoraConfig(r=lora.rank, lora_alpha=lora.alpha))
+        adapter = (model.source.adapter or LoraConfig(r=lora.rank, lora_alpha=lora.alpha)) if lora else None
+        self._padding = dict.fromkeys(range(model.vocabulary_size, model.embedding_count), _BANNED)
+        if len(self._padding) > _MOST_BANNED:
+            raise InputError(
+                f"The model has {len(self._padding)} more ids than its tokenizer, and vLLM can rule out only "
+                f"{_MOST_BANNED}. Set rollout.engine=native."
+            )
         # On a CPU, vLLM fails on requests with seeds. Replicas must then not share one stream.
         self._seeds_requests = torch.cuda.is_available()
         try:
@@ -39,7 +45,6 @@ class VllmEngine:
         self._updates = (
             AdapterUpdates(self._llm, folder, adapter) if adapter else WholeUpdates(self._llm, folder)
         )
-        self._padding = dict.fromkeys(range(model.vocabulary_size, model.embedding_count), _BANNED)
         self._ids, self._version = itertools.count(), 0
 
     async def generate(self, request: Request) -> Reply:

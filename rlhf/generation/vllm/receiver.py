@@ -11,6 +11,7 @@ import safetensors.torch
 from vllm.distributed.weight_transfer import WeightTransferEngineFactory
 from vllm.distributed.weight_transfer.base import WeightTransferUpdateInfo
 from vllm.distributed.weight_transfer.nccl_engine import NCCLWeightTransferEngine
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 BACKEND = "rlhf_file"
 
@@ -32,6 +33,14 @@ class FileTransfer(NCCLWeightTransferEngine):  # type: ignore[misc]
     def receive_weights(self, update_info: Bucket) -> None:
         weights = safetensors.torch.load_file(update_info.file, device=str(self.device))
         self.unloaded -= self.model.load_weights(weights.items())
+
+    def finish_weight_update(self) -> None:
+        super().finish_weight_update()
+        # A tied head is sent no weights, so vLLM would leave the copy that it packs on a CPU as it was.
+        named = dict(self.model.named_parameters())
+        for name, layer in self.model.named_modules():
+            if isinstance(layer, ParallelLMHead) and f"{name}.weight" not in named:
+                layer.quant_method.process_weights_after_loading(layer)
 
 
 class Receiver:

@@ -38,7 +38,7 @@ class AdapterUpdates:
             await self._llm.remove_lora(old.lora_int_id)
             shutil.rmtree(old.lora_path)
         await self._llm.add_lora(self.adapter)
-        if await self._llm.list_loras() != {number}:
+        if set(await self._llm.list_loras()) != {number}:
             raise RunError(f"vLLM did not take the adapter of version {bucket.version}. Resume the run.")
 
 
@@ -58,6 +58,6 @@ class WholeUpdates:
             await self._llm.finish_weight_update()
             for unloaded in filter(None, await self._llm.collective_rpc("unloaded_weights")):
                 raise RunError(
-                    f"vLLM has {len(unloaded)} weights that the learner does not send, such as {unloaded[0]}. "
+                    f"vLLM has {len(unloaded)} weights that the learner lacks, such as {unloaded[0]}. "
                     "Train an adapter, or set rollout.engine=native."
                 )

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -11,11 +12,12 @@ from deepspeed.runtime.zero.offload_config import OffloadStateTypeEnum
 from torch import Tensor, distributed, nn
 
 from rlhf.errors import InputError
+from rlhf.learning.optimizer import move_moments
 from rlhf.learning.zero.config import deepspeed_config
 from rlhf.learning.zero.optimizer import AdamByRole, ZeroOptimizer
 from rlhf.models.backend import RoleOptimizer, Trained
 from rlhf.models.loading import default_device
-from rlhf.models.shards import Shard, is_sharded
+from rlhf.models.shards import Shard, full_shape, is_sharded
 from rlhf.recipe.cluster import LearnerSettings
 
 
@@ -40,6 +42,7 @@ class Zero:
         self.is_first, self._asleep = distributed.get_rank() == 0, False
         os.environ.update(RANK=str(distributed.get_rank()), WORLD_SIZE=str(self._ranks), LOCAL_RANK="0")
         deepspeed.utils.logger.setLevel(logging.ERROR)
+        warnings.filterwarnings("ignore", "`torch.distributed.", FutureWarning)  # about DeepSpeed's calls
         # On a CPU it would first compile a shared-memory all-reduce, which ZeRO never calls.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         deepspeed.init_distributed(distributed.get_backend(), dist_init_required=False)
@@ -49,7 +52,7 @@ class Zero:
             self.shard = self._sharder(neighbours)
 
     def _sharder(self, group: distributed.ProcessGroup | None) -> Shard:
-        config = deepspeed_config(self._settings, trains=False, in_bf16=False)
+        config = deepspeed_config(self._settings, trained_values=0, in_bf16=False)
         sharder = deepspeed.zero.Init(nn.Module(), data_parallel_group=group, config_dict_or_path=config)
         return lambda weight: sharder._convert_to_zero_parameters([weight])
 
@@ -63,7 +66,8 @@ class Zero:
         if self.shard:
             self._shard_the_rest(root, model)
         adam = AdamByRole(trained) if trained else None
-        config = deepspeed_config(self._settings, bool(trained), in_bf16)
+        values = sum(full_shape(weight).numel() for weight in self._weights)
+        config = deepspeed_config(self._settings, values, in_bf16)
         try:
             self._engine: Any = deepspeed.initialize(model=root, optimizer=adam, config=config)[0]
         except ValueError as error:
@@ -83,13 +87,22 @@ class Zero:
         for weight in root.parameters():
             if not is_sharded(weight):
                 shard(weight)
-        if (head := model.get_output_embeddings()) is not None:
-            deepspeed.utils.set_z3_leaf_module(head, True)  # gathered once, with any adapter on it
+        for module in model.modules():
+            # Gathered once with all that is in them, since ranks differ in their chunks and their experts.
+            has_listed_experts = isinstance(getattr(module, "experts", None), nn.ModuleList)
+            if has_listed_experts or module is model.get_output_embeddings():
+                deepspeed.utils.set_z3_leaf_module(module, True)
+            # A recurrent mixer reads its children's weights without calling them.
+            if any(isinstance(child, nn.Conv1d) for child in module.children()):
+                for weight in module.parameters():
+                    deepspeed.zero.register_external_parameter(module, weight)
 
     def _settle(self, adam: AdamByRole) -> None:
         """A step that trains no role. It creates Adam's state, and copies the fp32 weights into the model."""
         # Stages 1 and 2 cannot end a backward pass that reached no weight.
-        source = torch.zeros(1, device=default_device(), requires_grad=True) if self.shard else self._weights[0]
+        source = (
+            torch.zeros(1, device=default_device(), requires_grad=True) if self.shard else self._weights[0]
+        )
         with torch.enable_grad():
             self.run(lambda: source[:0].sum())
         adam.role = None
@@ -109,14 +122,21 @@ class Zero:
             self._engine(forward)
 
     def sleep(self) -> None:
-        offloads = self._settings.offload_optimizer or self._settings.offload_parameters
-        movable = self._weights and not offloads and hasattr(self._engine.optimizer, "offload_states")
-        if movable and not self._asleep:
-            self._engine.offload_states([OffloadStateTypeEnum.optim_states], pin_memory=False)
-            self._asleep = True
+        self._move_moments(to_host=True)
         torch.cuda.empty_cache()
 
     def wake(self) -> None:
-        if self._asleep:
+        self._move_moments(to_host=False)
+
+    def _move_moments(self, to_host: bool) -> None:
+        if not self._weights or self._settings.offload_optimizer or to_host == self._asleep:
+            return
+        self._asleep = to_host
+        if self.shard:  # DeepSpeed would do this only for an Adam of its own
+            move_moments(self._engine.basic_optimizer, to_host)
+        elif not hasattr(self._engine.optimizer, "offload_states"):
+            return  # stage 1 in bf16
+        elif to_host:
+            self._engine.offload_states([OffloadStateTypeEnum.optim_states], pin_memory=False)
+        else:
             self._engine.reload_states()
-            self._asleep = False

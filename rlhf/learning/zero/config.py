@@ -8,17 +8,18 @@ from rlhf.recipe.presets import merge
 BUCKET_VALUES = 50_000_000  # DeepSpeed's own buffers are ten times this
 
 
-def deepspeed_config(settings: LearnerSettings, trains: bool, in_bf16: bool) -> dict[str, Any]:
+def deepspeed_config(settings: LearnerSettings, trained_values: int, in_bf16: bool) -> dict[str, Any]:
     """`in_bf16` is about the trained weights. Adapters are fp32 whatever their base is."""
+    bucket = min(BUCKET_VALUES, 2 * trained_values + 1024) // 4 * 4  # an adapter needs no large one
     zero: dict[str, Any] = {
         "stage": settings.zero_stage,
-        "reduce_bucket_size": BUCKET_VALUES,
-        "allgather_bucket_size": BUCKET_VALUES,
+        "reduce_bucket_size": bucket,
+        "allgather_bucket_size": bucket,
         "sub_group_size": 2 * BUCKET_VALUES,
         # A weight that is kept for its next use would make a small model whole.
         "stage3_max_reuse_distance": 0,
     }
-    if settings.offload_optimizer and trains:
+    if settings.offload_optimizer and trained_values:
         zero["offload_optimizer"] = {"device": "cpu"}
     if settings.offload_parameters:
         zero["offload_param"] = {"device": "cpu"}

@@ -27,13 +27,14 @@ class AdamByRole(torch.optim.AdamW):
             for group in adam_groups(list(each.weights.values()), each.settings)
         ]
         super().__init__(groups, fused=True)
+        self._all_groups = list(self.param_groups)
         self.role: str | None = None  # the one that the next step trains
         self.states_of = defaultdict[str, list[dict[str, Tensor]]](list)
 
-    def step(self, closure: Any = None) -> None:
+    def step(self, closure: Any = None) -> Any:
         """ZeRO calls this once for each flat shard, with only that one in `param_groups`."""
         groups = self.param_groups
-        for group in groups:
+        for group in self._all_groups:  # stages 1 and 2 look for every group's state after the first call
             for shard in group["params"]:
                 if not self.state[shard]:
                     self.state[shard].update(new_adam_state(shard))

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from rlhf.generation.interface import VLLM_CPU_CACHE_BYTES
+from rlhf.generation.interface import VLLM_CPU_CACHE_BYTES, EngineSpec
 from rlhf.learning.zero.config import BUCKET_VALUES
 from rlhf.models.head import CHUNK_LOGITS
 from rlhf.models.role import RoleSpec
@@ -60,9 +60,12 @@ def estimate(plan: Plan, gpu_bytes: float | None) -> list[Part]:
     for reward in placement.classifiers:
         spec = RoleSpec(reward_role(reward), reward.model.model_copy(update={"lora": None}), ("score",))
         parts += _learner(plan, [spec], Sizes.of(spec.model, is_classifier=True), tokens, on_gpu)
-    return parts + (
-        _generator(plan, Sizes.of(placement.main.model), tokens, gpu_bytes) if plan.generates else []
-    )
+    if plan.generates:
+        sizes, on_vllm = Sizes.of(placement.main.model), plan.layout.engine == "vllm"
+        parts += (
+            _vllm(plan.engine_spec, sizes, gpu_bytes) if on_vllm else _native(plan, sizes, tokens, on_gpu)
+        )
+    return parts
 
 
 def _learner(plan: Plan, specs: list[RoleSpec], sizes: Sizes, tokens: Tokens, on_gpu: bool) -> list[Part]:
@@ -119,39 +122,28 @@ def _learner(plan: Plan, specs: list[RoleSpec], sizes: Sizes, tokens: Tokens, on
     return [*parts, Part(group, "activations", 0, passing, fix, passing=True)]
 
 
-def _generator(plan: Plan, sizes: Sizes, tokens: Tokens, gpu_bytes: float | None) -> list[Part]:
-    spec, on_gpu = plan.engine_spec, gpu_bytes is not None
-    rollout, model = spec.rollout, spec.policy.model
-    each, weights = value_bytes(model, on_gpu), sizes.weight_bytes(model, on_gpu) + 4 * sizes.adapter
-    if spec.kind == "vllm":
-        weights, awake = weights / spec.tensor_parallel, 0 if spec.takes_turns and on_gpu else 1
-        least = spec.longest_episode * sizes.cached_per_token * each / spec.tensor_parallel
-        cache = max(least, spec.memory_share * gpu_bytes - weights) if gpu_bytes else VLLM_CPU_CACHE_BYTES
-        return [
-            Part(
-                GENERATOR, "weights", weights, awake * weights, "a higher cluster.generator.tensor_parallel"
-            ),
-            Part(GENERATOR, "cache", cache, awake * cache, "a lower rollout.vllm.gpu_memory_utilization"),
-        ]
-    group = spec.policy.name if rollout.one_copy else GENERATOR
+def _vllm(spec: EngineSpec, sizes: Sizes, gpu_bytes: float | None) -> list[Part]:
+    model, on_gpu = spec.policy.model, gpu_bytes is not None
+    weights = (sizes.weight_bytes(model, on_gpu) + 4 * sizes.adapter) / spec.tensor_parallel
+    least = spec.longest_episode * sizes.cached_per_token * value_bytes(model, on_gpu) / spec.tensor_parallel
+    cache = max(least, spec.memory_share * gpu_bytes - weights) if gpu_bytes else VLLM_CPU_CACHE_BYTES
+    awake = not (spec.takes_turns and on_gpu)
+    return [
+        Part(GENERATOR, "weights", weights, awake * weights, "a higher cluster.generator.tensor_parallel"),
+        Part(GENERATOR, "cache", cache, awake * cache, "a lower rollout.vllm.gpu_memory_utilization"),
+    ]
+
+
+def _native(plan: Plan, sizes: Sizes, tokens: Tokens, on_gpu: bool) -> list[Part]:
+    rollout, policy = plan.recipe.rollout, plan.placement.main
+    group, each = policy.name if rollout.one_copy else GENERATOR, value_bytes(policy.model, on_gpu)
     # A CPU pays only for the pages that are written.
-    slots = (
-        rollout.cache_tokens
-        if on_gpu
-        else min(rollout.cache_tokens, tokens.in_step // plan.layout.seats[group].workers)
-    )
-    cache = Part(
-        group,
-        "cache",
-        slots * (sizes.cached_per_token + sizes.width) * each,
-        0,
-        "a lower rollout.cache_tokens",
-    )
+    written = math.inf if on_gpu else tokens.in_step // plan.layout.seats[group].workers
+    held = min(rollout.cache_tokens, written) * (sizes.cached_per_token + sizes.width) * each
+    cache = Part(group, "cache", held, 0, "a lower rollout.cache_tokens")
     if rollout.one_copy:
         return [cache]
-    if each == 4 and not (on_gpu or model.quantization):
+    weights = sizes.weight_bytes(policy.model, on_gpu) + 4 * sizes.adapter
+    if each == 4 and not (on_gpu or policy.model.quantization):
         weights += 4 * (sizes.linear + sizes.vocabulary * sizes.width)  # the packed copy
-    return [
-        Part(GENERATOR, "weights", weights, weights, "rollout.one_copy: true, or a pool of its own"),
-        cache,
-    ]
+    return [Part(group, "weights", weights, weights, "rollout.one_copy: true, or a pool of its own"), cache]

@@ -63,11 +63,11 @@ def _advise(plan: Plan, parts: list[Part], totals: list[float], room: float, on_
     for phase, total in zip(_PHASES, totals, strict=True):
         if total > room:
             largest = sorted(parts, key=lambda part: -getattr(part, phase))[:2]
-            yield f"advice     {phase} needs about {total / GIB:.1f} GiB of {room / GIB:.1f}, so it will not fit."
+            yield f"advice     {phase} will not fit: it needs about {total / GIB:.1f} GiB of {room / GIB:.1f}"
             yield from (f"           For the {part.group}'s {part.name}, try {part.fix}." for part in largest)
     held = sum(part.generating for part in parts if part.group == GENERATOR)
     if on_gpu and plan.layout.engine == "vllm" and held > plan.engine_spec.memory_share * room + 1:
-        yield f"advice     vLLM needs {held / GIB:.1f} GiB for its weights and one episode, which is over its share."
+        yield f"advice     vLLM's weights and one episode take {held / GIB:.1f} GiB, which is over its share."
         yield "           Raise cluster.generator.tensor_parallel or rollout.vllm.gpu_memory_utilization."
 
 
@@ -76,13 +76,13 @@ def _describe_batches(plan: Plan) -> Iterator[str]:
     workers, episodes = seats[plan.placement.main.name].workers, recipe.rollout.episodes_per_step
     share = (recipe.train.minibatch_episodes or episodes) / episodes / workers
     in_pass = tokens.in_pass(recipe.train.microbatch_tokens, workers)
-    yield (
-        f"batches    up to {tokens.in_step:,} tokens a step; in one update, each of {workers} learners takes about "
-        f"{tokens.in_step * share:,.0f} in {math.ceil(tokens.in_step * share / in_pass)} passes of up to {in_pass:,}"
-    )
+    own = math.ceil(tokens.in_step * share)
+    yield f"batches    up to {tokens.in_step:,} tokens a step"
+    yield f"           a learner's share of an update: {own:,} tokens"
+    yield f"           its passes: {math.ceil(own / in_pass)}, of up to {in_pass:,} tokens"
     if GENERATOR in seats and not recipe.algorithm.is_offline:
-        replicas = seats[GENERATOR].workers
-        yield f"           each of {replicas} generators samples about {math.ceil(episodes / replicas)} episodes"
+        sampled = math.ceil(episodes / seats[GENERATOR].workers)
+        yield f"           a generator's share of a step: {sampled} episodes"
 
 
 def _gpu_bytes(stated_gib: float | None, pool: str) -> tuple[float, bool]:

@@ -1,0 +1,85 @@
+"""Hosts on one machine. Each has its own network, processes and /tmp, and no route to anywhere else."""
+
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+
+from tests.helpers import need, run_command
+
+PROJECT = Path(__file__).parents[2]
+_UNSHARE = ["unshare", "--net", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]
+
+
+def need_hosts():
+    usable = os.geteuid() == 0 and all(map(shutil.which, ("unshare", "nsenter", "ip")))
+    need(usable and run_command([*_UNSHARE, "true"]).returncode == 0, "needs root, unshare, nsenter and ip")
+
+
+def wait_for(condition, explain, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, explain()
+        time.sleep(0.2)
+    return found
+
+
+class Host:
+    def __init__(self, address, folder, token):
+        self.address, self.tmp, self.log = address, folder / "tmp", folder / "ray.log"
+        (self.tmp / "home").mkdir(parents=True)
+        self.environment = {
+            name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"
+        } | {
+            "HOME": "/tmp/home",
+            "TMPDIR": "/tmp",
+            "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": token,
+        }
+        mounts = []
+        for installed in sorted({PROJECT, Path(sys.prefix), Path(sys.base_prefix)}):
+            if installed.is_relative_to("/tmp"):  # it has to stay in view
+                (twin := self.tmp / installed.relative_to("/tmp")).mkdir(parents=True, exist_ok=True)
+                mounts.append(["mount", "--bind", str(installed), str(twin)])
+        steps = [*mounts, ["mount", "--rbind", str(self.tmp), "/tmp"], ["ip", "link", "set", "lo", "up"]]
+        # Every process of the host ends with this one, which waits on a pipe from us.
+        script = " && ".join(map(shlex.join, steps)) + " && echo up && read -r _"
+        self._first = subprocess.Popen(
+            [*_UNSHARE, "bash", "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+        )
+        assert self._first.stdout.readline() == b"up\n"
+        self.pid, self._ray = psutil.Process(self._first.pid).children()[0].pid, None
+
+    def inside(self, *command):
+        return ["nsenter", f"--target={self.pid}", "--net", "--mount", "--pid", *map(str, command)]
+
+    def on_its_network(self, *command):
+        """As from a laptop with a tunnel to this host."""
+        return ["nsenter", f"--target={self.pid}", "--net", *map(str, command)]
+
+    def plug_in(self, other):
+        ends = ["wire", "netns", self.pid, "type", "veth", "peer", "name", "wire", "netns", other.pid]
+        subprocess.run(self.on_its_network("ip", "link", "add", *ends), check=True)
+        for host in (self, other):
+            for step in (f"address add {host.address}/24 dev wire", "link set wire up"):
+                subprocess.run(host.on_its_network("ip", *step.split()), check=True)
+
+    def start_ray(self, *arguments, **variables):
+        options = [f"--node-ip-address={self.address}", "--object-store-memory=100000000"]
+        with self.log.open("w") as log:
+            command = self.inside(PROJECT / "launch/hosts.sh", *arguments, *options)
+            environment = self.environment | variables | {"PYTHONUNBUFFERED": "1"}
+            self._ray = subprocess.Popen(command, env=environment, stdout=log, stderr=log)
+        wait_for(lambda: "block forever" in self.log.read_text() or self._ray.poll(), self.log.read_text)
+        assert self._ray.poll() is None, self.log.read_text()
+
+    def close(self):
+        self._first.communicate(b"\n", timeout=60)
+        if self._ray is not None:
+            self._ray.wait(60)
