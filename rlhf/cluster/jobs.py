@@ -55,7 +55,7 @@ class Jobs:
         if tuple(map(int, theirs.split(".")[:2])) < _OLDEST_RAY:
             raise InputError(
                 f"The cluster at {address} runs Ray {theirs}, and rlhf needs "
-                f"{'.'.join(map(str, _OLDEST_RAY))} or later (here it has {ray.__version__}). Upgrade the cluster."
+                f"{'.'.join(map(str, _OLDEST_RAY))} or later (here: {ray.__version__}). Upgrade the cluster."
             )
 
     def submit(self, name: str, parcel: Path, variables: dict[str, str], requirements: list[str]) -> str:
