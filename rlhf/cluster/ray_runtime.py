@@ -1,6 +1,7 @@
 """The default runtime: every worker is a nameless Ray actor in the run's reservation."""
 
 import asyncio
+import re
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -60,7 +61,8 @@ class RayGroup:
         except RayTaskError as error:
             if isinstance(error.cause, InputError | RunError | OSError):
                 raise error.cause from None
-            raise RunError(f"The {self.name} failed in {action}.\n{error}") from None
+            uncoloured = re.sub(r"\x1b\[\d+m", "", str(error))
+            raise RunError(f"The {self.name} failed in {action}.\n{uncoloured}") from None
         except RayError as error:
             raise RunError(
                 f"The {self.name} died in {action}; it may have run out of memory.\n{error}"

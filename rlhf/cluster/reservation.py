@@ -5,12 +5,12 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import ray
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from rlhf.cluster.autoscaler import may_add_nodes
 from rlhf.cluster.bundles import Bundle, Resources, can_fit, cut, describe_need, describe_nodes
 from rlhf.cluster.group import THIS_MACHINE
 from rlhf.errors import InputError, RunError
@@ -18,7 +18,6 @@ from rlhf.recipe.cluster import PoolSettings
 
 _JOINING_SECONDS = 15  # a cluster that was just started may still be gaining nodes
 _POLL_SECONDS, _REPORT_SECONDS = 2, 60
-_MOST_NEW_NODES = 4096
 
 
 @dataclass(frozen=True)
@@ -37,7 +36,7 @@ def reserve(
     pools: dict[str, PoolSettings], own_gpus: int, wait_seconds: float, say: Callable[[str], None]
 ) -> Iterator[Reservation]:
     """Without pools, it takes `own_gpus` on the controller's node, if Ray has any there."""
-    bundles = cut(pools, _nodes_at_most()) if pools else [_this_machine(own_gpus)]
+    bundles = cut(pools, _nodes()) if pools else [_this_machine(own_gpus)]
     stated = any(pool.nodes for pool in pools.values())
     # Ray has one strategy for a whole group, so `nodes` is binding only where there is one pool.
     strategy = "PACK" if not stated else "STRICT_SPREAD" if len(pools) == 1 else "SPREAD"
@@ -66,17 +65,15 @@ def _wait(
     need = describe_need(bundles) + (", each on a node of its own" if apart and bundles[1:] else "")
     while not group.wait(_POLL_SECONDS):
         waited, present = time.monotonic() - start, _nodes()
-        if not can_fit(bundles, possible := _nodes_at_most(), apart):
+        fits = can_fit(bundles, present, apart)
+        if not fits and not may_add_nodes(group):
             if waited >= min(_JOINING_SECONDS, seconds):
-                grown = "" if len(possible) == len(present) else " when fully scaled up"
                 raise InputError(
-                    f"This cluster can never hold the run. It needs {need}, and the nodes{grown} are "
-                    f"{describe_nodes(possible, bundles)}. Change the recipe's 'cluster', or add nodes."
+                    f"This cluster can never hold the run. It needs {need}, and the nodes are "
+                    f"{describe_nodes(present, bundles)}. Change the recipe's 'cluster', or add nodes."
                 )
             continue
-        cause = (
-            "other jobs to make room" if can_fit(bundles, present, apart) else "the autoscaler to add nodes"
-        )
+        cause = "other jobs to make room" if fits else "the autoscaler to add nodes"
         free = describe_nodes([ray.available_resources()], bundles).removeprefix("1 x ")
         if waited >= seconds:
             raise RunError(
@@ -90,21 +87,6 @@ def _wait(
 
 def _nodes() -> list[Resources]:
     return [node["Resources"] for node in ray.nodes() if node["Alive"]]
-
-
-def _nodes_at_most() -> list[Resources]:
-    """Those that are there, and those that the autoscaler's limits let it add."""
-    config: Any = ray._private.state.state.get_cluster_config()
-    present = [node for node in ray.nodes() if node["Alive"]]
-    nodes = [node["Resources"] for node in present]
-    for kind in config.node_group_configs if config else ():
-        limit = _MOST_NEW_NODES if kind.max_count < 0 else min(kind.max_count, _MOST_NEW_NODES)
-        shape = dict(kind.resources)
-        running = sum(
-            all(node["Resources"].get(k, 0) == shape.get(k, 0) for k in ("CPU", "GPU")) for node in present
-        )
-        nodes += [shape] * max(limit - running, 0)
-    return nodes
 
 
 def _gpu_ids(group: PlacementGroup, bundles: list[Bundle], seconds: float) -> list[list[str]]:

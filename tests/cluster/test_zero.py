@@ -73,10 +73,9 @@ def twins(ranks, folder, zero, hydra=False, lora=True, dtype="auto", joint=False
     if hydra:
         critic = train.model_copy(update={"max_grad_norm": 0.3, "learning_rate": 0.003})
         specs += [RoleSpec("critic", model, ("values",), critic), RoleSpec("reference", model, ("logprobs",))]
-    # Tiny weights would otherwise all be kept whole. As in a real model, only the vectors are.
-    zero = LearnerSettings(
-        **zero, deepspeed={"zero_optimization": {"stage3_param_persistence_threshold": 64}}
-    )
+    # As in a real model, only vectors are kept whole, and gradients leave during the backward pass.
+    scaled_down = {"stage3_param_persistence_threshold": 64, "reduce_bucket_size": 2000}
+    zero = LearnerSettings(**zero, deepspeed={"zero_optimization": scaled_down})
     groups = LocalGroup(build(None, specs, train, None)), run(ranks.attach(build, specs, train, zero))
     return [{spec.name: RemoteRole(group, spec) for spec in specs} for group in groups]
 

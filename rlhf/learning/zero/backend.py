@@ -11,7 +11,7 @@ import torch
 from deepspeed.runtime.zero.offload_config import OffloadStateTypeEnum
 from torch import Tensor, distributed, nn
 
-from rlhf.errors import InputError
+from rlhf.errors import InputError, RunError
 from rlhf.learning.optimizer import move_moments
 from rlhf.learning.zero.config import deepspeed_config
 from rlhf.learning.zero.optimizer import AdamByRole, ZeroOptimizer
@@ -89,8 +89,9 @@ class Zero:
                 shard(weight)
         for module in model.modules():
             # Gathered once with all that is in them, since ranks differ in their chunks and their experts.
-            has_listed_experts = isinstance(getattr(module, "experts", None), nn.ModuleList)
-            if has_listed_experts or module is model.get_output_embeddings():
+            # Not a plain head: if it is tied, its gradient would be taken before the embedding's part is in.
+            is_adapted_head = module is model.get_output_embeddings() and any(True for _ in module.children())
+            if is_adapted_head or isinstance(getattr(module, "experts", None), nn.ModuleList):
                 deepspeed.utils.set_z3_leaf_module(module, True)
             # A recurrent mixer reads its children's weights without calling them.
             if any(isinstance(child, nn.Conv1d) for child in module.children()):
@@ -118,6 +119,8 @@ class Zero:
         if torch.is_grad_enabled():
             self._engine.set_gradient_accumulation_boundary(is_last)
             self._engine.backward(self._engine(forward) * self._ranks)  # DeepSpeed takes the mean
+            if self.shard and any(weight.grad is not None for weight in self._weights):
+                raise RunError("ZeRO-3 missed a part of this model's gradient. Use zero_stage: 2.")
         else:
             self._engine(forward)
 
