@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 Tokens = NDArray[np.int32]
 Floats = NDArray[np.float32]
 Message = dict[str, Any]
-Finish = Literal["stop", "length"]
+Finish = Literal["stop", "length", "turns", "time"]  # all but the first name a limit
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,6 +12,10 @@ class RunError(Exception):
     """A run that started and could not go on. Exit status 1."""
 
 
+class Unavailable(Exception):
+    """Raised by a tool for a failure that the model did not cause. The episode is removed and counted."""
+
+
 class Interrupted(KeyboardInterrupt):
     """A run stopped by a signal. Exit status 128 plus the signal's number."""
 

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from rlhf.recipe.agent import AgentSettings, SandboxSettings
 from rlhf.recipe.algorithm import CRITIC_ADVANTAGES, AlgorithmSettings
 from rlhf.recipe.cluster import ClusterSettings
 from rlhf.recipe.presets import OFFLINE, PRESETS, merge
@@ -109,7 +110,7 @@ class EvalSettings(Section):
 
 
 class RewardSettings(Section):
-    name: Literal["math"] | None = None
+    name: Literal["math", "unit_tests"] | None = None
     function: Text | None = None
     model: Text | None = None
     id: Label | None = None
@@ -117,6 +118,7 @@ class RewardSettings(Section):
     sources: Annotated[list[Text], Field(min_length=1)] | None = None
     timeout_seconds: Positive = 30
     workers: Count = 1
+    sandbox: SandboxSettings = SandboxSettings()
     label: Text | None = None
     reads: Literal["conversation", "response"] = "conversation"
     placement: Placement = "auto"
@@ -131,6 +133,8 @@ class RewardSettings(Section):
         for key in ("timeout_seconds", "workers") if self.model else of_models:
             if getattr(self, key) != type(self).model_fields[key].default:
                 raise ValueError(f"'{key}' has no effect on this kind of reward. Remove it.")
+        if self.name != "unit_tests" and self.sandbox != SandboxSettings():
+            raise ValueError("'sandbox' is only for 'name: unit_tests'. Remove it.")
         if self.function is not None:
             file, _, function = self.function.rpartition(":")
             if not file.endswith(".py") or not function.isidentifier():

@@ -72,7 +72,7 @@ def stop(job: str, address: str) -> int:
 
 
 def _connect(address: str) -> "Jobs":
-    if find_spec("aiohttp") is None:
+    if find_spec("opencensus") is None:  # Ray asks for all of ray[default]
         raise InputError("Talking to a cluster needs an extra: pip install 'rlhf[cluster]'")
     from rlhf.cluster.jobs import Jobs
 

@@ -1,0 +1,48 @@
+"""Calls a user's function, plain or async, without holding up other episodes."""
+
+import asyncio
+import inspect
+import queue
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+from typing import Any, Self
+
+
+class OwnThread:
+    """Plain functions run in turn on one thread, since a database or a browser may insist on that.
+
+    It is a daemon, unlike a pool's threads, so that a function that hangs cannot keep a run from ending.
+    """
+
+    def __init__(self) -> None:
+        self._work = queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]()
+        self._thread = threading.Thread(target=self._serve, daemon=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._work.put(None)
+
+    async def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if inspect.iscoroutinefunction(function):
+            return await function(*args, **kwargs)
+        if self._thread.ident is None:
+            self._thread.start()
+        future = Future[Any]()
+        future.set_running_or_notify_cancel()  # so that a queued `close` runs even if nobody waits any more
+        self._work.put((partial(function, *args, **kwargs), future))
+        result = await asyncio.wrap_future(future)
+        return await result if inspect.isawaitable(result) else result
+
+    def _serve(self) -> None:
+        while (item := self._work.get()) is not None:
+            work, future = item
+            try:
+                future.set_result(work())
+            except (StopIteration, SystemExit) as error:  # asyncio gives both a meaning of its own
+                future.set_exception(RuntimeError(f"{error!r} was raised"))
+            except BaseException as error:
+                future.set_exception(error)
