@@ -1,0 +1,155 @@
+"""Translates between OpenAI's chat completions and the policy client. A bad request is a ValueError."""
+
+import json
+import secrets
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from rlhf.agents.policy import Question, Schema, Turn
+from rlhf.episode import Message
+
+MODEL = "policy"
+Json = dict[str, Any]
+
+# Each field with the values that we can honour, and what to do about any other.
+_REFUSED: dict[str, tuple[list[Any], str]] = {
+    "n": ([1], "Send one request for each reply"),
+    "tool_choice": (["auto", "none"], "A call cannot be forced; use 'auto' or 'none'"),
+    "response_format": ([{"type": "text"}], "A format cannot be forced; ask for it in the prompt"),
+    "functions": ([[]], "Use 'tools'"),
+    "function_call": (["auto", "none"], "Use 'tools'"),
+    "logprobs": ([False], "Remove it"),
+    "logit_bias": ([{}], "Training samples from the policy as it is; remove it"),
+    "modalities": ([["text"]], "The policy reads and writes only text"),
+}
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+
+
+def read_request(body: Any) -> Question:
+    if not isinstance(body, dict):
+        raise ValueError("The body should be a JSON object.")
+    for key, (honoured, advice) in _REFUSED.items():
+        if body.get(key) is not None and body[key] not in honoured:
+            raise ValueError(f"{key}={body[key]!r:.60} is not supported. {advice}.")
+    messages = [_read_message(each) for each in _objects(body, "messages")]
+    if not messages:
+        raise ValueError("'messages' should hold at least one message.")
+    tools = [_read_tool(each) for each in _objects(body, "tools")]
+    limits = [body[key] for key in ("max_tokens", "max_completion_tokens") if body.get(key) is not None]
+    if any(type(limit) is not int or limit < 1 for limit in limits):
+        raise ValueError("'max_tokens' and 'max_completion_tokens' should be whole numbers, 1 or more.")
+    stop = body.get("stop") or []
+    stops = stop if isinstance(stop, list) else [stop]
+    if not all(isinstance(each, str) and each for each in stops):
+        raise ValueError("'stop' should be a string or a list of strings, none of them empty.")
+    if not isinstance(body.get("stream_options") or {}, dict):
+        raise ValueError("'stream_options' should be an object.")
+    offered = [] if body.get("tool_choice") == "none" else tools
+    return Question(messages, offered, min(limits, default=None), tuple(stops))
+
+
+def _objects(holder: Json, key: str) -> list[Json]:
+    items = holder.get(key) or []
+    if not isinstance(items, list) or not all(isinstance(item, dict) for item in items):
+        raise ValueError(f"'{key}' should be a list of objects.")
+    return items
+
+
+def _function(holder: Json, what: str) -> Json:
+    function = holder.get("function")
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise ValueError(f"Each {what} should have a 'function' with a 'name'. No other type is supported.")
+    return {key: value for key, value in function.items() if value is not None}
+
+
+def _read_tool(tool: Json) -> Schema:
+    function = _function(tool, "tool")
+    parameters = function.get("parameters", {})
+    if not isinstance(parameters, dict) or not isinstance(parameters.get("properties", {}), dict):
+        raise ValueError(f"The 'parameters' of '{function['name']}' should be the JSON schema of an object.")
+    return {"type": "function", "function": function}
+
+
+def _read_message(given: Json) -> Message:
+    role = given.get("role")
+    if role not in _ROLES:
+        raise ValueError(f"A message's role should be one of {', '.join(_ROLES)}, not {role!r:.40}.")
+    message: Message = {"role": "system" if role == "developer" else role, "content": _read_content(given)}
+    message |= {key: given[key] for key in ("name", "tool_call_id") if isinstance(given.get(key), str)}
+    if calls := _objects(given, "tool_calls"):
+        message["tool_calls"] = [_read_call(call) for call in calls]
+    return message
+
+
+def _read_content(message: Json) -> str:
+    if isinstance(message.get("content"), str):
+        return message["content"]
+    parts = _objects(message, "content")
+    for part in parts:
+        if not isinstance(part.get("text"), str):
+            raise ValueError(f"Content of type {part.get('type')!r:.40} is not supported. Send only text.")
+    return "\n".join(part["text"] for part in parts)
+
+
+def _read_call(call: Json) -> Json:
+    function = _function(call, "tool call")
+    arguments = function.get("arguments") or {}
+    if isinstance(arguments, str):
+        with suppress(ValueError):
+            arguments = json.loads(arguments)
+    if not isinstance(arguments, dict):
+        raise ValueError(f"The arguments of the call to '{function['name']}' should be a JSON object.")
+    named = {"id": call["id"]} if isinstance(call.get("id"), str) else {}
+    return {**named, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
+
+
+def completion(turn: Turn, request: Json) -> Json:
+    choice = {"index": 0, "message": _message(turn), "finish_reason": _finish_reason(turn), "logprobs": None}
+    return {**_heading("chat.completion", request), "choices": [choice], "usage": _usage(turn)}
+
+
+def chunks(turn: Turn, request: Json) -> Iterator[Json]:
+    heading, message = _heading("chat.completion.chunk", request), _message(turn)
+    calls = [{"tool_calls": [{"index": n, **call}]} for n, call in enumerate(message.pop("tool_calls", []))]
+    for delta in (message, *calls):
+        yield {**heading, "choices": [{"index": 0, "delta": delta, "finish_reason": None}]}
+    yield {**heading, "choices": [{"index": 0, "delta": {}, "finish_reason": _finish_reason(turn)}]}
+    if (request.get("stream_options") or {}).get("include_usage"):
+        yield {**heading, "choices": [], "usage": _usage(turn)}
+
+
+def models() -> Json:
+    return {"object": "list", "data": [{"id": MODEL, "object": "model", "created": 0, "owned_by": "rlhf"}]}
+
+
+def error(message: str, code: str) -> Json:
+    return {"error": {"message": message, "type": "invalid_request_error", "param": None, "code": code}}
+
+
+def _heading(kind: str, request: Json) -> Json:
+    name, model = f"chatcmpl-{secrets.token_hex(12)}", request.get("model") or MODEL
+    return {"id": name, "object": kind, "created": int(time.time()), "model": model}
+
+
+def _message(turn: Turn) -> Json:
+    message = turn.message
+    for call in message.get("tool_calls", []):
+        call["function"]["arguments"] = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+        message["content"] = turn.content or None
+    return message
+
+
+def _finish_reason(turn: Turn) -> str:
+    if turn.finish != "stop":
+        return "length"
+    return "tool_calls" if turn.tool_calls else "stop"
+
+
+def _usage(turn: Turn) -> Json:
+    return {
+        "prompt_tokens": turn.prompt_tokens,
+        "completion_tokens": turn.reply_tokens,
+        "total_tokens": turn.prompt_tokens + turn.reply_tokens,
+    }
