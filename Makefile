@@ -1,7 +1,7 @@
 PYTHON ?= python3
 PINS := -c constraints.txt
 
-.PHONY: install quickstart pipeline test test-cluster test-vllm lint benchmark benchmark-roles benchmark-planner
+.PHONY: install quickstart pipeline agent test test-cluster test-vllm lint benchmark benchmark-roles benchmark-planner
 
 install: .venv/installed
 
@@ -15,6 +15,12 @@ pipeline: .venv/installed
 	.venv/bin/rlhf train recipes/pipeline/sft.yaml $(ARGS)
 	.venv/bin/rlhf train recipes/pipeline/reward_model.yaml $(ARGS)
 	.venv/bin/rlhf train recipes/pipeline/hydra_ppo.yaml $(ARGS)
+
+# A short SFT on the format of calls, then LOOP in an environment of several apps.
+agent: .venv/installed
+	.venv/bin/python recipes/apps/make_calls.py
+	.venv/bin/rlhf train recipes/apps/sft.yaml $(ARGS)
+	.venv/bin/rlhf train recipes/apps/loop.yaml $(ARGS)
 
 # The models are tiny, so more processes help and more threads do not.
 test: .venv/installed

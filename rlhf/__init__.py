@@ -5,10 +5,22 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-from rlhf.episode import Episode, TokenSequence
-from rlhf.errors import InputError, RunError
+from rlhf.agents.policy import LimitReached, Policy, Turn
+from rlhf.episode import Episode, Task, TokenSequence
+from rlhf.errors import InputError, RunError, Unavailable
 
-__all__ = ["Episode", "InputError", "RunError", "TokenSequence", "train"]
+__all__ = [
+    "Episode",
+    "InputError",
+    "LimitReached",
+    "Policy",
+    "RunError",
+    "Task",
+    "TokenSequence",
+    "Turn",
+    "Unavailable",
+    "train",
+]
 
 
 def train(recipe: str | os.PathLike[str], overrides: Iterable[str] = (), *, local: bool = False) -> Path:

@@ -17,6 +17,7 @@ Tokens = NDArray[np.int32]
 Floats = NDArray[np.float32]
 Message = dict[str, Any]
 Finish = Literal["stop", "length", "turns", "time"]  # all but the first name a limit
+AGENT = "agent"  # the component of a reward that comes from the agent or its environment
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,10 +85,14 @@ class Episode:
     messages: list[Message] = field(default_factory=list)
     sequences: list[TokenSequence] = field(default_factory=list)
     finish: Finish = "stop"
+    source: str = ""  # its task's
+    turn_ends: list[int] = field(default_factory=list)  # the number of actions up to each turn's end
+    counts: dict[str, int] = field(default_factory=dict)  # tool_turns, malformed, tool_errors, failed
 
     # Scoring. An episode whose reward is None stays out of every baseline and loss.
     reward: float | None = None
     components: dict[str, float] = field(default_factory=dict)
+    turn_rewards: dict[int, float] = field(default_factory=dict)  # by turn; they are part of `reward`
     error: str | None = None
     baseline: "Episode | None" = None  # the greedy attempt at this task, which is never trained on
 
@@ -101,6 +106,7 @@ class Episode:
     values: Floats | None = None  # the critic's, of the context just before each action
     returns: Floats | None = None  # what the critic should have said
     advantages: Floats | None = None
+    uncorrected: bool = False  # replayed as if the present policy had sampled it
 
     def add_turn(self, context: Tokens, reply: Reply) -> None:
         """Record that `reply` was sampled after exactly `context`.
@@ -116,6 +122,7 @@ class Episode:
             self.sequences[-1] = last.followed_by(TokenSequence.of_turn(context[len(last) :], reply))
         else:
             self.sequences.append(TokenSequence.of_turn(context, reply))
+        self.turn_ends.append(len(reply.token_ids) + (self.turn_ends[-1] if self.turn_ends else 0))
         self.finish = reply.finish
 
     @property

@@ -19,6 +19,7 @@ class OwnThread:
     def __init__(self) -> None:
         self._work = queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]()
         self._thread = threading.Thread(target=self._serve, daemon=True)
+        self._latest: Future[Any] | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -26,13 +27,17 @@ class OwnThread:
     def __exit__(self, *_: object) -> None:
         self._work.put(None)
 
+    @property
+    def is_busy(self) -> bool:
+        return self._latest is not None and not self._latest.done()
+
     async def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if inspect.iscoroutinefunction(function):
             return await function(*args, **kwargs)
         if self._thread.ident is None:
             self._thread.start()
-        future = Future[Any]()
-        future.set_running_or_notify_cancel()  # so that a queued `close` runs even if nobody waits any more
+        future = self._latest = Future[Any]()
+        future.set_running_or_notify_cancel()  # a thread cannot be cancelled
         self._work.put((partial(function, *args, **kwargs), future))
         result = await asyncio.wrap_future(future)
         return await result if inspect.isawaitable(result) else result

@@ -126,7 +126,10 @@ class Policy:
                 self._clock.reschedule(self._deadline + now() - self._paused_at)
                 self._deadline = None
 
-    def detach_clock(self) -> None:
+    def stop_clock(self) -> None:
+        """What the agent does from here on is not timed."""
+        if self._clock is not None and not self._clock.expired():
+            self._clock.reschedule(None)
         self._clock = None
 
 

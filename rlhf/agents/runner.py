@@ -1,24 +1,33 @@
-"""Runs groups of single-turn episodes. Each goes to the reward functions as soon as its reply is in."""
+"""Runs groups of episodes, each at its own pace. Each goes to the reward functions as soon as it ends."""
 
 import asyncio
 import dataclasses
 from collections.abc import Awaitable, Callable
+from functools import partial
 
-import numpy as np
-
+from rlhf.agents.policy import Ask, Outcome
+from rlhf.agents.recorder import Recorder
 from rlhf.data.chat import Renderer
 from rlhf.data.prompts import Prompt
-from rlhf.episode import Episode, Reply
+from rlhf.episode import AGENT, Episode, Reply, Task
 from rlhf.generation.interface import Request, Sampling
+from rlhf.recipe.agent import AgentSettings, agent_for
 from rlhf.rewards.scorer import Scorer
 
+PlayWith = Callable[[int, Task, Ask], Awaitable[Outcome]]  # the agent of that index, wherever it runs
 
-@dataclasses.dataclass(frozen=True)
+
+@dataclasses.dataclass
 class EpisodeRunner:
     generate: Callable[[Request, int], Awaitable[Reply]]  # also takes the group
     renderer: Renderer
     scorer: Scorer
-    max_episode_tokens: int | None
+    max_episode_tokens: int
+    agents: list[AgentSettings]
+    play: PlayWith
+
+    def __post_init__(self) -> None:
+        self._room = [asyncio.Semaphore(each.max_running) for each in self.agents]
 
     async def run(
         self,
@@ -36,14 +45,15 @@ class EpisodeRunner:
             dataclasses.replace(sampling, temperature=0)
         ] * greedy_baseline
         groups = {
-            group: [Episode(prompt.task.id, group, sample) for sample in range(len(ways))]
-            for group, prompt in prompts.items()
+            group: [Episode(each.task.id, group, n, source=each.task.source) for n in range(len(ways))]
+            for group, each in prompts.items()
         }
         try:
             async with asyncio.TaskGroup() as tasks:
                 for group, members in groups.items():
                     for episode, way in zip(members, ways, strict=True):
-                        tasks.create_task(self._play(episode, prompts[group], way, seed))
+                        parts = self.renderer, self.generate, way, seed, self.max_episode_tokens
+                        tasks.create_task(self._play(Recorder(episode, *parts), prompts[group]))
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
         await self.scorer.finish({e: prompts[e.group].task for members in groups.values() for e in members})
@@ -51,24 +61,40 @@ class EpisodeRunner:
             _attach_baseline(members.pop(), members)
         return [episode for members in groups.values() for episode in members]
 
-    async def _play(
-        self, episode: Episode, prompt: Prompt, sampling: Sampling, seed: tuple[int, ...]
-    ) -> None:
-        if self.max_episode_tokens is not None:
-            room = self.max_episode_tokens - len(prompt.token_ids)
-            sampling = dataclasses.replace(sampling, max_new_tokens=min(sampling.max_new_tokens, room))
-        request = Request(prompt.token_ids, sampling, _turn_seed(seed, episode, turn=0))
-        reply = await self.generate(request, episode.group)
-        episode.add_turn(prompt.token_ids, reply)
-        # A stop id is an action to train on, but no part of the text, whether or not it is special.
-        spoken = reply.token_ids[:-1] if reply.token_ids[-1] in sampling.stop_ids else reply.token_ids
-        episode.messages = [
-            *prompt.task.messages,
-            {"role": "assistant", "content": self.renderer.decode(spoken)},
-        ]
-        await self.scorer.call_functions(
-            episode, prompt.task, self.renderer.decode(reply.token_ids, keep_special=True)
-        )
+    async def _play(self, recorder: Recorder, prompt: Prompt) -> None:
+        episode, index = recorder.episode, agent_for(self.agents, prompt.task.source)
+        if index is None:
+            await recorder.answer_once(prompt)
+        else:
+            try:
+                async with self._room[index]:
+                    ask = partial(recorder.ask, limits=self.agents[index])
+                    outcome = await self.play(index, prompt.task, ask)
+                await recorder.settle()
+            finally:
+                recorder.abandon()
+            apply_outcome(episode, outcome, self.agents[index])
+        if episode.error is None:
+            await self.scorer.call_functions(episode, prompt.task, recorder.raw_response)
+
+
+def apply_outcome(episode: Episode, outcome: Outcome, agent: AgentSettings) -> None:
+    """A failed episode keeps its messages for the log, and loses its tokens."""
+    if outcome.error is not None or not episode.turn_ends:
+        why = f"it reached its limit of {outcome.limit}" if outcome.limit else "the agent returned"
+        episode.error = outcome.error or f"{why} before the policy's first turn"
+        episode.sequences, episode.turn_ends, episode.counts = [], [], {"failed": 1}
+        return
+    episode.finish, episode.counts = outcome.limit or episode.finish, dict(outcome.counts)
+    episode.turn_rewards = outcome.turn_rewards
+    parts = [
+        *outcome.turn_rewards.values(),
+        *([] if outcome.final_reward is None else [outcome.final_reward]),
+    ]
+    if outcome.limit is not None and (agent.gives_rewards or agent.limit_reward):
+        parts.append(agent.limit_reward)
+    if parts:
+        episode.components[AGENT] = sum(parts)
 
 
 def _attach_baseline(baseline: Episode, members: list[Episode]) -> None:
@@ -77,8 +103,3 @@ def _attach_baseline(baseline: Episode, members: list[Episode]) -> None:
         if baseline.reward is None and episode.reward is not None:
             episode.reward, episode.components = None, {}
             episode.error = f"for its greedy baseline, {baseline.error}"
-
-
-def _turn_seed(seed: tuple[int, ...], episode: Episode, turn: int) -> int:
-    entropy = np.random.SeedSequence([*seed, episode.group, episode.sample, turn])
-    return int(entropy.generate_state(1, np.uint64)[0])

@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 from rlhf.algorithms.returns import discounted, gae, whiten
-from rlhf.algorithms.shaping import Scores, shaped_score, token_rewards
+from rlhf.algorithms.shaping import Scores, kl_penalties, shaped_score, token_rewards
 from rlhf.episode import Episode, by_group
 from rlhf.recipe.algorithm import AlgorithmSettings
 
@@ -37,7 +37,7 @@ def _against_own_group(episodes: list[Episode], score: Score, rule: str) -> dict
 
 def group_baseline(episodes: list[Episode], score: Score, settings: AlgorithmSettings) -> list[Scores]:
     def total(episode: Episode) -> float:
-        return float(token_rewards(episode, score(episode), settings).sum())
+        return score(episode) + float(kl_penalties(episode, settings).sum())
 
     advantages = _against_own_group(episodes, total, settings.advantage)
     return [np.full(episode.action_count, advantages[episode]) for episode in episodes]
@@ -75,7 +75,7 @@ def dvpo(episodes: list[Episode], _: Score, settings: AlgorithmSettings) -> list
     advantages = []
     for episode, values in zip(episodes, whiten([np.array(e.values, float) for e in episodes]), strict=True):
         final_value = values[-1] if settings.final_value == "last" else 0.0
-        penalties = token_rewards(episode, 0.0, settings)
+        penalties = kl_penalties(episode, settings)
         advantages.append(gae(penalties, values, settings.gamma, settings.lam, final_value))
     return advantages
 

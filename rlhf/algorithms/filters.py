@@ -1,4 +1,4 @@
-"""Chooses the groups that are worth training on."""
+"""Chooses the groups and episodes that are worth training on."""
 
 from rlhf.episode import Episode, by_group
 
@@ -6,3 +6,8 @@ from rlhf.episode import Episode, by_group
 def mixed_groups(episodes: list[Episode]) -> list[list[Episode]]:
     """The groups whose rewards differ, before any shaping by length."""
     return [group for group in by_group(episodes) if len({each.reward for each in group} - {None}) > 1]
+
+
+def with_enough_advantage(episodes: list[Episode], least: float) -> list[Episode]:
+    """The others leave the loss's denominator too."""
+    return [each for each in episodes if each.advantages is not None and abs(each.advantages).max() >= least]

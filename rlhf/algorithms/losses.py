@@ -44,6 +44,18 @@ def reinforce(new: Tensor, old: Tensor, advantages: Tensor, _: AlgorithmSettings
     return -bounded_exp(new.detach() - old) * advantages * new, torch.zeros_like(new, dtype=torch.bool)
 
 
+def clip_units(
+    new: Tensor, old: Tensor, advantages: Tensor, ends: list[int], settings: AlgorithmSettings
+) -> tuple[Tensor, Tensor]:
+    """One ratio for each run of actions up to one of `ends`. Every such unit weighs the same."""
+    ratios, weights = [], []
+    for unit in (new - old).tensor_split(ends[:-1]):
+        ratios.append(bounded_exp(unit.sum()).expand_as(unit))
+        weights.append(torch.full_like(unit, len(new) / (len(unit) * len(ends))))
+    losses, clipped = _pessimistic(torch.cat(ratios), advantages, settings)
+    return torch.cat(weights) * losses, clipped
+
+
 SURROGATES: dict[str, Surrogate] = {"clip": clip, "gspo": gspo, "cispo": cispo, "reinforce": reinforce}
 
 
@@ -65,8 +77,14 @@ def policy_loss(forward: Forward, settings: AlgorithmSettings) -> Loss:
     advantages = constant(episode.advantages)
     if settings.kl_coef > 0 and settings.kl_in == "advantage":
         advantages = advantages - kl_penalty(old)
-    surrogate, clipped = SURROGATES[settings.loss](logprobs, old, advantages, settings)
-    weights = mismatch_weights(old, constant(episode.sampler_logprobs), settings)
+    if settings.ratio_per == "token":
+        surrogate, clipped = SURROGATES[settings.loss](logprobs, old, advantages, settings)
+    else:
+        ends = episode.turn_ends if settings.ratio_per == "turn" else [len(logprobs)]
+        surrogate, clipped = clip_units(logprobs, old, advantages, ends, settings)
+    weights = mismatch_weights(
+        old, old if episode.uncorrected else constant(episode.sampler_logprobs), settings
+    )
     losses = weights * surrogate
     if settings.kl_coef > 0 and settings.kl_in == "loss":
         losses = losses + kl_penalty(logprobs)

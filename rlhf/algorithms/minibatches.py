@@ -1,5 +1,6 @@
 """Splits a step's episodes into optimiser updates, and states what each minimises."""
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -28,7 +29,7 @@ def weigh(
     episodes: list[Episode], mode: Aggregation, max_length: int, mask_truncated: bool = False
 ) -> dict[Episode, float]:
     """The episodes that carry a loss, each with its weight."""
-    counts = [0 if mask_truncated and each.finish == "length" else each.action_count for each in episodes]
+    counts = [0 if mask_truncated and each.finish != "stop" else each.action_count for each in episodes]
     weights = episode_weights(counts, mode, max_length)
     return {episode: weight for episode, weight in zip(episodes, weights, strict=True) if weight}
 
@@ -50,6 +51,17 @@ def policy_objective(
         partial(policy_loss, settings=settings),
         {(episode,): weight for episode, weight in weights.items() if can_change_gradient(episode, settings)},
     )
+
+
+def replay_objective(
+    episodes: list[Episode], settings: AlgorithmSettings, max_length: int
+) -> Objective | None:
+    """The policy's loss alone, against the log-probabilities that each episode was first trained with."""
+    bare = settings.model_copy(update={"kl_coef": 0.0, "entropy_coef": 0.0})
+    if (objective := policy_objective(episodes, bare, max_length)) is None:
+        return None
+    weights = {example: settings.replay_weight * weight for example, weight in objective.weights.items()}
+    return replace(objective, name="replay", weights=weights)
 
 
 def critic_objective(

@@ -2,6 +2,7 @@
 
 import math
 
+from rlhf.recipe.algorithm import AlgorithmSettings
 from rlhf.recipe.schema import TrainSettings
 
 
@@ -13,3 +14,10 @@ def learning_rate(step: int, settings: TrainSettings) -> float:
     remaining = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
     floor = settings.final_rate_share
     return settings.learning_rate * (floor + (1 - floor) * remaining[settings.schedule])
+
+
+def at_step(settings: AlgorithmSettings, step: int) -> AlgorithmSettings:
+    """Over `ramp_steps`, the bonus for using tools fades out and the replay loss fades in."""
+    ramp = (1 - math.cos(math.pi * min(step / settings.ramp_steps, 1))) / 2
+    faded = {"tool_bonus": settings.tool_bonus * (1 - ramp), "replay_weight": settings.replay_weight * ramp}
+    return settings.model_copy(update=faded)

@@ -1,4 +1,4 @@
-"""From an episode's reward to what is maximised: the rules for long replies, and the KL penalty."""
+"""From an episode's reward to what is maximised: rules for length and tools, and the KL penalty."""
 
 import numpy as np
 import torch
@@ -9,21 +9,32 @@ from rlhf.episode import Episode
 from rlhf.recipe.algorithm import AlgorithmSettings
 
 Scores = NDArray[np.float64]
+_TURNS_FOR_FULL_BONUS = 10
 
 
 def shaped_score(episode: Episode, settings: AlgorithmSettings, max_length: int) -> float:
     """The overlong penalty rises from 0 to its full size over the last share of `max_length`."""
     assert episode.reward is not None
-    score = 0.0 if settings.truncated == "zero" and episode.finish == "length" else episode.reward
+    score = 0.0 if settings.truncated == "zero" and episode.finish != "stop" else episode.reward
+    score += settings.tool_bonus * min(1, episode.counts.get("tool_turns", 0) / _TURNS_FOR_FULL_BONUS)
+    score -= settings.malformed_penalty * bool(episode.counts.get("malformed"))
     buffer = settings.overlong_share * max_length
     return score - settings.overlong_penalty * max(0.0, episode.action_count - (max_length - buffer)) / buffer
 
 
 def token_rewards(episode: Episode, score: float, settings: AlgorithmSettings) -> Scores:
-    """One reward per action: the KL penalty where it belongs in the reward, and the score on the last."""
+    """One reward per action. A turn's part of the score is on its last action, and the rest at the end."""
+    rewards = kl_penalties(episode, settings)
+    for turn, reward in episode.turn_rewards.items():
+        rewards[episode.turn_ends[turn] - 1] += reward
+    rewards[-1] += score - sum(episode.turn_rewards.values())
+    return rewards
+
+
+def kl_penalties(episode: Episode, settings: AlgorithmSettings) -> Scores:
+    """Negative rewards, where the penalty belongs in the reward."""
     rewards = np.zeros(episode.action_count)
     if settings.kl_in == "reward" and settings.kl_coef > 0:
         old, reference = torch.tensor(episode.old_logprobs), torch.tensor(episode.reference_logprobs)
         rewards -= settings.kl_coef * estimate_kl(old, reference, settings.estimator).numpy()
-    rewards[-1] += score
     return rewards

@@ -56,7 +56,7 @@ def seat(name: str, seats: Seats, bundles: list[Bundle]) -> list[tuple[int, rang
     """For each worker, its bundle and which of that bundle's GPUs it gets. Ranks fill node after node."""
     own = [index for index, bundle in enumerate(bundles) if bundle.pool == seats.pool]
     gpus = bundles[own[0]].gpus
-    if not gpus:
+    if not (gpus and seats.devices):
         return [(own[rank * len(own) // seats.workers], range(0)) for rank in range(seats.workers)]
     places = [
         (index, range(first, first + seats.devices))

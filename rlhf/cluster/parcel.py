@@ -1,6 +1,7 @@
 """Packs what a job needs into one folder: the recipe, its code and small data, and this very rlhf."""
 
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,19 +13,23 @@ from rlhf.recipe.yaml_text import dump_yaml
 
 RECIPE_FILE = "recipe.yaml"
 MOST_BYTES = 90 * 2**20  # under the smallest limit that Ray has had on a job's folder
-_FILE_KEYS = ("rewards.*.function", "data.chat_template", "eval.sets.*.path", "data.train")
+_CODE_KEYS = (
+    "rewards.*.function",
+    *(f"agent.*.{key}" for key in ("function", "environment", "tools.*", "script")),
+)
+_DATA_KEYS = ("data.chat_template", "eval.sets.*.path", "data.train", "data.mix.*.path")
 
 
 def pack(recipe: Recipe, extra: list[Path], folder: Path) -> list[str]:
     """Returns the files that were left behind, which the cluster must have at the same path."""
     values = recipe.model_dump(mode="json")
     named = [
-        (parent, key, Path(parent[key].rpartition(":")[0] if key == "function" else parent[key]))
-        for pattern in _FILE_KEYS
+        (parent, key, Path(re.sub(r"(?<=\.py):\w+$", "", parent[key])), pattern in _CODE_KEYS)
+        for pattern in (*_CODE_KEYS, *_DATA_KEYS)
         for parent, key in strings_at(values, pattern.split("."))
         if parent[key].startswith("/")
     ]
-    code = {file for _, key, path in named if key == "function" for file in _files_in(path.parent, ".py")}
+    code = {file for *_, path, is_code in named if is_code for file in _files_in(path.parent, ".py")}
     for path in extra:
         if not path.exists():
             raise InputError(f"--include {path}: there is no such file or folder.")
@@ -32,10 +37,10 @@ def pack(recipe: Recipe, extra: list[Path], folder: Path) -> list[str]:
     shipped = {Path(os.path.normpath(file)) for file in code}
     if (room := MOST_BYTES - sum(file.stat().st_size for file in shipped)) < 0:
         raise InputError(
-            f"The code beside the rewards, with --include, is over {MOST_BYTES // 2**20} MiB. "
-            "Give the rewards a folder of their own, and put large files on the cluster."
+            f"The code beside the rewards and agents, with --include, is over {MOST_BYTES // 2**20} MiB. "
+            "Give them a folder of their own, and put large files on the cluster."
         )
-    for _, _, path in named:
+    for *_, path, _ in named:
         if path not in shipped and path.is_file() and (size := path.stat().st_size) <= room:
             shipped.add(path)
             room -= size
@@ -45,13 +50,13 @@ def pack(recipe: Recipe, extra: list[Path], folder: Path) -> list[str]:
     for file in shipped:
         copy = folder / "files" / file.relative_to(root)
         copy.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(file, copy)
-    for parent, key, path in named:
+        shutil.copy(file, copy)
+    for parent, key, path, _ in named:
         if path in shipped:
             parent[key] = str("files" / Path(parent[key]).relative_to(root))
     (folder / RECIPE_FILE).write_text(dump_yaml(values))
     shutil.copytree(Path(__file__).parents[1], folder / "rlhf", ignore=shutil.ignore_patterns("__pycache__"))
-    return sorted({str(path) for _, _, path in named if path not in shipped})
+    return sorted({str(path) for *_, path, _ in named if path not in shipped})
 
 
 def _files_in(top: Path, suffix: str) -> Iterator[Path]:

@@ -17,6 +17,8 @@ from rlhf.cluster.host import Host, library_versions
 from rlhf.cluster.reservation import Reservation
 from rlhf.errors import InputError, RunError
 
+_ACTOR: dict[str, Any] = {"num_cpus": 0, "max_concurrency": 10**6}  # every open episode has a call waiting
+
 
 @dataclass(eq=False)
 class RayGroup:
@@ -93,8 +95,7 @@ class RayRuntime:
         reservation = self._reservation
         places = seat(name, seats, reservation.bundles)
         actors: list[Any] = [
-            ray.remote(Host).options(num_cpus=0, scheduling_strategy=reservation.strategy(bundle)).remote()
-            for bundle, _ in places
+            ray.remote(Host).options(**_ACTOR, scheduling_strategy=reservation.strategy(bundle)).remote() for bundle, _ in places
         ]
         self._actors += actors
         group, neighbours = RayGroup(name, actors, self._timeout_seconds), Counter(each for each, _ in places)

@@ -1,19 +1,25 @@
 """Renders a task to token ids, once. Generator and learner both get these ids, never text."""
 
 import json
+import re
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
 from rlhf.data.readers import without_nulls
+from rlhf.data.tool_format import in_stated_format
 from rlhf.episode import Message, Task, Tokens
 from rlhf.errors import InputError, describe
 from rlhf.recipe.schema import TemplateSettings
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
+_PROBE = "probing_for_tools"
 
 
 class Renderer:
@@ -44,16 +50,45 @@ class Renderer:
             )
         try:
             tools = task.row.get("tools")
+            tools = without_nulls(json.loads(tools) if tools and isinstance(tools, str) else tools)
+            return self.render_chat([*task.messages, *turns], tools or [], awaits_reply)
+        except ValueError as error:
+            raise InputError(f"The chat template fails on {task.origin}: {error}") from None
+
+    def render_chat(self, messages: list[Message], tools: list[Any], awaits_reply: bool = True) -> str:
+        """Raises ValueError. A template that knows no tools gets them in our stated format."""
+        involves_tools = tools or any(each["role"] == "tool" or each.get("tool_calls") for each in messages)
+        if involves_tools and not self._knows_tools:
+            messages, tools = in_stated_format(messages, tools), []
+        return self._apply(messages, tools, awaits_reply)
+
+    @cached_property
+    def _knows_tools(self) -> bool:
+        parameters = {"type": "object", "properties": {}, "required": []}
+        tool = {"type": "function", "function": {"name": _PROBE, "description": "", "parameters": parameters}}
+        with suppress(ValueError):
+            return _PROBE in self._apply([{"role": "user", "content": "?"}], [tool], True)
+        return False
+
+    @cached_property
+    def special_texts(self) -> re.Pattern[str]:
+        """Matches the text of any special token."""
+        added = self.tokenizer.added_tokens_decoder.values()
+        texts = {*self.tokenizer.all_special_tokens, *(each.content for each in added if each.special)}
+        return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
+
+    def _apply(self, messages: list[Message], tools: list[Any], awaits_reply: bool) -> str:
+        try:
             text = self.tokenizer.apply_chat_template(
-                [*task.messages, *turns],
-                tools=without_nulls(json.loads(tools) if tools and isinstance(tools, str) else tools) or None,
+                messages,
+                tools=tools or None,
                 chat_template=self.template if isinstance(self.template, str) else None,
                 add_generation_prompt=awaits_reply,
                 tokenize=False,
                 **self.template_kwargs,
             )
         except Exception as error:  # a template is a program, and may raise anything
-            raise InputError(f"The chat template fails on {task.origin}: {describe(error)}") from None
+            raise ValueError(describe(error)) from None
         return cast(str, text)
 
     def decode(self, token_ids: Tokens, keep_special: bool = False) -> str:

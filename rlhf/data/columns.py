@@ -1,5 +1,6 @@
 """Looks columns up by name in any letter case, and checks the messages in them."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,9 +9,11 @@ from typing import Any
 from rlhf.data.readers import Row, read_rows, without_nulls
 from rlhf.episode import Message
 from rlhf.errors import InputError, suggest
+from rlhf.recipe.paths import SEEDS
 
 MEDIA_COLUMNS = ("image", "images", "video", "videos", "audio")
 ROLES = ("system", "developer", "user", "assistant", "tool")
+_MOST_SEEDS = 10**7
 
 
 @dataclass(frozen=True)
@@ -21,7 +24,7 @@ class Table:
 
     @classmethod
     def read(cls, path: Path) -> "Table":
-        rows = list(read_rows(path))
+        rows = _seeds(str(path)) if str(path).startswith(SEEDS) else list(read_rows(path))
         if not rows:
             raise InputError(f"{path} has no rows.")
         table = cls(path, rows, _column_names(row for _, row in rows))
@@ -35,6 +38,15 @@ class Table:
         if named and found is None:
             raise InputError(f"{setting}: {self.path} has no column '{named}'. {suggest(named, self.names)}")
         return found
+
+
+def _seeds(text: str) -> list[tuple[str, Row]]:
+    """For environments that make up their own tasks."""
+    if not (found := re.fullmatch(rf"{SEEDS}(\d{{1,18}})\.\.(\d{{1,18}})", text)):
+        raise InputError(f"'{text}' should have the form {SEEDS}FIRST..LAST, as in {SEEDS}0..999.")
+    if len(seeds := range(int(found[1]), int(found[2]) + 1)) > _MOST_SEEDS:
+        raise InputError(f"'{text}' is more than {_MOST_SEEDS:,} seeds. Take fewer.")
+    return [(f"seed {seed}", {"seed": seed}) for seed in seeds]
 
 
 def _column_names(rows: Iterable[Row]) -> list[str]:

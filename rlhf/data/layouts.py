@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,15 +33,23 @@ class Columns:
 
 
 def read_tasks(
-    table: Table, prompt_key: str | None = None, answer_key: str | None = None
+    table: Table,
+    prompt_key: str | None = None,
+    answer_key: str | None = None,
+    source: str | None = None,
+    needs_prompt: Callable[[str], bool] = lambda source: True,
 ) -> tuple[list[Task], Columns]:
+    """`source` is for rows that name none. Some agents write the prompt of their source's tasks."""
     columns, tasks = Columns.of(table, prompt_key, answer_key), []
-    if columns.prompt is None:
-        raise InputError(
-            f"{table.path} has no prompt column among {table.names}. Name it with data.prompt_key."
-        )
     for origin, row in table.rows:
-        prompt, answer = read_prompt(row, origin, columns.prompt), cell(row, columns.answer)
+        own_source = str(cell(row, columns.source) or source or table.path.stem)
+        if columns.prompt is None and needs_prompt(own_source):
+            raise InputError(
+                f"{table.path} has no prompt column among {table.names}. Name it with data.prompt_key."
+            )
+        has_prompt = cell(row, columns.prompt) is not None or needs_prompt(own_source)
+        prompt = read_prompt(row, origin, str(columns.prompt)) if has_prompt else ""
+        answer = cell(row, columns.answer)
         if isinstance(prompt, list) and prompt[-1]["role"] == "assistant":
             # A whole conversation: its last turn is what the policy should have said.
             reference = prompt.pop().get("content")
@@ -49,7 +58,7 @@ def read_tasks(
                 raise InputError(
                     f"{origin}: '{columns.prompt}' has no message before the assistant's. Add one."
                 )
-        tasks.append(make_task(row, origin, prompt, answer, cell(row, columns.source) or table.path.stem))
+        tasks.append(make_task(row, origin, prompt, answer, own_source))
     return tasks, columns
 
 

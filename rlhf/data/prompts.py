@@ -2,6 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from rlhf.data.chat import Renderer
@@ -29,7 +30,13 @@ class PromptSet:
     def __len__(self) -> int:
         return len(self.prompts)
 
+    @property
+    def weighted_parts(self) -> list[tuple[float, list[Prompt]]]:
+        return [(1.0, self.prompts)]
+
     def __str__(self) -> str:
+        if self.columns.prompt is None and not self.prompts[0].task.prompt:
+            return f"{self.path.name}: {len(self)} tasks for an agent"
         longest = max(len(prompt.token_ids) for prompt in self.prompts)
         source = f" from '{self.columns.prompt}'" if self.columns.prompt else ""
         answer = f"answer from '{self.columns.answer}'" if self.columns.answer else "no answer column"
@@ -41,6 +48,30 @@ class PromptSet:
         for prompt in self.prompts:
             digest.update(prompt.task.id.encode() + prompt.token_ids.tobytes())
         return digest.hexdigest()
+
+
+@dataclass(frozen=True)
+class PromptMix:
+    parts: dict[str, tuple[float, PromptSet]]  # by name, with its weight
+
+    @cached_property
+    def prompts(self) -> list[Prompt]:
+        return [prompt for _, each in self.parts.values() for prompt in each.prompts]
+
+    @property
+    def weighted_parts(self) -> list[tuple[float, list[Prompt]]]:
+        return [(weight, each.prompts) for weight, each in self.parts.values()]
+
+    def __len__(self) -> int:
+        return len(self.prompts)
+
+    def __str__(self) -> str:
+        total = sum(weight for weight, _ in self.parts.values())
+        lines = [f"{weight / total:.0%} {name}, {each}" for name, (weight, each) in self.parts.items()]
+        return f"\n{'':<11}".join(lines)
+
+    def fingerprint(self) -> str:
+        return "".join(each.fingerprint() for _, each in self.parts.values())
 
 
 def encode_prompts(

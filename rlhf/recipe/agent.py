@@ -63,17 +63,21 @@ class AgentSettings(Section):
             _check_reference(tool, (PYTHON_TOOL,))
         return self
 
-    def applies_to(self, source: str) -> bool:
-        return self.sources is None or source in self.sources
-
     @property
     def gives_rewards(self) -> bool:
         return bool(self.function or self.environment)
+
+
+def agent_for(agents: list[AgentSettings], source: str) -> int | None:
+    """The index of the first that applies. Without one, a task is a prompt with a single reply."""
+    return next((n for n, each in enumerate(agents) if each.sources is None or source in each.sources), None)
 
 
 def _check_reference(reference: str | None, built_in: tuple[str, ...]) -> None:
     if reference is not None and reference not in built_in:
         file, _, name = reference.rpartition(":")
         if not file.endswith(".py") or not name.isidentifier():
-            advice = f" Or is it built in? {suggest(reference.rpartition('/')[2], built_in)}" if built_in else ""
+            advice = (
+                f" Or is it built in? {suggest(reference.rpartition('/')[2], built_in)}" if built_in else ""
+            )
             raise ValueError(f"'{reference}' should have the form FILE.py:NAME.{advice}")

@@ -8,7 +8,7 @@ from pydantic import field_validator, model_validator
 from rlhf.errors import suggest
 from rlhf.recipe.section import Count, Label, Positive, Section, Text, Whole
 
-ROLE_SECTIONS = ("learner", "generator", "critic", "reference", "reward")
+ROLE_SECTIONS = ("learner", "generator", "critic", "reference", "reward", "agent")
 # Each of these would change the gradient, or is set from another key of the recipe.
 _DEEPSPEED_OWN = {
     *("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"),
@@ -76,6 +76,11 @@ class GeneratorSettings(Section):
     tensor_parallel: Count = 1
 
 
+class AgentWorkers(Section):
+    pool: Text | None = None
+    workers: Count = 1
+
+
 class ClusterSettings(Section):
     pools: dict[Label, PoolSettings] = {}
     learner: LearnerSettings = LearnerSettings()
@@ -83,6 +88,7 @@ class ClusterSettings(Section):
     critic: LearnerSettings | None = None
     reference: LearnerSettings | None = None
     reward: LearnerSettings | None = None
+    agent: AgentWorkers | None = None
     wait_seconds: Positive = 600
     bucket_mib: Positive = 256
     gpu_memory_gib: Positive | None = None

@@ -6,7 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from rlhf.errors import InputError
+from rlhf.recipe.agent import PYTHON_TOOL, SUITES
 from rlhf.storage import is_url
+
+SEEDS = "seeds:"  # in place of a file, as in seeds:0..999
 
 
 def absolute(path: str, folder: Path) -> str:
@@ -30,14 +33,27 @@ def _unless(*keywords: str, resolve: Callable[[str, Path], str] = absolute) -> C
     return lambda path, folder: path if path in keywords else resolve(path, folder)
 
 
+def _file_or_seeds(path: str, folder: Path) -> str:
+    return path if path.startswith(SEEDS) else absolute(path, folder)
+
+
+_AGENT_KEYS = {
+    "function": absolute,
+    "environment": _unless(*SUITES),
+    "tools.*": _unless(PYTHON_TOOL),
+    "script": absolute,
+}
+# `*` is any key or index, and `#` any index.
 _PATH_KEYS: dict[str, Callable[[str, Path], str]] = {
     "model.path": _folder_or_hub_name,
     "reference.path": _folder_or_hub_name,
     "critic.path": _folder_or_hub_name,
     "rewards.*.model": _folder_or_hub_name,
-    "data.train": absolute,
+    "data.train": _file_or_seeds,
+    "data.mix.*.path": _file_or_seeds,
+    **{f"{agent}.{key}": how for agent in ("agent", "agent.#") for key, how in _AGENT_KEYS.items()},
     "data.chat_template": _unless("auto"),
-    "eval.sets.*.path": absolute,
+    "eval.sets.*.path": _file_or_seeds,
     "rewards.*.function": absolute,
     "train.resume": _unless("auto", "never", resolve=_path_or_url),
     "output_dir": _path_or_url,
@@ -47,6 +63,7 @@ _SHORTHANDS = {
     "reference": "path",
     "critic": "path",
     "data": "train",
+    "data.mix.*": "path",
     "eval.sets.*": "path",
     "algorithm": "name",
 }
@@ -54,7 +71,8 @@ _SHORTHANDS = {
 
 def expand_shorthand(dotted_key: str, value: Any) -> Any:
     """`model: gpt2` is `model: {path: gpt2}`. Written out, it merges with the rest of its section."""
-    pattern = "eval.sets.*" if dotted_key.rpartition(".")[0] == "eval.sets" else dotted_key
+    named = dotted_key.rpartition(".")[0] + ".*"
+    pattern = named if named in _SHORTHANDS else dotted_key
     return {_SHORTHANDS[pattern]: value} if pattern in _SHORTHANDS and isinstance(value, str) else value
 
 
@@ -73,7 +91,7 @@ def strings_at(node: Any, pattern: list[str]) -> list[tuple[Any, Any]]:
     if not isinstance(node, dict | list):
         return []
     keys = list(node) if isinstance(node, dict) else range(len(node))
-    matching = [key for key in keys if pattern[0] in ("*", key)]
+    matching = [key for key in keys if pattern[0] in ("*", "#" if isinstance(node, list) else key)]
     if len(pattern) == 1:
         return [(node, key) for key in matching if isinstance(node[key], str) and node[key]]
     return [found for key in matching for found in strings_at(node[key], pattern[1:])]

@@ -32,6 +32,38 @@ ONLINE: dict[str, dict[str, Any]] = {
     "dvpo": _online(
         1, advantage="dvpo", whiten=True, kl_in="reward", kl_coef=0.2, kl_target=6.0, kl_target_per="episode"
     ),
+    "loop": _online(
+        6,
+        advantage="rloo",
+        aggregation="seq_mean_token_mean",
+        clip_low=1 - 1 / 1.1,
+        clip_high=0.1,
+        min_advantage=0.01,
+    )
+    | {
+        "rollout": {"prompts_per_step": 40, "samples_per_prompt": 6},
+        "train": {"epochs": 2, "minibatch_episodes": 32, "max_grad_norm": 0.1},
+    },
+    "arpo": _online(
+        8,
+        advantage="grpo",
+        aggregation="seq_mean_token_mean",
+        clip_high=0.3,
+        malformed_penalty=0.5,
+        select_tasks=16,
+        replay="rescue",
+        replay_per_task=8,
+    ),
+    "spear": _online(
+        8,
+        advantage="dr_grpo",
+        aggregation="fixed_length",
+        clip_high=0.28,
+        covariance_clip=0.02,
+        tool_bonus=1.0,
+        replay="imitate",
+        replay_age=5,
+    ),
 }
 OFFLINE: dict[str, dict[str, Any]] = {
     "sft": _offline(1e-4),

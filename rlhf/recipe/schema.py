@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from rlhf.episode import AGENT
 from rlhf.recipe.agent import AgentSettings, SandboxSettings
 from rlhf.recipe.algorithm import CRITIC_ADVANTAGES, AlgorithmSettings
 from rlhf.recipe.cluster import ClusterSettings
@@ -86,16 +87,29 @@ class TemplateSettings(Section):
     template_kwargs: dict[str, Any] = {}
 
 
+class MixedSet(Section):
+    path: Text
+    weight: Positive = 1.0
+
+
 class DataSettings(TemplateSettings):
-    train: Text
+    train: Text | None = None
+    mix: dict[Label, MixedSet] = {}
     prompt_key: Text | None = None
     answer_key: Text | None = None
     overlong: Literal["error", "drop"] = "error"
     shuffle: bool = True
 
+    @model_validator(mode="after")
+    def _check_files(self) -> Self:
+        if (self.train is None) == (not self.mix):
+            raise ValueError("give either 'train', a file, or 'mix', several with weights.")
+        return self
+
 
 class EvalSet(Section):
     path: Text
+    source: Text | None = None
     limit: Count | None = None
     samples_per_prompt: Count = 1
     max_new_tokens: Count | None = None
@@ -227,7 +241,7 @@ class Recipe(Section):
     algorithm: AlgorithmSettings
     reference: ReferenceSettings = ReferenceSettings()
     critic: CriticSettings | None = None
-    agent: None = None
+    agent: list[AgentSettings] | None = None
     eval: EvalSettings = EvalSettings()
     rollout: RolloutSettings = RolloutSettings()
     train: TrainSettings = TrainSettings()
@@ -241,15 +255,17 @@ class Recipe(Section):
     def _apply_preset(cls, values: Any) -> Any:
         if not isinstance(values, dict):
             return values
-        algorithm, model = (
+        algorithm, model, rollout = (
             section if isinstance(section := values.get(name), dict) else {}
-            for name in ("algorithm", "model")
+            for name in ("algorithm", "model", "rollout")
         )
         name, lora = str(algorithm.get("name")), model.get("lora", {})
         defaults = PRESETS.get(name, {})
         if lora is None:
             rate = 1e-5 if name in OFFLINE and name != "dpo" else 1e-6
             defaults = merge(defaults, {"train": {"learning_rate": rate}})
+        if name == "loop" and not values.get("cluster") and rollout.get("engine") != "vllm":
+            defaults = merge(defaults, {"rollout": {"one_copy": True}})
         if (defaults.get("algorithm", {}) | algorithm).get("advantage") in CRITIC_ADVANTAGES:
             defaults, values = (
                 defaults | {"critic": {"lora": lora}},
@@ -257,11 +273,29 @@ class Recipe(Section):
             )
         return merge(defaults, values)
 
+    @field_validator("agent", mode="before")
+    @classmethod
+    def _accept_one_agent(cls, value: Any) -> Any:
+        return [value] if isinstance(value, dict) else value
+
+    @model_validator(mode="after")
+    def _check_agents(self) -> Self:
+        if self.algorithm.is_offline and self.data.mix:
+            raise ValueError(f"{self.algorithm.name} reads one file. Use data.train in place of data.mix.")
+        if any(each.sources is None for each in self.agents[:-1]):
+            raise ValueError("an agent without 'sources' takes every task, so put it last.")
+        if self.cluster and self.cluster.agent and not self.agents:
+            raise ValueError("cluster.agent has no agent to run. Remove it.")
+        if self.algorithm.replay == "imitate" and not self.agents:
+            raise ValueError("only episodes that used a tool are imitated. Add an 'agent'.")
+        return self
+
     @model_validator(mode="after")
     def _check_roles(self) -> Self:
         algorithm, critic = self.algorithm, self.critic
         scores_episodes = algorithm.advantage != "dvpo" or algorithm.dynamic_sampling or self.eval.sets
-        if not self.rewards and not algorithm.is_offline and scores_episodes:
+        has_rewards = self.rewards or any(each.gives_rewards for each in self.agents)
+        if not has_rewards and not algorithm.is_offline and scores_episodes:
             raise ValueError("'rewards' is missing. Add at least one, as in 'rewards: [{name: math}]'.")
         if self.rewards and algorithm.name == "reward_model":
             raise ValueError("reward_model learns from preference pairs alone. Set 'rewards: []'.")
@@ -292,7 +326,8 @@ class Recipe(Section):
                 f"{self.algorithm.name} makes one update from each step's rollout.prompts_per_step rows. "
                 "Remove train.epochs and train.minibatch_episodes; raise train.steps for more passes."
             )
-        if (self.train.minibatch_episodes or 0) > self.rollout.episodes_per_step:
+        size, preset = self.train.minibatch_episodes, PRESETS[self.algorithm.name].get("train", {})
+        if (size or 0) > self.rollout.episodes_per_step and size != preset.get("minibatch_episodes"):
             raise ValueError(
                 f"train.minibatch_episodes is more than the {self.rollout.episodes_per_step} episodes "
                 "of a step. Lower it, or leave it out for one update per epoch."
@@ -303,9 +338,22 @@ class Recipe(Section):
     @classmethod
     def _check_titles(cls, rewards: list[RewardSettings]) -> list[RewardSettings]:
         titles = [reward.title for reward in rewards]
+        if AGENT in titles:
+            raise ValueError(f"'{AGENT}' names the reward of the agent itself. Give this one another 'id'.")
         if repeated := [title for title in titles if titles.count(title) > 1]:
             raise ValueError(f"two are both called '{repeated[0]}'. Give each its own 'id'.")
         return rewards
+
+    @property
+    def agents(self) -> list[AgentSettings]:
+        return self.agent or []
+
+    @property
+    def max_actions(self) -> int:
+        """In one episode."""
+        turns = max((each.max_turns for each in self.agents), default=1)
+        most = turns * self.rollout.max_new_tokens
+        return min(most, self.rollout.max_episode_tokens or most) if turns > 1 else most
 
     @property
     def output_path(self) -> Path:

@@ -1,19 +1,16 @@
 """Finds a reward's function, and works out from its signature what to pass it."""
 
-import hashlib
 import inspect
 import math
-import sys
-import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from rlhf.episode import Task
-from rlhf.errors import InputError, describe, suggest
+from rlhf.errors import InputError
 from rlhf.recipe.schema import RewardSettings
+from rlhf.user_code import load_named
 
 RewardFunction = Callable[..., Any]
 
@@ -26,45 +23,15 @@ class RewardFailure(Exception):
 
 
 def load_function(settings: RewardSettings) -> RewardFunction:
+    if settings.name == "unit_tests":
+        from rlhf.rewards.unit_tests import make_reward
+
+        return make_reward(settings)
     if settings.function is None:
         from rlhf.rewards.math_answer import score
 
         return score
-    file, _, name = settings.function.rpartition(":")
-    module = _import_file(Path(file))
-    function = getattr(module, name, None)
-    if not callable(function):
-        defined = [key for key, value in vars(module).items() if inspect.isfunction(value)]
-        advice = suggest(name, defined) if defined else "Define it there."
-        raise InputError(f"The reward file {file} has no function '{name}'. {advice}")
-    return function
-
-
-def _import_file(path: Path) -> ModuleType:
-    if not path.is_file():
-        raise InputError(f"The reward file {path} does not exist. Check the path.")
-    source = path.read_bytes()
-    name = f"rlhf_reward_{hashlib.blake2b(bytes(path) + source, digest_size=8).hexdigest()}"
-    if name in sys.modules:
-        return sys.modules[name]
-    module = sys.modules[name] = ModuleType(name)
-    module.__file__ = str(path)
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))  # for modules beside it; last, so that they hide no library
-    try:
-        exec(compile(source, path, "exec"), vars(module))
-    except (Exception, SystemExit) as error:
-        del sys.modules[name]
-        raise InputError(f"The reward file {path} does not import: {explain(error, path)}. Fix it.") from None
-    return module
-
-
-def explain(error: BaseException, file: Path | None) -> str:
-    """The error, and the last line of the user's file that it passed through."""
-    lines = [
-        frame.lineno for frame in traceback.extract_tb(error.__traceback__) if Path(frame.filename) == file
-    ]
-    return describe(error) + (f" ({file.name}, line {lines[-1]})" if file and lines else "")
+    return load_named(settings.function, "reward")
 
 
 def source_file(settings: RewardSettings) -> Path | None:

@@ -12,7 +12,8 @@ from types import FrameType
 from typing import Any, TypeVar
 
 from rlhf.recipe.schema import RewardSettings
-from rlhf.rewards.functions import RewardFailure, checked_value, explain, load_function, source_file
+from rlhf.rewards.functions import RewardFailure, checked_value, load_function, source_file
+from rlhf.user_code import explain
 
 Result = TypeVar("Result")
 

@@ -51,6 +51,8 @@ class RewardModel:
         return self.description.source.record is not None
 
     def encode(self, task: Task, episode: Episode) -> Tokens:
+        if episode.messages[: len(task.messages)] != task.messages:  # an agent wrote its own opening
+            task = dataclasses.replace(task, prompt=episode.messages[:1])
         turns = episode.messages[len(task.messages) :]
         if self.renderer.template is None:
             read = turns[-1:] if self.settings.reads == "response" else episode.messages

@@ -29,7 +29,11 @@ class Reward:
         return self.settings.sources is None or task.source in self.settings.sources
 
 
-def check_rewards(rewards: list[Reward], task_sets: list[list[Task]]) -> None:
+def check_rewards(
+    rewards: list[Reward],
+    task_sets: list[list[Task]],
+    scored_by_agent: Callable[[Task], bool] = lambda _: False,
+) -> None:
     """Refuses what would fail on every episode of some task."""
     sources = {task.source for tasks in task_sets for task in tasks}
     for reward in rewards:
@@ -41,7 +45,7 @@ def check_rewards(rewards: list[Reward], task_sets: list[list[Task]]) -> None:
             )
     for tasks in task_sets:
         for task in tasks:
-            if not any(reward.applies_to(task) for reward in rewards):
+            if not (scored_by_agent(task) or any(reward.applies_to(task) for reward in rewards)):
                 raise InputError(f"No reward applies to {task.origin}. Add '{task.source}' to one's sources.")
         for reward in rewards:
             if reward.signature and (covered := [task for task in tasks if reward.applies_to(task)]):
@@ -107,10 +111,10 @@ class Scorer:
                 open_tasks = {e: task for e, task in tasks.items() if reward.applies_to(task) and not e.error}
                 await self._call_model(reward.settings.title, open_tasks)
         weights = {reward.settings.title: reward.settings.weight for reward in self._rewards}
-        for episode in tasks if weights else ():
+        for episode in tasks:
             if episode.error is None and episode.components:
-                episode.reward = sum(weights[title] * value for title, value in episode.components.items())
-            else:
+                episode.reward = sum(weights.get(name, 1) * each for name, each in episode.components.items())
+            elif weights or episode.counts:
                 episode.reward, episode.components = None, {}
                 episode.error = episode.error or "every reward returned None"
 

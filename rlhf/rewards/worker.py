@@ -10,7 +10,8 @@ import sys
 from typing import Any, BinaryIO
 
 from rlhf.errors import InputError
-from rlhf.rewards.functions import RewardFailure, checked_value, explain, load_function, source_file
+from rlhf.rewards.functions import RewardFailure, checked_value, load_function, source_file
+from rlhf.user_code import explain
 
 HEADER_BYTES = 8
 _GRACE_SECONDS = 5

@@ -20,7 +20,7 @@ from rich.progress import (
 )
 from rich.text import Text
 
-from rlhf.episode import Episode
+from rlhf.episode import Episode, Message
 from rlhf.tracking.metrics import Metrics
 from rlhf.tracking.text import excerpt, printable
 
@@ -89,9 +89,10 @@ class Display:
         self.say(f"warning: {text}", style="yellow")
 
     def show_episode(self, episode: Episode) -> None:
+        *_, prompt, reply = [Message(), Message(), *episode.messages]  # an agent may have failed at once
         rows = {
-            "prompt": excerpt(str(episode.messages[-2].get("content")), 160),
-            "reply": excerpt(episode.messages[-1].get("content", ""), 320),
+            "prompt": excerpt(str(prompt.get("content", "")), 160),
+            "reply": excerpt(reply.get("content", ""), 320),
         }
         if episode.reward is not None or episode.error:
             reward = "unscored" if episode.reward is None else f"{episode.reward:g}"

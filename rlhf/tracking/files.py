@@ -52,6 +52,8 @@ def _record(episode: Episode) -> dict[str, Any]:
         "sample": episode.sample,
         "reward": episode.reward,
         "components": episode.components,
+        "source": episode.source,
+        "turn_rewards": [episode.turn_rewards.get(turn, 0.0) for turn in range(len(episode.turn_ends))],
         "error": episode.error,
         "finish": episode.finish,
         "advantage": None if episode.advantages is None else float(episode.advantages.mean()),

@@ -27,9 +27,16 @@ def reward_metrics(episodes: list[Episode]) -> Metrics:
 
 
 def rollout_metrics(episodes: list[Episode]) -> Metrics:
-    # The mean surprise of sampled tokens is an unbiased estimate of the entropy.
-    entropy = -float(np.concatenate([episode.sampler_logprobs for episode in episodes]).mean())
-    return reward_metrics(episodes) | _length_metrics("rollout", episodes) | {"policy/entropy": entropy}
+    metrics = reward_metrics(episodes) | _length_metrics("rollout", episodes)
+    if sampled := [episode.sampler_logprobs for episode in episodes if episode.sequences]:
+        # The mean surprise of sampled tokens is an unbiased estimate of the entropy.
+        metrics["policy/entropy"] = -float(np.concatenate(sampled).mean())
+    for source, own in _by_source(episodes).items():
+        metrics |= _means({f"source/{source}/reward": _rewards(own)}) | {
+            f"source/{source}/episodes": len(own)
+        }
+        metrics |= _length_metrics(f"source/{source}", own)
+    return metrics
 
 
 def evaluation_metrics(name: str, episodes: list[Episode]) -> Metrics:
@@ -39,6 +46,8 @@ def evaluation_metrics(name: str, episodes: list[Episode]) -> Metrics:
     by_task = {"reward": [_rewards(group) for group in groups]}
     if len(titles := _titles(scored)) > 1:
         by_task |= {f"component/{title}": [_components(group, title) for group in groups] for title in titles}
+    for source, own in _by_source(scored).items():
+        by_task[f"source/{source}/reward"] = [_rewards(group) for group in by_group(own)]
     means = _means(
         {f"eval/{name}/{key}": [fmean(row) for row in rows if row] for key, rows in by_task.items()}
     )
@@ -50,10 +59,27 @@ def evaluation_metrics(name: str, episodes: list[Episode]) -> Metrics:
 
 
 def _length_metrics(prefix: str, episodes: list[Episode]) -> Metrics:
-    return {
-        f"{prefix}/response_tokens": fmean(episode.action_count for episode in episodes),
-        f"{prefix}/truncated_share": fmean(episode.finish == "length" for episode in episodes),
+    """An episode counts once, however many turns and sequences it has."""
+    played, by_agents = [each for each in episodes if each.sequences], [e for e in episodes if e.counts]
+    samples: dict[str, Sequence[float]] = {
+        "response_tokens": [each.action_count for each in played],
+        "truncated_share": [each.finish != "stop" for each in played],
     }
+    if by_agents:
+        samples["turns"] = [len(each.turn_ends) for each in played]
+        samples["timed_out_share"] = [each.finish == "time" for each in played]
+        for name in ("tool_turns", "malformed", "tool_errors"):
+            samples[name] = [each.counts.get(name, 0) for each in played]
+    failed = {f"{prefix}/failed": len(episodes) - len(played)} if by_agents else {}
+    return _means({f"{prefix}/{name}": values for name, values in samples.items()}) | failed
+
+
+def _by_source(episodes: list[Episode]) -> dict[str, list[Episode]]:
+    """Nothing if all have one source."""
+    found = defaultdict[str, list[Episode]](list)
+    for episode in episodes:
+        found[episode.source].append(episode)
+    return found if len(found) > 1 else {}
 
 
 def _titles(episodes: list[Episode]) -> list[str]:

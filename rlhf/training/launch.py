@@ -4,8 +4,10 @@ import asyncio
 from contextlib import AsyncExitStack
 from pathlib import Path
 
-from rlhf.agents.runner import EpisodeRunner
+from rlhf.agents.runner import EpisodeRunner, PlayWith
+from rlhf.agents.worker import AgentWorker
 from rlhf.cluster.group import Runtime
+from rlhf.cluster.remote_agents import RemoteAgents
 from rlhf.cluster.router import Router
 from rlhf.cluster.runtimes import open_runtime
 from rlhf.cluster.transfer import Transfer
@@ -113,19 +115,29 @@ async def _run(
 
         scorer = Scorer(plan.rewards, local, roles.reward_callers(plan))
         stack.push_async_callback(scorer.close)
-        rollouts = _make_rollouts(plan, roles, scorer)
+        rollouts = _make_rollouts(plan, roles, scorer, await _start_agents(plan, runtime))
         stage = _make_stage(plan, roles, rollouts, scorer)
         stage.state = progress.stage_state
+        if start:
+            stage.load(start.path)
         stop.defer()
         await Loop(plan, stage, roles, rollouts, folder, tracker, stop, progress).run()
 
 
-def _make_rollouts(plan: Plan, roles: Roles, scorer: Scorer) -> Rollouts | None:
+async def _start_agents(plan: Plan, runtime: Runtime) -> PlayWith:
+    if (seats := plan.layout.agent_seats) is None:
+        return lambda index, task, ask: plan.agents[index].play(task, ask)
+    return RemoteAgents(await runtime.start("agent", seats, AgentWorker, plan.recipe.agents)).play
+
+
+def _make_rollouts(plan: Plan, roles: Roles, scorer: Scorer, play: PlayWith) -> Rollouts | None:
     if roles.generator is None:
         return None
     rollout, layout, policy = plan.recipe.rollout, plan.layout, roles.main
     router = Router(roles.generator, roles.turns)
-    runner = EpisodeRunner(router.generate, plan.renderer, scorer, rollout.max_episode_tokens)
+    runner = EpisodeRunner(
+        router.generate, plan.renderer, scorer, plan.max_episode_tokens, plan.recipe.agents, play
+    )
     transfer = Transfer(
         None if rollout.one_copy else policy.workers,
         policy.spec.name,
@@ -148,7 +160,7 @@ def _make_stage(plan: Plan, roles: Roles, rollouts: Rollouts | None, scorer: Sco
             algorithm,
             recipe.critic,
             recipe.train,
-            rollout.max_new_tokens,
+            recipe.max_actions,
             recipe.seed,
         )
     reference = roles.by_name.get(REFERENCE)

@@ -31,6 +31,12 @@ class Layout:
     def takes_turns(self) -> bool:
         return any(self.shares_generators_pool(name) for name in self.seats if name != GENERATOR)
 
+    @property
+    def agent_seats(self) -> Seats | None:
+        """None where agents run in the controller."""
+        asked = self.cluster.agent
+        return Seats(_pool_name(self.cluster, asked.pool), asked.workers, devices=0) if asked else None
+
     def has_gpus(self, group: str) -> bool:
         return _has_gpus(self.cluster.pools.get(self.seats[group].pool))
 

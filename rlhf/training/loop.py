@@ -104,3 +104,4 @@ class Loop:
             self.tracker.display.phase("saving")
             with self.folder.new_checkpoint(self.progress) as path:
                 await self.roles.save_state(path)
+                self.stage.save(path)

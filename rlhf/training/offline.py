@@ -2,6 +2,7 @@
 
 import asyncio
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from rlhf.algorithms.objective import Minibatch
 from rlhf.algorithms.offline import offline_objectives
@@ -48,6 +49,12 @@ class OfflineStage:
             found = objective_metrics([await self.trained.measure(minibatch)] if minibatch.examples else [])
             metrics |= {f"eval/{name}/{key}": value for key, value in found.items()}
         return metrics
+
+    def save(self, folder: Path) -> None:
+        """The data position is all that it has."""
+
+    def load(self, folder: Path) -> None:
+        pass
 
     async def _episodes(self, rows: dict[int, Row]) -> list[Episode]:
         tasks = {episode: row.task for group, row in rows.items() for episode in row.as_group(group)}

@@ -1,13 +1,26 @@
-"""The stage that learns from its own samples: roll out, annotate, compute advantages, update."""
+"""The stage that learns from its own samples: roll out, replay, annotate, compute advantages, update."""
 
 from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 
 from rlhf.algorithms.advantages import assign_advantages, can_be_judged
+from rlhf.algorithms.buffer import ReplayBuffer
+from rlhf.algorithms.covariance import clip_by_covariance
+from rlhf.algorithms.filters import with_enough_advantage
 from rlhf.algorithms.kl import adapted_kl_coef
-from rlhf.algorithms.minibatches import critic_objective, policy_objective, split_for_updates
+from rlhf.algorithms.minibatches import (
+    critic_objective,
+    policy_objective,
+    replay_objective,
+    split_for_updates,
+)
 from rlhf.algorithms.objective import Minibatch, Objective
+from rlhf.algorithms.replay import RULES
+from rlhf.algorithms.schedules import at_step
+from rlhf.algorithms.shaping import shaped_score
 from rlhf.episode import Episode
 from rlhf.learning.learner import Update
 from rlhf.recipe.algorithm import AlgorithmSettings
@@ -15,6 +28,7 @@ from rlhf.recipe.schema import CriticSettings, TrainSettings
 from rlhf.tracking.metrics import Metrics
 from rlhf.training.placement import CRITIC, POLICY, REFERENCE
 from rlhf.training.remote_role import RemoteRole
+from rlhf.training.replay_files import read_replay, write_replay
 from rlhf.training.sampler import Sampler
 from rlhf.training.stage import Batch
 from rlhf.training.update_metrics import critic_metrics, drift_metrics, step_metrics, update_metrics
@@ -33,25 +47,40 @@ class OnlineStage:
     seed: int
     state: dict[str, float] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        self.replay = RULES[self.algorithm.replay](ReplayBuffer(self.algorithm))
+
     async def collect(self, position: int, step: int) -> Batch:
         return await self.sampler.collect(position, step, self.algorithm)
 
     async def evaluate(self) -> Metrics:
         return {}
 
+    def save(self, folder: Path) -> None:
+        self.sampler.save(folder)
+        if self.algorithm.replay:
+            write_replay(self.replay, folder)
+
+    def load(self, folder: Path) -> None:
+        self.sampler.load(folder)
+        if self.algorithm.replay:
+            read_replay(self.replay, folder)
+
     async def learn(self, episodes: list[Episode], step: int) -> Metrics:
-        algorithm = self.algorithm.model_copy(update=self.state)
-        judged = [episode for episode in episodes if can_be_judged(episode, algorithm)]
-        await self._annotate(judged)
-        assign_advantages(judged, algorithm, self.max_length)
+        algorithm = at_step(self.algorithm, step).model_copy(update=self.state)
         random = np.random.default_rng([self.seed, _SHUFFLING, step])
-        parts = split_for_updates(judged, self.train.epochs, self.train.minibatch_episodes, random)
+        judged, imitated = await self._judge(episodes, algorithm, step, random)
+        trained = with_enough_advantage(judged, algorithm.min_advantage)
+        parts = split_for_updates(trained, self.train.epochs, self.train.minibatch_episodes, random)
 
         metrics = critic_metrics(judged)
         policy_step = step - (self.critic.warmup_steps if self.critic else 0)
         objectives = [
             [] if policy_step < 1 else [policy_objective(p, algorithm, self.max_length)] for p in parts
         ]
+        if imitated:
+            first = objectives[0] if objectives else []
+            objectives[:1] = [[*first, replay_objective(imitated, algorithm, self.max_length)]]
         if self.critic is not None and algorithm.advantage == "gae":
             of_critic = [[critic_objective(part, algorithm, self.critic)] for part in parts]
             if CRITIC in self.roles:
@@ -61,11 +90,31 @@ class OnlineStage:
                 objectives = [own + joint for own, joint in zip(objectives, of_critic, strict=True)]
         metrics |= await self._update_policy(_minibatches(objectives), episodes, policy_step)
         if algorithm.kl_target is not None:
-            metrics["policy/kl_coef"], self.state = (
-                algorithm.kl_coef,
-                {"kl_coef": adapted_kl_coef(judged, algorithm)},
-            )
+            measured = [each for each in episodes if each.reference_logprobs is not None]
+            metrics["policy/kl_coef"] = algorithm.kl_coef
+            self.state = {"kl_coef": adapted_kl_coef(measured, algorithm)}
+        if algorithm.replay:
+            metrics["replay/episodes"] = len({*judged, *imitated} - {*episodes})
+            metrics["replay/tokens"] = sum(entry.tokens for entry in self.replay.buffer.entries)
         return metrics | drift_metrics(episodes)
+
+    async def _judge(
+        self, episodes: list[Episode], algorithm: AlgorithmSettings, step: int, random: np.random.Generator
+    ) -> tuple[list[Episode], list[Episode]]:
+        """Gives advantages to the step's batch, and to any episodes that are replayed beside it."""
+        self.replay.buffer.expire(step)
+        fresh = [episode for episode in episodes if can_be_judged(episode, algorithm)]
+        judged = self.replay.before_advantages(fresh, step, random)
+        await self._annotate(judged)
+        assign_advantages(judged, algorithm, self.max_length)
+        score = partial(shaped_score, settings=algorithm, max_length=self.max_length)
+        imitated = self.replay.after_advantages(judged, score, step, random)
+        if algorithm.covariance_clip:
+            clip_by_covariance(judged, [np.array(e.old_logprobs) for e in judged], algorithm, random)
+            clip_by_covariance(
+                imitated, await self.roles[POLICY].read(imitated, "logprobs"), algorithm, random
+            )
+        return judged, imitated
 
     async def _annotate(self, episodes: list[Episode]) -> None:
         if REFERENCE in self.roles:
@@ -73,21 +122,21 @@ class OnlineStage:
                 episodes, await self.roles[REFERENCE].read(episodes, "logprobs"), strict=True
             ):
                 episode.reference_logprobs = logprobs
-            if self.algorithm.kl_in == "reward":
-                await self._fill_old_logprobs(episodes)
+        if self.algorithm.needs_old_logprobs_early:
+            await self._fill_old_logprobs(episodes)
         if self.critic is not None:
             critic = self.roles.get(CRITIC, self.roles[POLICY])
             for episode, values in zip(episodes, await critic.read(episodes, "values"), strict=True):
                 episode.values = values
 
-    async def _update_policy(
-        self, minibatches: list[Minibatch], episodes: list[Episode], step: int
-    ) -> Metrics:
+    async def _update_policy(self, minibatches: list[Minibatch], fresh: list[Episode], step: int) -> Metrics:
         # The first update's forward pass gives its episodes' old log-probabilities. The rest need one now.
         first = set(minibatches[0].episodes) if minibatches else set()
         later = [episode for batch in minibatches[1:] for episode in batch.episodes if episode not in first]
-        # Even when nothing is trained, one episode is measured, so that the sampler is always checked.
-        await self._fill_old_logprobs(later if later or first else episodes[:1])
+        # Even when no fresh episode is trained, one is measured, so that the sampler is always checked.
+        if not {*first, *later} & {*fresh}:
+            later += [episode for episode in fresh if episode.action_count][:1]
+        await self._fill_old_logprobs(later)
         policy = self.roles[POLICY]
         updates: list[Update] = []
         for minibatch in minibatches:

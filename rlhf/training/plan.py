@@ -3,9 +3,11 @@
 import math
 from dataclasses import dataclass
 
+from rlhf.agents.agent import Agent, check_agents, gives_rewards
 from rlhf.data.chat import Renderer
 from rlhf.data.examples import ExampleSet
-from rlhf.data.prompts import PromptSet
+from rlhf.data.prompts import PromptMix, PromptSet
+from rlhf.episode import AGENT
 from rlhf.errors import InputError
 from rlhf.generation.interface import EngineSpec
 from rlhf.models.description import ModelDescription, describe_model
@@ -22,6 +24,7 @@ class Plan:
     recipe: Recipe
     model: ModelDescription
     renderer: Renderer
+    agents: list[Agent]
     rewards: list[Reward]
     reward_models: list[RewardModel]
     placement: Placement
@@ -31,7 +34,7 @@ class Plan:
     measured_sets: dict[str, ExampleSet]  # an offline stage's own loss is taken on these
 
     @property
-    def data(self) -> PromptSet | ExampleSet:
+    def data(self) -> PromptSet | PromptMix | ExampleSet:
         return self.training.prompts if isinstance(self.training, Workload) else self.training
 
     @property
@@ -43,6 +46,13 @@ class Plan:
         return bool(self.workloads)
 
     @property
+    def max_episode_tokens(self) -> int:
+        rollout = self.recipe.rollout
+        return min(
+            filter(None, (rollout.max_episode_tokens, self.placement.context_length, rollout.cache_tokens))
+        )
+
+    @property
     def engine_spec(self) -> EngineSpec:
         layout, rollout = self.layout, self.recipe.rollout
         longest = max(
@@ -50,7 +60,7 @@ class Plan:
             for each in self.workloads
             for prompt in each.prompts.prompts
         )
-        longest = min(longest, rollout.max_episode_tokens or longest)
+        longest = self.max_episode_tokens if self.agents else min(longest, self.max_episode_tokens)
         devices = layout.seats[GENERATOR].devices if GENERATOR in layout.seats else 1
         return EngineSpec(layout.engine, self.placement.main, rollout, longest, devices, layout.takes_turns)
 
@@ -59,13 +69,14 @@ class Plan:
         episodes = rollout.episodes_per_step
         updates = train.epochs * math.ceil(episodes / (train.minibatch_episodes or episodes))
         passes = train.steps * rollout.prompts_per_step / len(self.data)
-        rewards = [f"{reward.settings.weight:g} x {reward.settings.title}" for reward in self.rewards]
+        rewards = [AGENT] * any(each.gives_rewards for each in recipe.agents)
+        rewards += [f"{reward.settings.weight:g} x {reward.settings.title}" for reward in self.rewards]
         departures = " ".join(f"{k}={v}" for k, v in recipe.algorithm.departures_from_preset().items())
         each_step = f"{rollout.prompts_per_step} rows"
         if not recipe.algorithm.is_offline:
             each_step = (
                 f"{rollout.prompts_per_step} prompts x {rollout.samples_per_prompt} samples = "
-                f"{episodes} episodes of up to {rollout.max_new_tokens} new tokens"
+                f"{episodes} episodes of up to {recipe.max_actions} new tokens"
             )
         at_least = "at least " if recipe.algorithm.dynamic_sampling else ""
         rows = [
@@ -73,6 +84,7 @@ class Plan:
             ("roles", self.placement),
             ("workers", self.layout),
             ("template", "none, prompts are raw text" if self.renderer.template is None else "chat"),
+            *(("agent", each) for each in self.agents),
             ("train", self.data),
             *((f"eval {name}", examples) for name, examples in self.measured_sets.items()),
             *((f"eval {name}", workload.prompts) for name, workload in self.sampled_sets.items()),
@@ -103,8 +115,12 @@ class Plan:
 def make_plan(recipe: Recipe, local: bool = False) -> Plan:
     recipe = recipe.model_copy(update={"cluster": None}) if local else recipe
     rewards = [Reward.load(settings) for settings in recipe.rewards]
-    model = describe_model(recipe.model)
+    agents, model = [Agent(settings) for settings in recipe.agents], describe_model(recipe.model)
     renderer = model.renderer(recipe.data)
+    if agents and renderer.template is None:
+        raise InputError(
+            "An agent needs a chat template, and none is in use. Set data.chat_template to a file."
+        )
     reward_models = [
         RewardModel.describe(settings, recipe.model, policy_chats=renderer.template is not None)
         for settings in recipe.rewards
@@ -127,10 +143,21 @@ def make_plan(recipe: Recipe, local: bool = False) -> Plan:
             f"In {recipe.algorithm.name}, rewards only score the evaluation sets, and none has prompts "
             "for them. Add such a set, or set 'rewards: []'."
         )
-    if rewards:
-        check_rewards(rewards, scored)
+    check_agents(recipe.agents, scored)
+    if rewards or (agents and recipe.algorithm.advantage != "dvpo"):
+        check_rewards(rewards, scored, lambda task: gives_rewards(recipe.agents, task))
     generates = isinstance(training, Workload) or bool(sampled)
     layout = lay_out(recipe, placement, generates, local)
     return Plan(
-        recipe, model, renderer, rewards, reward_models, placement, layout, training, sampled, measured
+        recipe,
+        model,
+        renderer,
+        agents,
+        rewards,
+        reward_models,
+        placement,
+        layout,
+        training,
+        sampled,
+        measured,
     )

@@ -15,6 +15,10 @@ from rlhf.training.run_folder import RunFolder
 MAY_CHANGE = (
     "output_dir",
     "data.train",
+    "data.mix.*.path",
+    "agent.*.max_running",
+    "agent.*timeout_seconds",
+    "*.sandbox.url",
     "eval.*",
     "tracking.*",
     "cluster*",
@@ -114,7 +118,7 @@ def _has_moved(before: Any, after: Any) -> bool:
 
 
 def _flatten(value: Any, prefix: str = "") -> dict[str, Any]:
-    if isinstance(value, list) and any(isinstance(item, dict) for item in value):
+    if isinstance(value, list) and any(isinstance(item, dict) or str(item).startswith("/") for item in value):
         value = dict(enumerate(value))
     if not isinstance(value, dict):
         return {prefix.removesuffix("."): value}

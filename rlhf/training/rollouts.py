@@ -1,6 +1,6 @@
 """The controller's side of generation: a step's episodes, the evaluations, and new weights."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rlhf.agents.runner import EpisodeRunner
 from rlhf.cluster.router import Router
@@ -10,8 +10,8 @@ from rlhf.data.prompts import Prompt
 from rlhf.episode import Episode
 from rlhf.training.workloads import Workload
 
-# Keeps the random streams of training and evaluation apart.
-_TRAINING, _EVALUATION = 1, 2
+# Keeps the random streams apart.
+_TRAINING, _EVALUATION, _SELECTION = 1, 2, 4
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,12 @@ class Rollouts:
         """Every evaluation makes the same random draws, so only the policy can change its score."""
         prompts = dict(enumerate(workload.prompts.prompts))
         return await self._run(workload, prompts, (self.seed, _EVALUATION, 0), greedy_baseline=False)
+
+    async def for_selection(
+        self, workload: Workload, prompts: dict[int, Prompt], samples: int
+    ) -> list[Episode]:
+        workload = replace(workload, samples_per_prompt=samples)
+        return await self._run(workload, prompts, (self.seed, _SELECTION, 0), greedy_baseline=False)
 
     async def use_weights(self, version: int) -> None:
         await self.turns.to_generate()

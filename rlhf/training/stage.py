@@ -1,6 +1,7 @@
 """What the loop needs of an algorithm: where a step's episodes come from, and how it learns from them."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Protocol
 
 from rlhf.episode import Episode
@@ -25,3 +26,8 @@ class Stage(Protocol):
 
     async def evaluate(self) -> Metrics:
         """What it can say about held-out data without sampling."""
+
+    def save(self, folder: Path) -> None:
+        """Adds to a checkpoint whatever is too large for `state`."""
+
+    def load(self, folder: Path) -> None: ...

@@ -47,6 +47,8 @@ def critic_metrics(episodes: list[Episode]) -> Metrics:
 def drift_metrics(episodes: list[Episode]) -> Metrics:
     """How far the learner's policy, before this step's updates, is from the sampler and the reference."""
     measured = [(episode, episode.old_logprobs) for episode in episodes if episode.old_logprobs is not None]
+    if not measured:
+        return {}
     gaps = np.concatenate([np.abs(old - episode.sampler_logprobs) for episode, old in measured])
     metrics = {"policy/logprob_gap": float(gaps.mean())}
     pairs = [

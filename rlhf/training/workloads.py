@@ -10,13 +10,14 @@ from rlhf.data.columns import Table
 from rlhf.data.examples import ExampleSet, Needs, load_examples
 from rlhf.data.layouts import Columns, read_tasks
 from rlhf.data.limits import Limits
-from rlhf.data.prompts import PromptSet, encode_prompts
+from rlhf.data.prompts import PromptMix, PromptSet, encode_prompts
 from rlhf.data.replies import reply_columns
 from rlhf.data.transcripts import Transcriber
 from rlhf.episode import Task
 from rlhf.errors import InputError
 from rlhf.generation.interface import Sampling
 from rlhf.models.description import ModelDescription
+from rlhf.recipe.agent import agent_for
 from rlhf.recipe.schema import EvalSet, Recipe
 from rlhf.rewards.scorer import Reward
 
@@ -33,7 +34,7 @@ _NEEDS = {
 class Workload:
     """Prompts, and how to sample for them."""
 
-    prompts: PromptSet
+    prompts: PromptSet | PromptMix
     samples_per_prompt: int
     sampling: Sampling
 
@@ -50,12 +51,18 @@ class DataLoader:
     context_length: int | None
 
     def training_prompts(self) -> Workload:
-        table, data = Table.read(Path(self.recipe.data.train)), self.recipe.data
-        tasks, columns = read_tasks(table, data.prompt_key, data.answer_key)
-        return self._workload(table, tasks, columns, self.recipe.rollout.samples_per_prompt, self._sampling())
+        data, sampling = self.recipe.data, self._sampling()
+
+        def read(path: str, source: str | None) -> PromptSet:
+            table = Table.read(Path(path))
+            return self._prompts(table, *self._tasks(table, source), sampling)
+
+        mix = PromptMix({name: (each.weight, read(each.path, name)) for name, each in data.mix.items()})
+        prompts = read(data.train, None) if data.train else mix
+        return Workload(prompts, self.recipe.rollout.samples_per_prompt, sampling)
 
     def training_examples(self) -> ExampleSet:
-        return self._examples(Table.read(Path(self.recipe.data.train)))
+        return self._examples(Table.read(Path(str(self.recipe.data.train))))
 
     def evaluation(
         self, settings: EvalSet, rewards: list[Reward]
@@ -66,7 +73,7 @@ class DataLoader:
             dataclasses.replace(table, rows=table.rows[: settings.limit]),
             (data.prompt_key, data.answer_key),
         )
-        can_sample = bool(rewards) and algorithm.name != "value_model"
+        can_sample = bool(rewards or self.recipe.agents) and algorithm.name != "value_model"
         examples = None
         if algorithm.is_offline and (
             not can_sample or len(reply_columns(table, *keys)) >= self._needs(table).sides
@@ -77,14 +84,16 @@ class DataLoader:
             if not (can_sample and applies and all(task.prompt for task in tasks)):
                 return examples, None
             if examples.columns == [columns.prompt]:  # a conversation, whose last turn is the answer
-                tasks, columns = read_tasks(table, *keys)
+                tasks, columns = self._tasks(table, settings.source)
         else:
-            tasks, columns = read_tasks(table, *keys)
+            tasks, columns = self._tasks(table, settings.source)
         stated = settings.model_dump(
             include={"max_new_tokens", "temperature", "top_k", "top_p"}, exclude_none=True
         )
         sampling = dataclasses.replace(self._sampling(), **stated)
-        return examples, self._workload(table, tasks, columns, settings.samples_per_prompt, sampling)
+        return examples, Workload(
+            self._prompts(table, tasks, columns, sampling), settings.samples_per_prompt, sampling
+        )
 
     def _needs(self, table: Table) -> Needs:
         needs, data = _NEEDS[self.recipe.algorithm.name], self.recipe.data
@@ -102,11 +111,18 @@ class DataLoader:
         transcriber = Transcriber(self.renderer, self._stop_ids())
         return load_examples(table, self.recipe.data, self._needs(table), transcriber, self._tightest(limits))
 
-    def _workload(
-        self, table: Table, tasks: list[Task], columns: Columns, samples: int, sampling: Sampling
-    ) -> Workload:
+    def _tasks(self, table: Table, source: str | None) -> tuple[list[Task], Columns]:
+        data, agents = self.recipe.data, self.recipe.agents
+
+        def needs_prompt(source: str) -> bool:
+            index = agent_for(agents, source)
+            return index is None or bool(agents[index].tools)
+
+        return read_tasks(table, data.prompt_key, data.answer_key, source, needs_prompt)
+
+    def _prompts(self, table: Table, tasks: list[Task], columns: Columns, sampling: Sampling) -> PromptSet:
         limits = self._prompt_limits(sampling.max_new_tokens)
-        return Workload(encode_prompts(table.path, tasks, columns, self.renderer, limits), samples, sampling)
+        return encode_prompts(table.path, tasks, columns, self.renderer, limits)
 
     def _sampling(self) -> Sampling:
         rollout = self.recipe.rollout

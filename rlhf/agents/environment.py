@@ -1,0 +1,78 @@
+"""A Gym-style environment as an agent: `reset` gives the first observation, and `step` takes a reply."""
+
+import asyncio
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from rlhf.agents.calling import OwnThread
+from rlhf.agents.policy import LimitReached, Policy
+from rlhf.episode import Message, Task
+from rlhf.errors import InputError
+from rlhf.rewards.functions import Signature
+
+_CLOSING_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class EnvironmentAgent:
+    build: Callable[..., Any]
+    options: dict[str, Any]
+
+    def check(self, name: str) -> None:
+        for method in ("reset", "step") if inspect.isclass(self.build) else ():
+            if not callable(getattr(self.build, method, None)):
+                raise InputError(f"The environment '{name}' has no method '{method}'. Define it.")
+
+    async def __call__(self, task: Task, policy: Policy) -> None:
+        with OwnThread() as thread:
+            environment = await thread.call(self.build, **self.options)
+            try:
+                await _play(environment, thread, task, policy)
+            finally:
+                if hasattr(environment, "close"):
+                    policy.stop_clock()
+                    with OwnThread() as spare:  # for when a step hangs
+                        closing = (spare if thread.is_busy else thread).call(environment.close)
+                        await asyncio.wait_for(closing, _CLOSING_SECONDS)
+
+
+async def _play(environment: Any, thread: OwnThread, task: Task, policy: Policy) -> None:
+    # All the episodes of a task get one seed, so that a group's rewards can be compared.
+    seed = task.row["seed"] if task.row.get("seed") is not None else int(task.id, 16) % 2**31
+    provided = {"task": task, "seed": seed, "prompt": task.prompt, "answer": task.answer, "row": task.row}
+    arguments = Signature.of(environment.reset, "reset").arguments(task, provided)
+    first = await thread.call(environment.reset, **arguments)
+    first = first[0] if isinstance(first, tuple) else first  # Gymnasium adds an info
+    messages = task.messages if first is None else _messages(first)
+    while True:
+        turn = await policy.chat(messages)
+        observation, reward, ended, cut, info = _unpack(await thread.call(environment.step, turn.content))
+        policy.reward(0.0 if reward is None else reward)
+        policy.outcome.counts["malformed" if info.get("malformed") else "tool_turns"] += 1
+        if ended:
+            return
+        if cut:
+            policy.outcome.limit = "turns"
+            raise LimitReached("turns")
+        messages += [turn.message, *_messages(observation)]
+
+
+def _unpack(result: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+    match result:
+        case (observation, reward, done):
+            return observation, reward, done, False, {}
+        case (observation, reward, done, dict() | None as info):
+            return observation, reward, done, False, info or {}
+        case (observation, reward, terminated, truncated, dict() | None as info):
+            return observation, reward, terminated, truncated, info or {}
+    raise ValueError(f"step should return (observation, reward, done), not {result!r:.80}")
+
+
+def _messages(observation: Any) -> list[Message]:
+    if isinstance(observation, str):
+        return [{"role": "user", "content": observation}]
+    if isinstance(observation, list):
+        return list(observation)
+    raise ValueError(f"an observation should be text or a list of messages, not {observation!r:.80}")

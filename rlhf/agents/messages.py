@@ -1,0 +1,41 @@
+"""What an agent is given of a reply, and what the policy is given of an observation."""
+
+import json
+import re
+
+from rlhf.agents.policy import Question, Turn
+from rlhf.data.tool_calls import parse_tool_calls
+from rlhf.episode import Message
+
+_CUT = "\n[... {} characters cut ...]\n"
+
+
+def read_turn(raw: str, question: Question, specials: re.Pattern[str], index: int) -> Turn:
+    """A stop string that the agent asked for is left out of the text, as chat APIs do."""
+    for stop in filter(None, question.stop):
+        raw = raw.partition(stop)[0]
+    text, calls, problems = parse_tool_calls(raw, question.tools) if question.tools else (raw, [], [])
+    tool_calls = [
+        # Nine letters and digits, since Mistral's templates take no other id.
+        {"id": f"c{index:04d}n{n:03d}", "type": "function", "function": {"name": name, "arguments": values}}
+        for n, (name, values) in enumerate(calls)
+    ]
+    return Turn(specials.sub("", text), tool_calls, problems, index=index)
+
+
+def identity(position: int, message: Message) -> str:
+    """Equal for a message that we returned and for the same one as an agent sends it back."""
+    calls = [each.get("function", each) for each in message.get("tool_calls") or ()]
+    content = str(message.get("content") or "").strip()
+    return json.dumps([position, message["role"], content, calls], sort_keys=True, default=str)
+
+
+def as_observation(message: Message, most_chars: int, specials: re.Pattern[str]) -> Message:
+    """A long one loses its middle. A space keeps its text from being read as the model's special tokens."""
+    text = message.get("content")
+    if message["role"] == "assistant" or not isinstance(text, str):
+        return message
+    if len(text) > most_chars:
+        half = most_chars // 2
+        text = text[: most_chars - half] + _CUT.format(len(text) - most_chars) + text[len(text) - half :]
+    return message | {"content": specials.sub(lambda found: f"{found[0][0]} {found[0][1:]}", text)}

@@ -1,0 +1,131 @@
+"""Turns an agent's messages into the exact tokens that the policy sees, and records each turn.
+
+    turn 1    text   <user>hi<assistant>                 ids  [a b c]  +  sampled [X Y]
+    turn 2    text   <user>hi<assistant>ok<user>more...  ids  [a b c X Y d e f]
+
+Only the text after "ok" is encoded, so X Y stay as they were sampled. If the new text extends no earlier
+turn's, because the agent or the template rewrote the history, it is encoded whole and starts a new sequence.
+"""
+
+import asyncio
+import dataclasses
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from rlhf.agents.messages import as_observation, identity, read_turn
+from rlhf.agents.policy import Question, Turn
+from rlhf.data.chat import Renderer
+from rlhf.data.prompts import Prompt
+from rlhf.episode import Episode, Finish, Message, Reply, Tokens
+from rlhf.generation.interface import Request, Sampling
+from rlhf.recipe.agent import AgentSettings
+
+
+@dataclass(frozen=True)
+class _Earlier:
+    text: str  # the context and the reply, without its stop id
+    tokens: Tokens  # the same, with it
+    stopped: bool
+
+
+@dataclass
+class Recorder:
+    episode: Episode
+    renderer: Renderer
+    generate: Callable[[Request, int], Awaitable[Reply]]  # also takes the group
+    sampling: Sampling
+    seed: tuple[int, ...]
+    max_tokens: int  # of a context with its reply
+
+    def __post_init__(self) -> None:
+        self.raw_response = ""
+        self._earlier: list[_Earlier] = []
+        self._as_sampled: dict[str, str] = {}  # by the identity of the message that the agent was given
+        self._requests: list[asyncio.Task[Reply]] = []
+        self._opening: int | None = None  # messages in the first question; later ones are observations
+
+    async def answer_once(self, prompt: Prompt) -> None:
+        """For a task without an agent."""
+        reply = await self.generate(self._request(prompt.token_ids, self.sampling), self.episode.group)
+        content = self.renderer.decode(self._record(prompt.token_ids, reply))
+        self.episode.messages = [*prompt.task.messages, {"role": "assistant", "content": content}]
+
+    async def ask(self, question: Question, limits: AgentSettings) -> Turn | Finish:
+        if len(self._requests) >= limits.max_turns:
+            return "turns"
+        messages = self._observed(question.messages, limits.max_observation_chars)
+        text = self.renderer.render_chat(self._with_sampled_turns(messages), question.tools)
+        context = self._encode(text)
+        if len(context) >= self.max_tokens:
+            return "length"
+        sampling = dataclasses.replace(
+            self.sampling,
+            max_new_tokens=min(self.sampling.max_new_tokens, max(question.max_tokens or self.max_tokens, 1)),
+            stop_strings=(*self.sampling.stop_strings, *filter(None, question.stop)),
+        )
+        request = asyncio.ensure_future(self.generate(self._request(context, sampling), self.episode.group))
+        self._requests.append(request)
+        await asyncio.wait([request])  # an agent that stops waiting does not cancel it
+        if request.exception() is not None:
+            return "time"  # ends the agent; `settle` then ends the run
+        reply = request.result()
+        spoken = self._record(context, reply)
+        raw = self.renderer.decode(spoken, keep_special=True)
+        turn = read_turn(raw, question, self.renderer.special_texts, len(self.episode.turn_ends) - 1)
+        stopped = len(spoken) < len(reply.token_ids)
+        self._earlier.append(_Earlier(text + raw, np.concatenate([context, reply.token_ids]), stopped))
+        self._as_sampled[identity(len(messages), turn.message)] = raw
+        self.episode.messages = [*messages, turn.message]
+        return dataclasses.replace(
+            turn, finish=reply.finish, prompt_tokens=len(context), reply_tokens=len(reply.token_ids)
+        )
+
+    async def settle(self) -> None:
+        """Raises the generator's failure, which is not the agent's. It must be idle when weights change."""
+        await asyncio.gather(*self._requests)
+
+    def abandon(self) -> None:
+        for request in self._requests:
+            request.cancel()
+
+    def _request(self, context: Tokens, sampling: Sampling) -> Request:
+        length = min(sampling.max_new_tokens, self.max_tokens - len(context))
+        key = [*self.seed, self.episode.group, self.episode.sample, len(self._requests)]
+        seed = int(np.random.SeedSequence(key).generate_state(1, np.uint64)[0])
+        return Request(context, dataclasses.replace(sampling, max_new_tokens=length), seed)
+
+    def _record(self, context: Tokens, reply: Reply) -> Tokens:
+        """Returns the reply without its stop id, which is an action to train on but no part of the text."""
+        self.episode.add_turn(context, reply)
+        self.raw_response = self.renderer.decode(reply.token_ids, keep_special=True)
+        return reply.token_ids[:-1] if reply.token_ids[-1] in self.sampling.stop_ids else reply.token_ids
+
+    def _observed(self, messages: list[Message], most_chars: int) -> list[Message]:
+        if not messages or not all(isinstance(each, dict) and "role" in each for each in messages):
+            raise ValueError(f"messages should be a list of dicts with a 'role', not {messages!r:.80}")
+        self._opening = len(messages) if self._opening is None else self._opening
+        specials = self.renderer.special_texts
+        return [
+            as_observation(each, most_chars, specials) if index >= self._opening else each
+            for index, each in enumerate(messages)
+        ]
+
+    def _with_sampled_turns(self, messages: list[Message]) -> list[Message]:
+        """A template would write a parsed tool call in its own way, and not as the policy did."""
+        found = [self._as_sampled.get(identity(index, each)) for index, each in enumerate(messages)]
+        return [
+            each if raw is None else {"role": "assistant", "content": raw}
+            for each, raw in zip(messages, found, strict=True)
+        ]
+
+    def _encode(self, text: str) -> Tokens:
+        extended = [each for each in self._earlier if text.startswith(each.text)]
+        if not extended:
+            return self.renderer.encode([text])[0]
+        earlier = max(reversed(extended), key=lambda each: len(each.text))
+        (rest,) = self.renderer.encode([text[len(earlier.text) :]], opening=False)
+        # The template ends the turn too, usually with the very id that the policy ended it with.
+        repeats = earlier.stopped and len(rest) > 0 and rest[0] == earlier.tokens[-1]
+        return np.concatenate([earlier.tokens, rest[int(repeats) :]])

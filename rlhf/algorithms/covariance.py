@@ -1,0 +1,32 @@
+"""Covariance clipping: a few of the tokens that would sharpen the policy most are left out of the loss."""
+
+import numpy as np
+
+from rlhf.episode import Episode, Floats
+from rlhf.recipe.algorithm import AlgorithmSettings
+
+_LOW, _HIGH = 1.0, 40.0
+
+
+def clip_by_covariance(
+    episodes: list[Episode], present: list[Floats], settings: AlgorithmSettings, random: np.random.Generator
+) -> None:
+    """Zeroes their advantages. `present` are the policy's log-probabilities now.
+
+    The means are the whole batch's, so no split changes the choice.
+    """
+    if not episodes:
+        return
+    advantages = np.concatenate([np.array(each.advantages) for each in episodes])
+    old = np.concatenate([np.array(each.old_logprobs) for each in episodes])
+    covariance, ratio = (
+        (advantages - advantages.mean()) * (old - old.mean()),
+        np.exp(np.concatenate(present) - old),
+    )
+    is_clipped = np.where(advantages > 0, ratio > 1 + settings.clip_high, ratio < 1 - settings.clip_low)
+    candidates = np.flatnonzero((covariance > _LOW) & (covariance < _HIGH) & ~is_clipped)
+    count = min(max(1, int(settings.covariance_clip * len(advantages))), len(candidates))
+    advantages[random.choice(candidates, count, replace=False)] = 0
+    ends = np.cumsum([each.action_count for each in episodes])[:-1]
+    for episode, row in zip(episodes, np.split(advantages, ends), strict=True):
+        episode.advantages = row

@@ -1,0 +1,43 @@
+"""Plays episodes on agent workers. Their questions come back here, where the tokens are recorded."""
+
+import asyncio
+import itertools
+from contextlib import suppress
+
+from rlhf.agents.policy import Ask, Outcome, Question
+from rlhf.agents.worker import AgentWorker, Answer
+from rlhf.cluster.group import WorkerGroup
+from rlhf.episode import Task
+from rlhf.errors import RunError
+
+
+class RemoteAgents:
+    def __init__(self, workers: WorkerGroup[AgentWorker]) -> None:
+        self._open, self._keys = dict.fromkeys(workers.members, 0), itertools.count()
+
+    async def play(self, agent: int, task: Task, ask: Ask) -> Outcome:
+        worker, key = min(self._open, key=self._open.__getitem__), next(self._keys)
+
+        async def relay(number: int, question: Question) -> None:
+            answer: Answer
+            try:
+                answer = await ask(question)
+            except ValueError as error:
+                answer = error
+            await worker.call(AgentWorker.answer, key, number, answer)
+
+        self._open[worker] += 1
+        try:
+            await worker.call(AgentWorker.start, key, agent, task)
+            async with asyncio.TaskGroup() as relays:
+                while not isinstance(event := await worker.call(AgentWorker.next_event, key), Outcome):
+                    relays.create_task(relay(*event))
+            return event
+        except asyncio.CancelledError:
+            with suppress(RunError):
+                await worker.call(AgentWorker.cancel, key)
+            raise
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+        finally:
+            self._open[worker] -= 1
