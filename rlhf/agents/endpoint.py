@@ -68,7 +68,7 @@ class _Endpoint:
             return web.json_response(openai_format.models())
         if route != ("POST", f"{self.root}/chat/completions"):
             return _refusal(404, "not_found", "Only POST /chat/completions and GET /models are served.")
-        # A disconnect cancels this handler and with it the turn, so a retry does not run beside it.
+        # A task of our own, which a disconnect cancels through this one, and the episode's end directly.
         handler = asyncio.create_task(self._complete(request.clone(client_max_size=_MAX_BODY_BYTES)))
         self.handlers.add(handler)
         handler.add_done_callback(self.handlers.discard)

@@ -59,7 +59,7 @@ def _text(value: object) -> str:
 def _environment(url: str, key: str) -> dict[str, str]:
     # LangChain and LiteLLM read OPENAI_API_BASE, which must not point anywhere else.
     environment = {**os.environ, "OPENAI_BASE_URL": url, "OPENAI_API_BASE": url, "OPENAI_API_KEY": key}
-    direct = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")  # noqa: SIM112
+    direct = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
     direct = direct if direct == "*" else ",".join(filter(None, [direct, "127.0.0.1", "localhost"]))
     return environment | {"no_proxy": direct, "NO_PROXY": direct}
 

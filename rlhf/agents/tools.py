@@ -5,9 +5,10 @@ import inspect
 import json
 import re
 from collections.abc import Awaitable, Callable
-from typing import Any, get_type_hints
+from typing import Annotated, Any, get_type_hints
 
 from pydantic import ConfigDict, Field, PydanticUserError, ValidationError, create_model
+from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import to_jsonable_python
 
@@ -90,9 +91,12 @@ class Tool:
         if parameter.name not in hints:
             raise InputError(f"{where} has no type. Annotate it, as in '{parameter.name}: str'.")
         given: dict[str, Any] = {"description": description} if description else {}
-        if parameter.default is not parameter.empty:
+        hint = hints[parameter.name]
+        if isinstance(parameter.default, FieldInfo):
+            hint = Annotated[hint, parameter.default]
+        elif parameter.default is not parameter.empty:
             given["default"] = parameter.default
-        return hints[parameter.name], Field(alias=parameter.name, **given)
+        return hint, Field(alias=parameter.name, **given)
 
     async def call(self, arguments: dict[str, Any], task: Task, seconds: float) -> tuple[str, str | None]:
         """What the model is told, and the count that its mistake goes under, if it made one."""

@@ -143,7 +143,7 @@ def _call_of(value: Any) -> Call | str:
         value = value["function"]
     if not isinstance(value, dict) or not isinstance(value.get("name"), str):
         return 'A tool call must be a JSON object with "name" and "arguments".'
-    arguments = value.get("arguments", value.get("parameters"))
+    arguments: Any = value.get("arguments", value.get("parameters"))
     if arguments is None and value.keys() - {"name", "type", "id", "arguments", "parameters"}:
         return 'The arguments of a tool call belong in an object under "arguments".'
     if isinstance(arguments, str):
