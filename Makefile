@@ -1,7 +1,7 @@
 PYTHON ?= python3
 PINS := -c constraints.txt
 
-.PHONY: install quickstart pipeline agent test test-cluster test-vllm lint benchmark benchmark-roles benchmark-planner
+.PHONY: install quickstart pipeline agent test test-cluster test-vllm lint benchmark benchmark-roles benchmark-sparse benchmark-planner
 
 install: .venv/installed
 
@@ -45,6 +45,9 @@ benchmark: .venv-benchmark/installed
 
 benchmark-roles: .venv/installed
 	.venv/bin/python -m benchmarks.roles $(ARGS)
+
+benchmark-sparse: .venv/installed
+	OMP_NUM_THREADS=1 .venv/bin/python -m benchmarks.sparse $(ARGS)
 
 benchmark-planner: .venv/installed
 	.venv/bin/python -m benchmarks.planner $(ARGS)

@@ -2,9 +2,9 @@
 #   docker build -f docker/cpu.Dockerfile -t rlhf:cpu .
 FROM python:3.11-slim-bookworm
 
-# DeepSpeed compiles an extension when it first starts, and health checks use wget.
+# DeepSpeed may compile extensions, health checks use wget, and the sandbox is bubblewrap.
 RUN apt-get update \
-    && apt-get install -y --no-install-recommends g++ wget \
+    && apt-get install -y --no-install-recommends bubblewrap g++ wget \
     && rm -rf /var/lib/apt/lists/*
 
 # PyPI's torch would bring several GB of CUDA libraries.

@@ -3,9 +3,10 @@
 # DeepSpeed and vLLM compile kernels at run time, so this has nvcc, of the CUDA that torch was built with.
 FROM nvidia/cuda:13.0.2-devel-ubuntu24.04
 
-# Health checks use wget.
+# Health checks use wget, and the sandbox is bubblewrap.
 RUN apt-get update \
-    && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends g++ python3-dev python3-venv wget \
+    && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
+        bubblewrap g++ python3-dev python3-venv wget \
     && rm -rf /var/lib/apt/lists/* \
     && python3 -m venv /opt/venv
 ENV PATH=/opt/venv/bin:$PATH

@@ -46,8 +46,12 @@ def _parser() -> argparse.ArgumentParser:
     train = commands.add_parser("train", help="run a recipe, or resume it")
     train.add_argument("--local", action="store_true", help="run every role in this process, without Ray")
     train.set_defaults(run=_train)
+    play = commands.add_parser("play", help="take the policy's place for one episode, to debug an agent")
+    play.add_argument("--task", type=int, default=1, metavar="N", help="the row of the training data")
+    play.add_argument("--source", metavar="NAME", help="the part of data.mix")
+    play.set_defaults(run=_play)
     submit = _add_job_commands(commands)
-    for command in (check, train, submit):
+    for command in (check, train, play, submit):
         command.add_argument("recipe", help="a YAML file")
         command.add_argument(
             "overrides", nargs="*", default=[], metavar="key=value", help="as in train.steps=5"
@@ -122,6 +126,15 @@ def _train(arguments: argparse.Namespace) -> None:
 
     unseal()
     train(arguments.recipe, arguments.overrides, local=arguments.local)
+
+
+def _play(arguments: argparse.Namespace) -> None:
+    from rlhf.recipe.loading import load_recipe
+
+    recipe = load_recipe(arguments.recipe, arguments.overrides)
+    from rlhf.training.play import play
+
+    play(recipe, arguments.task, arguments.source)
 
 
 def _submit(arguments: argparse.Namespace) -> int:

@@ -8,7 +8,7 @@ import torch
 from rlhf.algorithms.advantages import assign_advantages, group_advantages
 from rlhf.algorithms.aggregation import episode_weights
 from rlhf.algorithms.correction import mismatch_weights
-from rlhf.algorithms.filters import mixed_groups
+from rlhf.algorithms.filters import mixed_groups, with_enough_advantage
 from rlhf.algorithms.kl import adapted_kl_coef, estimate_kl
 from rlhf.algorithms.losses import policy_loss, value_loss
 from rlhf.algorithms.minibatches import policy_objective, split_for_updates
@@ -19,6 +19,7 @@ from rlhf.algorithms.schedules import learning_rate
 from rlhf.algorithms.shaping import shaped_score, token_rewards
 from rlhf.episode import Reply
 from rlhf.recipe.algorithm import AlgorithmSettings
+from rlhf.recipe.presets import PRESETS
 from rlhf.recipe.schema import TrainSettings
 from tests.helpers import episode_of, reply_of
 
@@ -149,6 +150,35 @@ def test_remax(name):
         episodes[-1].baseline, episodes[-1].reference_logprobs = scored(given["greedy_score"][row]), reference
     assign_advantages(episodes, algorithm, 5)
     assert_loss_and_gradient(given, expected, algorithm, episodes)
+
+
+@pytest.mark.parametrize(("level", "unit"), [("token", "token"), ("turn", "turn"), ("trajectory", "episode")])
+def test_loop(level, unit):
+    given, expected = case(f"loop_{level}")
+    episodes = []
+    for turns, advantage in zip(actions(given["turn"], given["mask"]), given["advantages"], strict=True):
+        episodes.append(scored(0, length=len(turns)))
+        episodes[-1].turn_ends = np.bincount(turns).cumsum().tolist()
+        episodes[-1].advantages = np.full(len(turns), advantage)
+    parts = PRESETS["loop"]["algorithm"] | {"ratio_per": unit, "correction": "none"}
+    assert_loss_and_gradient(given, expected, settings(**parts), episodes)
+
+
+def test_loop_drops_episodes_with_little_advantage():
+    given, expected = case("loop_advantage_filter")
+    episodes = [
+        scored(score, ord(group)) for score, group in zip(given["score"], given["group"], strict=True)
+    ]
+    assign_advantages(episodes, settings(**PRESETS["loop"]["algorithm"]), max_length=2)
+    kept = with_enough_advantage(episodes, given["threshold"])
+    assert [each in kept for each in episodes] == expected["keep"]
+
+
+def test_a_turns_reward_is_on_its_last_action():
+    episode = scored(3.0)
+    episode.add_turn(np.array([5, 6, 6, 9, 9], np.int32), reply_of([7, 7, 7]))
+    episode.turn_rewards = {0: 0.5, 1: 1.0}
+    assert token_rewards(episode, 3.0, settings()).tolist() == [0, 0.5, 0, 0, 2.5]
 
 
 def with_rewards(given):

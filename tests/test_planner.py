@@ -58,6 +58,9 @@ def test_weights_and_optimiser_are_counted_by_their_shards(check):
     weights, printed = 7_615_616_512 / 2**30, check("ppo_7b_8_gpus", "7B")
     assert gib(printed, "policy weights") == pytest.approx([2 * weights / 8] * 2, abs=0.01)
     assert gib(printed, "policy optimiser") == pytest.approx([8 * weights / 8, 16 * weights / 8], abs=0.01)
+    assert (
+        "about 28 GiB of the host's memory for each GPU" in printed
+    )  # two roles' moments, and vLLM's weights
     assert gib(printed, "generator weights") == pytest.approx([2 * weights, 0], abs=0.01)
 
 
@@ -89,6 +92,8 @@ def test_a_run_that_cannot_fit_is_told_what_to_change_and_is_not_refused(check, 
         ("cluster.learner.deepspeed.gradient_clipping=1", "is set by rlhf"),
         ("cluster.learner.deepspeed.zero_optimization.stage=1", "is set by rlhf"),
         ("rollout.vllm.logprobs_mode=raw_logprobs", "is set by rlhf"),
+        ("cluster.pools.main.nodes=2 cluster.learner={zero_stage: 3, base_shards: 8}", "a node's 4 workers"),
+        ("model.dtype=float32 rollout.engine=vllm", "only in 16 bits"),
         ("rollout.temperature=3", "vLLM takes temperatures"),
         ("rollout.engine=native cluster.generator.tensor_parallel=2", "needs vLLM"),
         ("rollout.one_copy=true cluster.learner.zero_stage=3", "rules out zero_stage 3"),

@@ -8,7 +8,8 @@ from rlhf.generation.generator import Generator
 from rlhf.recipe.presets import ONLINE
 from tests.helpers import assert_same_run, episodes_of, train
 
-VARIANTS = {name: [f"algorithm={name}"] for name in ONLINE if name not in ("grpo", "rloo", "dvpo")} | {
+TESTED_ELSEWHERE = ("grpo", "rloo", "dvpo", "loop", "arpo", "spear")
+VARIANTS = {name: [f"algorithm={name}"] for name in ONLINE if name not in TESTED_ELSEWHERE} | {
     "remax": ["algorithm=remax", "algorithm.kl_coef=0.005"],
     "joint": ["algorithm=ppo", "critic.placement=joint", "critic.joint_weight=0.2"],
     "full": ["algorithm=ppo", "model.lora=null", "train.epochs=2", "train.minibatch_episodes=6"],

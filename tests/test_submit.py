@@ -25,6 +25,7 @@ NOWHERE = ("--address", "http://127.0.0.1:0")  # never tried: each mistake is fo
         (["output_dir=/runs/a", "--env", "NOT_SET_ANYWHERE"], "Export it first"),
         (["output_dir=/runs/a", "--env", "KEY=hunter2"], "takes only a name"),
         (["output_dir=/runs/a", "--pip", "missing.txt"], "Check the path"),
+        (["output_dir=/runs/a", "--pip", "git+https://me:hunter2@example.com/a"], "credentials"),
         (["output_dir=/runs/a", "--address", "head:6379"], "URL of Ray's dashboard"),
     ],
 )

@@ -19,6 +19,7 @@ train:
   minibatch_episodes: 128
   microbatch_tokens: 8192
   activation_checkpointing: true
+  keep_checkpoints: 1  # each takes about 180 GB
 cluster:
   pools: {main: {gpus: 8, nodes: 1}}
   learner: {zero_stage: 3}

@@ -27,7 +27,7 @@ class EpisodeRunner:
     play: PlayWith
 
     def __post_init__(self) -> None:
-        self._room = [asyncio.Semaphore(each.max_running) for each in self.agents]
+        self._room = [asyncio.Semaphore(each.most_at_once) for each in self.agents]
 
     async def run(
         self,

@@ -109,7 +109,7 @@ class Tool:
             for name in self._parameters
         }
         ordered = [values.pop(name) for name, p in self._parameters.items() if p.kind is p.POSITIONAL_ONLY]
-        clock = asyncio.timeout(seconds)
+        clock = asyncio.timeout(None if getattr(self._function, "has_own_deadline", False) else seconds)
         try:
             async with clock:
                 with OwnThread() as thread:

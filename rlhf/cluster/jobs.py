@@ -21,7 +21,7 @@ from rlhf.cluster.parcel import RECIPE_FILE
 from rlhf.cluster.sealed import cluster_token
 from rlhf.errors import InputError, RunError, describe
 
-_CONNECT_SECONDS, _ANSWER_SECONDS, _SAVING_SECONDS = 10, 120, 600
+_CONNECT_SECONDS, _ANSWER_SECONDS, _SAVING_SECONDS = 10, 120, 3600
 _OLDEST_RAY = (2, 58)
 _STOPPED = 143
 

@@ -95,7 +95,8 @@ class RayRuntime:
         reservation = self._reservation
         places = seat(name, seats, reservation.bundles)
         actors: list[Any] = [
-            ray.remote(Host).options(**_ACTOR, scheduling_strategy=reservation.strategy(bundle)).remote() for bundle, _ in places
+            ray.remote(Host).options(**_ACTOR, scheduling_strategy=reservation.strategy(bundle)).remote()
+            for bundle, _ in places
         ]
         self._actors += actors
         group, neighbours = RayGroup(name, actors, self._timeout_seconds), Counter(each for each, _ in places)

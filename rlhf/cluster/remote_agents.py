@@ -14,9 +14,12 @@ from rlhf.errors import RunError
 class RemoteAgents:
     def __init__(self, workers: WorkerGroup[AgentWorker]) -> None:
         self._open, self._keys = dict.fromkeys(workers.members, 0), itertools.count()
+        self._homes: dict[str, WorkerGroup[AgentWorker]] = {}
 
     async def play(self, agent: int, task: Task, ask: Ask) -> Outcome:
-        worker, key = min(self._open, key=self._open.__getitem__), next(self._keys)
+        # A group stays in one process, since a seed's task may depend on that process's string hashes.
+        worker = self._homes.setdefault(task.id, min(self._open, key=self._open.__getitem__))
+        key = next(self._keys)
 
         async def relay(number: int, question: Question) -> None:
             answer: Answer
@@ -41,3 +44,5 @@ class RemoteAgents:
             raise errors.exceptions[0] from None
         finally:
             self._open[worker] -= 1
+            if not any(self._open.values()):
+                self._homes.clear()

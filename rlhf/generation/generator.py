@@ -19,6 +19,7 @@ _VLLM_DEFAULTS = {
     "VLLM_LOGGING_LEVEL": "WARNING",
     "VLLM_HOST_IP": "127.0.0.1",  # a replica never leaves its node
     "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # this process has threads
+    "VLLM_DISABLE_COMPILE_CACHE": "1",  # replicas on a node would write the same files at once
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # other workers use these cores too
 }
 

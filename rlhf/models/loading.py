@@ -48,6 +48,7 @@ def load_weights(
 ) -> tuple[PreTrainedModel, list[str]]:
     """Returns the model, frozen and in eval mode, and the names of the weights that its files lack."""
     _import_bitsandbytes()
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and a tree has many
     device = default_device()
     automatic = torch.float32 if device.type == "cpu" else torch.bfloat16
     dtype = automatic if settings.dtype == "auto" else getattr(torch, settings.dtype)

@@ -42,7 +42,7 @@ class AgentSettings(Section):
     timeout_seconds: Positive = 600
     tool_timeout_seconds: Positive = 30
     limit_reward: float = 0.0
-    max_running: Count = 256
+    max_running: Count | None = None
 
     @model_validator(mode="after")
     def _check_kind(self) -> Self:
@@ -62,6 +62,10 @@ class AgentSettings(Section):
         for tool in self.tools:
             _check_reference(tool, (PYTHON_TOOL,))
         return self
+
+    @property
+    def most_at_once(self) -> int:
+        return self.max_running or (32 if self.script else 1024)  # a script is a process
 
     @property
     def gives_rewards(self) -> bool:

@@ -22,6 +22,7 @@ def python_tool(settings: SandboxSettings) -> Callable[..., Awaitable[str]]:
         parts = (_verdict(result, settings), result.stdout.rstrip(), result.stderr.rstrip())
         return "\n".join(filter(None, parts)) or "The program printed nothing. Use print() to see a value."
 
+    python.has_own_deadline = True  # type: ignore[attr-defined]  # which leaves out its wait for a turn
     return python
 
 

@@ -62,7 +62,7 @@ class Health:
         if self._unscored_steps >= self._patience:
             raise Unhealthy(
                 f"Stopped at step {step}: {share:.0%} of its episodes are unscored, because "
-                f"{_first_error(episodes)}. Fix the reward, or raise train.max_unscored_share."
+                f"{_first_error(episodes)}. Fix that, or raise train.max_unscored_share."
             )
 
     def check_scored(self, step: int, name: str, episodes: list[Episode]) -> float:

@@ -1,5 +1,6 @@
 """How many workers each group has, in which pool, and on which back end or engine."""
 
+import math
 from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Literal
@@ -78,8 +79,9 @@ def lay_out(recipe: Recipe, placement: Placement, generates: bool, local: bool) 
                 f"ZeRO-3 cannot shard the {name}, which is quantized or a classifier's adapter. "
                 f"Give cluster.{own} a zero_stage of 2."
             )
-        if workers % (settings.base_shards or 1):
-            raise InputError(f"cluster.{section}.base_shards should divide its {workers} workers. Change it.")
+        nodes = (cluster.pools[pool].nodes if cluster.pools else None) or 1
+        if math.gcd(workers, neighbours := max(workers // nodes, 1)) % (settings.base_shards or 1):
+            raise InputError(f"cluster.{section}.base_shards should divide a node's {neighbours} workers.")
         if stage == 3 or (stage and trains):  # below stage 3, a frozen model is a plain copy in each worker
             zero[name] = settings.model_copy(update={"zero_stage": stage})
         seats[name] = Seats(pool, workers, collective=name in zero)
@@ -133,14 +135,17 @@ def _choose_engine(
     recipe: Recipe, pool: PoolSettings | None, devices: int, local: bool
 ) -> Literal["native", "vllm"]:
     engine, quantized = recipe.rollout.engine, recipe.model.quantization is not None
+    has_fp32_adapter = _has_gpus(pool) and recipe.model.dtype == "float32" and recipe.model.lora is not None
     if engine == "auto":
         installed = pool is not None or find_spec("vllm") is not None  # a pool's nodes are not ours to ask
-        suits = _has_gpus(pool) and installed and not (local or quantized)
+        suits = _has_gpus(pool) and installed and not (local or quantized or has_fp32_adapter)
         engine = "vllm" if suits or devices > 1 else "native"
     if engine == "native" and devices > 1:
         raise InputError("cluster.generator.tensor_parallel needs vLLM. Remove it, or rollout.engine.")
     if engine == "vllm" and quantized:
         raise InputError("vLLM would not round weights as model.quantization does. Use the native engine.")
+    if engine == "vllm" and has_fp32_adapter:
+        raise InputError("On a GPU, vLLM runs adapters only in 16 bits. Remove model.dtype.")
     asked = [recipe.rollout.temperature, *(each.temperature for each in recipe.eval.sets.values())]
     if engine == "vllm" and not all(0.01 <= each <= 2 for each in asked if each):
         raise InputError("vLLM takes temperatures from 0.01 to 2. Change it, or use the native engine.")

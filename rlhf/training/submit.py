@@ -39,6 +39,8 @@ def submit(path: str, overrides: list[str], address: str, extras: Extras, check:
         )
     recipe, variables = load_recipe(path, overrides), seal(extras.variables)
     requirements = [line for each in extras.requirements for line in _read_requirements(each)]
+    if any(re.search(r"https?://[^/@\s$]+@", line) for line in requirements):
+        raise InputError("--pip: Ray would store a URL's credentials. Give the nodes a ~/.netrc instead.")
     jobs = _connect(address)
     if check:
         from rlhf.training.plan import make_plan

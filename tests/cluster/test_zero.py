@@ -177,7 +177,6 @@ def test_hydra_ppo_is_the_same_and_its_roles_stay_apart(ranks, model_folder, sta
         ("llama", True, {"zero_stage": 2, "offload_optimizer": True}),
         ("llama", False, {"zero_stage": 3, "offload_optimizer": True, "offload_parameters": True}),
         ("llama", True, {"zero_stage": 3, "offload_parameters": True}),
-        ("llama", True, {"zero_stage": 3, "base_shards": 1}),
         ("llama", ["lm_head"], {"zero_stage": 3}),
         ("gpt2", True, {"zero_stage": 3}),
         ("qwen2_moe", False, {"zero_stage": 3}),
@@ -249,6 +248,21 @@ def test_three_ranks_that_divide_no_weight_evenly(runtime, model_folder):
     one, many = twins(three, model_folder(), {"zero_stage": 3}, lora=False)
     batch = policy_batch(branching_episodes(), correction="none")
     assert relative_error(update(many["policy"], batch)[0], update(one["policy"], batch)[0]) < 1e-4
+
+
+def test_four_ranks_that_hold_the_base_twice(runtime, model_folder):
+    four = run(runtime.start("four", Seats(workers=4, collective=True), object))
+    zero, batch = {"zero_stage": 3, "base_shards": 2}, policy_batch(branching_episodes(), correction="none")
+    for dtype, tolerance in (("float32", 1e-4), ("bfloat16", 0.05)):
+        one, many = twins(four, model_folder("qwen3"), zero, dtype=dtype, activation_checkpointing=True)
+        for _ in range(2):
+            assert (
+                relative_error(update(many["policy"], batch)[0], update(one["policy"], batch)[0]) < tolerance
+            )
+    embedding = run(
+        many["policy"].workers.call(lambda own: own.backbone.model.lm_head.weight.ds_tensor.numel())
+    )
+    assert embedding == (tiny.VOCABULARY + 9) * 32 // 2
 
 
 def in_small_files(learner, folder):

@@ -4,6 +4,7 @@ import logging
 import os
 import warnings
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any
 
 import deepspeed
@@ -48,7 +49,8 @@ class Zero:
         deepspeed.init_distributed(distributed.get_backend(), dist_init_required=False)
         self.shard: Shard | None = None
         if settings.zero_stage == 3:
-            neighbours = distributed.new_subgroups(settings.base_shards)[0] if settings.base_shards else None
+            size = settings.base_shards  # the controller's deadline comes before this one
+            neighbours = distributed.new_subgroups(size, timeout=timedelta(days=1))[0] if size else None
             self.shard = self._sharder(neighbours)
 
     def _sharder(self, group: distributed.ProcessGroup | None) -> Shard:

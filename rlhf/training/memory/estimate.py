@@ -26,6 +26,7 @@ class Part:
     learning: float
     fix: str  # the setting that shrinks it
     passing: bool = False  # held only while its own group runs, and groups run one after the other
+    on_host: float = 0  # bytes that leave a GPU for the host's memory, for some or all of the time
 
 
 @dataclass(frozen=True)
@@ -76,36 +77,25 @@ def _learner(plan: Plan, specs: list[RoleSpec], sizes: Sizes, tokens: Tokens, on
     is_whole = first.training is not None and first.model.lora is None
     trained = sizes.weights if is_whole else sizes.adapter * sum(spec.training is not None for spec in specs)
 
-    weights = sizes.weight_bytes(first.model, on_gpu) / ((zero.base_shards or workers) if stage == 3 else 1)
-    weights = 0 if zero.offload_parameters and on_gpu else weights
-    weights += (
-        4
-        * sizes.adapter
-        * (0 if is_whole else sum(bool(spec.training) or spec.model != first.model for spec in specs))
-    )
+    base = sizes.weight_bytes(first.model, on_gpu) / ((zero.base_shards or workers) if stage == 3 else 1)
+    adapters = 0 if is_whole else sum(bool(spec.training) or spec.model != first.model for spec in specs)
+    moved = base if zero.offload_parameters and on_gpu else 0
+    weights = base - moved + 4 * sizes.adapter * adapters
     fix = f"{section}.offload_parameters: true, or more workers" if stage == 3 else f"{section}.zero_stage: 3"
     if workers == 1 and not is_whole:
         fix = f"model.quantization: 4bit, or more {section}.workers with zero_stage: 3"
-    parts = [Part(group, "weights", weights, weights, fix)]
+    parts = [Part(group, "weights", weights, weights, fix, on_host=moved)]
 
     if trained:
-        gradients = 4 * trained / (workers if stage >= 2 else 1)
+        gradients, moments = 4 * trained / (workers if stage >= 2 else 1), 8 * trained / workers
         masters = 4 * trained / workers if (is_whole and each == 2) or stage in (1, 2) else 0
-        moments = 8 * trained / workers
-        if zero.offload_optimizer and on_gpu:
-            gradients, masters, moments = (gradients if stage == 1 else 0), 0, 0
-        sleeps = on_gpu and layout.shares_generators_pool(group) and not zero.offload_parameters
-        resting = gradients + masters + (0 if sleeps else moments)
-        fix = (
-            f"{section}.offload_optimizer: true"
-            if stage
-            else f"{section}.zero_stage: 2 with offload_optimizer: true"
-        )
-        parts.append(
-            Part(
-                group, "optimiser", resting, gradients + masters + moments, f"{fix}, or a smaller model.lora"
-            )
-        )
+        awake = resting = total = gradients + masters + moments
+        if on_gpu and zero.offload_optimizer:
+            awake = resting = gradients if stage == 1 else 0
+        elif on_gpu and layout.shares_generators_pool(group) and not (stage == 1 and is_whole and each == 2):
+            resting -= moments
+        fix = f"{section}.{'' if stage else 'zero_stage: 2 with '}offload_optimizer: true, or a smaller lora"
+        parts.append(Part(group, "optimiser", resting, awake, fix, on_host=total - resting))
 
     # Trained norms also keep their normalised input.
     layer = sizes.kept_per_layer + (2 * sizes.width if is_whole else 0)
@@ -127,9 +117,9 @@ def _vllm(spec: EngineSpec, sizes: Sizes, gpu_bytes: float | None) -> list[Part]
     weights = (sizes.weight_bytes(model, on_gpu) + 4 * sizes.adapter) / spec.tensor_parallel
     least = spec.longest_episode * sizes.cached_per_token * value_bytes(model, on_gpu) / spec.tensor_parallel
     cache = max(least, spec.memory_share * gpu_bytes - weights) if gpu_bytes else VLLM_CPU_CACHE_BYTES
-    awake = not (spec.takes_turns and on_gpu)
+    awake, fix = not (spec.takes_turns and on_gpu), "a higher cluster.generator.tensor_parallel"
     return [
-        Part(GENERATOR, "weights", weights, awake * weights, "a higher cluster.generator.tensor_parallel"),
+        Part(GENERATOR, "weights", weights, awake * weights, fix, on_host=(not awake) * weights),
         Part(GENERATOR, "cache", cache, awake * cache, "a lower rollout.vllm.gpu_memory_utilization"),
     ]
 

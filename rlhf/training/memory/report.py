@@ -36,6 +36,8 @@ def describe_memory(plan: Plan) -> list[str]:
         lines.append(_row("in all, with overheads", *totals))
         if gpu_bytes is None and plan.recipe.cluster is None:
             lines.append(_row("the same with --local", *peaks(plan, parts, on_gpu=False, local=True)))
+        if (moved := sum(part.on_host for part in parts) / GIB) >= 1:
+            lines.append(f"           and about {moved:.0f} GiB of the host's memory for each GPU")
         room = gpu_bytes or (psutil.virtual_memory().total if pool == THIS_MACHINE else math.inf)
         lines += _advise(plan, parts, totals, room, gpu_bytes is not None)
     return [*_describe_batches(plan), *lines]
