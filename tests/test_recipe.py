@@ -148,7 +148,7 @@ def test_shipped_recipes_are_valid_and_resolve_to_themselves(path):
 
 
 def test_every_key_is_documented():
-    manual = (ROOT / "docs/recipes.md").read_text()
+    manual = "".join((ROOT / f"docs/{page}.md").read_text() for page in ("recipes", "sandbox"))
     sections = [
         value
         for value in (vars(schema) | vars(cluster)).values()

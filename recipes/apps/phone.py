@@ -1,4 +1,4 @@
-"""A phone with five small apps. What is in them follows from the seed, so no answer can be known beforehand."""
+"""A phone with five small apps. What they hold follows from the seed, so no answer is known beforehand."""
 
 import random
 
@@ -7,7 +7,8 @@ NAMES = ["Anna", "Ben", "Clara", "David", "Emma", "Frank", "Grace", "Henry", "Ja
 CITIES = ["Paris", "Rome", "London", "Berlin", "Madrid", "Tokyo", "Boston", "Sydney", "Vienna", "Cairo"]
 WEATHERS = ["rain", "snow", "fog", "sun", "wind", "ice", "storm", "clouds", "heat", "frost"]
 FOODS = ["pizza", "rice", "soup", "fish", "bread", "cake", "salad", "eggs", "beans", "cheese"]
-MANUAL = "Use my phone, one command a turn: calendar DAY, contacts NAME, weather CITY, text NAME, inbox, answer WORD."
+MANUAL = "Use my phone, one command a turn: "
+    "calendar DAY, contacts NAME, weather CITY, text NAME, inbox, answer WORD."
 
 
 class Phone:

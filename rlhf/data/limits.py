@@ -25,6 +25,6 @@ class Limits:
                 f"{self.reason}{way_out}."
             )
         for task, each in zip(tasks, inputs, strict=True):
-            if any(tokens.max() >= self.embedding_count for tokens in each):
+            if any(tokens.max(initial=0) >= self.embedding_count for tokens in each):
                 raise InputError(f"{task.origin} has a token that the model lacks. Check its tokenizer.")
         return [index for index, length in enumerate(lengths) if length <= self.tokens]

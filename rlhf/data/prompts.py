@@ -80,8 +80,9 @@ def encode_prompts(
     prompts: list[Prompt] = []
     for start in range(0, len(tasks), _ENCODE_BATCH):
         batch = tasks[start : start + _ENCODE_BATCH]
-        prompts += map(Prompt, batch, renderer.encode([renderer.render(task) for task in batch]))
-    if empty := next((prompt for prompt in prompts if len(prompt.token_ids) == 0), None):
+        texts = [renderer.render(task) if task.prompt else "" for task in batch]  # or an agent writes it
+        prompts += map(Prompt, batch, renderer.encode(texts))
+    if empty := next((each for each in prompts if each.task.prompt and len(each.token_ids) == 0), None):
         raise InputError(f"{empty.task.origin} renders to no tokens. Check the row and the chat template.")
     fitting = [prompts[index] for index in limit.select(tasks, [[p.token_ids] for p in prompts], "prompt")]
     return PromptSet(path, columns, fitting, dropped=len(prompts) - len(fitting))
