@@ -87,6 +87,7 @@ class Episode:
     finish: Finish = "stop"
     source: str = ""  # its task's
     turn_ends: list[int] = field(default_factory=list)  # the number of actions up to each turn's end
+    action_limit: int | None = None  # the most that it could have sampled
     counts: dict[str, int] = field(default_factory=dict)  # tool_turns, malformed, tool_errors, failed
 
     # Scoring. An episode whose reward is None stays out of every baseline and loss.

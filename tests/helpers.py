@@ -199,8 +199,8 @@ def rlhf_command(*arguments):
     return [sys.executable, "-m", "rlhf", *map(str, arguments)]
 
 
-def run_command(command, input="", **options):
-    return subprocess.run(command, capture_output=True, text=True, timeout=300, input=input, **options)
+def run_command(command, input="", timeout=300, **options):
+    return subprocess.run(command, capture_output=True, text=True, timeout=timeout, input=input, **options)
 
 
 def need(condition, reason):

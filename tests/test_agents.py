@@ -5,6 +5,7 @@ import io
 import json
 import threading
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,6 +17,8 @@ from rlhf.cli import main
 from rlhf.cluster.local import LocalGroup
 from rlhf.cluster.remote_agents import RemoteAgents
 from rlhf.data.chat import Renderer
+from rlhf.data.columns import Table
+from rlhf.data.layouts import read_tasks
 from rlhf.data.order import take_mixed
 from rlhf.data.prompts import Prompt
 from rlhf.episode import Task
@@ -26,6 +29,7 @@ from rlhf.recipe.presets import ONLINE
 from rlhf.recipe.schema import TemplateSettings
 from rlhf.rewards.scorer import Scorer
 from rlhf.tracking.metrics import rollout_metrics
+from rlhf.user_code import load_named
 from tests import tiny
 from tests.helpers import (
     episodes_of,
@@ -85,6 +89,29 @@ async def placed(task, policy):
     pathlib.Path(__file__).with_name(f"pid-{os.getpid()}").touch()
     await policy.chat([*task.messages, second.message, {"role": "user", "content": first.content}])
     return len(first.content)
+
+class Slow:
+    stages = []
+
+    def __init__(self):
+        time.sleep(0.3)
+
+    reset = step = print
+
+    async def close(self):
+        await asyncio.sleep(0.3)
+        self.stages.append("closed")
+
+async def rebuilding(task, policy):
+    await policy.chat(task.messages)
+    await policy.chat([{"role": "user", "content": "x" * 50 + chr(0xDCFF)}])
+    return 0
+
+def fetch() -> str:
+    try:
+        raise ConnectionRefusedError()
+    except OSError as error:
+        raise LookupError("as an HTTP client would") from error
 
 def add(a: int, b: int) -> int:
     return a + b
@@ -268,11 +295,58 @@ def test_a_crashing_environment_is_closed_and_its_episode_removed_and_counted(co
     assert (metrics["rollout/failed"], metrics["reward/mean"], metrics["rollout/turns"]) == (1, 0.375, 1)
 
 
-def test_a_tool_that_is_unavailable_removes_its_episode(code):
+@pytest.mark.parametrize("after_seconds", [0.1, 0.45])
+def test_an_environment_is_closed_even_if_cancelled_while_it_is_built_or_closed(code, after_seconds):
+    agent = Agent(AgentSettings(environment=f"{code}:Slow", timeout_seconds=0.2))
+    with pytest.raises(TimeoutError):
+        asyncio.run(asyncio.wait_for(agent.play(TASK, None), after_seconds))
+    assert agent._play.build.stages == ["closed"]
+
+
+def test_a_prompt_that_is_built_anew_is_an_observation_too(code):
+    agent = AgentSettings(function=f"{code}:rebuilding", max_observation_chars=4)
+    (episode,) = play(agent, Script("a"), remote=True)
+    assert episode.reward == 0 and "47 characters cut" in episode.messages[0]["content"]
+
+
+def test_a_last_reply_that_is_cut_is_at_a_limit_too(code):
+    async def rambling(request, group):
+        return reply_of([5] * 5, "length")
+
+    (episode,) = play(AgentSettings(tools=[f"{code}:add"], limit_reward=-1), rambling, max_tokens=5000)
+    assert (episode.reward, episode.action_limit) == (-1, 40)
+
+
+ALTERNATING = (
+    "{% for message in messages if message.role != 'tool' and not message.tool_calls %}"
+    "{% if (message.role == 'user') != (loop.index0 % 2 == 0) %}{{ raise_exception('alternate') }}{% endif %}"
+    "{% endfor %}"
+)
+
+
+@pytest.mark.parametrize("knows_tools", [True, False], ids=["as Mistral's", "as Gemma 2's"])
+def test_templates_that_insist_on_alternating_roles(code, knows_tools):
     tokenizer = tiny.make_tokenizer("".join(map(chr, range(10, 127))))
-    script = Script('[lookup(name="x")]', tokenizer=tokenizer)
-    (episode,) = play(AgentSettings(tools=[f"{code}:lookup"]), script, tokenizer=tokenizer, max_tokens=5000)
-    assert "the directory is down" in episode.error and not episode.sequences
+    tokenizer.chat_template = ALTERNATING + tiny.TEMPLATE.replace("if tools", f"if tools and {knows_tools}")
+    call = '<tool_call>{"name": "add", "arguments": {"a": 1, "b": 2}}</tool_call>'
+    script = Script(call, call + "<tool_call>{</tool_call>", "3", tokenizer=tokenizer)
+    (episode,) = play(AgentSettings(tools=[f"{code}:add"]), script, tokenizer=tokenizer, max_tokens=5000)
+    assert trained_on(episode) == [each.tolist() for each in script.contexts] and len(script.contexts) == 3
+
+
+def test_one_seed_is_another_task_in_another_set():
+    first, second = (
+        read_tasks(Table.read(Path("seeds:0..0")), source=n, needs_prompt=str.isdigit) for n in "ab"
+    )
+    assert first[0][0].id != second[0][0].id
+
+
+@pytest.mark.parametrize(("name", "call"), [("lookup", '[lookup(name="x")]'), ("fetch", "[fetch()]")])
+def test_a_tool_that_is_unavailable_removes_its_episode(code, name, call):
+    tokenizer = tiny.make_tokenizer("".join(map(chr, range(10, 127))))
+    script = Script(call, tokenizer=tokenizer)
+    (episode,) = play(AgentSettings(tools=[f"{code}:{name}"]), script, tokenizer=tokenizer, max_tokens=5000)
+    assert "the agent raised" in episode.error and not episode.sequences
 
 
 @remotely
@@ -396,3 +470,15 @@ def test_a_person_can_play(recipe, code, tmp_path, monkeypatch, capsys):
     printed = capsys.readouterr().out
     assert "user: what is 1 + 2?" in printed and "\x1b" not in printed and "tool: 3" in printed
     assert "reward 0.666667 (score 0.666667); finish: stop" in printed
+
+
+def test_the_phones_demonstrations_are_well_formed_but_seldom_right_and_one_call_never_is():
+    apps = Path(__file__).parents[1] / "recipes/apps"
+    wander, phone = load_named(f"{apps}/make_calls.py:wander", ""), load_named(f"{apps}/phone.py:Phone", "")()
+    right = []
+    for seed in range(300):
+        phone.reset(seed)
+        steps = [phone.step(each["content"]) for each in wander(seed) if each["role"] == "assistant"]
+        assert not any(info for *_, info in steps) and phone.answer not in steps[0][0]
+        right.append(steps[-1][1])
+    assert 0.1 < np.mean(right) < 0.3

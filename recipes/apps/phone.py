@@ -7,8 +7,8 @@ NAMES = ["Anna", "Ben", "Clara", "David", "Emma", "Frank", "Grace", "Henry", "Ja
 CITIES = ["Paris", "Rome", "London", "Berlin", "Madrid", "Tokyo", "Boston", "Sydney", "Vienna", "Cairo"]
 WEATHERS = ["rain", "snow", "fog", "sun", "wind", "ice", "storm", "clouds", "heat", "frost"]
 FOODS = ["pizza", "rice", "soup", "fish", "bread", "cake", "salad", "eggs", "beans", "cheese"]
-MANUAL = "Use my phone, one command a turn: "
-    "calendar DAY, contacts NAME, weather CITY, text NAME, inbox, answer WORD."
+COMMANDS = "calendar DAY, contacts NAME, weather CITY, text NAME, inbox, answer WORD"
+MANUAL = f"Use my phone, one command a turn: {COMMANDS}."
 
 
 class Phone:

@@ -26,16 +26,24 @@ class EnvironmentAgent:
                 raise InputError(f"The environment '{name}' has no method '{method}'. Define it.")
 
     async def __call__(self, task: Task, policy: Policy) -> None:
+        """Neither building nor closing is cut short by a time limit or by Ctrl-C."""
         with OwnThread() as thread:
-            environment = await thread.call(self.build, **self.options)
+            building = asyncio.create_task(thread.call(self.build, **self.options))
             try:
-                await _play(environment, thread, task, policy)
+                await _play(await asyncio.shield(building), thread, task, policy)
             finally:
-                if hasattr(environment, "close"):
-                    policy.stop_clock()
-                    with OwnThread() as spare:  # for when a step hangs
-                        closing = (spare if thread.is_busy else thread).call(environment.close)
-                        await asyncio.wait_for(closing, _CLOSING_SECONDS)
+                policy.stop_clock()
+                closing = asyncio.create_task(asyncio.wait_for(_close(building, thread), _CLOSING_SECONDS))
+                try:
+                    await asyncio.shield(closing)
+                finally:
+                    await asyncio.wait([closing])
+
+
+async def _close(building: asyncio.Task[Any], thread: OwnThread) -> None:
+    if hasattr(environment := await building, "close"):
+        with OwnThread() as spare:  # for when a step hangs
+            await (spare if thread.is_busy else thread).call(environment.close)
 
 
 async def _play(environment: Any, thread: OwnThread, task: Task, policy: Policy) -> None:

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from rlhf.agents.messages import as_observation, identity, read_turn
-from rlhf.agents.policy import Question, Turn
+from rlhf.agents.policy import Question, Schema, Turn
 from rlhf.data.chat import Renderer
 from rlhf.data.prompts import Prompt
 from rlhf.episode import Episode, Finish, Message, Reply, Tokens
@@ -44,7 +44,7 @@ class Recorder:
         self._earlier: list[_Earlier] = []
         self._as_sampled: dict[str, str] = {}  # by the identity of the message that the agent was given
         self._requests: list[asyncio.Task[Reply]] = []
-        self._opening: int | None = None  # messages in the first question; later ones are observations
+        self._opening: list[Message] = []  # the first question; all that is new later is an observation
 
     async def answer_once(self, prompt: Prompt) -> None:
         """For a task without an agent."""
@@ -56,7 +56,7 @@ class Recorder:
         if len(self._requests) >= limits.max_turns:
             return "turns"
         messages = self._observed(question.messages, limits.max_observation_chars)
-        text = self.renderer.render_chat(self._with_sampled_turns(messages), question.tools)
+        text = self._render(messages, question.tools)
         context = self._encode(text)
         if len(context) >= self.max_tokens:
             return "length"
@@ -105,12 +105,17 @@ class Recorder:
     def _observed(self, messages: list[Message], most_chars: int) -> list[Message]:
         if not messages or not all(isinstance(each, dict) and "role" in each for each in messages):
             raise ValueError(f"messages should be a list of dicts with a 'role', not {messages!r:.80}")
-        self._opening = len(messages) if self._opening is None else self._opening
-        specials = self.renderer.special_texts
-        return [
-            as_observation(each, most_chars, specials) if index >= self._opening else each
-            for index, each in enumerate(messages)
-        ]
+        if not self._opening and messages[-1] == {"role": "user", "content": ""}:
+            raise ValueError("the task has no prompt. Name its column with data.prompt_key")
+        self._opening, specials = self._opening or messages, self.renderer.special_texts
+        return [e if e in self._opening else as_observation(e, most_chars, specials) for e in messages]
+
+    def _render(self, messages: list[Message], tools: list[Schema]) -> str:
+        try:
+            text = self.renderer.render_chat(self._with_sampled_turns(messages), tools)
+        except ValueError:  # Mistral's templates must see which turns were calls
+            text = self.renderer.render_chat(messages, tools)
+        return text.encode(errors="replace").decode()  # a tokenizer takes no lone surrogate
 
     def _with_sampled_turns(self, messages: list[Message]) -> list[Message]:
         """A template would write a parsed tool call in its own way, and not as the policy did."""

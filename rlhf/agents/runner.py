@@ -63,9 +63,12 @@ class EpisodeRunner:
 
     async def _play(self, recorder: Recorder, prompt: Prompt) -> None:
         episode, index = recorder.episode, agent_for(self.agents, prompt.task.source)
+        episode.action_limit = recorder.sampling.max_new_tokens
         if index is None:
             await recorder.answer_once(prompt)
         else:
+            most = episode.action_limit * self.agents[index].max_turns
+            episode.action_limit = min(most, self.max_episode_tokens)
             try:
                 async with self._room[index]:
                     ask = partial(recorder.ask, limits=self.agents[index])
@@ -91,7 +94,7 @@ def apply_outcome(episode: Episode, outcome: Outcome, agent: AgentSettings) -> N
         *outcome.turn_rewards.values(),
         *([] if outcome.final_reward is None else [outcome.final_reward]),
     ]
-    if outcome.limit is not None and (agent.gives_rewards or agent.limit_reward):
+    if (outcome.limit and agent.gives_rewards) or (episode.finish != "stop" and agent.limit_reward):
         parts.append(agent.limit_reward)
     if parts:
         episode.components[AGENT] = sum(parts)

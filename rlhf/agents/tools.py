@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import json
 import re
+import socket
 from collections.abc import Awaitable, Callable
 from typing import Annotated, Any, get_type_hints
 
@@ -47,8 +48,12 @@ def tool_agent(
             except ExceptionGroup as errors:
                 raise errors.exceptions[0] from None
             messages += [turn.message, *(each.result() for each in answers)]
-            if turn.problems:  # not as a tool message, which some templates refuse without its call
-                messages.append({"role": "user", "content": "\n".join(f"Error: {p}" for p in turn.problems)})
+            # Some templates refuse a tool message without its call, and others two user turns in a row.
+            feedback = "\n".join(f"Error: {problem}" for problem in turn.problems)
+            if feedback and answers:
+                messages[-1]["content"] += f"\n{feedback}"
+            elif feedback:
+                messages.append({"role": "user", "content": feedback})
 
     return agent
 
@@ -114,9 +119,9 @@ class Tool:
             async with clock:
                 with OwnThread() as thread:
                     result = await thread.call(self._function, *ordered, **values)
-        except (Unavailable, ConnectionError):
-            raise
         except (Exception, SystemExit) as error:
+            if _is_outage(error):
+                raise
             reason = (
                 f"{self.name} took more than {seconds:g} seconds." if clock.expired() else describe(error)
             )
@@ -129,6 +134,14 @@ class _WithoutTitles(GenerateJsonSchema):
 
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
+
+
+def _is_outage(error: BaseException) -> bool:
+    """HTTP clients wrap the system's errors in types of their own."""
+    chain: list[BaseException] = [error]
+    while (cause := chain[-1].__cause__ or chain[-1].__context__) is not None and cause not in chain:
+        chain.append(cause)
+    return any(isinstance(each, Unavailable | ConnectionError | socket.gaierror) for each in chain)
 
 
 def _read_docstring(docstring: str) -> tuple[str, dict[str, str]]:

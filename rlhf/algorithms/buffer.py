@@ -58,7 +58,7 @@ class ReplayBuffer:
 
 def remembered(episode: Episode) -> Episode:
     """Only what is needed to train on it again."""
-    kept = ("sequences", "finish", "source", "turn_ends", "counts", "reward", "turn_rewards")
+    kept = ("sequences", "finish", "source", "turn_ends", "action_limit", "counts", "reward", "turn_rewards")
     return Episode(
         episode.task, episode.group, episode.sample, **{key: getattr(episode, key) for key in kept}
     )

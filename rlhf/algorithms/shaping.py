@@ -18,6 +18,7 @@ def shaped_score(episode: Episode, settings: AlgorithmSettings, max_length: int)
     score = 0.0 if settings.truncated == "zero" and episode.finish != "stop" else episode.reward
     score += settings.tool_bonus * min(1, episode.counts.get("tool_turns", 0) / _TURNS_FOR_FULL_BONUS)
     score -= settings.malformed_penalty * bool(episode.counts.get("malformed"))
+    max_length = episode.action_limit or max_length
     buffer = settings.overlong_share * max_length
     return score - settings.overlong_penalty * max(0.0, episode.action_count - (max_length - buffer)) / buffer
 

@@ -50,7 +50,8 @@ class Jobs:
             logging.getLogger(name).setLevel(logging.ERROR)
         self.address, token = address, cluster_token()
         with self._explained():
-            self._client = _Client(address, headers={"authorization": f"Bearer {token}"} if token else None)
+            # With no header at all, Ray would ask for a token before it has tried the address.
+            self._client = _Client(address, headers={"authorization": f"Bearer {token or 'none'}"})
             theirs = str(self._client._server_ray_version)
         if tuple(map(int, theirs.split(".")[:2])) < _OLDEST_RAY:
             raise InputError(

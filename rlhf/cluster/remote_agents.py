@@ -8,7 +8,7 @@ from rlhf.agents.policy import Ask, Outcome, Question
 from rlhf.agents.worker import AgentWorker, Answer
 from rlhf.cluster.group import WorkerGroup
 from rlhf.episode import Task
-from rlhf.errors import RunError
+from rlhf.errors import RunError, describe
 
 
 class RemoteAgents:
@@ -25,8 +25,8 @@ class RemoteAgents:
             answer: Answer
             try:
                 answer = await ask(question)
-            except ValueError as error:
-                answer = error
+            except Exception as error:  # it fails this episode alone, as it would in the controller
+                answer = error if type(error) is ValueError else ValueError(describe(error))
             await worker.call(AgentWorker.answer, key, number, answer)
 
         self._open[worker] += 1

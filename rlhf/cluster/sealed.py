@@ -21,7 +21,7 @@ def cluster_token() -> str | None:
     if token := os.environ.get("RAY_AUTH_TOKEN"):
         return token.strip()
     usual = Path.home() / ".ray/auth_token"
-    is_usual = os.environ.get("RAY_AUTH_MODE") == "token" and usual.is_file()
+    is_usual = os.environ.get("RAY_AUTH_MODE") != "disabled" and usual.is_file()
     file = os.environ.get("RAY_AUTH_TOKEN_PATH") or (usual if is_usual else None)
     try:
         return Path(file).read_text().strip() if file else None

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 
 from rlhf.data.readers import without_nulls
-from rlhf.data.tool_format import in_stated_format
+from rlhf.data.tool_format import in_stated_format, without_system
 from rlhf.episode import Message, Task, Tokens
 from rlhf.errors import InputError, describe
 from rlhf.recipe.schema import TemplateSettings
@@ -60,6 +60,9 @@ class Renderer:
         involves_tools = tools or any(each["role"] == "tool" or each.get("tool_calls") for each in messages)
         if involves_tools and not self._knows_tools:
             messages, tools = in_stated_format(messages, tools), []
+            with suppress(ValueError):
+                return self._apply(messages, tools, awaits_reply)
+            messages = without_system(messages)  # Gemma 2's template has no such role
         return self._apply(messages, tools, awaits_reply)
 
     @cached_property

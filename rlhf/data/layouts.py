@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from rlhf.data.columns import Table, cell, checked_message
@@ -58,7 +58,9 @@ def read_tasks(
                 raise InputError(
                     f"{origin}: '{columns.prompt}' has no message before the assistant's. Add one."
                 )
-        tasks.append(make_task(row, origin, prompt, answer, own_source))
+        task = make_task(row, origin, prompt, answer, own_source)
+        # The same seed is another task in another environment.
+        tasks.append(replace(task, id=_digest(f"{source} {task.id}")) if source else task)
     return tasks, columns
 
 
@@ -80,6 +82,8 @@ def read_prompt(row: Row, origin: str, column: str) -> str | list[Message]:
 
 def make_task(row: Row, origin: str, prompt: str | list[Message], answer: Any, source: Any) -> Task:
     content = json.dumps(without_nulls(row), sort_keys=True, default=str)
-    return Task(
-        hashlib.blake2b(content.encode(), digest_size=8).hexdigest(), prompt, answer, str(source), row, origin
-    )
+    return Task(_digest(content), prompt, answer, str(source), row, origin)
+
+
+def _digest(text: str) -> str:
+    return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()

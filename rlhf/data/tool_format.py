@@ -32,6 +32,13 @@ def in_stated_format(messages: list[Message], tools: list[dict[str, Any]]) -> li
     return [{**system, "content": content}, *stated]
 
 
+def without_system(messages: list[Message]) -> list[Message]:
+    match messages:
+        case [{"role": "system", "content": system}, {"role": "user", "content": first}, *others]:
+            return [{"role": "user", "content": f"{system}\n\n{first}"}, *others]
+    return messages
+
+
 def _with_calls_as_text(message: Message) -> Message:
     if not message.get("tool_calls"):
         return message

@@ -79,8 +79,14 @@ class ModelCaller:
 class Scorer:
     """Functions score each episode as it ends. Models then score all together, in a repeatable batch."""
 
-    def __init__(self, rewards: list[Reward], inline: bool, models: dict[str, ModelCaller]) -> None:
-        """`inline` runs users' functions in this process. Built-in rules can hang where no alarm reaches."""
+    def __init__(
+        self, rewards: list[Reward], inline: bool, models: dict[str, ModelCaller], optional: bool = False
+    ) -> None:
+        """`inline` runs users' functions in this process. Built-in rules can hang where no alarm reaches.
+
+        `optional` is for an algorithm that needs no rewards, in a recipe that has none.
+        """
+        self._optional = optional
         inline = inline and threading.current_thread() is threading.main_thread()
         self._rewards, self._models = rewards, models
         self._callers = {
@@ -114,7 +120,7 @@ class Scorer:
         for episode in tasks:
             if episode.error is None and episode.components:
                 episode.reward = sum(weights.get(name, 1) * each for name, each in episode.components.items())
-            elif weights or episode.counts:
+            elif episode.error or not self._optional:
                 episode.reward, episode.components = None, {}
                 episode.error = episode.error or "every reward returned None"
 

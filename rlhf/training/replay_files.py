@@ -13,7 +13,7 @@ from rlhf.episode import Episode, TokenSequence
 
 _ARRAYS, _RECORD = "replay.safetensors", "replay.json"
 _FIELDS = [each.name for each in dataclasses.fields(TokenSequence)]
-_PLAIN = ("task", "group", "sample", "finish", "source", "turn_ends", "counts", "reward")
+_PLAIN = ("task", "group", "sample", "finish", "source", "turn_ends", "action_limit", "counts", "reward")
 
 
 def write_replay(replay: Replay, folder: Path) -> None:

@@ -116,7 +116,7 @@ class DataLoader:
 
         def needs_prompt(source: str) -> bool:
             index = agent_for(agents, source)
-            return index is None or bool(agents[index].tools)
+            return index is None or bool(agents[index].tools) or "{prompt}" in "".join(agents[index].args)
 
         return read_tasks(table, data.prompt_key, data.answer_key, source, needs_prompt)
 

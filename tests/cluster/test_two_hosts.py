@@ -110,7 +110,7 @@ def test_two_zero_3_learners_on_different_hosts_train_as_one_process_does(
 
 @pytest.mark.parametrize(("token", "message"), [("0" * 64, "refused the token"), ("", "wants a token")])
 def test_a_wrong_token_is_refused(cluster, recipe, token, message):
-    status, output = cluster.submit(recipe, "refused", RAY_AUTH_TOKEN=token)
+    status, output = cluster.submit(recipe, "refused", RAY_AUTH_TOKEN=token, HOME=str(recipe.parent))
     assert status == 2 and message in output and output.count("\n") == 1, output
     assert not (cluster.shared / "refused").exists()
 

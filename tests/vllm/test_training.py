@@ -32,9 +32,8 @@ def steps_of(metrics):
     ],
 )
 def test_the_sampler_follows_the_learner_on_ray(recipe, tmp_path, model_folder, architecture, settings):
-    result = run_command(
-        rlhf_command("train", recipe, *ON_VLLM, f"model={model_folder(architecture)}", *settings)
-    )
+    command = rlhf_command("train", recipe, *ON_VLLM, f"model={model_folder(architecture)}", *settings)
+    result = run_command(command, timeout=900)
     assert result.returncode == 0 and ALARM not in result.stdout + result.stderr, (
         result.stdout + result.stderr
     )
