@@ -107,6 +107,9 @@ async def rebuilding(task, policy):
     await policy.chat([{"role": "user", "content": "x" * 50 + chr(0xDCFF)}])
     return 0
 
+async def unrewarded(task, policy):
+    await asyncio.gather(policy.chat(task.messages), policy.chat(task.messages))
+
 def fetch() -> str:
     try:
         raise ConnectionRefusedError()
@@ -383,6 +386,12 @@ def test_every_algorithm_trains_on_several_turns(recipe, code, name):
     assert lines[1]["policy/grad_norm"] > 0
     assert not learns or lines[-1]["eval/test/reward"] > lines[0]["eval/test/reward"] + 0.2
     assert all(sum(each["turn_rewards"]) == each["reward"] for each in episodes_of(recipe, 1))
+
+
+def test_dvpo_trains_on_several_turns_with_no_reward_at_all(recipe, code, offline):
+    settings = "algorithm=dvpo", f"critic={offline('value_model')}", f"agent.function={code}:unrewarded"
+    (line,) = train(recipe, *settings, "rewards=[]", "eval=null", "train.steps=1")
+    assert line["rollout/turns"] == 2 and line["policy/grad_norm"] > 0 and not line["reward/unscored"]
 
 
 def test_sets_are_mixed_by_weight_each_with_its_own_agent_rewards_and_metrics(recipe, code, tmp_path):

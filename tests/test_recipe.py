@@ -107,7 +107,7 @@ def test_paths_start_where_they_are_named(tmp_path, monkeypatch):
         ("", "cluster.learner.offload_optimizer=true", "needs a 'zero_stage'"),
         ("", "cluster.learner={zero_stage: 2, deepspeed: {gradient_clipping: 1}}", "set by rlhf"),
         ("", "cluster.learner={zero_stage: 2, deepspeed: {zero_optimization: {stage: 1}}}", "set by rlhf"),
-        ("", "agent=agent.py:run", "agent: should be None"),
+        ("", "agent=agent.py:run", "agent: should be a section"),
         ("rollout: {ignore_eos: true}", "rollout.stop=[x]", "fixed lengths"),
         ("", "train.minibatch_episodes=65", "more than the 64 episodes"),
         ("", "rewards=[]", "'rewards' is missing"),

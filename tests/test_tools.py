@@ -302,7 +302,8 @@ def test_the_models_mistakes_become_feedback_and_are_counted():
     mistakes = hermes("add", a="x", task=1) + hermes("fails") + hermes("hangs") + hermes("sub")
     messages, counts = play([add, fails, hangs], mistakes, "<tool_call>{", seconds=0.5)
     release.set()
-    arguments, failed, hung, unknown, unread = [m["content"] for m in messages if m["role"] != "assistant"]
+    arguments, failed, last, unread = [m["content"] for m in messages if m["role"] != "assistant"]
+    hung, unknown = last.split("\n")
     assert "a: Input should be a valid integer" in arguments and "task: Extra inputs" in arguments
     assert (failed, hung) == ("Error: TimeoutError: its own", "Error: hangs took more than 0.5 seconds.")
     assert "no tool named 'sub'" in unknown and "not valid JSON" in unread

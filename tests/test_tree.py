@@ -90,8 +90,8 @@ def test_logprobs_in_chunks_equal_those_in_one_piece(model_folder, monkeypatch, 
     hidden, targets = torch.randn(40, 32, requires_grad=True), torch.arange(40)
     expected = language_head.logits(hidden, 0.7).log_softmax(-1)[targets, targets]
     monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 7 * tiny.VOCABULARY)
-    rows = []
-    language_head.projection.register_forward_hook(lambda _, inputs, output: rows.append(len(output)))
+    rows, project = [], language_head.projection.forward
+    language_head.projection.forward = lambda chunk: rows.append(len(chunk)) or project(chunk)
     actual = language_head.logprobs(hidden, targets, 0.7)
     torch.testing.assert_close(actual, expected)
     torch.testing.assert_close(

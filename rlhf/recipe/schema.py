@@ -276,6 +276,8 @@ class Recipe(Section):
     @field_validator("agent", mode="before")
     @classmethod
     def _accept_one_agent(cls, value: Any) -> Any:
+        if isinstance(value, str):
+            raise ValueError("should be a section that says its kind, as in {function: FILE.py:NAME}.")
         return [value] if isinstance(value, dict) else value
 
     @model_validator(mode="after")

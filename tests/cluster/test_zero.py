@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 
 from rlhf.algorithms.losses import value_loss
 from rlhf.algorithms.objective import Minibatch, Objective
+from rlhf.algorithms.offline import offline_objectives
 from rlhf.cluster.group import Seats
 from rlhf.cluster.local import LocalGroup
 from rlhf.cluster.runtimes import open_runtime
@@ -22,8 +23,10 @@ from rlhf.learning.shares import deal
 from rlhf.models import head, saving
 from rlhf.models.role import RoleSpec
 from rlhf.recipe.cluster import ClusterSettings, LearnerSettings
+from rlhf.recipe.loading import load_recipe
 from rlhf.recipe.schema import LoraSettings, TrainSettings
 from rlhf.rewards.classifier import Classifier
+from rlhf.training.plan import make_plan
 from rlhf.training.remote_role import RemoteClassifier, RemoteRole
 from tests import tiny
 from tests.helpers import (
@@ -60,7 +63,7 @@ def build(_, specs, train, zero):
     return learner
 
 
-def twins(ranks, folder, zero, hydra=False, lora=True, dtype="auto", joint=False, **train):
+def twins(ranks, folder, zero, hydra=False, lora=True, dtype="auto", heads=(), **train):
     """The same roles on one rank of plain torch, and on all of `ranks`."""
     # A larger epsilon keeps Adam from magnifying the rounding of gradients near 0.
     train = TrainSettings(
@@ -69,7 +72,7 @@ def twins(ranks, folder, zero, hydra=False, lora=True, dtype="auto", joint=False
     model = model_settings(folder, lora, dtype)
     if isinstance(lora, list):
         model = model.model_copy(update={"lora": LoraSettings(rank=4, target_modules=lora)})
-    specs = [RoleSpec("policy", model, ("logprobs", "values") if joint else ("logprobs",), train)]
+    specs = [RoleSpec("policy", model, ("logprobs", *heads), train)]
     if hydra:
         critic = train.model_copy(update={"max_grad_norm": 0.3, "learning_rate": 0.003})
         specs += [RoleSpec("critic", model, ("values",), critic), RoleSpec("reference", model, ("logprobs",))]
@@ -192,7 +195,7 @@ def test_offloading_and_other_architectures_change_nothing(ranks, model_folder, 
 
 @stages
 def test_ranks_may_differ_in_which_losses_they_have(ranks, model_folder, stage):
-    one, many = twins(ranks, model_folder(), {"zero_stage": stage}, joint=True)
+    one, many = twins(ranks, model_folder(), {"zero_stage": stage}, heads=["values"])
     episodes = branching_episodes()
     batch = Minibatch(
         critic_batch(episodes).objectives + policy_batch(episodes[:2], correction="none").objectives
@@ -203,10 +206,29 @@ def test_ranks_may_differ_in_which_losses_they_have(ranks, model_folder, stage):
     np.testing.assert_allclose(np.concatenate(actual.logprobs), np.concatenate(expected.logprobs), atol=1e-3)
 
 
+@pytest.mark.parametrize(
+    ("name", "stage"), [("hydra_sft", 3), ("dpo", 3), ("value_model", 2), ("reward_model", 1)]
+)
+def test_the_offline_stages_are_the_same_with_their_pairs_kept_together(ranks, recipe, pairs, name, stage):
+    settings = load_recipe(recipe, [f"algorithm={name}", f"data={pairs}", "rewards=[]", "eval=null"])
+    episodes = [
+        each for n, row in enumerate(make_plan(settings).training.rows[:5]) for each in row.as_group(n)
+    ]
+    for episode in episodes:
+        episode.reference_logprobs = np.full(episode.action_count, -4.0, np.float32)
+    heads = [] if name == "dpo" else ["values", "score"]
+    one, many = twins(ranks, settings.model.path, {"zero_stage": stage}, heads=heads, max_grad_norm=0.01)
+    assert_same_training(
+        one, many, {"policy": Minibatch(offline_objectives(episodes, settings.algorithm, 8))}
+    )
+
+
 @stages
 @pytest.mark.parametrize("lora", [True, False])
 def test_bf16_keeps_fp32_state_and_skips_a_gradient_that_is_not_finite(ranks, model_folder, stage, lora):
-    one, many = twins(ranks, model_folder(), {"zero_stage": stage}, lora=lora, dtype="bfloat16", joint=True)
+    one, many = twins(
+        ranks, model_folder(), {"zero_stage": stage}, lora=lora, dtype="bfloat16", heads=["values"]
+    )
     episodes, before = branching_episodes(), state(many["policy"])
     assert not math.isfinite(run(many["policy"].update(policy_batch(episodes[:1], [math.inf]), 1)).grad_norm)
     assert all(torch.equal(each, before[key]) for key, each in state(many["policy"]).items())

@@ -7,6 +7,11 @@ from tests.helpers import read_lines, rlhf_command, run_command, train
 
 ALARM = "sampler and learner differ"
 ON_VLLM = ("rollout.engine=vllm", "train.steps=5")
+AGENT = """
+async def twice(task, policy):
+    first = await policy.chat(task.messages)
+    await policy.chat([*task.messages, first.message, {"role": "user", "content": "again"}])
+"""
 
 
 def steps_of(metrics):
@@ -18,7 +23,11 @@ def steps_of(metrics):
 @pytest.mark.parametrize(
     ("architecture", "settings"),
     [
-        pytest.param("llama", ["cluster.generator.replicas=2"], id="an adapter to two replicas"),
+        pytest.param(
+            "llama",
+            ["cluster.generator.replicas=2", "agent.function=agent.py:twice"],
+            id="an adapter to two replicas, with two turns",
+        ),
         pytest.param(
             "qwen3",
             [
@@ -32,8 +41,9 @@ def steps_of(metrics):
     ],
 )
 def test_the_sampler_follows_the_learner_on_ray(recipe, tmp_path, model_folder, architecture, settings):
+    (tmp_path / "agent.py").write_text(AGENT)
     command = rlhf_command("train", recipe, *ON_VLLM, f"model={model_folder(architecture)}", *settings)
-    result = run_command(command, timeout=900)
+    result = run_command(command, timeout=900, cwd=tmp_path)
     assert result.returncode == 0 and ALARM not in result.stdout + result.stderr, (
         result.stdout + result.stderr
     )
