@@ -28,7 +28,7 @@ test: .venv/installed
 
 # DeepSpeed ranks, and a Ray cluster of two hosts. The hosts are network namespaces, which need root.
 test-cluster: .venv/installed
-	OMP_NUM_THREADS=1 .venv/bin/pytest tests/cluster $(ARGS)
+	OMP_NUM_THREADS=1 .venv/bin/pytest tests/cluster --numprocesses 2 --dist loadfile $(ARGS)
 
 test-vllm: .venv-vllm/installed
 	.venv-vllm/bin/pytest tests/vllm $(ARGS)

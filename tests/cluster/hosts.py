@@ -21,7 +21,7 @@ def need_hosts():
     need(usable and run_command([*_UNSHARE, "true"]).returncode == 0, "needs root, unshare, nsenter and ip")
 
 
-def wait_for(condition, explain, seconds=120):
+def wait_for(condition, explain, seconds=300):
     deadline = time.monotonic() + seconds
     while not (found := condition()):
         assert time.monotonic() < deadline, explain()

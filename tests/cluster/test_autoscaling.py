@@ -49,7 +49,7 @@ from rlhf.errors import InputError, RunError
 from rlhf.recipe.cluster import PoolSettings
 
 ray.init("auto")
-for nodes, seconds in ((2, 60), (3, 20)):
+for nodes, seconds in ((2, 200), (3, 20)):
     try:
         with reserve({"main": PoolSettings(cpus=2 * nodes, nodes=nodes)}, 0, seconds, print) as reservation:
             print("got", len(reservation.bundles))
@@ -74,5 +74,5 @@ def test_a_run_waits_for_new_nodes_but_not_for_ever(tmp_path, version, ending):
         host.start_ray("head", *options, RAY_FAKE_CLUSTER="1", **identity)
         result = run_command(host.inside(sys.executable, "-c", ASKING), env=host.environment)
     output = result.stdout + result.stderr
-    assert "Waiting up to 60 s for the autoscaler to add nodes" in output and "got 2" in output, output
+    assert "Waiting up to 200 s for the autoscaler to add nodes" in output and "got 2" in output, output
     assert ending in output and "needs 3 x (2 CPU)" in output, output

@@ -30,7 +30,8 @@ class Cluster:
     def ask(self, *arguments, cwd="/", **variables):
         """Returns the exit status, and all that was printed."""
         command = self.head.on_its_network(*rlhf_command(*arguments, "--address", DASHBOARD))
-        result = run_command(command, cwd=cwd, env=os.environ | {"RAY_AUTH_TOKEN": TOKEN} | variables)
+        environment = os.environ | {"RAY_AUTH_TOKEN": TOKEN} | variables
+        result = run_command(command, cwd=cwd, env=environment, timeout=600)
         assert "Traceback" not in result.stdout + result.stderr, result.stdout + result.stderr
         return result.returncode, result.stdout + result.stderr
 

@@ -45,7 +45,7 @@ run = asyncio.run
 
 @pytest.fixture(scope="module")
 def runtime():
-    with open_runtime(ClusterSettings(), [Seats()], 120, print) as runtime:
+    with open_runtime(ClusterSettings(), [Seats()], 400, print) as runtime:
         yield runtime
 
 
