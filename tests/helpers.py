@@ -22,7 +22,8 @@ from rlhf.learning.learner import Learner
 from rlhf.models.backbone import Backbone
 from rlhf.models.role import Role, RoleSpec
 from rlhf.recipe.algorithm import AlgorithmSettings
-from rlhf.recipe.schema import LoraSettings, ModelSettings, TrainSettings
+from rlhf.recipe.models import LoraSettings, ModelSettings
+from rlhf.recipe.train import TrainSettings
 from tests.tiny import VOCABULARY
 
 

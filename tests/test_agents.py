@@ -25,8 +25,8 @@ from rlhf.episode import Task
 from rlhf.errors import RunError
 from rlhf.generation.interface import Sampling
 from rlhf.recipe.agent import AgentSettings
+from rlhf.recipe.data import TemplateSettings
 from rlhf.recipe.presets import ONLINE
-from rlhf.recipe.schema import TemplateSettings
 from rlhf.rewards.scorer import Scorer
 from rlhf.tracking.metrics import rollout_metrics
 from rlhf.user_code import load_named

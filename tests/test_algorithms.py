@@ -20,7 +20,7 @@ from rlhf.algorithms.shaping import shaped_score, token_rewards
 from rlhf.episode import Reply
 from rlhf.recipe.algorithm import AlgorithmSettings
 from rlhf.recipe.presets import PRESETS
-from rlhf.recipe.schema import TrainSettings
+from rlhf.recipe.train import TrainSettings
 from tests.helpers import episode_of, reply_of
 
 CASES = {

@@ -13,7 +13,7 @@ from rlhf.data.limits import Limits
 from rlhf.data.order import take
 from rlhf.data.prompts import encode_prompts
 from rlhf.errors import InputError
-from rlhf.recipe.schema import DataSettings
+from rlhf.recipe.data import DataSettings
 from tests import tiny
 from tests.helpers import write_lines
 

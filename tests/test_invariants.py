@@ -8,7 +8,7 @@ import rlhf
 from rlhf.generation.interface import Request, Sampling
 from rlhf.learning.learner import Learner
 from rlhf.models.role import RoleSpec
-from rlhf.recipe.schema import TrainSettings
+from rlhf.recipe.train import TrainSettings
 from tests import tiny
 from tests.helpers import (
     assert_same_run,

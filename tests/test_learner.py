@@ -9,7 +9,8 @@ from rlhf.generation.interface import Request, Sampling
 from rlhf.learning.optimizer import Optimizer
 from rlhf.models.backbone import Backbone
 from rlhf.models.role import Role, RoleSpec
-from rlhf.recipe.schema import LoraSettings, ModelSettings, TrainSettings
+from rlhf.recipe.models import LoraSettings, ModelSettings
+from rlhf.recipe.train import TrainSettings
 from tests import tiny
 from tests.helpers import (
     branching_episodes,

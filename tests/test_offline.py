@@ -14,9 +14,9 @@ from rlhf.data.examples import Needs, load_examples
 from rlhf.data.limits import Limits
 from rlhf.data.transcripts import Transcriber
 from rlhf.errors import InputError
+from rlhf.recipe.data import DataSettings
 from rlhf.recipe.loading import load_recipe
 from rlhf.recipe.presets import OFFLINE
-from rlhf.recipe.schema import DataSettings
 from rlhf.training.plan import make_plan
 from tests import tiny
 from tests.helpers import (

@@ -14,7 +14,7 @@ from rlhf.cluster.local import LocalGroup
 from rlhf.errors import RunError
 from rlhf.recipe.algorithm import AlgorithmSettings
 from rlhf.recipe.presets import PRESETS
-from rlhf.recipe.schema import TrainSettings
+from rlhf.recipe.train import TrainSettings
 from rlhf.training.online import OnlineStage
 from rlhf.training.remote_role import RemoteRole
 from rlhf.training.sampler import Sampler

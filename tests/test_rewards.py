@@ -8,7 +8,7 @@ import pytest
 
 from rlhf.episode import Task
 from rlhf.errors import InputError
-from rlhf.recipe.schema import RewardSettings
+from rlhf.recipe.rewards import RewardSettings
 from rlhf.rewards import math_answer
 from rlhf.rewards.scorer import Reward, Scorer, check_rewards
 from tests.helpers import episode_of, reply_of

@@ -13,7 +13,8 @@ from rlhf.learning.learner import Learner
 from rlhf.models.role import HEAD, RoleSpec
 from rlhf.recipe.algorithm import AlgorithmSettings
 from rlhf.recipe.loading import load_recipe
-from rlhf.recipe.schema import CriticSettings, TrainSettings
+from rlhf.recipe.models import CriticSettings
+from rlhf.recipe.train import TrainSettings
 from rlhf.training.plan import make_plan
 from tests import tiny
 from tests.helpers import (

@@ -19,7 +19,7 @@ from rlhf.cli import main
 from rlhf.episode import Task
 from rlhf.errors import InputError, Unavailable
 from rlhf.recipe.agent import SandboxSettings
-from rlhf.recipe.schema import RewardSettings
+from rlhf.recipe.rewards import RewardSettings
 from rlhf.rewards.scorer import Reward, Scorer
 from rlhf.sandbox import local, runner
 from rlhf.sandbox.tool import python_tool

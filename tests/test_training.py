@@ -15,7 +15,8 @@ from rlhf.errors import RunError
 from rlhf.generation.generator import Generator
 from rlhf.learning.learner import Learner
 from rlhf.recipe.algorithm import AlgorithmSettings
-from rlhf.recipe.schema import TrackingSettings, TrainSettings
+from rlhf.recipe.tracking import TrackingSettings
+from rlhf.recipe.train import TrainSettings
 from rlhf.tracking.console import Display
 from rlhf.tracking.metrics import evaluation_metrics
 from rlhf.tracking.wandb_sink import choose_mode

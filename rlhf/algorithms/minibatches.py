@@ -10,7 +10,7 @@ from rlhf.algorithms.losses import can_change_gradient, policy_loss, value_loss
 from rlhf.algorithms.objective import Objective, Output
 from rlhf.episode import Episode, by_group
 from rlhf.recipe.algorithm import Aggregation, AlgorithmSettings
-from rlhf.recipe.schema import CriticSettings
+from rlhf.recipe.models import CriticSettings
 
 
 def split_for_updates(

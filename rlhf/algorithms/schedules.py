@@ -3,7 +3,7 @@
 import math
 
 from rlhf.recipe.algorithm import AlgorithmSettings
-from rlhf.recipe.schema import TrainSettings
+from rlhf.recipe.train import TrainSettings
 
 
 def learning_rate(step: int, settings: TrainSettings) -> float:

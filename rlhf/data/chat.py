@@ -14,7 +14,7 @@ from rlhf.data.readers import without_nulls
 from rlhf.data.tool_format import in_stated_format, without_system
 from rlhf.episode import Message, Task, Tokens
 from rlhf.errors import InputError, describe
-from rlhf.recipe.schema import TemplateSettings
+from rlhf.recipe.data import TemplateSettings
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

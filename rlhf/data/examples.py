@@ -11,7 +11,7 @@ from rlhf.data.replies import Demonstration, read_demonstrations, reply_columns
 from rlhf.data.transcripts import Transcriber
 from rlhf.episode import Episode, Task
 from rlhf.errors import InputError
-from rlhf.recipe.schema import DataSettings
+from rlhf.recipe.data import DataSettings
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from rlhf.learning.learner import Learner
 from rlhf.models.backbone import Backbone
 from rlhf.models.role import Role
 from rlhf.models.weights import Arrivals, Weights
-from rlhf.recipe.schema import RolloutSettings
+from rlhf.recipe.rollout import RolloutSettings
 
 _VLLM_DEFAULTS = {
     "VLLM_NO_USAGE_STATS": "1",

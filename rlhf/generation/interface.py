@@ -6,7 +6,7 @@ from typing import Literal, Protocol
 from rlhf.episode import Reply, Tokens
 from rlhf.models.role import RoleSpec
 from rlhf.models.weights import Weights
-from rlhf.recipe.schema import RolloutSettings
+from rlhf.recipe.rollout import RolloutSettings
 
 VLLM_CPU_CACHE_BYTES = 2**31  # left alone, it would take nearly all of the machine's memory
 

@@ -28,7 +28,7 @@ from rlhf.models.saving import as_saved
 from rlhf.models.shards import count_weights, full_shape
 from rlhf.models.weights import Weights, into_buckets, whole_copies
 from rlhf.recipe.cluster import LearnerSettings
-from rlhf.recipe.schema import TrainSettings
+from rlhf.recipe.train import TrainSettings
 from rlhf.storage import local_stand_in
 
 # Takes what a pass computed, and returns the losses to minimise.

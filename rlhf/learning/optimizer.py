@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from rlhf.models.backend import MOMENTS
 from rlhf.models.shards import full_shape
-from rlhf.recipe.schema import TrainSettings
+from rlhf.recipe.train import TrainSettings
 
 
 def adam_groups(weights: list[Tensor], settings: TrainSettings) -> list[dict[str, Any]]:

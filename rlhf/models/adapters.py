@@ -15,7 +15,7 @@ from transformers.pytorch_utils import Conv1D
 from rlhf.errors import InputError, suggest
 from rlhf.models.shards import full_shape, gathered
 from rlhf.models.source import ADAPTER_WEIGHTS, Location, Source
-from rlhf.recipe.schema import LoraSettings
+from rlhf.recipe.models import LoraSettings
 
 _ROUTERS = {"gate", "router", "shared_expert_gate", "experts"}
 # State-space mixers read these weights directly, so an adapter on them would never be called.

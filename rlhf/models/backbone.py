@@ -18,7 +18,7 @@ from rlhf.models.source import Source
 from rlhf.models.tree import Indices
 from rlhf.models.verification import choose_attention
 from rlhf.models.weights import fingerprint
-from rlhf.recipe.schema import ModelSettings
+from rlhf.recipe.models import ModelSettings
 
 
 class Backbone:

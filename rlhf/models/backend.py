@@ -7,7 +7,7 @@ from typing import Protocol
 from torch import Tensor, nn
 
 from rlhf.models.shards import Shard
-from rlhf.recipe.schema import TrainSettings
+from rlhf.recipe.train import TrainSettings
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 

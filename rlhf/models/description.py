@@ -19,7 +19,8 @@ from transformers import (
 from rlhf.data.chat import Renderer
 from rlhf.errors import InputError, describe
 from rlhf.models.source import Location, Source, find_source
-from rlhf.recipe.schema import ModelSettings, TemplateSettings
+from rlhf.recipe.data import TemplateSettings
+from rlhf.recipe.models import ModelSettings
 
 
 @dataclass(frozen=True)

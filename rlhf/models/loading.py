@@ -14,7 +14,7 @@ from transformers.utils import logging
 from rlhf.errors import InputError, describe
 from rlhf.models.shards import Shard, gathered, sharding_on_arrival
 from rlhf.models.source import Location
-from rlhf.recipe.schema import ModelSettings
+from rlhf.recipe.models import ModelSettings
 
 
 def default_device() -> torch.device:

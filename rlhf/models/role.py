@@ -16,7 +16,8 @@ from rlhf.models.saving import save_whole
 from rlhf.models.shards import gathered
 from rlhf.models.source import Record, Source, find_source
 from rlhf.models.weights import fingerprint
-from rlhf.recipe.schema import ModelSettings, TrainSettings
+from rlhf.recipe.models import ModelSettings
+from rlhf.recipe.train import TrainSettings
 
 HEAD = "score.weight"
 

@@ -14,7 +14,7 @@ from rlhf.models.backend import Backend
 from rlhf.models.loading import load_weights
 from rlhf.models.shards import count_weights
 from rlhf.models.source import Source, find_source
-from rlhf.recipe.schema import ModelSettings
+from rlhf.recipe.models import ModelSettings
 
 _LAST_LAYERS = ("score.weight", "classifier.weight", "classifier.out_proj.weight")
 

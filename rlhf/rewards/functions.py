@@ -9,7 +9,7 @@ from typing import Any
 
 from rlhf.episode import Task
 from rlhf.errors import InputError
-from rlhf.recipe.schema import RewardSettings
+from rlhf.recipe.rewards import RewardSettings
 from rlhf.user_code import load_named
 
 RewardFunction = Callable[..., Any]

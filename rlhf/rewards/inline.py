@@ -11,7 +11,7 @@ from functools import partial
 from types import FrameType
 from typing import Any, TypeVar
 
-from rlhf.recipe.schema import RewardSettings
+from rlhf.recipe.rewards import RewardSettings
 from rlhf.rewards.functions import RewardFailure, checked_value, load_function, source_file
 from rlhf.user_code import explain
 

@@ -9,7 +9,7 @@ import sys
 from asyncio.subprocess import PIPE, Process
 from typing import Any
 
-from rlhf.recipe.schema import RewardSettings
+from rlhf.recipe.rewards import RewardSettings
 from rlhf.rewards.functions import RewardFailure
 from rlhf.rewards.worker import HEADER_BYTES, frame
 

@@ -10,7 +10,9 @@ from rlhf.data.transcripts import Transcriber
 from rlhf.episode import Episode, Task, Tokens
 from rlhf.errors import InputError, suggest
 from rlhf.models.description import ModelDescription, describe_model
-from rlhf.recipe.schema import ModelSettings, RewardSettings, TemplateSettings
+from rlhf.recipe.data import TemplateSettings
+from rlhf.recipe.models import ModelSettings
+from rlhf.recipe.rewards import RewardSettings
 from rlhf.rewards.classifier import adapter_label_count
 from rlhf.rewards.functions import RewardFailure
 

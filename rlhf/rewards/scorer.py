@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from rlhf.episode import Episode, Task, Tokens
 from rlhf.errors import InputError, suggest
-from rlhf.recipe.schema import RewardSettings
+from rlhf.recipe.rewards import RewardSettings
 from rlhf.rewards.functions import PROVIDED, RewardFailure, Signature, load_function
 from rlhf.rewards.inline import InlineCaller
 from rlhf.rewards.processes import ProcessCaller

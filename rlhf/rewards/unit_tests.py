@@ -12,7 +12,7 @@ from typing import Any
 
 from rlhf.errors import InputError, Unavailable, describe
 from rlhf.recipe.agent import SandboxSettings
-from rlhf.recipe.schema import RewardSettings
+from rlhf.recipe.rewards import RewardSettings
 from rlhf.rewards.functions import RewardFailure
 from rlhf.sandbox import runner
 

@@ -10,7 +10,7 @@ from typing import Any, Literal, cast
 
 from rlhf import storage
 from rlhf.errors import describe
-from rlhf.recipe.schema import TrackingSettings
+from rlhf.recipe.tracking import TrackingSettings
 from rlhf.tracking.metrics import Metrics
 
 

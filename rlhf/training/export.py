@@ -12,7 +12,8 @@ from rlhf.errors import InputError
 from rlhf.models.backbone import Backbone
 from rlhf.models.role import Role, RoleSpec
 from rlhf.models.source import find_source
-from rlhf.recipe.schema import ModelSettings, Recipe
+from rlhf.recipe.models import ModelSettings
+from rlhf.recipe.schema import Recipe
 from rlhf.training.checkpoints import read_checkpoint
 from rlhf.training.placement import main_role
 from rlhf.training.resuming import check_starting_points

@@ -24,7 +24,8 @@ from rlhf.algorithms.shaping import shaped_score
 from rlhf.episode import Episode
 from rlhf.learning.learner import Update
 from rlhf.recipe.algorithm import AlgorithmSettings
-from rlhf.recipe.schema import CriticSettings, TrainSettings
+from rlhf.recipe.models import CriticSettings
+from rlhf.recipe.train import TrainSettings
 from rlhf.tracking.metrics import Metrics
 from rlhf.training.placement import CRITIC, POLICY, REFERENCE
 from rlhf.training.remote_role import RemoteRole

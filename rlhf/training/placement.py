@@ -8,7 +8,8 @@ from rlhf.models.adapters import check_plain, check_targets
 from rlhf.models.description import ModelDescription, build_skeleton, describe_model
 from rlhf.models.loading import check_quantization
 from rlhf.models.role import RoleSpec
-from rlhf.recipe.schema import CriticSettings, ModelSettings, Recipe, ReferenceSettings
+from rlhf.recipe.models import CriticSettings, ModelSettings, ReferenceSettings
+from rlhf.recipe.schema import Recipe
 from rlhf.rewards.reward_model import RewardModel
 
 POLICY, REFERENCE, CRITIC = "policy", "reference", "critic"

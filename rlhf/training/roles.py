@@ -14,7 +14,7 @@ from rlhf.generation.generator import Generator, generator_on_learner, load_gene
 from rlhf.learning.backends import make_backend
 from rlhf.learning.learner import Learner
 from rlhf.recipe.cluster import LearnerSettings
-from rlhf.recipe.schema import ModelSettings
+from rlhf.recipe.models import ModelSettings
 from rlhf.rewards.classifier import Classifier
 from rlhf.rewards.scorer import ModelCaller
 from rlhf.training.layout import GENERATOR

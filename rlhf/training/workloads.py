@@ -18,7 +18,8 @@ from rlhf.errors import InputError
 from rlhf.generation.interface import Sampling
 from rlhf.models.description import ModelDescription
 from rlhf.recipe.agent import agent_for
-from rlhf.recipe.schema import EvalSet, Recipe
+from rlhf.recipe.data import EvalSet
+from rlhf.recipe.schema import Recipe
 from rlhf.rewards.scorer import Reward
 
 _NEEDS = {

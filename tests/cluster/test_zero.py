@@ -24,7 +24,8 @@ from rlhf.models import head, saving
 from rlhf.models.role import RoleSpec
 from rlhf.recipe.cluster import ClusterSettings, LearnerSettings
 from rlhf.recipe.loading import load_recipe
-from rlhf.recipe.schema import LoraSettings, TrainSettings
+from rlhf.recipe.models import LoraSettings
+from rlhf.recipe.train import TrainSettings
 from rlhf.rewards.classifier import Classifier
 from rlhf.training.plan import make_plan
 from rlhf.training.remote_role import RemoteClassifier, RemoteRole

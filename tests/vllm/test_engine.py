@@ -7,7 +7,7 @@ import pytest
 
 from rlhf.generation.generator import load_generator
 from rlhf.generation.interface import EngineSpec, Request, Sampling
-from rlhf.recipe.schema import RolloutSettings
+from rlhf.recipe.rollout import RolloutSettings
 from tests import tiny
 from tests.helpers import buckets_of, episode_of, logprobs_of, make_learner, perturb, reply_of, tokens
 

@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from rlhf.models.adapters import default_targets
 from rlhf.models.description import build_skeleton, describe_model
-from rlhf.recipe.schema import ModelSettings
+from rlhf.recipe.models import ModelSettings
 
 _QUANTIZED_BYTES = {"4bit": 0.57, "8bit": 1.0}  # NF4 keeps a scale for every 64 values
 
