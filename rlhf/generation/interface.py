@@ -37,12 +37,16 @@ class EngineSpec:
     rollout: RolloutSettings
     longest_episode: int  # tokens
     tensor_parallel: int = 1
-    takes_turns: bool = False  # with learners on its devices
+    shares_devices: bool = False  # with learners
+
+    @property
+    def takes_turns(self) -> bool:
+        return self.shares_devices and not self.rollout.max_staleness
 
     @property
     def memory_share(self) -> float:
         """Of each GPU, for vLLM. Learners keep their weights there while they sleep."""
-        return self.rollout.vllm.get("gpu_memory_utilization", 0.5 if self.takes_turns else 0.9)
+        return self.rollout.vllm.get("gpu_memory_utilization", 0.5 if self.shares_devices else 0.9)
 
 
 class Engine(Protocol):

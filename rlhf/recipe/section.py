@@ -17,7 +17,7 @@ Label = Annotated[str, Field(pattern=r"^[\w.-]+$")]  # becomes part of a metric'
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False, use_attribute_docstrings=True)
 
     @model_validator(mode="before")
     @classmethod

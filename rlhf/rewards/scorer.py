@@ -6,6 +6,7 @@ import threading
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
+from rlhf.data.chat import Renderer
 from rlhf.episode import Episode, Task, Tokens
 from rlhf.errors import InputError, suggest
 from rlhf.recipe.rewards import RewardSettings
@@ -80,13 +81,20 @@ class Scorer:
     """Functions score each episode as it ends. Models then score all together, in a repeatable batch."""
 
     def __init__(
-        self, rewards: list[Reward], inline: bool, models: dict[str, ModelCaller], optional: bool = False
+        self,
+        rewards: list[Reward],
+        inline: bool,
+        models: dict[str, ModelCaller],
+        optional: bool = False,
+        renderer: Renderer | None = None,
+        steps: int = 0,
     ) -> None:
         """`inline` runs users' functions in this process. Built-in rules can hang where no alarm reaches.
 
         `optional` is for an algorithm that needs no rewards, in a recipe that has none.
         """
-        self._optional = optional
+        self._optional, self._renderer, self._steps = optional, renderer, steps
+        self.step = 0  # how many the run has finished
         inline = inline and threading.current_thread() is threading.main_thread()
         self._rewards, self._models = rewards, models
         self._callers = {

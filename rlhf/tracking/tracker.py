@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 
+from rlhf.data.chat import Renderer
 from rlhf.episode import Episode
+from rlhf.recipe.tracking import TrackingSettings
 from rlhf.tracking.console import Display
 from rlhf.tracking.files import RunLog
 from rlhf.tracking.health import Health
@@ -18,10 +20,11 @@ class Tracker:
     log: RunLog
     wandb: WandbSink
     health: Health
-    episodes_per_step: int
+    settings: TrackingSettings
+    renderer: Renderer
 
     def record_episodes(self, step: int, episodes: list[Episode]) -> None:
-        self.log.write_episodes(step, episodes, self.episodes_per_step)
+        self.log.write_episodes(step, episodes, self.settings.episodes_per_step)
         self.display.show_episode(episodes[0])
 
     def record_metrics(self, step: int, metrics: Metrics) -> None:

@@ -111,10 +111,12 @@ async def _run(
             recipe.algorithm.truncated == "keep",
         )
         health = Health(exact, scores_truncated, recipe.train.max_unscored_share, steps_left, display.warn)
-        tracker = Tracker(display, folder.log, wandb, health, recipe.tracking.episodes_per_step)
+        tracker = Tracker(display, folder.log, wandb, health, recipe.tracking, plan.renderer)
 
         optional = recipe.algorithm.advantage == "dvpo" and not plan.rewards
-        scorer = Scorer(plan.rewards, local, roles.reward_callers(plan), optional)
+        scorer = Scorer(
+            plan.rewards, local, roles.reward_callers(plan), optional, plan.renderer, recipe.train.steps
+        )
         stack.push_async_callback(scorer.close)
         rollouts = _make_rollouts(plan, roles, scorer, await _start_agents(plan, runtime))
         stage = _make_stage(plan, roles, rollouts, scorer)

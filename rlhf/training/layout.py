@@ -29,7 +29,7 @@ class Layout:
         return GENERATOR in self.seats and self.seats[group].pool == self.seats[GENERATOR].pool
 
     @property
-    def takes_turns(self) -> bool:
+    def is_colocated(self) -> bool:
         return any(self.shares_generators_pool(name) for name in self.seats if name != GENERATOR)
 
     @property

@@ -62,7 +62,7 @@ class Plan:
         )
         longest = self.max_episode_tokens if self.agents else min(longest, self.max_episode_tokens)
         devices = layout.seats[GENERATOR].devices if GENERATOR in layout.seats else 1
-        return EngineSpec(layout.engine, self.placement.main, rollout, longest, devices, layout.takes_turns)
+        return EngineSpec(layout.engine, self.placement.main, rollout, longest, devices, layout.is_colocated)
 
     def describe(self) -> list[str]:
         recipe, rollout, train = self.recipe, self.recipe.rollout, self.recipe.train

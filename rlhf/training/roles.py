@@ -94,7 +94,7 @@ async def start_roles(plan: Plan, runtime: Runtime, stack: AsyncExitStack) -> Ro
     try:
         async with asyncio.TaskGroup() as starting:
             own = starting.create_task(_start_generator(plan, runtime, stack, turns))
-            if layout.engine == "vllm" and layout.takes_turns:
+            if layout.engine == "vllm" and layout.is_colocated:
                 await own  # it measures the memory that is free, so it goes first
                 await turns.to_learn()
             for name, specs in backbones.items():
@@ -134,7 +134,7 @@ async def _start_generator(
         return None
     generator = await runtime.start(GENERATOR, plan.layout.seats[GENERATOR], load_generator, plan.engine_spec)
     stack.push_async_callback(_close, generator)
-    turns.generator = generator if plan.layout.takes_turns else None
+    turns.generator = generator if plan.layout.is_colocated else None
     return generator
 
 

@@ -39,6 +39,7 @@ class Rollouts:
         return await self._run(workload, prompts, (self.seed, _SELECTION, 0), greedy_baseline=False)
 
     async def use_weights(self, version: int) -> None:
+        self.runner.scorer.step = version
         await self.turns.to_generate()
         await self.transfer.send(version)
 
