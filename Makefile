@@ -1,7 +1,7 @@
 PYTHON ?= python3
 PINS := -c constraints.txt
 
-.PHONY: install quickstart pipeline agent test test-cluster test-vllm lint benchmark benchmark-roles benchmark-sparse benchmark-planner
+.PHONY: install quickstart pipeline agent test test-cluster test-faults test-vllm lint benchmark benchmark-roles benchmark-sparse benchmark-planner
 
 install: .venv/installed
 
@@ -29,6 +29,10 @@ test: .venv/installed
 # DeepSpeed ranks, and a Ray cluster of two hosts. The hosts are network namespaces, which need root.
 test-cluster: .venv/installed
 	OMP_NUM_THREADS=1 .venv/bin/pytest tests/cluster --numprocesses 2 --dist loadfile $(ARGS)
+
+# Kills workers, controllers and nodes, and needs root too. The long drill: ARGS="-k random -s -n 0" KILLS=100
+test-faults: .venv/installed
+	OMP_NUM_THREADS=1 .venv/bin/pytest tests/faults --numprocesses 2 --dist worksteal $(ARGS)
 
 test-vllm: .venv-vllm/installed
 	.venv-vllm/bin/pytest tests/vllm $(ARGS)

@@ -81,6 +81,13 @@ def _add_job_commands(commands: Any) -> argparse.ArgumentParser:
     submit.add_argument(
         "--no-check", action="store_true", help="for a model or data that only the cluster has"
     )
+    submit.add_argument(
+        "--resubmit",
+        type=int,
+        default=0,
+        metavar="N",
+        help="submit it again, up to N times, if its controller dies",
+    )
     repeated: dict[str, Any] = {"action": "append", "default": []}
     submit.add_argument("--env", **repeated, metavar="NAME", help="forward this variable, sealed")
     submit.add_argument(
@@ -148,6 +155,7 @@ def _submit(arguments: argparse.Namespace) -> int:
         extras,
         not arguments.no_check,
         arguments.detach,
+        arguments.resubmit,
     )
 
 

@@ -44,6 +44,9 @@ class Reply:
     logprobs: Floats
     versions: NDArray[np.int32]
     finish: Finish
+    # Generators decode, since there are many of them and one controller.
+    text: str | None = None  # without special tokens or the stop id
+    raw_text: str | None = None  # with both
 
 
 @dataclass(frozen=True, slots=True)
@@ -134,7 +137,7 @@ class Episode:
 
     @property
     def action_count(self) -> int:
-        return sum(int(sequence.action_mask.sum()) for sequence in self.sequences)
+        return sum(int(np.count_nonzero(sequence.action_mask)) for sequence in self.sequences)
 
     @property
     def action_ids(self) -> Tokens:
@@ -143,6 +146,10 @@ class Episode:
     @property
     def sampler_logprobs(self) -> Floats:
         return np.concatenate([sequence.logprobs[sequence.action_mask] for sequence in self.sequences])
+
+    @property
+    def sampler_versions(self) -> NDArray[np.int32]:
+        return np.concatenate([sequence.versions[sequence.action_mask] for sequence in self.sequences])
 
 
 def by_group(episodes: list[Episode]) -> list[list[Episode]]:

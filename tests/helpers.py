@@ -1,4 +1,5 @@
 import asyncio
+import dataclasses
 import json
 import os
 import subprocess
@@ -222,3 +223,14 @@ def stock_classifier(folder, **options):
     if (folder / "adapter_config.json").exists():
         return peft.AutoPeftModelForSequenceClassification.from_pretrained(folder, **options).eval()
     return transformers.AutoModelForSequenceClassification.from_pretrained(folder, **options).eval()
+
+
+def resend_earlier_weights(monkeypatch, at_version):
+    """That version arrives with its number and checksum in order, and the weights of the one before."""
+    weights, sent = Learner.weights, {}
+
+    def replaced(learner, role, version, buckets, index, saved_form):
+        sent[version, index] = weights(learner, role, version, buckets, index, saved_form)
+        return dataclasses.replace(sent[version - (version == at_version), index], version=version)
+
+    monkeypatch.setattr(Learner, "weights", replaced)

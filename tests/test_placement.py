@@ -7,9 +7,9 @@ import pytest
 
 from rlhf.cluster.bundles import can_fit, cut, seat
 from rlhf.cluster.group import Seats
+from rlhf.cluster.keeper import Keeper
 from rlhf.cluster.local import LocalGroup
 from rlhf.cluster.router import Router
-from rlhf.cluster.transfer import Transfer
 from rlhf.cluster.turns import Turns
 from rlhf.errors import InputError, RunError
 from rlhf.generation.generator import Generator
@@ -75,11 +75,6 @@ def test_a_group_is_split_rather_than_leave_ranks_idle():
     assert [len(share) for share in deal(examples[:1], 3)] == [1, 0, 0]
 
 
-class Replicas(LocalGroup):
-    def __init__(self, generators):
-        self.members = [LocalGroup(each) for each in generators]
-
-
 def test_a_group_and_its_later_turns_go_to_one_replica(model_folder):
     learner, replicas = make_learner(model_folder()), [Generator(make_engine(model_folder())) for _ in "ab"]
 
@@ -87,7 +82,10 @@ def test_a_group_and_its_later_turns_go_to_one_replica(model_folder):
         for version, replica in enumerate(replicas):  # the version tells which replica sampled a reply
             for bucket in buckets_of(learner, version):
                 await replica.load_weights(bucket)
-        router, request = Router(Replicas(replicas), Turns()), Request(np.ones(3, np.int32), Sampling(2), 0)
+        router, request = (
+            Router([Keeper(LocalGroup(each)) for each in replicas], Turns()),
+            Request(np.ones(3, np.int32), Sampling(2), 0),
+        )
         replies = await asyncio.gather(*(router.generate(request, group) for group in (7, 7, 7, 8, 9, 7)))
         return [int(reply.versions[0]) for reply in [*replies, await router.generate(request, 8)]]
 
@@ -127,8 +125,3 @@ def test_full_weights_travel_in_bounded_buckets_none_of_which_may_go_missing(mod
     assert max(sizes) <= 16_000 and sum(sizes) == 4 * learner.summary().trained_parameters
     with pytest.raises(RunError, match="version 1 was lost"):
         asyncio.run(load(engine, [buckets[0], *buckets[2:]]))
-
-    group = LocalGroup(Generator(engine))
-    group.members = [group, LocalGroup(Generator(engine))]  # the second is never sent anything
-    with pytest.raises(RunError, match="holds version None after 2 was sent"):
-        asyncio.run(Transfer(LocalGroup(learner), "policy", group, 16_000, saved_form=False).send(2))

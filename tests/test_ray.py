@@ -206,7 +206,7 @@ with open_runtime(ClusterSettings(), [Seats()], 120, print) as runtime:
 
 def test_actors_have_the_real_home_and_all_cores_and_their_failures_are_named():
     result = run_command([sys.executable, "-c", FAILING], env=os.environ | {"OMP_NUM_THREADS": "2"})
-    assert result.stdout.startswith("True\nInputError a mistake\nRunError The role failed in crash"), result
+    assert result.stdout.startswith("True\nInputError a mistake\nWorkerLost The role failed in crash"), result
     assert all(
         words in result.stdout for words in ("ZeroDivision", "did not finish hang in 1 s", "died in die")
     )

@@ -10,14 +10,17 @@ from rlhf.algorithms.covariance import clip_by_covariance
 from rlhf.algorithms.replay import Imitate
 from rlhf.algorithms.schedules import at_step
 from rlhf.algorithms.shaping import shaped_score
+from rlhf.algorithms.window import Window
 from rlhf.cluster.local import LocalGroup
 from rlhf.errors import RunError
 from rlhf.recipe.algorithm import AlgorithmSettings
 from rlhf.recipe.presets import PRESETS
 from rlhf.recipe.train import TrainSettings
+from rlhf.training.checkpoints import Position
+from rlhf.training.curriculum import Curriculum
 from rlhf.training.online import OnlineStage
 from rlhf.training.remote_role import RemoteRole
-from rlhf.training.sampler import Sampler
+from rlhf.training.stream import Stream
 from tests.helpers import (
     assert_same_run,
     episode_of,
@@ -46,7 +49,8 @@ def attempt(reward, group=0, sample=0, task="task", length=3, **counts):
 
 def stage_of(learner, algorithm):
     roles = {"policy": RemoteRole(LocalGroup(learner), learner.roles["policy"].spec)}
-    return OnlineStage(Sampler(None, None, 1, None), roles, algorithm, None, TrainSettings(), 8, 0)
+    stream = Stream(None, Curriculum(None, 1, None), Window(1, 0), algorithm, Position(), steps=1)
+    return OnlineStage(stream, roles, algorithm, None, TrainSettings(), 8, 0)
 
 
 def learn(stage, step, rewards, **fields):

@@ -1,3 +1,4 @@
+import errno
 import json
 import os
 import shutil
@@ -8,11 +9,10 @@ import torch
 from safetensors.torch import load_file
 
 import rlhf
-from rlhf.errors import InputError, Interrupted
+from rlhf.errors import InputError, Interrupted, RunError
 from rlhf.learning.learner import Learner
-from rlhf.recipe.loading import load_recipe
+from rlhf.training.claim import Claim
 from rlhf.training.rollouts import Rollouts
-from rlhf.training.run_folder import RunFolder
 from tests import tiny
 from tests.helpers import assert_same_run
 
@@ -46,7 +46,7 @@ def unbroken(recipe, tmp_path):
 @pytest.mark.parametrize(
     ("owner", "method", "call", "saved"),
     [
-        (Rollouts, "for_training", 2, [1]),
+        (Rollouts, "for_training", 4, [1]),
         (Learner, "update", 3, [2, 3]),
         (Rollouts, "for_evaluation", 2, [2]),
         (Rollouts, "for_evaluation", 3, [2, 4]),
@@ -65,15 +65,16 @@ def test_ctrl_c_saves_the_last_whole_step(
 
 def test_a_save_that_fails_halfway_never_counts(recipe, tmp_path, unbroken, monkeypatch):
     def full_disk():
-        raise OSError("No space left on device")
+        raise OSError(errno.ENOSPC, "No space left on device")
 
     on_call(monkeypatch, Learner, "save_state", 2, full_disk)
-    with pytest.raises(OSError, match="No space"):
+    with pytest.raises(RunError, match=r"A disk is full.* goes on from step-000002"):
         train(recipe, "train.keep_checkpoints=1")
-    assert saved_steps(tmp_path / "run") == [2, 4]
+    assert saved_steps(tmp_path / "run") == [2]
+    (tmp_path / "run/checkpoints/step-000003").mkdir()  # as a kill would leave it
     with (tmp_path / "run/metrics.jsonl").open("a") as metrics:
         metrics.write('{"step": 5, "rew')
-    assert_same_run(train(recipe, "train.keep_checkpoints=1"), unbroken)
+    assert_same_run(train(recipe, "train.keep_checkpoints=1", "train.keep_best=0"), unbroken)
     assert saved_steps(tmp_path / "run") == [4]
 
 
@@ -124,7 +125,7 @@ def test_resumes_that_would_mix_or_lose_work_are_refused(recipe, tmp_path):
     for override, message in refusals.items():
         with pytest.raises(InputError, match=message):
             train(recipe, override)
-    with RunFolder(load_recipe(recipe), "").claimed(), pytest.raises(InputError, match="Another run"):
+    with Claim(run).held(), pytest.raises(InputError, match="Another run"):
         train(recipe)
     assert (run / "metrics.jsonl").read_text() == before
     shutil.copy(tmp_path / "train.jsonl", tmp_path / "moved.jsonl")

@@ -76,7 +76,7 @@ def test_an_episode_too_long_for_the_model_is_unscored_and_not_cut(recipe, tmp_p
     folder = save_classifier(tmp_path / "judge", "bert", num_labels=1, max_position_embeddings=22)
     errors = {
         episode["error"]
-        for episode in scored_episodes(recipe, {"model": str(folder)}, "train.max_unscored_share=1")
+        for episode in scored_episodes(recipe, {"model": str(folder)}, "guards.max_unscored_share=1")
     }
     assert None in errors and any("reads 1 to 22 tokens" in str(error) for error in errors)
 

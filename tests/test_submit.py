@@ -24,6 +24,7 @@ NOWHERE = ("--address", "http://127.0.0.1:0")  # never tried: each mistake is fo
         (["output_dir=/runs/a", "train.stepz=1"], "Did you mean 'steps'"),
         (["output_dir=/runs/a", "--env", "NOT_SET_ANYWHERE"], "Export it first"),
         (["output_dir=/runs/a", "--env", "KEY=hunter2"], "takes only a name"),
+        (["output_dir=/runs/a", "--resubmit=2", "--detach"], "Remove --detach"),
         (["output_dir=/runs/a", "--pip", "missing.txt"], "Check the path"),
         (["output_dir=/runs/a", "--pip", "git+https://me:hunter2@example.com/a"], "credentials"),
         (["output_dir=/runs/a", "--address", "head:6379"], "URL of Ray's dashboard"),
@@ -69,7 +70,10 @@ def test_variables_open_only_with_the_token_that_sealed_them(monkeypatch):
 
 
 def test_a_run_at_a_url_resumes_and_ends_as_one_on_a_disk(recipe, tmp_path):
-    url, settings = f"memory://{tmp_path.name}/run", ["train.keep_checkpoints=1", "tracking.wandb=offline"]
+    url, settings = (
+        f"memory://{tmp_path.name}/run",
+        ["train={keep_checkpoints: 1, keep_best: 0}", "tracking.wandb=offline"],
+    )
     expected = rlhf.train(recipe, settings, local=True).parent
     for steps in (2, 4):
         final = rlhf.train(recipe, [*settings, f"output_dir={url}", f"train.steps={steps}"], local=True)

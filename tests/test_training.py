@@ -31,6 +31,7 @@ from tests.helpers import (
     make_learner,
     read_lines,
     reply_of,
+    resend_earlier_weights,
     stock_logprobs,
     stock_model,
     train,
@@ -104,10 +105,18 @@ def test_a_generator_that_misses_a_version_stops_the_run(recipe, monkeypatch):
         train(recipe)
 
 
-def test_a_skipped_transfer_trips_the_alarm(recipe, monkeypatch, capsys):
+def test_a_skipped_transfer_stops_the_run(recipe, monkeypatch):
     monkeypatch.setattr(Transfer, "send", lambda self, version: asyncio.sleep(0))
-    assert train(recipe)[-1]["policy/logprob_gap"] > 0.01
-    assert "warning: step 2: sampler and learner differ" in capsys.readouterr().out
+    with pytest.raises(RunError, match="Step 2 was given tokens that are 1 versions old"):
+        train(recipe)
+
+
+@pytest.mark.parametrize("staleness", [0, 2])
+def test_weights_that_take_no_effect_trip_the_alarm(recipe, monkeypatch, capsys, staleness):
+    resend_earlier_weights(monkeypatch, at_version=2)
+    gaps = [line["policy/logprob_gap"] for line in train(recipe, f"rollout.max_staleness={staleness}")[1:]]
+    assert [gap < 1e-4 for gap in gaps] == [True, True, False, True]
+    assert "warning: step 3: sampler and learner differ" in capsys.readouterr().out
 
 
 def test_constant_rewards_are_called_out_and_cost_no_backward_pass(recipe, capsys):
@@ -140,7 +149,7 @@ def test_unscored_episodes_leave_baseline_and_loss(recipe, capsys):
                 str(recipe),
                 "--local",
                 f"output_dir={recipe.parent}/strict",
-                "train.max_unscored_share=0.4",
+                "guards.max_unscored_share=0.4",
             ]
         )
         == 1

@@ -62,6 +62,7 @@ class Outcome:
     counts: Counter[str] = field(default_factory=Counter)
     limit: Finish | None = None
     error: str | None = None  # a failure that the model did not cause
+    was_lost: bool = False  # with its worker, so it may be played again
 
 
 class Policy:

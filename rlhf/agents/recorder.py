@@ -49,7 +49,8 @@ class Recorder:
     async def answer_once(self, prompt: Prompt) -> None:
         """For a task without an agent."""
         reply = await self.generate(self._request(prompt.token_ids, self.sampling), self.episode.group)
-        content = self.renderer.decode(self._record(prompt.token_ids, reply))
+        spoken = self._record(prompt.token_ids, reply)
+        content = self.renderer.decode(spoken) if reply.text is None else reply.text
         self.episode.messages = [*prompt.task.messages, {"role": "assistant", "content": content}]
 
     async def ask(self, question: Question, limits: AgentSettings) -> Turn | Finish:
@@ -83,7 +84,7 @@ class Recorder:
         )
 
     async def settle(self) -> None:
-        """Raises the generator's failure, which is not the agent's. It must be idle when weights change."""
+        """Raises the generator's failure, which is not the agent's."""
         await asyncio.gather(*self._requests)
 
     def abandon(self) -> None:
@@ -99,7 +100,7 @@ class Recorder:
     def _record(self, context: Tokens, reply: Reply) -> Tokens:
         """Returns the reply without its stop id, which is an action to train on but no part of the text."""
         self.episode.add_turn(context, reply)
-        self.raw_response = self.renderer.decode(reply.token_ids, keep_special=True)
+        self.raw_response = reply.raw_text or self.renderer.decode(reply.token_ids, keep_special=True)
         return reply.token_ids[:-1] if reply.token_ids[-1] in self.sampling.stop_ids else reply.token_ids
 
     def _observed(self, messages: list[Message], most_chars: int) -> list[Message]:

@@ -15,6 +15,7 @@ from rlhf.recipe.agent import AgentSettings, agent_for
 from rlhf.rewards.scorer import Scorer
 
 PlayWith = Callable[[int, Task, Ask], Awaitable[Outcome]]  # the agent of that index, wherever it runs
+_TRIES = 2  # an episode that is lost twice may be what kills its workers
 
 
 @dataclasses.dataclass
@@ -44,41 +45,55 @@ class EpisodeRunner:
         ways = [sampling] * samples_per_prompt + [
             dataclasses.replace(sampling, temperature=0)
         ] * greedy_baseline
-        groups = {
-            group: [Episode(each.task.id, group, n, source=each.task.source) for n in range(len(ways))]
-            for group, each in prompts.items()
-        }
         try:
             async with asyncio.TaskGroup() as tasks:
-                for group, members in groups.items():
-                    for episode, way in zip(members, ways, strict=True):
-                        parts = self.renderer, self.generate, way, seed, self.max_episode_tokens
-                        tasks.create_task(self._play(Recorder(episode, *parts), prompts[group]))
+                playing = {
+                    group: [
+                        tasks.create_task(self._sample(each, group, n, way, seed))
+                        for n, way in enumerate(ways)
+                    ]
+                    for group, each in prompts.items()
+                }
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
+        groups = {group: [each.result() for each in members] for group, members in playing.items()}
         await self.scorer.finish({e: prompts[e.group].task for members in groups.values() for e in members})
         for members in groups.values() if greedy_baseline else ():
             _attach_baseline(members.pop(), members)
         return [episode for members in groups.values() for episode in members]
 
-    async def _play(self, recorder: Recorder, prompt: Prompt) -> None:
-        episode, index = recorder.episode, agent_for(self.agents, prompt.task.source)
-        episode.action_limit = recorder.sampling.max_new_tokens
-        if index is None:
-            await recorder.answer_once(prompt)
-        else:
-            most = episode.action_limit * self.agents[index].max_turns
-            episode.action_limit = min(most, self.max_episode_tokens)
-            try:
-                async with self._room[index]:
-                    ask = partial(recorder.ask, limits=self.agents[index])
-                    outcome = await self.play(index, prompt.task, ask)
-                await recorder.settle()
-            finally:
-                recorder.abandon()
-            apply_outcome(episode, outcome, self.agents[index])
+    async def _sample(
+        self, prompt: Prompt, group: int, sample: int, sampling: Sampling, seed: tuple[int, ...]
+    ) -> Episode:
+        task, index = prompt.task, agent_for(self.agents, prompt.task.source)
+        for _ in range(_TRIES):
+            episode = Episode(
+                task.id, group, sample, source=task.source, action_limit=sampling.max_new_tokens
+            )
+            recorder = Recorder(
+                episode, self.renderer, self.generate, sampling, seed, self.max_episode_tokens
+            )
+            if index is None:
+                await recorder.answer_once(prompt)
+                break
+            if not (await self._play(recorder, task, index)).was_lost:
+                break
         if episode.error is None:
-            await self.scorer.call_functions(episode, prompt.task, recorder.raw_response)
+            await self.scorer.call_functions(episode, task, recorder.raw_response)
+        return episode
+
+    async def _play(self, recorder: Recorder, task: Task, index: int) -> Outcome:
+        agent = self.agents[index]
+        most = recorder.sampling.max_new_tokens * agent.max_turns
+        recorder.episode.action_limit = min(most, self.max_episode_tokens)
+        try:
+            async with self._room[index]:
+                outcome = await self.play(index, task, partial(recorder.ask, limits=agent))
+            await recorder.settle()
+        finally:
+            recorder.abandon()
+        apply_outcome(recorder.episode, outcome, agent)
+        return outcome
 
 
 def apply_outcome(episode: Episode, outcome: Outcome, agent: AgentSettings) -> None:

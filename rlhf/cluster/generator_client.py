@@ -4,6 +4,7 @@ import asyncio
 import itertools
 
 from rlhf.cluster.group import WorkerGroup
+from rlhf.cluster.keeper import Keeper
 from rlhf.cluster.turns import Turns
 from rlhf.episode import Reply
 from rlhf.generation.generator import Generator
@@ -14,54 +15,60 @@ class GeneratorClient:
     """Requests made in one turn of the event loop are admitted together and in order.
 
     Rounding depends on the shape of a batch, so that is what makes a run repeatable.
+    A generator's successor is sent every request that has had no reply.
     """
 
-    def __init__(self, replica: WorkerGroup[Generator], turns: Turns) -> None:
-        self._generator, self._turns = replica, turns
+    def __init__(self, replica: Keeper[Generator], turns: Turns) -> None:
+        self._replica, self._turns = replica, turns
         self._ids = itertools.count()
+        self._open: dict[int, tuple[Request, asyncio.Future[Reply]]] = {}
         self._unsent: dict[int, Request] = {}
-        self._replies: dict[int, asyncio.Future[Reply]] = {}
-        self._tasks: set[asyncio.Task[None]] = set()
-        self._collecting = False
+        self._asked = asyncio.Event()
+        self._serving: asyncio.Task[None] | None = None
 
     async def generate(self, request: Request) -> Reply:
-        if not self._unsent:
-            task = asyncio.create_task(self._send_and_collect())
-            self._tasks.add(task)
-            task.add_done_callback(self._tasks.discard)
-        request_id = next(self._ids)
-        self._unsent[request_id] = request
-        reply = self._replies[request_id] = asyncio.get_running_loop().create_future()
+        request_id, reply = next(self._ids), asyncio.get_running_loop().create_future()
+        self._open[request_id], self._unsent[request_id] = (request, reply), request
+        self._asked.set()
+        if self._serving is None or self._serving.done():
+            self._serving = asyncio.create_task(self._serve())
         return await reply
 
-    async def abort(self) -> None:
-        """Frees the generator after the episodes that waited for it were cancelled."""
-        for task in self._tasks:
-            task.cancel()
-        self._unsent.clear()
-        self._replies.clear()
-        await self._generator.call(Generator.abort)
+    def close(self) -> None:
+        if self._serving is not None:
+            self._serving.cancel()
 
-    async def _send_and_collect(self) -> None:
-        requests, self._unsent = self._unsent, {}
+    async def _serve(self) -> None:
         try:
-            await self._turns.to_generate()
-            await self._generator.call(Generator.submit, requests)
-            if not self._collecting:
-                await self._collect()
+            while self._open:
+                await self._turns.to_generate()
+                await self._replica.insist(self._exchange)
         except Exception as error:
-            for reply in self._replies.values():
+            for _, reply in self._open.values():
                 if not reply.done():
                     reply.set_exception(error)
-            self._replies.clear()
+            self._open.clear()
 
-    async def _collect(self) -> None:
-        self._collecting = True
+    async def _exchange(self, generator: WorkerGroup[Generator]) -> None:
+        """Until no request is open. It starts with a generator that has none of them."""
+        self._unsent = {request_id: request for request_id, (request, _) in self._open.items()}
+        await self._submit(generator)
         try:
-            while self._replies:
-                for request_id, reply in (await self._generator.call(Generator.collect)).items():
-                    waiting = self._replies.pop(request_id, None)
-                    if waiting is not None and not waiting.done():
-                        waiting.set_result(reply)
-        finally:
-            self._collecting = False
+            async with asyncio.TaskGroup() as tasks:
+                sending = tasks.create_task(self._keep_sending(generator))
+                while self._open:
+                    for request_id, reply in (await generator.call(Generator.collect)).items():
+                        if not (waiting := self._open.pop(request_id)[1]).done():
+                            waiting.set_result(reply)
+                sending.cancel()
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+
+    async def _keep_sending(self, generator: WorkerGroup[Generator]) -> None:
+        while await self._asked.wait():
+            await self._submit(generator)
+
+    async def _submit(self, generator: WorkerGroup[Generator]) -> None:
+        self._asked.clear()
+        requests, self._unsent = self._unsent, {}
+        await generator.call(Generator.submit, requests)

@@ -27,6 +27,8 @@ class Seats:
     workers: int = 1
     devices: int = 1  # of each worker, all on one node
     collective: bool = False  # they talk to each other through torch.distributed
+    overlaps: bool = False  # generation and learning use the pool at the same time
+    is_async: bool = False  # the role never blocks its event loop for long, so silence means a hang
 
 
 class Handle(Generic[Result]):
@@ -76,6 +78,9 @@ class WorkerGroup(Protocol[Role_co]):
     ) -> "WorkerGroup[Role]":
         """Builds a second role in the same workers, from the first."""
 
+    async def successor(self) -> "WorkerGroup[Role_co]":
+        """Ends a group of one, and builds its role anew in the same seat."""
+
 
 class Runtime(Protocol):
     async def start(
@@ -87,6 +92,12 @@ class Runtime(Protocol):
         **kwargs: Arguments.kwargs,
     ) -> WorkerGroup[Role]:
         """Builds `role(*args)` in each worker of a new group."""
+
+    async def watch(self) -> None:
+        """Runs beside the calls, and never returns. It ends workers that hang, and raises NodeLost."""
+
+    def renew(self) -> None:
+        """Ends every worker, and waits until there is room for all of them again."""
 
 
 async def invoke(role: Any, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

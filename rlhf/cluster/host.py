@@ -20,6 +20,9 @@ def library_versions() -> dict[str, str]:
 
 
 class Host:
+    async def ping(self) -> None:
+        pass
+
     async def prepare(self, environment: dict[str, str], threads: int) -> tuple[str, dict[str, str]]:
         """Returns this node's address and its library versions."""
         import ray
@@ -50,8 +53,8 @@ class Host:
         backend = "nccl" if torch.cuda.is_available() else "gloo"
         distributed.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
 
-    async def build(self, role: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
-        self._roles = [role(*args, **kwargs)]
+    async def build(self, role: Callable[[], Any]) -> None:
+        self._roles = [role()]
 
     async def attach(self, index: int, build: Callable[..., Any], *args: Any, **kwargs: Any) -> int:
         self._roles.append(build(self._roles[index], *args, **kwargs))

@@ -4,8 +4,9 @@ import asyncio
 import logging
 import os
 import secrets
+import shlex
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,6 +32,7 @@ class JobState:
     status: str
     detail: str
     exit_status: int | None  # None until it has ended
+    was_killed: bool  # its controller ended without a word, so the same job may well go on
 
 
 class _Client(JobSubmissionClient):
@@ -59,7 +61,14 @@ class Jobs:
                 f"{'.'.join(map(str, _OLDEST_RAY))} or later (here: {ray.__version__}). Upgrade the cluster."
             )
 
-    def submit(self, name: str, parcel: Path, variables: dict[str, str], requirements: list[str]) -> str:
+    def submit(
+        self,
+        name: str,
+        parcel: Path,
+        variables: dict[str, str],
+        requirements: list[str],
+        overrides: Sequence[str] = (),
+    ) -> str:
         environment = {
             "working_dir": str(parcel),
             "env_vars": {
@@ -72,7 +81,7 @@ class Jobs:
         }
         with self._explained():
             return self._client.submit_job(
-                entrypoint=f"exec python -m rlhf train {RECIPE_FILE}",
+                entrypoint=shlex.join(["exec", "python", "-m", "rlhf", "train", RECIPE_FILE, *overrides]),
                 submission_id=f"{name}-{secrets.token_hex(4)}",
                 runtime_env=environment,
             )
@@ -88,7 +97,11 @@ class Jobs:
         }
         # Where the controller ran, its own words are in the log, which Ray would repeat here.
         detail = "" if info.driver_exit_code is not None or info.status != JobStatus.FAILED else info.message
-        return JobState(info.status.value.lower(), detail or "", codes.get(info.status))
+        killed = failure < 0 or info.error_type == "JOB_SUPERVISOR_ACTOR_DIED"
+        if failure < 0 and info.status == JobStatus.FAILED:
+            detail = f"Its controller died of signal {-failure}. Submit it again to resume."
+        was_killed = killed and info.status == JobStatus.FAILED
+        return JobState(info.status.value.lower(), detail or "", codes.get(info.status), was_killed)
 
     def follow(self, job: str, write: Callable[[str], None]) -> JobState:
         """Writes the job's log from its start, until it ends."""

@@ -1,20 +1,28 @@
 """The `--local` runtime: every role is an object in this process."""
 
+import asyncio
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
+
+import torch
 
 from rlhf.cluster.group import Handle, Seats, invoke
 
 
 class LocalGroup:
-    def __init__(self, role: Any) -> None:
-        self._role, self.members = role, [self]
+    def __init__(self, role: Any, thread: ThreadPoolExecutor | None = None) -> None:
+        self._role, self._thread, self.members = role, thread, [self]
 
     async def call(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return await invoke(self._role, method, *args, **kwargs)
+        if self._thread is None:
+            return await invoke(self._role, method, *args, **kwargs)
+        work = partial(method, self._role, *args, **kwargs)
+        return await asyncio.get_running_loop().run_in_executor(self._thread, work)
 
     async def hold(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Handle[Any]:
-        return Handle(method(self._role, *args, **kwargs))
+        return Handle(await self.call(method, *args, **kwargs))
 
     async def receive(self, method: Callable[..., Any], handle: Handle[Any]) -> None:
         await self.call(method, handle.reference)
@@ -22,9 +30,29 @@ class LocalGroup:
     async def attach(self, build: Callable[..., Any], *args: Any, **kwargs: Any) -> "LocalGroup":
         return LocalGroup(build(self._role, *args, **kwargs))
 
+    async def successor(self) -> "LocalGroup":
+        raise NotImplementedError("an object in this process is never lost")
+
 
 class LocalRuntime:
+    def __init__(self) -> None:
+        self._cores, self._thread = torch.get_num_threads(), ThreadPoolExecutor(1)
+
     async def start(
         self, name: str, seats: Seats, role: Callable[..., Any], *args: Any, **kwargs: Any
     ) -> LocalGroup:
-        return LocalGroup(role(*args, **kwargs))
+        if seats.overlaps:
+            torch.set_num_threads(max(1, self._cores // 2))
+        # An update in the event loop would stall the episodes beside it, and run out their clocks.
+        blocks = seats.overlaps and not seats.is_async
+        return LocalGroup(role(*args, **kwargs), self._thread if blocks else None)
+
+    async def watch(self) -> None:
+        await asyncio.Future()
+
+    def renew(self) -> None:
+        raise NotImplementedError("an object in this process is never lost")
+
+    def close(self) -> None:
+        self._thread.shutdown(cancel_futures=True)
+        torch.set_num_threads(self._cores)

@@ -2,23 +2,42 @@
 
 import asyncio
 import itertools
+from collections import Counter
 from contextlib import suppress
+from functools import partial
 
 from rlhf.agents.policy import Ask, Outcome, Question
 from rlhf.agents.worker import AgentWorker, Answer
 from rlhf.cluster.group import WorkerGroup
+from rlhf.cluster.keeper import Keeper, Replaced
 from rlhf.episode import Task
 from rlhf.errors import RunError, describe
 
+_CLEANING_SECONDS = 30
+
 
 class RemoteAgents:
-    def __init__(self, workers: WorkerGroup[AgentWorker]) -> None:
-        self._open, self._keys = dict.fromkeys(workers.members, 0), itertools.count()
-        self._homes: dict[str, WorkerGroup[AgentWorker]] = {}
+    def __init__(self, workers: list[Keeper[AgentWorker]]) -> None:
+        self._open, self._keys = dict.fromkeys(workers, 0), itertools.count()
+        self._homes: dict[str, Keeper[AgentWorker]] = {}
+        self._playing = Counter[str]()
 
     async def play(self, agent: int, task: Task, ask: Ask) -> Outcome:
         # A group stays in one process, since a seed's task may depend on that process's string hashes.
-        worker = self._homes.setdefault(task.id, min(self._open, key=self._open.__getitem__))
+        home = self._homes.setdefault(task.id, min(self._open, key=self._open.__getitem__))
+        self._open[home] += 1
+        self._playing[task.id] += 1
+        try:
+            return await home.attempt(partial(self._play_on, agent=agent, task=task, ask=ask))
+        except Replaced as loss:
+            return Outcome(error=f"its worker was lost. {loss}".removesuffix("."), was_lost=True)
+        finally:
+            self._open[home] -= 1
+            self._playing[task.id] -= 1
+            if not self._playing[task.id]:
+                del self._playing[task.id], self._homes[task.id]
+
+    async def _play_on(self, worker: WorkerGroup[AgentWorker], agent: int, task: Task, ask: Ask) -> Outcome:
         key = next(self._keys)
 
         async def relay(number: int, question: Question) -> None:
@@ -29,7 +48,6 @@ class RemoteAgents:
                 answer = error if type(error) is ValueError else ValueError(describe(error))
             await worker.call(AgentWorker.answer, key, number, answer)
 
-        self._open[worker] += 1
         try:
             await worker.call(AgentWorker.start, key, agent, task)
             async with asyncio.TaskGroup() as relays:
@@ -37,12 +55,8 @@ class RemoteAgents:
                     relays.create_task(relay(*event))
             return event
         except asyncio.CancelledError:
-            with suppress(RunError):
-                await worker.call(AgentWorker.cancel, key)
+            with suppress(RunError, TimeoutError):
+                await asyncio.wait_for(worker.call(AgentWorker.cancel, key), _CLEANING_SECONDS)
             raise
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
-        finally:
-            self._open[worker] -= 1
-            if not any(self._open.values()):
-                self._homes.clear()

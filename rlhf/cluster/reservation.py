@@ -24,6 +24,7 @@ _POLL_SECONDS, _REPORT_SECONDS = 2, 60
 class Reservation:
     group: PlacementGroup
     bundles: list[Bundle]
+    node_ids: frozenset[str]
     nodes: list[Resources]  # the totals of each bundle's node
     gpu_ids: list[list[str]]  # of each bundle
 
@@ -33,20 +34,29 @@ class Reservation:
 
 @contextmanager
 def reserve(
-    pools: dict[str, PoolSettings], own_gpus: int, wait_seconds: float, say: Callable[[str], None]
+    pools: dict[str, PoolSettings],
+    own_gpus: int,
+    wait_seconds: float,
+    say: Callable[[str], None],
+    again: bool,
 ) -> Iterator[Reservation]:
-    """Without pools, it takes `own_gpus` on the controller's node, if Ray has any there."""
+    """Without pools, it takes `own_gpus` on the controller's node, if Ray has any there.
+
+    A run that reserves `again` has fitted once, so it waits for a lost node to come back.
+    """
     bundles = cut(pools, _nodes()) if pools else [_this_machine(own_gpus)]
     stated = any(pool.nodes for pool in pools.values())
     # Ray has one strategy for a whole group, so `nodes` is binding only where there is one pool.
     strategy = "PACK" if not stated else "STRICT_SPREAD" if len(pools) == 1 else "SPREAD"
     group = ray.util.placement_group([bundle.resources for bundle in bundles], strategy)
     try:
-        _wait(group, bundles, strategy == "STRICT_SPREAD", wait_seconds, say)
+        _wait(group, bundles, strategy == "STRICT_SPREAD", wait_seconds, say, again)
         totals = {node["NodeID"]: node["Resources"] for node in ray.nodes()}
         where = ray.util.placement_group_table(group)["bundles_to_node_id"]
         nodes = [totals[where[index]] for index in range(len(bundles))]
-        yield Reservation(group, bundles, nodes, _gpu_ids(group, bundles, wait_seconds))
+        yield Reservation(
+            group, bundles, frozenset(where.values()), nodes, _gpu_ids(group, bundles, wait_seconds)
+        )
     finally:
         ray.util.remove_placement_group(group)
 
@@ -59,21 +69,27 @@ def _this_machine(gpus: int) -> Bundle:
 
 
 def _wait(
-    group: PlacementGroup, bundles: list[Bundle], apart: bool, seconds: float, say: Callable[[str], None]
+    group: PlacementGroup,
+    bundles: list[Bundle],
+    apart: bool,
+    seconds: float,
+    say: Callable[[str], None],
+    again: bool,
 ) -> None:
     start, reports = time.monotonic(), 0
     need = describe_need(bundles) + (", each on a node of its own" if apart and bundles[1:] else "")
     while not group.wait(_POLL_SECONDS):
         waited, present = time.monotonic() - start, _nodes()
         fits = can_fit(bundles, present, apart)
-        if not fits and not may_add_nodes(group):
+        if not (fits or again or may_add_nodes(group)):
             if waited >= min(_JOINING_SECONDS, seconds):
                 raise InputError(
                     f"This cluster can never hold the run. It needs {need}, and the nodes are "
                     f"{describe_nodes(present, bundles)}. Change the recipe's 'cluster', or add nodes."
                 )
             continue
-        cause = "other jobs to make room" if fits else "the autoscaler to add nodes"
+        cause = "a node in place of the lost one" if again else "the autoscaler to add nodes"
+        cause = "other jobs to make room" if fits else cause
         free = describe_nodes([ray.available_resources()], bundles).removeprefix("1 x ")
         if waited >= seconds:
             raise RunError(

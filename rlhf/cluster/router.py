@@ -1,9 +1,7 @@
 """Spreads requests over the generator's replicas."""
 
-import asyncio
-
 from rlhf.cluster.generator_client import GeneratorClient
-from rlhf.cluster.group import WorkerGroup
+from rlhf.cluster.keeper import Keeper, on_all
 from rlhf.cluster.turns import Turns
 from rlhf.episode import Reply
 from rlhf.generation.generator import Generator
@@ -16,9 +14,9 @@ class Router:
     A new group goes to the replica with the fewest requests open.
     """
 
-    def __init__(self, generators: WorkerGroup[Generator], turns: Turns) -> None:
-        self._generators = generators
-        self._clients = [GeneratorClient(replica, turns) for replica in generators.members]
+    def __init__(self, replicas: list[Keeper[Generator]], turns: Turns) -> None:
+        self._replicas = replicas
+        self._clients = [GeneratorClient(replica, turns) for replica in replicas]
         self._open = [0] * len(self._clients)
         self._homes: dict[int, int] = {}
 
@@ -30,9 +28,23 @@ class Router:
         finally:
             self._open[home] -= 1
 
-    async def clear_caches(self) -> None:
+    async def generate_in_turn(self, request: Request, number: int) -> Reply:
+        """From the replica whose turn that number is."""
+        return await self._clients[number % len(self._clients)].generate(request)
+
+    def forget_homes(self) -> None:
+        """For when no replica holds any prefix."""
         self._homes.clear()
-        await self._generators.call(Generator.clear_cache)
+
+    async def clear_caches(self) -> None:
+        self.forget_homes()
+        await on_all(self._replicas, lambda one: one.call(Generator.clear_cache))
 
     async def abort(self) -> None:
-        await asyncio.gather(*(client.abort() for client in self._clients))
+        """Frees the generators after the episodes that waited for them were cancelled. Nothing may follow."""
+        self.close()
+        await on_all(self._replicas, lambda one: one.call(Generator.abort))
+
+    def close(self) -> None:
+        for client in self._clients:
+            client.close()

@@ -1,7 +1,9 @@
 """Opens the runtime that the command asks for. Ray is imported only if that is Ray."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from functools import partial
 
 import torch
 
@@ -13,18 +15,25 @@ from rlhf.recipe.cluster import ClusterSettings
 
 @contextmanager
 def open_runtime(
-    cluster: ClusterSettings | None, seats: list[Seats], timeout_seconds: float, say: Callable[[str], None]
+    cluster: ClusterSettings | None,
+    seats: list[Seats],
+    timeout_seconds: float,
+    say: Callable[[str], None],
+    hang_seconds: float = math.inf,
 ) -> Iterator[Runtime]:
     """Without a `cluster`, everything stays in this process."""
     if cluster is None:
-        yield LocalRuntime()
+        with closing(LocalRuntime()) as local:
+            yield local
         return
     with connect() as environment:
         from rlhf.cluster.ray_runtime import RayRuntime
         from rlhf.cluster.reservation import reserve
 
         own_gpus = max(each.workers * each.devices for each in seats) if torch.cuda.is_available() else 0
-        with reserve(cluster.pools, own_gpus, cluster.wait_seconds, say) as reservation:
-            runtime = RayRuntime(reservation, environment, torch.get_num_threads(), timeout_seconds, say)
-            with closing(runtime):
-                yield runtime
+        reserving = partial(reserve, cluster.pools, own_gpus, cluster.wait_seconds, say)
+        threads = torch.get_num_threads()
+        with closing(
+            RayRuntime(reserving, environment, threads, timeout_seconds, hang_seconds, say)
+        ) as runtime:
+            yield runtime

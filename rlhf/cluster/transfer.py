@@ -5,38 +5,76 @@ holds only references, and at most two buckets exist at a time: one being made, 
 """
 
 import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass
 
-from rlhf.cluster.group import WorkerGroup
+from rlhf.cluster.group import Handle, WorkerGroup
+from rlhf.cluster.keeper import Keeper, Replaced, on_all
+from rlhf.cluster.turns import Turns
 from rlhf.errors import RunError
 from rlhf.generation.generator import Generator
 from rlhf.learning.learner import Learner
 from rlhf.models.weights import Weights
 
 
-@dataclass(frozen=True)
+@dataclass
 class Transfer:
     learners: WorkerGroup[Learner] | None  # None in one-copy mode, where only the version moves
     role: str
-    generators: WorkerGroup[Generator]
+    turns: Turns  # of the learners' pool
+    generators: list[Keeper[Generator]]
     bucket_bytes: int
     saved_form: bool  # vLLM knows whole weights by the names in the model's files
+    version: int | None = None
+
+    def __post_init__(self) -> None:
+        for each in self.generators:
+            each.prepare = self._catch_up
 
     async def send(self, version: int) -> None:
+        self.version = version
         if self.learners is None:
-            await self.generators.call(Generator.load_weights, Weights.of({}, version))
+            nothing = Weights.of({}, version)
+            await on_all(self.generators, lambda one: one.call(Generator.load_weights, nothing))
         else:
-            await self._send_buckets(self.learners, version)
-        for held in await asyncio.gather(*(each.call(Generator.version) for each in self.generators.members)):
+            present = {each: await each.ready() for each in self.generators}
+
+            async def deliver(keeper: Keeper[Generator], bucket: Handle[Weights]) -> None:
+                with suppress(Replaced):  # a successor is sent the whole version when it starts
+                    if await keeper.ready() is present[keeper]:
+                        await keeper.attempt(lambda one: one.receive(Generator.load_weights, bucket))
+
+            await self._send_buckets(
+                version, lambda bucket: asyncio.gather(*(deliver(each, bucket) for each in present))
+            )
+        for held in await on_all(self.generators, lambda one: one.call(Generator.version)):
             if held != version:
                 raise RunError(f"A generator holds version {held} after {version} was sent. Resume the run.")
 
-    async def _send_buckets(self, learners: WorkerGroup[Learner], version: int) -> None:
-        buckets = await learners.call(Learner.buckets, self.role, self.bucket_bytes)
-        bucket = await learners.hold(Learner.weights, self.role, version, buckets, 0, self.saved_form)
-        for following in range(1, len(buckets)):
-            bucket, _ = await asyncio.gather(
-                learners.hold(Learner.weights, self.role, version, buckets, following, self.saved_form),
-                self.generators.receive(Generator.load_weights, bucket),
+    async def _catch_up(self, successor: WorkerGroup[Generator]) -> None:
+        """In the middle of a step the weights are ahead of their version, which overstates only their age."""
+        if self.version is not None:
+            await self._send_buckets(
+                self.version, lambda bucket: successor.receive(Generator.load_weights, bucket)
             )
-        await self.generators.receive(Generator.load_weights, bucket)
+
+    async def _send_buckets(
+        self, version: int, deliver: Callable[[Handle[Weights]], Awaitable[object]]
+    ) -> None:
+        assert self.learners is not None
+        learners, buckets = (
+            self.learners,
+            await self.learners.call(Learner.buckets, self.role, self.bucket_bytes),
+        )
+
+        async def make(index: int) -> Handle[Weights]:
+            async with self.turns.one_call:
+                return await learners.hold(
+                    Learner.weights, self.role, version, buckets, index, self.saved_form
+                )
+
+        bucket = await make(0)
+        for following in range(1, len(buckets)):
+            bucket, _ = await asyncio.gather(make(following), deliver(bucket))
+        await deliver(bucket)

@@ -2,6 +2,8 @@
 
 import asyncio
 import os
+from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 
 from rlhf.episode import Reply
@@ -73,7 +75,13 @@ class Generator:
 
     async def _generate(self, request_id: int, request: Request) -> Reply:
         try:
-            return await self._engine.generate(request)
+            reply = await self._engine.generate(request)
+            tokens = reply.token_ids.tolist()
+            spoken = tokens[:-1] if tokens[-1] in request.sampling.stop_ids else tokens
+            decode = partial(self._engine.tokenizer.decode, clean_up_tokenization_spaces=False)
+            return replace(
+                reply, text=str(decode(spoken, skip_special_tokens=True)), raw_text=str(decode(tokens))
+            )
         finally:
             if request_id in self._running:
                 self._finished.append(request_id)

@@ -1,12 +1,15 @@
 """What every generation engine offers."""
 
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import TYPE_CHECKING, Literal, Protocol
 
 from rlhf.episode import Reply, Tokens
 from rlhf.models.role import RoleSpec
 from rlhf.models.weights import Weights
 from rlhf.recipe.rollout import RolloutSettings
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 VLLM_CPU_CACHE_BYTES = 2**31  # left alone, it would take nearly all of the machine's memory
 
@@ -28,6 +31,7 @@ class Request:
     context: Tokens
     sampling: Sampling
     seed: int
+    urgent: bool = False  # goes before the requests that are waiting
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,8 @@ class EngineSpec:
 
 
 class Engine(Protocol):
+    tokenizer: "PreTrainedTokenizerBase"
+
     async def generate(self, request: Request) -> Reply:
         """The reply ends with the token that stopped it, if one did.
 
@@ -58,7 +64,10 @@ class Engine(Protocol):
         """
 
     async def load_weights(self, bucket: Weights) -> None:
-        """After a version's last bucket, tokens are sampled from it, with nothing cached from before."""
+        """Open requests pause at a version's first bucket, and go on from that version after its last.
+
+        Nothing that was cached from earlier weights is used again.
+        """
 
     async def clear_cache(self) -> None: ...
 

@@ -18,6 +18,7 @@ from torch import Tensor
 from rlhf.algorithms.objective import Example, Forward, Minibatch, Output
 from rlhf.episode import Episode, Floats
 from rlhf.learning.backends import make_backend
+from rlhf.learning.budget import TokenBudget
 from rlhf.learning.microbatches import filler, split_by_tokens
 from rlhf.learning.state_files import state_reader, write_state
 from rlhf.learning.tally import Tally
@@ -74,7 +75,7 @@ class Learner:
         zero: LearnerSettings | None = None,
     ) -> None:
         """The first role's model is the backbone."""
-        self._temperature, self._token_budget = temperature, train.microbatch_tokens
+        self._temperature, self._budget = temperature, TokenBudget(train.microbatch_tokens)
         self._backend = make_backend(zero)
         self.backbone = Backbone(specs[0].model, specs[0].predicts_tokens, self._backend.shard)
         self.roles = {spec.name: Role(self.backbone, spec, seed) for spec in specs}
@@ -107,7 +108,10 @@ class Learner:
             found.update({episode: forward.outputs[output] for episode, forward in forwards.items()})
             return []
 
-        self._run(role, [(episode,) for episode in episodes], frozenset({output}), keep)
+        examples: list[Example] = [(episode,) for episode in episodes]
+        self._budget.fit(
+            partial(self._run, role, examples, frozenset({output}), keep), examples, self._backend.recover
+        )
         return [found[episode].cpu().numpy() for episode in episodes]
 
     @torch.no_grad()
@@ -119,12 +123,15 @@ class Learner:
         return dataclasses.replace(update, grad_norm=self.optimizers[role].step(learning_rate))
 
     def accumulate_gradient(self, role: str, minibatch: Minibatch) -> Update:
-        tally = Tally(minibatch)
-        self._run(role, minibatch.examples, minibatch.reads, tally.add)
-        return Update(tally.metrics(self._backend.is_first), tally.logprobs())
+        def attempt() -> Update:
+            tally = Tally(minibatch)
+            self._run(role, minibatch.examples, minibatch.reads, tally.add)
+            return Update(tally.metrics(self._backend.is_first), tally.logprobs())
+
+        return self._budget.fit(attempt, minibatch.examples, self._backend.recover)
 
     def _run(self, role: str, examples: list[Example], reads: frozenset[Output], use: _Use) -> None:
-        microbatches = split_by_tokens(examples, self._token_budget, self.backbone.uses_tree)
+        microbatches = split_by_tokens(examples, self._budget.tokens, self.backbone.uses_tree)
         passes = self._backend.agree_on_passes(len(microbatches))
         microbatches += [[]] * (passes - len(microbatches))
         for number, microbatch in enumerate(microbatches, 1):

@@ -28,6 +28,11 @@ class OneDevice:
         if torch.is_grad_enabled():
             loss.backward()
 
+    def recover(self) -> bool:
+        for optimizer in self._optimizers.values():
+            optimizer.adam.zero_grad(set_to_none=False)
+        return True
+
     def sleep(self) -> None:
         for optimizer in self._optimizers.values():
             move_moments(optimizer.adam, to_host=True)

@@ -48,6 +48,9 @@ class Backend(Protocol):
     def run(self, forward: Callable[[], Tensor], is_last: bool = True) -> None:
         """One pass. With gradients on, `forward` returns a loss, whose gradient is summed over ranks."""
 
+    def recover(self) -> bool:
+        """Drops the gradients after a pass that failed. False where other ranks are still in that pass."""
+
     def sleep(self) -> None:
         """Frees the GPU memory that only updates need. The weights stay."""
 

@@ -12,7 +12,7 @@ _VLLM_OWN = {
     *("logprobs_mode", "generation_config", "override_generation_config", "logits_processors"),
     *("speculative_config", "enable_lora", "max_lora_rank", "lora_target_modules", "enable_sleep_mode"),
     *("worker_extension_cls", "weight_transfer_config", "distributed_executor_backend"),
-    *("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"),
+    *("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size", "scheduling_policy"),
 }
 
 
@@ -29,7 +29,9 @@ class RolloutSettings(Section):
     stop: list[Text] = []
     stop_token_ids: list[Whole] = []
     ignore_eos: bool = False
-    max_staleness: Literal[0] = 0
+    max_staleness: Whole = 0
+    """By how many steps a token's weights may lag when it is trained on. Above 0, generation and learning
+    [overlap](streaming.md)."""
     max_running: Count = 256
     cache_tokens: Count = 32768
 
@@ -43,6 +45,8 @@ class RolloutSettings(Section):
     def _check_engine(self) -> Self:
         if own := sorted(self.vllm.keys() & _VLLM_OWN):
             raise ValueError(f"vllm.{own[0]} is set by rlhf, to keep sampler and learner alike. Remove it.")
+        if self.one_copy and self.max_staleness:
+            raise ValueError("'one_copy' cannot sample while it learns. Remove it, or 'max_staleness'.")
         if self.one_copy and self.engine == "vllm":
             raise ValueError("vLLM holds weights of its own. Remove 'one_copy', or use the native engine.")
         return self

@@ -14,6 +14,7 @@ from rlhf.recipe.models import CriticSettings, ModelSettings, ReferenceSettings
 from rlhf.recipe.presets import OFFLINE, PRESETS, merge
 from rlhf.recipe.rewards import RewardSettings
 from rlhf.recipe.rollout import RolloutSettings
+from rlhf.recipe.safety import GuardSettings, RecoverySettings
 from rlhf.recipe.section import Section, Text
 from rlhf.recipe.tracking import TrackingSettings
 from rlhf.recipe.train import TrainSettings
@@ -31,6 +32,8 @@ class Recipe(Section):
     eval: EvalSettings = EvalSettings()
     rollout: RolloutSettings = RolloutSettings()
     train: TrainSettings = TrainSettings()
+    guards: GuardSettings = GuardSettings()
+    recovery: RecoverySettings = RecoverySettings()
     tracking: TrackingSettings = TrackingSettings()
     cluster: ClusterSettings | None = None
     output_dir: Text = "runs/run"
@@ -50,7 +53,10 @@ class Recipe(Section):
         if lora is None:
             rate = 1e-5 if name in OFFLINE and name != "dpo" else 1e-6
             defaults = merge(defaults, {"train": {"learning_rate": rate}})
-        if name == "loop" and not values.get("cluster") and rollout.get("engine") != "vllm":
+        needs_own_copy = (
+            values.get("cluster") or rollout.get("max_staleness") or rollout.get("engine") == "vllm"
+        )
+        if name == "loop" and not needs_own_copy:
             defaults = merge(defaults, {"rollout": {"one_copy": True}})
         if (defaults.get("algorithm", {}) | algorithm).get("advantage") in CRITIC_ADVANTAGES:
             defaults, values = (
@@ -120,6 +126,16 @@ class Recipe(Section):
                 f"train.minibatch_episodes is more than the {self.rollout.episodes_per_step} episodes "
                 "of a step. Lower it, or leave it out for one update per epoch."
             )
+        return self
+
+    @model_validator(mode="after")
+    def _check_staleness(self) -> Self:
+        if self.rollout.max_staleness and self.algorithm.is_offline:
+            raise ValueError(
+                f"{self.algorithm.name} samples nothing to learn from. Remove rollout.max_staleness."
+            )
+        if self.rollout.max_staleness and self.algorithm.correction == "none":
+            raise ValueError("stale tokens would be taken for fresh ones. Remove algorithm.correction.")
         return self
 
     @field_validator("rewards")

@@ -20,8 +20,14 @@ class TrainSettings(Section):
     minibatch_episodes: Count | None = None
     microbatch_tokens: Count = 1024
     activation_checkpointing: bool = False
-    max_unscored_share: Share = 0.9
     checkpoint_every: Whole = 10
+    checkpoint_minutes: Positive | None = None
+    """Also saves after the first step that ends this long after the last save."""
     keep_checkpoints: Count | None = None
+    keep_best: Whole = 1
+    """Checkpoints that are kept beside the newest, for being the best."""
+    best_by: Text | None = None
+    """A metric. One that ends in `loss` is best when low. null is the mean of the evaluation sets' rewards,
+    or else of their losses, or else `reward/mean`."""
     resume: Text = "auto"
     timeout_seconds: Positive = 3600

@@ -38,6 +38,7 @@ _COLUMNS = {
     "critic/loss": "critic {:7.2e}",
     "policy/kl": "kl {:7.1e}",
     "policy/logprob_gap": "gap {:7.1e}",
+    "rollout/staleness": "stale {:3.1f}",
     "time/step": "{:.1f} s",
 }
 

@@ -1,83 +1,99 @@
-"""Watches each step for the ways in which a run goes wrong without an error."""
+"""The guards: they watch each step for the ways in which a run goes wrong without an error."""
 
 import math
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from statistics import fmean
 
 from rlhf.episode import Episode
 from rlhf.errors import RunError
+from rlhf.recipe.safety import Guard, GuardSettings
 from rlhf.tracking.metrics import Metrics
 
-# Rounding alone stays well below these.
-_EXACT_GAP, _ROUGH_GAP = 1e-3, 0.1
-_STEPS_BETWEEN_REPEATS = 10
-_PATIENCE = 3
-_NEARLY_ALL = 0.9
+_GAP, _ENTROPY = "policy/logprob_gap", "policy/entropy"
+_EXACT_GAP, _ROUGH_GAP = 1e-3, 0.1  # rounding alone stays well below these
+_GAP_GROWTH, _NEARING = 5, 0.3  # over the first steps' gap, and of the limit
+_FIRST_STEPS, _STEPS_BETWEEN_REPEATS = 3, 10
+_BY_CHANCE = ("constant", "truncated", "entropy")  # one step may trip these in a healthy run
 
 
 class Unhealthy(RunError):
     """Raised between steps, so what was learnt until then can be saved."""
 
 
+@dataclass
 class Health:
-    def __init__(
-        self,
-        exact: bool,
-        scores_truncated: bool,
-        max_unscored_share: float,
-        steps_left: int,
-        warn: Callable[[str], None],
-    ) -> None:
-        self._gap_alarm = _EXACT_GAP if exact else _ROUGH_GAP
-        self._max_unscored_share, self._warn = max_unscored_share, warn
-        self._patience = min(_PATIENCE, steps_left)
-        self._scores_truncated = scores_truncated
-        self._last_warned: dict[str, int] = {}
-        self._unscored_steps = self._constant_steps = 0
+    settings: GuardSettings
+    is_exact: bool  # activations are fp32
+    has_fixed_lengths: bool
+    logged: list[Metrics]  # before this start
+    steps_left: int
+    warn: Callable[[str], None]
+
+    def __post_init__(self) -> None:
+        self._first = [line for line in self.logged if line["step"] > 0][:_FIRST_STEPS]
+        self._streaks, self._last_warned = Counter[str](), dict[str, int]()
 
     def check_step(self, step: int, metrics: Metrics, episodes: list[Episode]) -> None:
-        gap = metrics.get("policy/logprob_gap", 0.0)
-        if not gap <= self._gap_alarm:
-            advice = "The generator is not sampling from the policy that is being trained."
-            self._once_in_a_while(step, "gap", f"sampler and learner differ by {gap:.2g} per token. {advice}")
-        if not all(math.isfinite(value) for name, value in metrics.items() if name.endswith("/grad_norm")):
-            advice = "Lower train.learning_rate if this goes on."
-            self._once_in_a_while(step, "finite", f"a gradient was not finite, and was skipped. {advice}")
-        self._constant_steps = (
-            self._constant_steps + 1 if metrics.get("reward/constant_group_share") == 1 else 0
-        )
-        if self._constant_steps >= self._patience:
-            message = (
-                "rewards are constant within every group, so there is nothing to learn from. "
-                "Read episodes/: the task may be too hard or too easy, or the reward broken."
-            )
-            self._once_in_a_while(step, "constant", message)
-        if not self._scores_truncated and metrics.get("rollout/truncated_share", 0) >= _NEARLY_ALL:
-            message = (
-                "nearly all replies were cut, and algorithm.truncated discards their rewards. "
-                "If this goes on, raise rollout.max_new_tokens or set it to 'keep'."
-            )
-            self._once_in_a_while(step, "truncated", message)
-        share = self.check_scored(step, "training", episodes)
-        self._unscored_steps = self._unscored_steps + 1 if share > self._max_unscored_share else 0
-        if self._unscored_steps >= self._patience:
-            raise Unhealthy(
-                f"Stopped at step {step}: {share:.0%} of its episodes are unscored, because "
-                f"{_first_error(episodes)}. Fix that, or raise train.max_unscored_share."
-            )
+        self.check_scored(step, "training", episodes)
+        problems = dict(self._problems(metrics, episodes))
+        self._first = [*self._first, metrics][:_FIRST_STEPS]
+        self._streaks = Counter({guard: self._streaks[guard] + 1 for guard in problems})
+        for guard, problem in problems.items():
+            has_lasted = self._streaks[guard] >= min(self.settings.patience, self.steps_left)
+            if has_lasted and guard in self.settings.stop_on:
+                raise Unhealthy(
+                    f"Stopped at step {step}: {problem} To go on, take '{guard}' out of guards.stop_on."
+                )
+            if guard != "unscored" and (has_lasted or guard not in _BY_CHANCE):
+                self._once_in_a_while(step, guard, problem)
 
-    def check_scored(self, step: int, name: str, episodes: list[Episode]) -> float:
-        """Returns the share of episodes that are unscored."""
-        unscored = sum(episode.error is not None for episode in episodes)
-        if unscored:
-            message = f"{unscored} of {len(episodes)} {name} episodes are unscored: {_first_error(episodes)}."
+    def check_scored(self, step: int, name: str, episodes: list[Episode]) -> None:
+        if errors := [episode.error for episode in episodes if episode.error is not None]:
+            message = f"{len(errors)} of {len(episodes)} {name} episodes are unscored: {errors[0]}."
             self._once_in_a_while(step, f"unscored {name}", message)
-        return unscored / len(episodes)
+
+    def _problems(self, metrics: Metrics, episodes: list[Episode]) -> Iterator[tuple[Guard, str]]:
+        settings = self.settings
+        if not all(math.isfinite(value) for name, value in metrics.items() if name.endswith("/grad_norm")):
+            yield "gradient", "a gradient was not finite, and was skipped. Lower train.learning_rate."
+
+        gap, most = metrics.get(_GAP, 0.0), settings.max_gap or (_EXACT_GAP if self.is_exact else _ROUGH_GAP)
+        differ = f"sampler and learner differ by {gap:.2g} per token"
+        if not gap <= most:
+            yield "gap", f"{differ}. The generator is not sampling from the policy that is being trained."
+        elif (at_first := self._at_first(_GAP)) and gap > max(_GAP_GROWTH * at_first, _NEARING * most):
+            yield "gap", f"{differ}, up from {at_first:.2g}. Lower train.learning_rate, or use float32."
+
+        if metrics.get("reward/constant_group_share") == 1:
+            advice = "Read episodes/: the task may be too hard or too easy, or the reward broken."
+            yield "constant", f"rewards are constant within every group, so nothing is learnt. {advice}"
+
+        cut = 0 if self.has_fixed_lengths else metrics.get("rollout/truncated_share", 0)
+        if cut > settings.max_truncated_share:
+            advice = "Raise rollout.max_new_tokens or the agent's limits, or else guards.max_truncated_share."
+            yield "truncated", f"{cut:.0%} of the replies were cut at a limit. {advice}"
+
+        entropy, at_first = metrics.get(_ENTROPY, math.inf), self._at_first(_ENTROPY)
+        if at_first and entropy < settings.min_entropy_share * at_first:
+            advice = "Unless the task is solved, lower train.learning_rate or set algorithm.entropy_coef."
+            yield "entropy", f"entropy has collapsed from {at_first:.2g} to {entropy:.2g} per token. {advice}"
+
+        errors = [episode.error for episode in episodes if episode.error is not None]
+        if (share := len(errors) / len(episodes)) > settings.max_unscored_share:
+            yield "unscored", f"{share:.0%} of its episodes are unscored, because {errors[0]}. Fix that."
+
+    def _at_first(self, name: str) -> float | None:
+        values = [line[name] for line in self._first if line.get(name) is not None]
+        return fmean(values) if values else None
 
     def _once_in_a_while(self, step: int, kind: str, message: str) -> None:
         if kind not in self._last_warned or step - self._last_warned[kind] >= _STEPS_BETWEEN_REPEATS:
             self._last_warned[kind] = step
-            self._warn(f"step {step}: {message}")
+            self.warn(f"step {step}: {message}")
 
 
-def _first_error(episodes: list[Episode]) -> str | None:
-    return next(episode.error for episode in episodes if episode.error is not None)
+def unscored_because(episodes: list[Episode]) -> str:
+    """A sentence to add to a message, or nothing."""
+    return next((f" Some are unscored: {each.error}." for each in episodes if each.error), "")

@@ -39,6 +39,16 @@ def rollout_metrics(episodes: list[Episode]) -> Metrics:
     return metrics
 
 
+def staleness_metrics(episodes: list[Episode], version: int) -> Metrics:
+    """How many versions before that one the tokens were sampled."""
+    if not (rows := [episode.sampler_versions for episode in episodes if episode.action_count]):
+        return {}
+    return {
+        "rollout/staleness": version - sum(int(row.sum()) for row in rows) / sum(map(len, rows)),
+        "rollout/max_staleness": version - min(int(row.min()) for row in rows),
+    }
+
+
 def evaluation_metrics(name: str, episodes: list[Episode]) -> Metrics:
     """Each task counts once, however many of its samples were scored."""
     scored = [episode for episode in episodes if episode.reward is not None]

@@ -4,7 +4,7 @@ import dataclasses
 import json
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,11 +18,19 @@ _MANIFEST, _STATE = "manifest.json", "state.json"
 
 
 @dataclass(frozen=True)
+class Position:
+    """Where a run stands in its data."""
+
+    rows_used: int = 0
+    in_flight: list[int] = dataclasses.field(default_factory=list)  # of those, the ones not yet learnt from
+
+
+@dataclass(frozen=True)
 class Progress:
     """All that the controller carries from step to step. Random streams derive from the seed and the step."""
 
     step: int = 0
-    rows_used: int = 0
+    position: Position = dataclasses.field(default_factory=Position)
     stage_state: dict[str, float] = dataclasses.field(default_factory=dict)
     unlogged: Metrics | None = None  # of this step, until its evaluation is done and its line is written
 
@@ -40,7 +48,11 @@ def complete_checkpoints(folder: Path) -> list[Path]:
     """Oldest first. A folder without its manifest is a save that never finished."""
     found = [path.parent for path in folder.glob(f"step-*/{_MANIFEST}")]
     numbered = [path for path in found if re.fullmatch(r"step-\d+", path.name)]
-    return sorted(numbered, key=lambda path: int(path.name.removeprefix("step-")))
+    return sorted(numbered, key=step_of)
+
+
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("step-"))
 
 
 @contextmanager
@@ -48,8 +60,18 @@ def writing(checkpoint: Checkpoint) -> Iterator[None]:
     """The body writes the roles' files into `checkpoint.path`. The manifest follows, and makes it count."""
     folder = checkpoint.path
     _remove(folder)
-    make_folder(folder)
-    yield
+    try:
+        make_folder(folder)
+        yield
+        _finish(checkpoint)
+    except OSError:
+        with suppress(OSError):
+            _remove(folder)  # it may be what fills the disk
+        raise
+
+
+def _finish(checkpoint: Checkpoint) -> None:
+    folder = checkpoint.path
     state = {
         "progress": dataclasses.asdict(checkpoint.progress),
         "recipe": checkpoint.recipe,
@@ -76,7 +98,8 @@ def read_checkpoint(folder: Path) -> Checkpoint:
                 raise ValueError(f"{name} should have {size} bytes")
         state = json.loads((folder / _STATE).read_text())
         fingerprints = state["data_fingerprint"], state["starting_points"]
-        return Checkpoint(folder, Progress(**state["progress"]), state["recipe"], *fingerprints)
+        progress = state["progress"] | {"position": Position(**state["progress"]["position"])}
+        return Checkpoint(folder, Progress(**progress), state["recipe"], *fingerprints)
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise InputError(
             f"The checkpoint {folder} is damaged ({describe(error)}). "
@@ -84,11 +107,10 @@ def read_checkpoint(folder: Path) -> Checkpoint:
         ) from None
 
 
-def prune(folder: Path, keep: int | None) -> None:
-    """Removes unfinished saves, and all but the newest `keep` checkpoints."""
-    kept = complete_checkpoints(folder)[-(keep or 0) :]
+def prune(folder: Path, kept: set[int]) -> None:
+    """Removes all other steps, and so unfinished saves too."""
     for path in folder.glob("step-*"):
-        if re.fullmatch(r"step-\d+", path.name) and path not in kept:
+        if re.fullmatch(r"step-\d+", path.name) and step_of(path) not in kept:
             _remove(path)
 
 

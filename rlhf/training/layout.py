@@ -1,7 +1,7 @@
 """How many workers each group has, in which pool, and on which back end or engine."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from typing import Literal
 
@@ -33,10 +33,18 @@ class Layout:
         return any(self.shares_generators_pool(name) for name in self.seats if name != GENERATOR)
 
     @property
+    def takes_turns(self) -> bool:
+        return self.is_colocated and not self.seats[GENERATOR].overlaps
+
+    @property
     def agent_seats(self) -> Seats | None:
         """None where agents run in the controller."""
         asked = self.cluster.agent
-        return Seats(_pool_name(self.cluster, asked.pool), asked.workers, devices=0) if asked else None
+        return (
+            Seats(_pool_name(self.cluster, asked.pool), asked.workers, devices=0, is_async=True)
+            if asked
+            else None
+        )
 
     def has_gpus(self, group: str) -> bool:
         return _has_gpus(self.cluster.pools.get(self.seats[group].pool))
@@ -99,7 +107,10 @@ def lay_out(recipe: Recipe, placement: Placement, generates: bool, local: bool) 
         generator, pool = cluster.generator, _pool_name(cluster, cluster.generator.pool)
         devices = generator.tensor_parallel
         replicas = _count("cluster.generator.replicas", generator.replicas, devices, cluster.pools.get(pool))
-        seats[GENERATOR] = Seats(pool, replicas, devices)
+        seats[GENERATOR] = Seats(pool, replicas, devices, is_async=True)
+        together = [name for name, each in seats.items() if each.pool == pool]
+        if recipe.rollout.max_staleness and together[1:]:
+            seats |= {name: replace(seats[name], overlaps=True) for name in together}
         engine = _choose_engine(recipe, cluster.pools.get(pool), devices, local)
     return Layout(cluster, seats, sections, zero, engine)
 

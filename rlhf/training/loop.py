@@ -6,12 +6,13 @@
                  ^                                                     │
                  └──────────────── weights, version = step ────────────┘
 
-A step waits for its last episode to be scored, then for each update, then for the generator to hold
-the new weights. While episodes run, the loop wakes for every reply and hands it to the rewards.
+A step waits for a batch of scored groups, then for each update, then for the generators to hold the new
+weights. With a staleness above 0, the groups of later steps are generated and scored all that time.
 A signal abandons a rollout or an evaluation, but lets an update finish, so what is saved is a whole step.
 """
 
 import dataclasses
+import math
 import time
 
 from rlhf.tracking.health import Unhealthy
@@ -36,6 +37,7 @@ class Loop:
     tracker: Tracker
     stop: StopSignal
     progress: Progress
+    saved_at: float = dataclasses.field(default_factory=time.monotonic)
 
     async def run(self) -> None:
         await self._publish_weights(self.progress.step)
@@ -46,6 +48,7 @@ class Loop:
                 await self._step(clock)
                 await self._close_step(clock)
         except (StopRequested, Unhealthy):
+            await self.stage.close()
             if self.rollouts is not None:
                 await self.rollouts.abort()
             await self._save_checkpoint()
@@ -54,17 +57,17 @@ class Loop:
             await self.roles.main.save_model(path, self.plan.renderer)
 
     async def _step(self, clock: Stopwatch) -> None:
-        step, position = self.progress.step + 1, self.progress.rows_used
+        step = self.progress.step + 1
         self.tracker.display.phase("collecting")
         with clock.phase("rollout"):
-            batch = await self.stop.unless_requested(self.stage.collect(position, step))
+            batch = await self.stop.unless_requested(self.stage.collect(step))
         self.tracker.display.phase("learning")
         with clock.phase("update"):
             metrics = batch.metrics | await self.stage.learn(batch.kept, step)
         with clock.phase("transfer"):
             await self._publish_weights(step)
         self.tracker.record_episodes(step, batch.episodes)
-        self.progress = Progress(step, position + batch.rows_used, self.stage.state, metrics | clock.lap())
+        self.progress = Progress(step, batch.position, self.stage.state, metrics | clock.lap())
         self.tracker.health.check_step(step, metrics, batch.episodes)
 
     async def _close_step(self, clock: Stopwatch) -> None:
@@ -77,7 +80,10 @@ class Loop:
             if metrics:
                 self.tracker.record_metrics(step, metrics)
             self.progress = dataclasses.replace(self.progress, unlogged=None)
-        if self._is_due(recipe.train.checkpoint_every):
+        minutes = (time.monotonic() - self.saved_at) / 60
+        if self._is_due(recipe.train.checkpoint_every) or minutes >= (
+            recipe.train.checkpoint_minutes or math.inf
+        ):
             with clock.paused():
                 await self._save_checkpoint()
 
@@ -105,3 +111,4 @@ class Loop:
             with self.folder.new_checkpoint(self.progress) as path:
                 await self.roles.save_state(path)
                 self.stage.save(path)
+            self.saved_at = time.monotonic()

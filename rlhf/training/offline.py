@@ -12,6 +12,7 @@ from rlhf.episode import Episode
 from rlhf.recipe.algorithm import AlgorithmSettings
 from rlhf.rewards.scorer import Scorer
 from rlhf.tracking.metrics import Metrics, reward_metrics
+from rlhf.training.checkpoints import Position
 from rlhf.training.remote_role import RemoteRole
 from rlhf.training.stage import Batch
 from rlhf.training.update_metrics import objective_metrics, step_metrics, update_metrics
@@ -28,13 +29,14 @@ class OfflineStage:
     rows_per_step: int
     shuffle_seed: int | None
     max_length: int
+    position: Position
     state: dict[str, float] = field(default_factory=dict)
 
-    async def collect(self, position: int, step: int) -> Batch:
-        episodes = await self._episodes(
-            take(self.examples.rows, position, self.rows_per_step, self.shuffle_seed)
-        )
-        return Batch(episodes, episodes, self.rows_per_step, reward_metrics(episodes) if self.scorer else {})
+    async def collect(self, step: int) -> Batch:
+        used = self.position.rows_used
+        episodes = await self._episodes(take(self.examples.rows, used, self.rows_per_step, self.shuffle_seed))
+        self.position = Position(used + self.rows_per_step)
+        return Batch(episodes, episodes, self.position, reward_metrics(episodes) if self.scorer else {})
 
     async def learn(self, episodes: list[Episode], step: int) -> Metrics:
         minibatch = await self._minibatch(episodes)
@@ -54,6 +56,9 @@ class OfflineStage:
         """The data position is all that it has."""
 
     def load(self, folder: Path) -> None:
+        pass
+
+    async def close(self) -> None:
         pass
 
     async def _episodes(self, rows: dict[int, Row]) -> list[Episode]:

@@ -1,6 +1,6 @@
 """The stage that learns from its own samples: roll out, replay, annotate, compute advantages, update."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -21,7 +21,7 @@ from rlhf.algorithms.objective import Minibatch, Objective
 from rlhf.algorithms.replay import RULES
 from rlhf.algorithms.schedules import at_step
 from rlhf.algorithms.shaping import shaped_score
-from rlhf.episode import Episode
+from rlhf.episode import Episode, Tokens
 from rlhf.learning.learner import Update
 from rlhf.recipe.algorithm import AlgorithmSettings
 from rlhf.recipe.models import CriticSettings
@@ -30,16 +30,17 @@ from rlhf.tracking.metrics import Metrics
 from rlhf.training.placement import CRITIC, POLICY, REFERENCE
 from rlhf.training.remote_role import RemoteRole
 from rlhf.training.replay_files import read_replay, write_replay
-from rlhf.training.sampler import Sampler
 from rlhf.training.stage import Batch
+from rlhf.training.stream import Stream
 from rlhf.training.update_metrics import critic_metrics, drift_metrics, step_metrics, update_metrics
 
 _SHUFFLING = 3  # a random stream apart from those of the rollouts
+_OPENING_TOKENS = 16
 
 
 @dataclass
 class OnlineStage:
-    sampler: Sampler
+    stream: Stream
     roles: dict[str, RemoteRole]
     algorithm: AlgorithmSettings
     critic: CriticSettings | None
@@ -50,20 +51,28 @@ class OnlineStage:
 
     def __post_init__(self) -> None:
         self.replay = RULES[self.algorithm.replay](ReplayBuffer(self.algorithm))
+        self._recent_text: Tokens | None = None
 
-    async def collect(self, position: int, step: int) -> Batch:
-        return await self.sampler.collect(position, step, self.algorithm)
+    async def collect(self, step: int) -> Batch:
+        probed = await self._probe(step)
+        batch = await self.stream.collect(step)
+        if self.stream.window.staleness:
+            self._recent_text = next((_opening(e) for e in batch.kept if e.action_count), self._recent_text)
+        return replace(batch, metrics=batch.metrics | probed)
+
+    async def close(self) -> None:
+        await self.stream.close()
 
     async def evaluate(self) -> Metrics:
         return {}
 
     def save(self, folder: Path) -> None:
-        self.sampler.save(folder)
+        self.stream.curriculum.save(folder)
         if self.algorithm.replay:
             write_replay(self.replay, folder)
 
     def load(self, folder: Path) -> None:
-        self.sampler.load(folder)
+        self.stream.curriculum.load(folder)
         if self.algorithm.replay:
             read_replay(self.replay, folder)
 
@@ -97,7 +106,16 @@ class OnlineStage:
         if algorithm.replay:
             metrics["replay/episodes"] = len({*judged, *imitated} - {*episodes})
             metrics["replay/tokens"] = sum(entry.tokens for entry in self.replay.buffer.entries)
-        return metrics | drift_metrics(episodes)
+        return metrics | drift_metrics(episodes, version=step - 1)
+
+    async def _probe(self, step: int) -> Metrics:
+        """A stale batch may have no token from the present weights, and so cannot show that they arrived."""
+        if self._recent_text is None:
+            return {}
+        temperature = self.stream.curriculum.workload.sampling.temperature
+        probe = await self.stream.rollouts.probe(self._recent_text, temperature, step)
+        (logprobs,) = await self.roles[POLICY].read([probe], "logprobs")
+        return {"policy/logprob_gap": float(np.abs(logprobs - probe.sampler_logprobs).mean())}
 
     async def _judge(
         self, episodes: list[Episode], algorithm: AlgorithmSettings, step: int, random: np.random.Generator
@@ -155,6 +173,12 @@ class OnlineStage:
             lacking, await self.roles[POLICY].read(lacking, "logprobs"), strict=True
         ):
             episode.old_logprobs = logprobs
+
+
+def _opening(episode: Episode) -> Tokens:
+    """Its prompt, and the start of its first reply."""
+    sequence = episode.sequences[0]
+    return sequence.token_ids[: min(int(sequence.action_mask.argmax()) + _OPENING_TOKENS, len(sequence) - 1)]
 
 
 def _minibatches(objectives: list[list[Objective | None]]) -> list[Minibatch]:

@@ -46,9 +46,9 @@ class RemoteRole:
         return await self._run(minibatch, lambda one, share: one.call(Learner.update, name, share, rate))
 
     async def save_model(self, folder: Path, renderer: Renderer) -> None:
-        await self.turns.to_learn()
         templating = renderer.saved_template, renderer.template_kwargs
-        await self.workers.call(Learner.save_model, self.spec.name, folder, *templating)
+        async with self.turns.learning():
+            await self.workers.call(Learner.save_model, self.spec.name, folder, *templating)
 
     def learning_rate(self, step: int) -> float:
         assert self.spec.training is not None
@@ -57,10 +57,10 @@ class RemoteRole:
     async def _run(
         self, minibatch: Minibatch, call: Callable[[WorkerGroup[Learner], Minibatch], Awaitable[Update]]
     ) -> Update:
-        await self.turns.to_learn()
         members = self.workers.members
         shares = [minibatch.share(examples) for examples in deal(minibatch.examples, len(members))]
-        updates = await asyncio.gather(*map(call, members, shares))
+        async with self.turns.learning():
+            updates = await asyncio.gather(*map(call, members, shares))
         metrics = {}
         for name in dict.fromkeys(name for update in updates for name in update.metrics):
             total, count = np.sum([update.metrics.get(name, (0, 0)) for update in updates], axis=0)
@@ -94,9 +94,9 @@ async def _for_each(
 ) -> list[Value]:
     if not episodes:
         return []
-    await turns.to_learn()
     dealt = deal([(episode,) for episode in episodes], len(workers.members))
     shares = [[episode for (episode,) in examples] for examples in dealt]
-    results = await asyncio.gather(*map(call, workers.members, shares))
+    async with turns.learning():
+        results = await asyncio.gather(*map(call, workers.members, shares))
     found = {e: value for pair in zip(shares, results, strict=True) for e, value in zip(*pair, strict=True)}
     return [found[episode] for episode in episodes]

@@ -21,6 +21,8 @@ MAY_CHANGE = (
     "*.sandbox.url",
     "eval.*",
     "tracking.*",
+    "guards.*",
+    "recovery.*",
     "cluster*",
     "rewards.*.timeout_seconds",
     "rewards.*.workers",
@@ -35,10 +37,12 @@ MAY_CHANGE = (
     "train.steps",
     "train.resume",
     "train.checkpoint_every",
+    "train.checkpoint_minutes",
     "train.keep_checkpoints",
+    "train.keep_best",
+    "train.best_by",
     "train.microbatch_tokens",
     "train.activation_checkpointing",
-    "train.max_unscored_share",
     "train.timeout_seconds",
 )
 

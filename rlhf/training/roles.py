@@ -5,8 +5,11 @@ from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
+from rlhf.cluster.faults import Allowance
 from rlhf.cluster.group import Runtime, WorkerGroup
+from rlhf.cluster.keeper import Keeper
 from rlhf.cluster.turns import Turns
 from rlhf.episode import Episode
 from rlhf.errors import RunError
@@ -23,14 +26,16 @@ from rlhf.training.plan import Plan
 from rlhf.training.remote_role import RemoteClassifier, RemoteRole
 
 _CLOSING_SECONDS = 30
+_EPISODES_PER_SCORER = 8
+Worker = TypeVar("Worker")
 
 
 @dataclass(frozen=True)
 class Roles:
     by_name: dict[str, RemoteRole]  # the first is the one that the run is for
     classifiers: dict[str, RemoteClassifier]
-    generator: WorkerGroup[Generator] | None
-    turns: Turns
+    generators: list[Keeper[Generator]]
+    turns: Turns  # of their pool
 
     @property
     def main(self) -> RemoteRole:
@@ -53,6 +58,14 @@ class Roles:
             each.settings.title: ModelCaller(each.encode, scores[reward_role(each)])
             for each in plan.reward_models
         }
+
+    def scoring_batch(self, plan: Plan) -> int | None:
+        """How many episodes are scored together. None is all, for models that wait for their turn."""
+        roles: dict[str, RemoteRole | RemoteClassifier] = {**self.by_name, **self.classifiers}
+        models = [roles[reward_role(each)] for each in plan.reward_models]
+        if any(each.turns.generators or plan.recipe.rollout.one_copy for each in models):
+            return None
+        return max((_EPISODES_PER_SCORER * len(each.workers.members) for each in models), default=1)
 
     async def describe(self) -> list[str]:
         summaries = {
@@ -77,23 +90,27 @@ class Roles:
         return found
 
     async def save_state(self, folder: Path) -> None:
-        await self.turns.to_learn()
-        await asyncio.gather(*(workers.call(Learner.save_state, folder) for workers in self.learners))
+        """One group after the other, so that none is still writing when a failed save is cleared away."""
+        for workers, name in self.learners.items():
+            async with self.by_name[name].turns.learning():
+                await workers.call(Learner.save_state, folder)
 
     async def load_state(self, folder: Path) -> None:
         await asyncio.gather(*(workers.call(Learner.load_state, folder) for workers in self.learners))
 
 
-async def start_roles(plan: Plan, runtime: Runtime, stack: AsyncExitStack) -> Roles:
+async def start_roles(plan: Plan, runtime: Runtime, allowance: Allowance, stack: AsyncExitStack) -> Roles:
     recipe, placement, layout = plan.recipe, plan.placement, plan.layout
     temperature = 1.0 if recipe.algorithm.is_offline else recipe.rollout.temperature
     backbones = {
         specs[0].name: specs for specs in (placement.shared, *([each] for each in placement.separate))
     }
-    turns, learners, classifiers = Turns(), {}, {}
+    by_pool = {seats.pool: Turns() for seats in layout.seats.values()}
+    turns_of = {name: by_pool[seats.pool] for name, seats in layout.seats.items()}
+    turns, learners, classifiers = turns_of.get(GENERATOR, Turns()), {}, {}
     try:
         async with asyncio.TaskGroup() as starting:
-            own = starting.create_task(_start_generator(plan, runtime, stack, turns))
+            own = starting.create_task(_start_generators(plan, runtime, allowance, stack, turns))
             if layout.engine == "vllm" and layout.is_colocated:
                 await own  # it measures the memory that is free, so it goes first
                 await turns.to_learn()
@@ -111,37 +128,45 @@ async def start_roles(plan: Plan, runtime: Runtime, stack: AsyncExitStack) -> Ro
     except ExceptionGroup as errors:
         raise errors.exceptions[0] from None
 
-    def turns_of(group: str) -> Turns:
-        return turns if layout.shares_generators_pool(group) else Turns()
-
     turns.learners = [task.result() for name, task in learners.items() if layout.shares_generators_pool(name)]
     roles = {
-        spec.name: RemoteRole(learners[name].result(), spec, turns_of(name))
+        spec.name: RemoteRole(learners[name].result(), spec, turns_of[name])
         for name, specs in backbones.items()
         for spec in specs
     }
-    generator, main = own.result(), placement.main.name
-    if plan.generates and generator is None:
-        generator = await roles[main].workers.attach(generator_on_learner, main, recipe.rollout)
-    scorers = {name: RemoteClassifier(task.result(), turns_of(name)) for name, task in classifiers.items()}
-    return Roles(roles, scorers, generator, turns)
+    generators, main = own.result(), placement.main.name
+    if plan.generates and not generators:
+        generators = [Keeper(await roles[main].workers.attach(generator_on_learner, main, recipe.rollout))]
+    scorers = {name: RemoteClassifier(task.result(), turns_of[name]) for name, task in classifiers.items()}
+    return Roles(roles, scorers, generators, turns)
 
 
-async def _start_generator(
-    plan: Plan, runtime: Runtime, stack: AsyncExitStack, turns: Turns
-) -> WorkerGroup[Generator] | None:
+def keep(workers: WorkerGroup[Worker], allowance: Allowance, stack: AsyncExitStack) -> list[Keeper[Worker]]:
+    keepers = [Keeper(each, allowance) for each in workers.members]
+    for each in keepers:
+        stack.callback(each.close)
+    return keepers
+
+
+async def _start_generators(
+    plan: Plan, runtime: Runtime, allowance: Allowance, stack: AsyncExitStack, turns: Turns
+) -> list[Keeper[Generator]]:
     if GENERATOR not in plan.layout.seats:
-        return None
-    generator = await runtime.start(GENERATOR, plan.layout.seats[GENERATOR], load_generator, plan.engine_spec)
-    stack.push_async_callback(_close, generator)
-    turns.generator = generator if plan.layout.is_colocated else None
-    return generator
+        return []
+    workers = await runtime.start(GENERATOR, plan.layout.seats[GENERATOR], load_generator, plan.engine_spec)
+    generators = keep(workers, allowance, stack)
+    stack.push_async_callback(_close, generators)
+    turns.generators = generators if plan.layout.takes_turns else []
+    return generators
 
 
-async def _close(generator: WorkerGroup[Generator]) -> None:
+async def _close(generators: list[Keeper[Generator]]) -> None:
     """vLLM has processes and files of its own. A generator that is dead or stuck is killed soon after."""
-    with suppress(RunError, TimeoutError):
-        await asyncio.wait_for(generator.call(Generator.close), _CLOSING_SECONDS)
+    closing = asyncio.gather(
+        *(each.worker.call(Generator.close) for each in generators), return_exceptions=True
+    )
+    with suppress(TimeoutError):
+        await asyncio.wait_for(closing, _CLOSING_SECONDS)
 
 
 def _load_classifier(

@@ -1,26 +1,41 @@
 """The controller's side of generation: a step's episodes, the evaluations, and new weights."""
 
+import asyncio
+import math
 from dataclasses import dataclass, replace
+
+import numpy as np
 
 from rlhf.agents.runner import EpisodeRunner
 from rlhf.cluster.router import Router
 from rlhf.cluster.transfer import Transfer
 from rlhf.cluster.turns import Turns
 from rlhf.data.prompts import Prompt
-from rlhf.episode import Episode
+from rlhf.episode import Episode, Tokens
+from rlhf.generation.interface import Request, Sampling
 from rlhf.training.workloads import Workload
 
 # Keeps the random streams apart.
-_TRAINING, _EVALUATION, _SELECTION = 1, 2, 4
+_TRAINING, _EVALUATION, _SELECTION, _PROBE = 1, 2, 4, 5
+_PROBE_TOKENS = 16
 
 
-@dataclass(frozen=True)
+@dataclass
 class Rollouts:
     router: Router
     runner: EpisodeRunner
     transfer: Transfer
     turns: Turns
     seed: int
+    scoring_batch: int | None  # the episodes that are scored together, or None for all that start together
+    _open_runs: int = 0
+
+    def scored_together(self, groups: list[int], workload: Workload) -> list[list[int]]:
+        """Fixed when they start, since a reward model's rounding depends on its batch."""
+        size = (
+            math.ceil(self.scoring_batch / workload.samples_per_prompt) if self.scoring_batch else len(groups)
+        )
+        return [groups[start : start + size] for start in range(0, len(groups), size)]
 
     async def for_training(
         self, workload: Workload, prompts: dict[int, Prompt], step: int, greedy_baseline: bool
@@ -38,10 +53,25 @@ class Rollouts:
         workload = replace(workload, samples_per_prompt=samples)
         return await self._run(workload, prompts, (self.seed, _SELECTION, 0), greedy_baseline=False)
 
+    async def probe(self, text: Tokens, temperature: float, step: int) -> Episode:
+        """One token from the present weights after each of the text's last prefixes, all in one pass."""
+        ends = range(len(text), max(len(text) - _PROBE_TOKENS, 0), -1)
+        seeds = np.random.default_rng([self.seed, _PROBE, step]).integers(2**63, size=len(ends)).tolist()
+        requests = [
+            Request(text[:end], Sampling(1, temperature), seed, urgent=True)
+            for end, seed in zip(ends, seeds, strict=True)
+        ]
+        replies = await asyncio.gather(*(self.router.generate_in_turn(each, step) for each in requests))
+        episode = Episode("probe", 0, 0)
+        for request, reply in zip(requests, replies, strict=True):
+            episode.add_turn(request.context, reply)
+        return episode
+
     async def use_weights(self, version: int) -> None:
         self.runner.scorer.step = version
         await self.turns.to_generate()
         await self.transfer.send(version)
+        self.router.forget_homes()
 
     async def abort(self) -> None:
         await self.router.abort()
@@ -49,9 +79,14 @@ class Rollouts:
     async def _run(
         self, workload: Workload, prompts: dict[int, Prompt], seed: tuple[int, ...], greedy_baseline: bool
     ) -> list[Episode]:
-        episodes = await self.runner.run(
-            prompts, workload.samples_per_prompt, workload.sampling, seed, greedy_baseline
-        )
+        self._open_runs += 1
+        try:
+            episodes = await self.runner.run(
+                prompts, workload.samples_per_prompt, workload.sampling, seed, greedy_baseline
+            )
+        finally:
+            self._open_runs -= 1
         # What is cached changes the rounding, and a resumed run starts with nothing cached.
-        await self.router.clear_caches()
+        if not self._open_runs:
+            await self.router.clear_caches()
         return episodes

@@ -1,25 +1,23 @@
-"""A run's `output_dir`: who may write to it, and how checkpoints and `final/` get there whole."""
+"""A run's `output_dir`, and how checkpoints and `final/` get there whole."""
 
-import fcntl
 import json
-import secrets
-import socket
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from rlhf import storage
-from rlhf.errors import InputError, describe
+from rlhf.errors import InputError
 from rlhf.models.source import RECORD_FILE
 from rlhf.recipe.schema import Recipe
 from rlhf.recipe.yaml_text import dump_yaml, parse_yaml
 from rlhf.tracking.files import RunLog
 from rlhf.training import checkpoints
 from rlhf.training.checkpoints import Checkpoint, Progress
+from rlhf.training.claim import Claim
+from rlhf.training.retention import steps_to_keep
 
 _HEADER = "# The resolved recipe of this run, written by rlhf.\n"
-_LOCK = ".lock"
 _OUTPUTS = ("recipe.yaml", "metrics.jsonl", "episodes", "checkpoints", "final")
 
 
@@ -30,32 +28,10 @@ class RunFolder:
             raise InputError(
                 f"output_dir: {self.path} is in the job's temporary folder. {storage.LASTING_OUTPUT}"
             )
-        self.claim = secrets.token_hex(8)  # tells this folder from another at the same path
+        self.claim = Claim(self.path)
         self.log = RunLog(self.path)
         self.checkpoints, self.final = self.path / "checkpoints", self.path / "final"
         self._recipe, self._data_fingerprint = recipe, data_fingerprint
-
-    @contextmanager
-    def claimed(self) -> Iterator[None]:
-        """The system releases the claim when the process ends, however it ends. A URL has no locks."""
-        with ExitStack() as stack:
-            try:
-                storage.make_folder(self.path)
-                if not storage.is_url(self.path):
-                    fcntl.flock(
-                        stack.enter_context((self.path / _LOCK).open("a")), fcntl.LOCK_EX | fcntl.LOCK_NB
-                    )
-                (self.path / _LOCK).write_text(self.claim)
-            except BlockingIOError:
-                raise InputError(
-                    f"Another run is writing to {self.path}. Choose another output_dir."
-                ) from None
-            except Exception as error:  # each object store has errors of its own
-                cause = getattr(error, "strerror", None) or describe(error)
-                raise InputError(
-                    f"output_dir: cannot write to {self.path} ({cause}). Choose another."
-                ) from None
-            yield
 
     def earlier_recipe(self) -> dict[str, Any] | None:
         """The recipe of the run that this folder holds. Refuses a folder whose files are not a run's."""
@@ -84,15 +60,20 @@ class RunFolder:
     def has_checkpoint(self, step: int) -> bool:
         return self.checkpoint_path(step) in checkpoints.complete_checkpoints(self.checkpoints)
 
+    def newest_checkpoint(self) -> Path | None:
+        return next(reversed(checkpoints.complete_checkpoints(self.checkpoints)), None)
+
     @contextmanager
     def new_checkpoint(self, progress: Progress) -> Iterator[Path]:
+        self.claim.confirm()
         path = self.checkpoint_path(progress.step)
         recipe = self._recipe.model_dump(mode="json")
         with checkpoints.writing(
             Checkpoint(path, progress, recipe, self._data_fingerprint, self._starting_points)
         ):
             yield path
-        checkpoints.prune(self.checkpoints, self._recipe.train.keep_checkpoints)
+        saved = list(map(checkpoints.step_of, checkpoints.complete_checkpoints(self.checkpoints)))
+        checkpoints.prune(self.checkpoints, steps_to_keep(saved, self.log.read_metrics(), self._recipe.train))
 
     def final_step(self) -> int | None:
         record = self.final / RECORD_FILE
@@ -101,6 +82,7 @@ class RunFolder:
     @contextmanager
     def new_final(self, step: int) -> Iterator[Path]:
         """It counts once its record has the step. On a disk, an earlier one stays until then."""
+        self.claim.confirm()
         renames = not storage.is_url(self.path)
         partial, replaced = (
             self.path / "final.partial" if renames else self.final,
@@ -119,13 +101,3 @@ class RunFolder:
                 self.final.rename(replaced)
             partial.rename(self.final)
             storage.remove_folder(replaced)
-
-
-def check_visible(worker: object, folder: Path, claim: str) -> None:
-    """Runs in each learner, since they write and read checkpoints themselves."""
-    with suppress(Exception):  # each object store has errors of its own
-        if (folder / _LOCK).read_text() == claim:
-            return
-    raise InputError(
-        f"output_dir: the node {socket.gethostname()} cannot see {folder}. {storage.LASTING_OUTPUT}"
-    )

@@ -6,20 +6,21 @@ from typing import Protocol
 
 from rlhf.episode import Episode
 from rlhf.tracking.metrics import Metrics
+from rlhf.training.checkpoints import Position
 
 
 @dataclass(frozen=True)
 class Batch:
     episodes: list[Episode]  # all that were made, for metrics and logs
     kept: list[Episode]  # those that passed the filter
-    rows_used: int
+    position: Position  # from which a run goes on once it has learnt from this batch
     metrics: Metrics
 
 
 class Stage(Protocol):
     state: dict[str, float]  # what it carries from step to step; saved in checkpoints
 
-    async def collect(self, position: int, step: int) -> Batch:
+    async def collect(self, step: int) -> Batch:
         """Changes no weights, so it may be abandoned."""
 
     async def learn(self, episodes: list[Episode], step: int) -> Metrics: ...
@@ -31,3 +32,6 @@ class Stage(Protocol):
         """Adds to a checkpoint whatever is too large for `state`."""
 
     def load(self, folder: Path) -> None: ...
+
+    async def close(self) -> None:
+        """Drops the work that it has started for later steps."""

@@ -26,7 +26,7 @@ class StopSignal:
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
-        """Until `defer` is called there is nothing to save, and a signal ends the run at once."""
+        """Outside `deferred` there is nothing to save, and a signal ends the run at once."""
         if threading.current_thread() is not threading.main_thread():
             yield
             return
@@ -37,8 +37,13 @@ class StopSignal:
             for number, handler in previous.items():
                 signal.signal(number, handler or signal.SIG_DFL)
 
-    def defer(self) -> None:
+    @contextlib.contextmanager
+    def deferred(self) -> Iterator[None]:
         self._loop = asyncio.get_running_loop()
+        try:
+            yield
+        finally:
+            self._loop = None
 
     async def unless_requested(self, work: Coroutine[Any, Any, Result]) -> Result:
         """Runs work that changes no weights, and abandons it at a signal."""
@@ -55,7 +60,7 @@ class StopSignal:
 
     def _handle(self, number: int, _: FrameType | None) -> None:
         first, self.number = self.number is None, number
-        if not first or self._loop is None or self._loop.is_closed():
+        if not first or self._loop is None:
             raise Interrupted("Stopped. The same command goes on from the last checkpoint.", number)
         # Buffered output is not safe to use inside a signal handler.
         os.write(2, b"\nStopping and saving. Press Ctrl-C again to stop without saving.\n")

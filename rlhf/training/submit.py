@@ -30,7 +30,17 @@ class Extras:
     requirements: list[str]  # each a requirement, or a file of them
 
 
-def submit(path: str, overrides: list[str], address: str, extras: Extras, check: bool, detach: bool) -> int:
+def submit(
+    path: str,
+    overrides: list[str],
+    address: str,
+    extras: Extras,
+    check: bool,
+    detach: bool,
+    resubmit: int = 0,
+) -> int:
+    if resubmit < 0 or (resubmit and detach):
+        raise InputError("--resubmit takes a count, and needs this command to keep running. Remove --detach.")
     output = load_recipe(path, overrides, as_written=("output_dir",)).output_dir
     if not (storage.is_url(output) or Path(output).is_absolute()):
         raise InputError(
@@ -52,20 +62,25 @@ def submit(path: str, overrides: list[str], address: str, extras: Extras, check:
     with tempfile.TemporaryDirectory() as folder:
         for file in pack(recipe, extras.files, Path(folder)):
             _say(f"{file} is too large to send, or not here. The cluster must have it at that path.")
-        job = jobs.submit(
-            re.sub(r"[^A-Za-z0-9_-]", "_", Path(path).stem), Path(folder), variables, requirements
-        )
-    if detach:
-        print(job)
-        _say(_next_steps(jobs, job))
-        return 0
-    _say(f"Submitted {job}")
-    return _follow(jobs, job)
+        name = re.sub(r"[^A-Za-z0-9_-]", "_", Path(path).stem)
+        job = jobs.submit(name, Path(folder), variables, requirements)
+        if detach:
+            print(job)
+            _say(_next_steps(jobs, job))
+            return 0
+        _say(f"Submitted {job}")
+        for number in range(1, resubmit + 1):
+            if not (state := _follow(jobs, job)).was_killed:
+                return _report(job, state)
+            resuming = ["train.resume=auto"] if recipe.train.resume == "never" else []
+            job = jobs.submit(name, Path(folder), variables, requirements, resuming)
+            _say(f"The controller died. Submitted again as {job} ({number} of --resubmit={resubmit}).")
+        return _report(job, _follow(jobs, job))
 
 
 def status(job: str, address: str, follow: bool) -> int:
     jobs = _connect(address)
-    return _follow(jobs, job) if follow else _report(job, jobs.state(job))
+    return _report(job, _follow(jobs, job) if follow else jobs.state(job))
 
 
 def stop(job: str, address: str) -> int:
@@ -81,9 +96,9 @@ def _connect(address: str) -> "Jobs":
     return Jobs(address)
 
 
-def _follow(jobs: "Jobs", job: str) -> int:
+def _follow(jobs: "Jobs", job: str) -> "JobState":
     try:
-        return _report(job, jobs.follow(job, lambda text: print(printable(text), end="", flush=True)))
+        return jobs.follow(job, lambda text: print(printable(text), end="", flush=True))
     except KeyboardInterrupt:
         raise Interrupted(f"The job goes on. {_next_steps(jobs, job)}", signal.SIGINT) from None
 

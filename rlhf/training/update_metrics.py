@@ -44,13 +44,14 @@ def critic_metrics(episodes: list[Episode]) -> Metrics:
     return metrics
 
 
-def drift_metrics(episodes: list[Episode]) -> Metrics:
+def drift_metrics(episodes: list[Episode], version: int) -> Metrics:
     """How far the learner's policy, before this step's updates, is from the sampler and the reference."""
     measured = [(episode, episode.old_logprobs) for episode in episodes if episode.old_logprobs is not None]
     if not measured:
         return {}
     gaps = np.concatenate([np.abs(old - episode.sampler_logprobs) for episode, old in measured])
-    metrics = {"policy/logprob_gap": float(gaps.mean())}
+    is_current = all(episode.sampler_versions.min() == version for episode, _ in measured)
+    metrics = {"policy/logprob_gap" if is_current else "policy/stale_gap": float(gaps.mean())}
     pairs = [
         (torch.tensor(old), torch.tensor(episode.reference_logprobs))
         for episode, old in measured

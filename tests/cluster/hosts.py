@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -27,6 +28,17 @@ def wait_for(condition, explain, seconds=300):
         assert time.monotonic() < deadline, explain()
         time.sleep(0.2)
     return found
+
+
+def descendants_in(namespace):
+    """Our own living descendants that have their ids in that namespace."""
+    for each in psutil.Process().children(recursive=True):
+        with suppress(OSError, psutil.NoSuchProcess):
+            if (
+                Path(f"/proc/{each.pid}/ns/pid").readlink() == namespace
+                and each.status() != psutil.STATUS_ZOMBIE
+            ):
+                yield each
 
 
 class Host:
@@ -78,6 +90,17 @@ class Host:
             self._ray = subprocess.Popen(command, env=environment, stdout=log, stderr=log)
         wait_for(lambda: "block forever" in self.log.read_text() or self._ray.poll(), self.log.read_text)
         assert self._ray.poll() is None, self.log.read_text()
+
+    def lose_power(self):
+        """The wire goes first, so that nobody is told. The host then comes back with no processes."""
+        subprocess.run(self.on_its_network("ip", "link", "set", "wire", "down"), check=True)
+        namespace = Path(f"/proc/{self.pid}/ns/pid").readlink()
+        while victims := [each for each in descendants_in(namespace) if each.pid != self.pid]:
+            for each in victims:
+                with suppress(psutil.NoSuchProcess):
+                    each.kill()
+        self._ray.wait(60)
+        subprocess.run(self.on_its_network("ip", "link", "set", "wire", "up"), check=True)
 
     def close(self):
         self._first.communicate(b"\n", timeout=60)

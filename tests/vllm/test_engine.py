@@ -111,3 +111,24 @@ def test_abort_empties_the_engine_which_then_goes_on(run, learner, generator):
     assert run(abort()) == (64, 0)
     run(transfer(learner, generator, 3))
     assert largest_gap(learner, run(sample(generator, 2))) < 1e-3
+
+
+def test_a_reply_goes_on_from_new_weights(run, learner, generator, model_folder):
+    newer = make_learner(model_folder("qwen3"), temperature=TEMPERATURE)
+    perturb(newer, 5)
+
+    async def interrupted():
+        await transfer(learner, generator, 4)
+        replies = asyncio.create_task(sample(generator, 4, max_new_tokens=300))
+        requests = generator._engine._llm.output_processor.request_states
+        while not any(each.detokenizer.num_output_tokens() for each in requests.values()):
+            await asyncio.sleep(0.001)
+        await transfer(newer, generator, 5)
+        return await replies
+
+    replies = run(interrupted())
+    assert any({*reply.versions} == {4, 5} for reply in replies)
+    for reply in replies:
+        before, after = (logprobs_of(each, [episode_of(PROMPT, reply)])[0] for each in (learner, newer))
+        assert len(reply.token_ids) == 300
+        np.testing.assert_allclose(reply.logprobs, np.where(reply.versions == 4, before, after), atol=1e-3)

@@ -2,8 +2,7 @@
 
 import pytest
 
-from rlhf.cluster.transfer import Transfer
-from tests.helpers import read_lines, rlhf_command, run_command, train
+from tests.helpers import read_lines, resend_earlier_weights, rlhf_command, run_command, train
 
 ALARM = "sampler and learner differ"
 ON_VLLM = ("rollout.engine=vllm", "train.steps=5")
@@ -25,8 +24,8 @@ def steps_of(metrics):
     [
         pytest.param(
             "llama",
-            ["cluster.generator.replicas=2", "agent.function=agent.py:twice"],
-            id="an adapter to two replicas, with two turns",
+            ["cluster.generator.replicas=2", "agent.function=agent.py:twice", "rollout.max_staleness=1"],
+            id="an adapter to two replicas, with two turns, streaming",
         ),
         pytest.param(
             "qwen3",
@@ -54,13 +53,7 @@ def test_the_sampler_follows_the_learner_on_ray(recipe, tmp_path, model_folder, 
 
 @pytest.mark.parametrize("tuning", ["model.lora.rank=4", "model.lora=null"])
 def test_a_skipped_transfer_trips_the_alarm(recipe, monkeypatch, capsys, tuning):
-    send = Transfer.send
-
-    async def skipping(transfer, version):
-        if version != 2:
-            await send(transfer, version)
-
-    monkeypatch.setattr(Transfer, "send", skipping)
+    resend_earlier_weights(monkeypatch, at_version=2)
     gaps = [line["policy/logprob_gap"] for line in steps_of(train(recipe, *ON_VLLM, tuning))]
     assert [gap < 1e-3 for gap in gaps] == [True, True, False, True, True]
     assert f"step 3: {ALARM}" in "".join(capsys.readouterr())

@@ -16,11 +16,12 @@ import torch
 from rlhf.episode import Reply
 from rlhf.errors import InputError, RunError
 from rlhf.generation.interface import Request, Sampling
+from rlhf.generation.native.batch import Batch
 from rlhf.generation.native.packed_layers import pack_layers
 from rlhf.generation.native.row_batch import RowBatch
-from rlhf.generation.native.sample import Batch, Sample
 from rlhf.generation.native.sampling import pick_tokens
 from rlhf.generation.native.tree_batch import TreeBatch
+from rlhf.generation.sample import Sample
 from rlhf.models.role import Role
 from rlhf.models.weights import Weights
 
@@ -36,6 +37,7 @@ class NativeEngine:
         self._replies: dict[Sample, asyncio.Future[Reply]] = {}
         self._loop: asyncio.Task[None] | None = None
         self._version, self._loaded = 0, set[str]()
+        self._is_loading, self.tokenizer = False, backbone.description.tokenizer
         if owns_weights:
             policy.activate()
             pack_layers(backbone.model)
@@ -48,8 +50,7 @@ class NativeEngine:
             )
         reply = self._replies[sample] = asyncio.get_running_loop().create_future()
         self._batch.add(sample)
-        if self._loop is None or self._loop.done():
-            self._loop = asyncio.create_task(self._run())
+        self._keep_running()
         try:
             return await reply
         finally:
@@ -70,9 +71,11 @@ class NativeEngine:
     async def load_weights(self, bucket: Weights) -> None:
         if self._owns_weights:
             self._copy_in(bucket)
+        self._is_loading = not bucket.is_last
         if bucket.is_last:
             self._version = bucket.version
             self._batch.clear_cache()
+            self._keep_running()
 
     async def clear_cache(self) -> None:
         self._batch.clear_cache()
@@ -87,8 +90,12 @@ class NativeEngine:
     def close(self) -> None:
         self._batch.clear_cache()
 
+    def _keep_running(self) -> None:
+        if self._replies and (self._loop is None or self._loop.done()):
+            self._loop = asyncio.create_task(self._run())
+
     async def _run(self) -> None:
-        while self._replies:
+        while self._replies and not self._is_loading:
             try:
                 self._advance()
             except Exception as error:  # whoever waits is told; the cache may be half written
@@ -126,4 +133,4 @@ class NativeEngine:
             self._batch.remove(sample)
 
     def _decode(self, tokens: list[int]) -> str:
-        return str(self._backbone.description.tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
+        return str(self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False))

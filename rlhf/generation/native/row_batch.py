@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from transformers import Cache, PreTrainedModel
 
-from rlhf.generation.native.sample import Sample
+from rlhf.generation.sample import Sample
 from rlhf.models.decoder import States
 
 
@@ -22,6 +22,8 @@ class RowBatch:
         self._cohorts: list[_Cohort] = []
 
     def add(self, sample: Sample) -> None:
+        if sample.urgent:
+            self._waiting = {sample: None, **self._waiting}
         self._waiting[sample] = None
 
     def remove(self, sample: Sample) -> None:

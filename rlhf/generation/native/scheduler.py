@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from rlhf.generation.native.prefix_cache import PrefixCache
-from rlhf.generation.native.sample import Sample
+from rlhf.generation.sample import Sample
 from rlhf.models.tree import Indices
 
 PASS_TOKENS = 1024  # bounds a pass's activations; a longer prompt takes several passes
@@ -48,6 +48,7 @@ class Scheduler:
 
     def add(self, sample: Sample) -> None:
         self._waiting[sample] = None
+        self._waiting.move_to_end(sample, last=not sample.urgent)
 
     def remove(self, sample: Sample) -> None:
         self._waiting.pop(sample, None)

@@ -4,8 +4,8 @@ import numpy as np
 from transformers import PreTrainedModel
 
 from rlhf.generation.native.cached_attention import CachedAttention, SlotStore
-from rlhf.generation.native.sample import Sample
 from rlhf.generation.native.scheduler import Scheduler
+from rlhf.generation.sample import Sample
 from rlhf.models.decoder import States, packed_states
 
 

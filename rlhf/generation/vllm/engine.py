@@ -1,11 +1,12 @@
 """One vLLM replica behind the engine interface."""
 
+import asyncio
 import itertools
 import secrets
 import tempfile
 from pathlib import Path
+from typing import Any
 
-import numpy as np
 import torch
 from peft import LoraConfig
 from vllm import AsyncEngineArgs, SamplingParams
@@ -15,6 +16,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from rlhf.episode import Reply
 from rlhf.errors import InputError, RunError, describe
 from rlhf.generation.interface import EngineSpec, Request
+from rlhf.generation.sample import Sample
 from rlhf.generation.vllm.options import engine_options
 from rlhf.generation.vllm.updates import AdapterUpdates, WholeUpdates
 from rlhf.models.description import describe_model
@@ -45,16 +47,35 @@ class VllmEngine:
         self._updates = (
             AdapterUpdates(self._llm, folder, adapter) if adapter else WholeUpdates(self._llm, folder)
         )
-        self._ids, self._version = itertools.count(), 0
+        self._ids, self._version, self.tokenizer = itertools.count(), 0, model.tokenizer
+        self._has_priorities = spec.rollout.max_staleness > 0
+        self._open: set[str] = set()
+        self._is_paused, self._has_weights = False, asyncio.Event()
+        self._has_weights.set()
 
     async def generate(self, request: Request) -> Reply:
-        sampling, version = request.sampling, self._version
+        """New weights interrupt a request. It is then sent again, with its tokens so far as context."""
+        sample = Sample(request)
+        while True:
+            while not self._has_weights.is_set():
+                await self._has_weights.wait()
+            version, output = self._version, await self._go_on(request, sample.tokens)
+            # vLLM would miss a stop string that began before an interruption.
+            for token, logprobs in zip(output.token_ids, output.logprobs or (), strict=True):
+                sample.append(token, logprobs[token].logprob, version)
+                if reply := sample.finished_reply(self._decode):
+                    return reply
+            if output.finish_reason in ("stop", "length"):
+                return sample.reply(output.finish_reason)
+
+    async def _go_on(self, request: Request, tokens: list[int]) -> Any:
+        sampling, sampled = request.sampling, len(tokens) - len(request.context)
         settings = SamplingParams(
-            max_tokens=sampling.max_new_tokens,
+            max_tokens=sampling.max_new_tokens - sampled,
             temperature=sampling.temperature,
             top_k=sampling.top_k or 0,
             top_p=sampling.top_p,
-            seed=request.seed % 2**63 if self._seeds_requests else None,
+            seed=(request.seed + sampled) % 2**63 if self._seeds_requests else None,
             logit_bias=self._padding or None,
             ignore_eos=True,  # the request names every stop id
             stop_token_ids=sorted(sampling.stop_ids),
@@ -65,32 +86,43 @@ class VllmEngine:
             logprobs=0,
             output_kind=RequestOutputKind.FINAL_ONLY,
         )
-        prompt, name = {"prompt_token_ids": request.context.tolist()}, str(next(self._ids))
-        # Cancelling this iteration aborts the request.
-        results = [
-            each
-            async for each in self._llm.generate(prompt, settings, name, lora_request=self._updates.adapter)
-        ]
-        output = results[-1].outputs[0]
-        if output.finish_reason not in ("stop", "length"):
+        prompt, name = {"prompt_token_ids": list(tokens)}, str(next(self._ids))
+        priority = 0 if not self._has_priorities else -2 if request.urgent else -bool(sampled)
+        self._open.add(name)
+        try:
+            # Cancelling this iteration aborts the request.
+            stream = self._llm.generate(
+                prompt, settings, name, lora_request=self._updates.adapter, priority=priority
+            )
+            output = [each async for each in stream][-1].outputs[0]
+        finally:
+            self._open.discard(name)
+        if output.finish_reason not in ("stop", "length") and self._has_weights.is_set():
             raise RunError(f"vLLM ended a request with '{output.finish_reason}'. See its log above.")
-        logprobs = [
-            each[token].logprob for token, each in zip(output.token_ids, output.logprobs, strict=True)
-        ]
-        versions = np.full(len(logprobs), version, np.int32)
-        return Reply(
-            np.array(output.token_ids, np.int32),
-            np.array(logprobs, np.float32),
-            versions,
-            output.finish_reason,
-        )
+        return output
 
     async def load_weights(self, bucket: Weights) -> None:
+        self._has_weights.clear()
+        if self._open:
+            await self._interrupt()
         await self._updates.load(bucket)
         if bucket.is_last:
             if not await self._llm.reset_prefix_cache():
                 raise RunError("vLLM kept prefixes that were computed with older weights. Resume the run.")
-            self._version = bucket.version
+            if self._is_paused:
+                await self._llm.resume_generation()
+            self._version, self._is_paused = bucket.version, False
+            self._has_weights.set()
+
+    async def _interrupt(self) -> None:
+        while self._open:  # one that is still on its way in is not aborted at the first try
+            await self._llm.abort(list(self._open))
+            await asyncio.sleep(0.01)
+        await self._llm.pause_generation()  # returns once the pass that was under way has ended
+        self._is_paused = True
+
+    def _decode(self, tokens: list[int]) -> str:
+        return str(self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
 
     async def clear_cache(self) -> None:
         """vLLM's results are not repeatable either way, so its prefixes stay until the weights change."""

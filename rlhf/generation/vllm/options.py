@@ -30,6 +30,8 @@ def engine_options(spec: EngineSpec, model: ModelDescription, adapter: LoraConfi
         "distributed_executor_backend": "mp",
         "disable_log_stats": True,
     }
+    if spec.rollout.max_staleness:
+        options["scheduling_policy"] = "priority"
     if on_gpu:
         options |= {"enable_sleep_mode": spec.takes_turns, "gpu_memory_utilization": spec.memory_share}
     else:

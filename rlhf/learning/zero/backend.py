@@ -126,6 +126,9 @@ class Zero:
         else:
             self._engine(forward)
 
+    def recover(self) -> bool:
+        return False
+
     def sleep(self) -> None:
         self._move_moments(to_host=True)
         torch.cuda.empty_cache()

@@ -92,7 +92,12 @@ def _learner(plan: Plan, specs: list[RoleSpec], sizes: Sizes, tokens: Tokens, on
         awake = resting = total = gradients + masters + moments
         if on_gpu and zero.offload_optimizer:
             awake = resting = gradients if stage == 1 else 0
-        elif on_gpu and layout.shares_generators_pool(group) and not (stage == 1 and is_whole and each == 2):
+        elif (
+            on_gpu
+            and layout.takes_turns
+            and layout.shares_generators_pool(group)
+            and not (stage == 1 and is_whole and each == 2)
+        ):
             resting -= moments
         fix = f"{section}.{'' if stage else 'zero_stage: 2 with '}offload_optimizer: true, or a smaller lora"
         parts.append(Part(group, "optimiser", resting, awake, fix, on_host=total - resting))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 import psutil
 import torch
@@ -52,6 +53,9 @@ def peaks(plan: Plan, parts: list[Part], on_gpu: bool, local: bool = False) -> l
             copies[name] = 1 if on_gpu else math.ceil(seats.workers / nodes)
     overhead = len(copies) * _CONTEXT_BYTES if on_gpu else _PROCESS_BYTES
     overhead += 0 if on_gpu or local else _RAY_BYTES + _PROCESS_BYTES * sum(copies.values())
+    if plan.recipe.rollout.max_staleness:  # both phases go on at once
+        most = [max(each.generating, each.learning) for each in parts]
+        parts = [replace(each, generating=n, learning=n) for each, n in zip(parts, most, strict=True)]
     totals = []
     for phase in _PHASES:
         lasting = sum(getattr(part, phase) * copies[part.group] for part in parts if not part.passing)

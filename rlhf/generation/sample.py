@@ -1,18 +1,16 @@
 """One request while it is being generated."""
 
 from collections.abc import Callable
-from typing import Protocol
 
 import numpy as np
 
 from rlhf.episode import Finish, Reply
 from rlhf.generation.interface import Request
-from rlhf.models.decoder import States
 
 
 class Sample:
     def __init__(self, request: Request) -> None:
-        self.sampling = request.sampling
+        self.sampling, self.urgent = request.sampling, request.urgent
         self.tokens: list[int] = request.context.tolist()  # the context, then the reply so far
         # A stream of its own, one draw a token, makes a sample's randomness independent of its batch.
         self.random = np.random.default_rng(request.seed)
@@ -33,7 +31,9 @@ class Sample:
         stopped = self.tokens[-1] in self.sampling.stop_ids or self._reached_stop_string(decode)
         if not stopped and len(self.tokens) < self.longest:
             return None
-        finish: Finish = "stop" if stopped else "length"
+        return self.reply("stop" if stopped else "length")
+
+    def reply(self, finish: Finish) -> Reply:
         token_ids = np.array(self.tokens[self._context_length :], dtype=np.int32)
         return Reply(
             token_ids, np.array(self._logprobs, np.float32), np.array(self._versions, np.int32), finish
@@ -46,17 +46,3 @@ class Sample:
         reach = max(len(stop.encode()) for stop in self.sampling.stop_strings) + 1
         tail = decode(self.tokens[max(self._context_length, len(self.tokens) - reach) :])
         return any(stop in tail for stop in self.sampling.stop_strings)
-
-
-class Batch(Protocol):
-    """Runs the model for a changing set of samples, and owns their cache."""
-
-    def add(self, sample: Sample) -> None: ...
-
-    def remove(self, sample: Sample) -> None: ...
-
-    def clear_cache(self) -> None:
-        """Samples in flight stay, and are computed again from their first token."""
-
-    def advance(self) -> tuple[list[Sample], States]:
-        """Computes some tokens. Returns the samples that now need their next token, and their states."""

@@ -1,0 +1,48 @@
+"""The tokens in a learner's pass. They are halved when memory runs out, which changes no gradient."""
+
+import gc
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+
+from rlhf.algorithms.objective import Example
+from rlhf.errors import RunError
+
+Result = TypeVar("Result")
+_OUT_OF_MEMORY = ("can't allocate memory", "bad_alloc", "out of memory")  # a CPU's has no class of its own
+
+
+@dataclass
+class TokenBudget:
+    tokens: int
+
+    def fit(self, work: Callable[[], Result], examples: list[Example], recover: Callable[[], bool]) -> Result:
+        """`recover` forgets the passes made so far, and says whether they can be made again."""
+        while True:
+            try:
+                return work()
+            except (MemoryError, RuntimeError) as error:
+                if not (isinstance(error, MemoryError) or any(each in str(error) for each in _OUT_OF_MEMORY)):
+                    raise
+            # Past the handler, the error no longer holds the tensors of its frames.
+            gc.collect()
+            torch.cuda.empty_cache()
+            sizes = [
+                sum(len(tokens) for episode in each for tokens in episode.inputs) for each in examples
+            ] or [1]
+            if not recover():
+                raise RunError(
+                    f"A learner ran out of memory in passes of {self.tokens:,} tokens. "
+                    "Lower train.microbatch_tokens, or set train.activation_checkpointing."
+                )
+            if self.tokens <= min(sizes) or len(sizes) == 1:
+                raise RunError(
+                    f"The learner ran out of memory on one episode, of up to {max(sizes):,} tokens. "
+                    "Set train.activation_checkpointing, or lower rollout.max_episode_tokens."
+                )
+            self.tokens = min(self.tokens, sum(sizes)) // 2
+            remedy = f"train.microbatch_tokens={self.tokens}"
+            print(f"warning: the learner ran out of memory, and goes on with {remedy}.", file=sys.stderr)

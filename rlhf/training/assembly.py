@@ -1,0 +1,141 @@
+"""Starts a run's workers, and builds its parts around the loop."""
+
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+
+from rlhf.agents.runner import EpisodeRunner, PlayWith
+from rlhf.agents.worker import AgentWorker
+from rlhf.algorithms.window import Window
+from rlhf.cluster.faults import Allowance
+from rlhf.cluster.group import Runtime
+from rlhf.cluster.remote_agents import RemoteAgents
+from rlhf.cluster.router import Router
+from rlhf.cluster.transfer import Transfer
+from rlhf.learning.learner import Learner
+from rlhf.rewards.scorer import Scorer
+from rlhf.tracking.console import Display
+from rlhf.tracking.health import Health
+from rlhf.tracking.tracker import Tracker
+from rlhf.tracking.wandb_sink import WandbSink
+from rlhf.training.checkpoints import Checkpoint, Position, Progress
+from rlhf.training.claim import check_visible
+from rlhf.training.curriculum import Curriculum
+from rlhf.training.loop import Loop
+from rlhf.training.offline import OfflineStage
+from rlhf.training.online import OnlineStage
+from rlhf.training.placement import REFERENCE
+from rlhf.training.plan import Plan
+from rlhf.training.resuming import check_starting_points
+from rlhf.training.roles import Roles, keep, start_roles
+from rlhf.training.rollouts import Rollouts
+from rlhf.training.run_folder import RunFolder
+from rlhf.training.stage import Stage
+from rlhf.training.stopping import StopSignal
+from rlhf.training.stream import Stream
+from rlhf.training.workloads import Workload
+
+
+@dataclass(frozen=True)
+class Assembly:
+    plan: Plan
+    runtime: Runtime
+    allowance: Allowance
+    display: Display
+    local: bool
+    stack: AsyncExitStack  # takes the parts down again
+
+    async def loop(self, folder: RunFolder, start: Checkpoint | None, stop: StopSignal) -> Loop:
+        progress = start.progress if start else Progress(unlogged={})
+        self.stack.enter_context(self.display.live(progress.step, self.plan.recipe.train.steps))
+        roles = await self.roles()
+        for workers in roles.learners if self.plan.layout.cluster.pools else ():
+            await workers.call(check_visible, folder.claim)
+        starting_points = await roles.starting_points()
+        if start:
+            check_starting_points(start, starting_points)
+            await roles.load_state(start.path)
+        self.display.say("\n".join(await roles.describe()))
+
+        folder.begin(progress, starting_points)
+        tracker, scorer = await self._tracker(roles, folder, progress), self.scorer(roles)
+        rollouts = await self.rollouts(roles, scorer)
+        stage = self.stage(roles, rollouts, scorer, progress.position)
+        stage.state = progress.stage_state
+        if start:
+            stage.load(start.path)
+        return Loop(self.plan, stage, roles, rollouts, folder, tracker, stop, progress)
+
+    async def roles(self) -> Roles:
+        return await start_roles(self.plan, self.runtime, self.allowance, self.stack)
+
+    def scorer(self, roles: Roles) -> Scorer:
+        plan, models = self.plan, roles.reward_callers(self.plan)
+        optional = plan.recipe.algorithm.advantage == "dvpo" and not plan.rewards
+        scorer = Scorer(plan.rewards, self.local, models, optional, plan.renderer, plan.recipe.train.steps)
+        self.stack.push_async_callback(scorer.close)
+        return scorer
+
+    async def rollouts(self, roles: Roles, scorer: Scorer) -> Rollouts | None:
+        if not roles.generators:
+            return None
+        plan, policy, recipe = self.plan, roles.main, self.plan.recipe
+        router, play = Router(roles.generators, roles.turns), await self._agents()
+        self.stack.callback(router.close)
+        runner = EpisodeRunner(
+            router.generate, plan.renderer, scorer, plan.max_episode_tokens, recipe.agents, play
+        )
+        transfer = Transfer(
+            None if recipe.rollout.one_copy else policy.workers,
+            policy.spec.name,
+            policy.turns,
+            roles.generators,
+            int(plan.layout.cluster.bucket_mib * 2**20),
+            saved_form=plan.layout.engine == "vllm" and policy.spec.model.lora is None,
+        )
+        return Rollouts(router, runner, transfer, roles.turns, recipe.seed, roles.scoring_batch(plan))
+
+    def stage(self, roles: Roles, rollouts: Rollouts | None, scorer: Scorer, start: Position) -> Stage:
+        plan, recipe = self.plan, self.plan.recipe
+        algorithm, rollout, train = recipe.algorithm, recipe.rollout, recipe.train
+        order = rollout.prompts_per_step, recipe.seed if recipe.data.shuffle else None
+        if isinstance(plan.training, Workload):
+            assert rollouts is not None
+            curriculum = Curriculum(plan.training, *order, algorithm.select_tasks)
+            window = Window(rollout.prompts_per_step, rollout.max_staleness)
+            stream = Stream(rollouts, curriculum, window, algorithm, start, train.steps)
+            self.stack.push_async_callback(stream.close)
+            return OnlineStage(
+                stream, roles.by_name, algorithm, recipe.critic, train, recipe.max_actions, recipe.seed
+            )
+        targets = scorer if algorithm.name == "value_model" and plan.rewards else None
+        learners = roles.main, roles.by_name.get(REFERENCE)
+        return OfflineStage(
+            plan.training,
+            plan.measured_sets,
+            *learners,
+            targets,
+            algorithm,
+            *order,
+            rollout.max_new_tokens,
+            start,
+        )
+
+    async def _agents(self) -> PlayWith:
+        if (seats := self.plan.layout.agent_seats) is None:
+            return lambda index, task, ask: self.plan.agents[index].play(task, ask)
+        workers = await self.runtime.start("agent worker", seats, AgentWorker, self.plan.recipe.agents)
+        return RemoteAgents(keep(workers, self.allowance, self.stack)).play
+
+    async def _tracker(self, roles: Roles, folder: RunFolder, progress: Progress) -> Tracker:
+        recipe, display = self.plan.recipe, self.display
+        wandb = WandbSink(recipe.tracking, folder.path, recipe.model_dump(mode="json"), display.warn)
+        self.stack.push(lambda error_type, *_: wandb.close(failed=error_type is not None))
+        if wandb.location:
+            display.say(f"W&B        {wandb.location}")
+        is_exact, steps_left = (
+            (await roles.main.workers.call(Learner.summary)).is_exact,
+            recipe.train.steps - progress.step,
+        )
+        logged = folder.log.read_metrics()
+        health = Health(recipe.guards, is_exact, recipe.rollout.ignore_eos, logged, steps_left, display.warn)
+        return Tracker(display, folder.log, wandb, health, recipe.tracking, self.plan.renderer)
