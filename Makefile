@@ -2,6 +2,7 @@ PYTHON ?= python3
 PINS := -c constraints.txt
 
 .PHONY: install quickstart pipeline agent test test-cluster test-faults test-vllm lint benchmark benchmark-roles benchmark-sparse benchmark-planner
+.PHONY: benchmark-streaming benchmark-soak benchmark-controller benchmark-prompts
 
 install: .venv/installed
 
@@ -53,8 +54,8 @@ benchmark-roles: .venv/installed
 benchmark-sparse: .venv/installed
 	OMP_NUM_THREADS=1 .venv/bin/python -m benchmarks.sparse $(ARGS)
 
-benchmark-planner: .venv/installed
-	.venv/bin/python -m benchmarks.planner $(ARGS)
+benchmark-planner benchmark-streaming benchmark-soak benchmark-controller benchmark-prompts: .venv/installed
+	.venv/bin/python -m benchmarks.$(@:benchmark-%=%) $(ARGS)
 
 .venv/installed: PACKAGES := -e '.[dev]'
 .venv-benchmark/installed: PACKAGES := -e . trl datasets

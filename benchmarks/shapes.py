@@ -2,6 +2,8 @@
 
 import json
 import random
+import sys
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -42,6 +44,12 @@ def random_texts(model: str, tokens: int, count: int, seed: int = 0) -> list[str
 
 def write_rows(file: Path, rows: list[dict[str, str]]) -> None:
     file.write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def rlhf_train(folder: Path, recipe: Mapping[str, object]) -> list[str]:
+    """The command that runs this recipe, which it saves in that folder."""
+    (folder / "recipe.yaml").write_text(json.dumps(recipe))
+    return [sys.executable, "-m", "rlhf", "train", str(folder / "recipe.yaml")]
 
 
 def random_reward() -> float:

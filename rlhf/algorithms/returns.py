@@ -1,15 +1,21 @@
 """Sums over time. Arrays hold actions only, so the observations between two actions take no time."""
 
+from collections.abc import Sequence
+
 import numpy as np
+from numpy.typing import NDArray
 
 from rlhf.algorithms.shaping import Scores
 
+_NEGLIGIBLE = 1e-20
+
 
 def discounted(rewards: Scores, discount: float) -> Scores:
-    """With a discount of 0.5, [1, 0, 4] gives [2, 2, 4]."""
-    sums, later = np.empty(len(rewards)), 0.0
-    for index in reversed(range(len(rewards))):
-        later = sums[index] = rewards[index] + discount * later
+    """With a discount of 0.5, [1, 0, 4] gives [2, 2, 4]. Each round doubles how far a sum reaches."""
+    sums, reach = np.array(rewards, np.float64), 1
+    while reach < len(sums) and discount**reach > _NEGLIGIBLE:
+        sums[:-reach] += discount**reach * sums[reach:]
+        reach *= 2
     return sums
 
 
@@ -21,8 +27,15 @@ def gae(rewards: Scores, values: Scores, gamma: float, lam: float, final_value: 
 
 def whiten(rows: list[Scores]) -> list[Scores]:
     """Mean 0 and variance 1 over all the rows together."""
-    every = np.concatenate(rows)
-    if every.max() == every.min():  # covers a lone token, and leaves no rounding noise to blow up
+    filled = [row for row in rows if len(row)]
+    if max(map(np.max, filled)) == min(map(np.min, filled)):  # a lone token too; no noise is blown up
         return [np.zeros_like(row) for row in rows]
-    mean, deviation = every.mean(), np.sqrt(every.var(ddof=1) + 1e-8)
-    return [(row - mean) / deviation for row in rows]
+    mean, variance = moments(filled, ddof=1)
+    return [(row - mean) / np.sqrt(variance + 1e-8) for row in rows]
+
+
+def moments(rows: Sequence[NDArray[np.floating]], ddof: int = 0) -> tuple[float, float]:
+    """The mean and variance of all their values. Joining a large step's rows would take longer."""
+    count = sum(map(len, rows))
+    mean = sum(float(row.sum(dtype=np.float64)) for row in rows) / count
+    return mean, sum(float(np.square(row - mean).sum(dtype=np.float64)) for row in rows) / (count - ddof)

@@ -18,7 +18,8 @@ from rlhf.cluster.ray_group import Actor, RayGroup
 from rlhf.cluster.reservation import Reservation
 from rlhf.errors import InputError
 
-_ACTOR: dict[str, Any] = {"num_cpus": 0, "max_concurrency": 10**6}  # every open episode has a call waiting
+# Every open episode has a call waiting, and Ray would keep a record of each call for its dashboard.
+_ACTOR: dict[str, Any] = {"num_cpus": 0, "max_concurrency": 10**6, "enable_task_events": False}
 _TICK_SECONDS = 1
 
 

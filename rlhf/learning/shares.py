@@ -1,11 +1,13 @@
 """Deals a batch out to the ranks of a group, so that they finish together."""
 
 from collections import defaultdict
+from itertools import pairwise, starmap
+
+import numpy as np
 
 from rlhf.algorithms.objective import Example
-from rlhf.episode import Tokens
 from rlhf.learning.microbatches import split_by_tokens
-from rlhf.models.tree import build_tree
+from rlhf.models.tree import common_prefix_length
 
 _ATTENTION_BREAK_EVEN = 20_000  # about the depth at which a 7B model's attention costs what its layers do
 
@@ -20,8 +22,11 @@ def deal(examples: list[Example], ranks: int) -> list[list[Example]]:
     groups = defaultdict[int, list[Example]](list)
     for example in examples:
         groups[example[0].group].append(example)
-    fair = sum(len(build_tree(_inputs(group)).depth) for group in groups.values()) // ranks + 1
-    trees = [(_cost(part), part) for group in groups.values() for part in split_by_tokens(group, fair, True)]
+    sizes = [(_measure(group), group) for group in groups.values()]
+    fair = sum(tokens for (tokens, _), _ in sizes) // ranks + 1
+    trees = [(cost, group) for (tokens, cost), group in sizes if tokens <= fair]
+    for group in (group for (tokens, _), group in sizes if tokens > fair):
+        trees += [(_measure(part)[1], part) for part in split_by_tokens(group, fair, True)]
     shares, loads = [list[Example]() for _ in range(ranks)], [0.0] * ranks
     for cost, tree in sorted(trees, key=lambda each: -each[0]):
         lightest = loads.index(min(loads))
@@ -30,10 +35,12 @@ def deal(examples: list[Example], ranks: int) -> list[list[Example]]:
     return shares
 
 
-def _inputs(examples: list[Example]) -> list[Tokens]:
-    return [tokens for example in examples for episode in example for tokens in episode.inputs]
-
-
-def _cost(examples: list[Example]) -> float:
-    depth = build_tree(_inputs(examples)).depth
-    return len(depth) + float(depth.sum()) / _ATTENTION_BREAK_EVEN
+def _measure(examples: list[Example]) -> tuple[int, float]:
+    """The distinct tokens of their tree and what they cost, without building it."""
+    inputs = [tokens for example in examples for episode in example for tokens in episode.inputs]
+    inputs = sorted(inputs, key=np.ndarray.tobytes) if inputs[1:] else inputs
+    shared = [0, *starmap(common_prefix_length, pairwise(inputs))]
+    branches = [range(start, len(tokens)) for start, tokens in zip(shared, inputs, strict=False)]
+    count = sum(map(len, branches))
+    depths = sum(len(branch) * (branch.start + branch.stop - 1) / 2 for branch in branches)
+    return count, count + depths / _ATTENTION_BREAK_EVEN

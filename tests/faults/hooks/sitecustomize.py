@@ -1,7 +1,7 @@
-"""Loaded by every Python process of a drill. It changes no result: it only holds a process where a fault is due.
+"""Loaded by every Python process of a drill. It changes no result, and only holds a process at a point.
 
-A file POINT.armed in the folder TRAPS holds the next process to pass that point, which names itself in POINT.held
-and goes on when that file is removed. Each worker also names itself in ROLE.pid.
+A file POINT.armed in the folder TRAPS holds the next process to pass that point. It names itself in
+POINT.held, and goes on when that file is removed. Each worker also names itself in ROLE.pid.
 """
 
 import functools
