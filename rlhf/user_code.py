@@ -12,6 +12,16 @@ from typing import Any
 from rlhf.errors import InputError, describe, suggest
 
 
+def check_reference(reference: str | None, built_in: tuple[str, ...] = (), what: str = "NAME") -> None:
+    """Checks only the form, and raises ValueError, as a recipe's validators do."""
+    if reference is None or reference in built_in:
+        return
+    file, _, name = reference.rpartition(":")
+    if not file.endswith(".py") or not name.isidentifier():
+        advice = f" Or is it built in? {suggest(reference.rpartition('/')[2], built_in)}" if built_in else ""
+        raise ValueError(f"'{reference}' should have the form FILE.py:{what}.{advice}")
+
+
 def load_named(reference: str, kind: str) -> Callable[..., Any]:
     """`kind` says what the file is for, in messages."""
     file, _, name = reference.rpartition(":")

@@ -4,8 +4,8 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
-from rlhf.errors import suggest
 from rlhf.recipe.section import Count, Positive, Section, Text
+from rlhf.user_code import check_reference
 
 SUITES = ("reasoning_gym", "textarena")
 PYTHON_TOOL = "python"
@@ -14,11 +14,17 @@ _KINDS = ("function", "environment", "tools", "script")
 
 class SandboxSettings(Section):
     url: Annotated[str, Field(pattern="^https?://")] | None = None
+    """A SandboxFusion service to use instead of bubblewrap. Programs are posted to `URL/run_code`."""
     run_without_sandbox: bool = False
+    """Runs the code in a plain subprocess, with your files, network and user."""
     seconds: Positive = 5
+    """Clock time for one program, from its start."""
     memory_mib: Count = 512
+    """Address space of each process. Also the size of each scratch folder, `/tmp` and `/dev/shm`."""
     processes: Count = 16
+    """Processes and threads, the program included."""
     output_kib: Count = 64
+    """Standard output and error together. A program that prints more is stopped."""
 
     @model_validator(mode="after")
     def _check_one_way(self) -> Self:
@@ -29,20 +35,34 @@ class SandboxSettings(Section):
 
 class AgentSettings(Section):
     function: Text | None = None
+    """`FILE.py:NAME` of an async function that plays the episode."""
     environment: Text | None = None
+    """`FILE.py:CLASS` with `reset` and `step`, or `reasoning_gym` or `textarena`."""
     tools: list[Text] = []
+    """What the policy may call: `FILE.py:NAME` for a function of yours, and `python`."""
     script: Text | None = None
+    """A program that plays the episode through OpenAI's API."""
     options: dict[str, Any] = {}
+    """Keyword arguments for the function, or for the environment's constructor."""
     args: list[str] = []
+    """The script's command-line arguments."""
     sandbox: SandboxSettings = SandboxSettings()
+    """Where the `python` tool runs the policy's code."""
     sources: Annotated[list[Text], Field(min_length=1)] | None = None
+    """The data sources that it takes; by default, all. The first agent that applies is used."""
 
     max_turns: Count = 8
+    """Calls to the policy in one episode."""
     max_observation_chars: Count = 4000
+    """A longer observation loses its middle."""
     timeout_seconds: Positive = 600
+    """For an episode, without its waits for the policy."""
     tool_timeout_seconds: Positive = 30
+    """For one call of a tool of yours."""
     limit_reward: float = 0.0
+    """Added to an episode that a limit ends."""
     max_running: Count | None = None
+    """Episodes at once. By default 1024, or 32 for a script."""
 
     @model_validator(mode="after")
     def _check_kind(self) -> Self:
@@ -57,10 +77,10 @@ class AgentSettings(Section):
         for key, used in in_use.items():
             if not used and getattr(self, key) != type(self).model_fields[key].default:
                 raise ValueError(f"'{key}' has no effect on this kind of agent. Remove it.")
-        _check_reference(self.function, ())
-        _check_reference(self.environment, SUITES)
+        check_reference(self.function)
+        check_reference(self.environment, SUITES)
         for tool in self.tools:
-            _check_reference(tool, (PYTHON_TOOL,))
+            check_reference(tool, (PYTHON_TOOL,))
         return self
 
     @property
@@ -75,13 +95,3 @@ class AgentSettings(Section):
 def agent_for(agents: list[AgentSettings], source: str) -> int | None:
     """The index of the first that applies. Without one, a task is a prompt with a single reply."""
     return next((n for n, each in enumerate(agents) if each.sources is None or source in each.sources), None)
-
-
-def _check_reference(reference: str | None, built_in: tuple[str, ...]) -> None:
-    if reference is not None and reference not in built_in:
-        file, _, name = reference.rpartition(":")
-        if not file.endswith(".py") or not name.isidentifier():
-            advice = (
-                f" Or is it built in? {suggest(reference.rpartition('/')[2], built_in)}" if built_in else ""
-            )
-            raise ValueError(f"'{reference}' should have the form FILE.py:NAME.{advice}")
