@@ -1,41 +1,20 @@
 import asyncio
+import os
 import re
-import textwrap
+import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 
-from rlhf.episode import Task
 from rlhf.errors import InputError
 from rlhf.recipe.rewards import RewardSettings
-from rlhf.rewards import math_answer
+from rlhf.rewards import failures, math_answer
 from rlhf.rewards.scorer import Reward, Scorer, check_rewards
-from tests.helpers import episode_of, reply_of
+from tests.scoring import TASK, episodes_of, reward, score, score_with
 
-TASK = Task("id", "the prompt", "42", "sums", {"level": 3, "response": "a column"}, "rows.jsonl line 1")
 both_callers = pytest.mark.parametrize("inline", [True, False], ids=["inline", "process"])
-
-
-def reward(tmp_path, source, name="score", **settings):
-    (tmp_path / f"{name}.py").write_text(textwrap.dedent(source))
-    return Reward.load(RewardSettings(function=f"{tmp_path / name}.py:{name}", **settings))
-
-
-def score(rewards, responses, inline):
-    async def run():
-        scorer, episodes = (
-            Scorer(rewards, inline, models={}),
-            [episode_of([1], reply_of([2])) for _ in responses],
-        )
-        for episode, response in zip(episodes, responses, strict=True):
-            episode.messages = [{"role": "assistant", "content": response}]
-        await asyncio.gather(*(scorer.call_functions(episode, TASK, "raw") for episode in episodes))
-        await scorer.finish(dict.fromkeys(episodes, TASK))
-        await scorer.close()
-        return episodes
-
-    return asyncio.run(run())
 
 
 @pytest.mark.parametrize(
@@ -77,7 +56,7 @@ def test_math(response, answer, expected):
 
 
 def test_math_survives_a_hung_check_from_any_thread():
-    rewards = [Reward.load(RewardSettings(name="math", timeout_seconds=4))]
+    rewards = [Reward.load(RewardSettings(name="math", timeout_seconds=2))]
     with ThreadPoolExecutor() as thread:
         hung, right = thread.submit(score, rewards, [r"\boxed{9^{9^{9^{9}}}!}", "It is 42."], True).result()
     assert (hung.reward, right.reward) == (None, 1)
@@ -88,7 +67,7 @@ def test_arguments_come_by_name(tmp_path, inline):
     source = """
         def score(response, raw_response, prompt, answer, finish, row, episode, level, absent=5, **others):
             print("printing is harmless")
-            assert (response, raw_response, finish) == ("hi", "raw", "stop")
+            assert (response, raw_response, finish) == ("hi", "hi<end>", "stop")
             assert (prompt, answer) == ("the prompt", "42")
             assert (row.pop("response"), episode.action_count, absent) == ("a column", 1, 5)
             return level
@@ -123,7 +102,7 @@ def test_a_failure_is_never_a_reward(tmp_path, inline):
             return {"nan": float("nan"), "text": "1", "none": None, "list": [1], "fine": 1}[response]
     """
     causes = {
-        "hang": "longer than 1 s",
+        "hang": "longer than 0.3 s",
         "raise": "KeyError: 'raise' (score.py, line 10)",
         "exit": "SystemExit: 3",
         "nan": "returned nan",
@@ -132,7 +111,7 @@ def test_a_failure_is_never_a_reward(tmp_path, inline):
         "none": "returned None",
     }
     before = set(psutil.Process().children())
-    *failed, fine = score([reward(tmp_path, source, timeout_seconds=1)], [*causes, "fine"], inline)
+    *failed, fine = score([reward(tmp_path, source, timeout_seconds=0.3)], [*causes, "fine"], inline)
     for episode, cause in zip(failed, causes.values(), strict=True):
         assert episode.reward is None and cause in episode.error
     assert fine.reward == 1
@@ -140,8 +119,8 @@ def test_a_failure_is_never_a_reward(tmp_path, inline):
 
 
 def test_waiting_for_a_worker_is_not_on_the_clock(tmp_path):
-    source = "import os, time\ndef score(): time.sleep(0.25); return os.getpid()"
-    episodes = score([reward(tmp_path, source, timeout_seconds=1.5, workers=2)], [""] * 16, inline=False)
+    source = "import os, time\ndef score(): time.sleep(0.1); return os.getpid()"
+    episodes = score([reward(tmp_path, source, timeout_seconds=0.6, workers=2)], [""] * 16, inline=False)
     assert len({episode.reward for episode in episodes} - {None}) == 2
     assert not any(episode.error for episode in episodes)
 
@@ -155,6 +134,10 @@ def test_waiting_for_a_worker_is_not_on_the_clock(tmp_path):
         ("def scores(): ...", {}, "Did you mean 'scores'?"),
         ("def score(respons): ...", {}, "Did you mean 'response'?"),
         ("def score(): ...", {"sources": ["sum"]}, "Did you mean 'sums'?"),
+        ("def score(completions, levels, **kwargs): ...", {}, "Did you mean 'level'?"),
+        ("def score(a, b, c): ...", {}, "set 'written_for'"),
+        ("def score(response, /): ...", {}, "remove the '/'"),
+        ("def score(response, strict): ...", {"options": {"strikt": 1}}, "Did you mean 'strict'?"),
     ],
 )
 def test_rewards_that_cannot_work_are_refused(tmp_path, source, settings, message):
@@ -162,19 +145,112 @@ def test_rewards_that_cannot_work_are_refused(tmp_path, source, settings, messag
         check_rewards([reward(tmp_path, source, **settings)], [[TASK]])
 
 
-def test_a_process_that_dies_is_replaced(tmp_path):
-    source = "import os\ndef score(response): return os._exit(7) if response else 1"
-    dead, fine = score([reward(tmp_path, source)], ["die", ""], inline=False)
-    assert (dead.reward, fine.reward) == (None, 1) and "ended its process" in dead.error
+def test_a_call_that_loses_its_process_is_done_again_once(tmp_path):
+    source = """
+        import os, pathlib, sys, time
+        def score(response):
+            calls = pathlib.Path(__file__).with_name(response)
+            with calls.open("a") as file:
+                file.write("x")
+            fate = response.split("-")[len(calls.read_text()) - 1]
+            time.sleep(60 * (fate == "hang"))
+            return os._exit(7) if fate == "die" else 1 + ("torch" in sys.modules)
+    """
+    once, twice = score([reward(tmp_path, source, timeout_seconds=0.3)], ["hang-fine", "die-die"], False)
+    assert (once.reward, twice.reward) == (1, None)
+    assert twice.error == "the reward 'score' ended its process with status 7, twice"
+    assert [(tmp_path / name).read_text() for name in ("hang-fine", "die-die")] == ["xx", "xx"]
+
+
+def test_a_process_outlives_a_cancelled_call_and_is_replaced_if_killed_idle_or_starting(tmp_path):
+    source = """
+        import os, pathlib, time
+        def exists(name):
+            return pathlib.Path(__file__).with_name(name).exists()
+        if exists("doomed"):
+            pathlib.Path(__file__).with_name("doomed").unlink()
+            os.kill(os.getpid(), 9)
+        def score(completions):
+            pathlib.Path(__file__).with_name(str(completions[0])).touch()
+            while exists("held"):
+                time.sleep(0.01)
+            return [os.getpid()]
+    """
+
+    async def run():
+        scorer = Scorer([reward(tmp_path, source)], False, {})
+
+        async def process_id(response="any"):
+            return int((await score_with(scorer, episodes_of([response])))[0].reward)
+
+        first, waiting = await process_id(), [asyncio.create_task(process_id("held")) for _ in range(3)]
+        while not (tmp_path / "held").exists():
+            await asyncio.sleep(0.01)
+        for each in waiting:
+            each.cancel()
+        await asyncio.wait(waiting)
+        (tmp_path / "held").unlink()
+        assert await process_id() == first
+        assert psutil.Process(first).cmdline()[-2:] == ["-m", "rlhf.rewards.worker"]
+
+        (tmp_path / "doomed").touch()
+        os.kill(first, signal.SIGKILL)
+        second = await process_id()
+        assert second != first and not (tmp_path / "doomed").exists()
+
+        unfinished = asyncio.create_task(process_id("held"))
+        while not (tmp_path / "held").exists():
+            await asyncio.sleep(0.01)
+        unfinished.cancel()
+        await scorer.close()
+        assert not psutil.pid_exists(second)
+
+    asyncio.run(asyncio.wait_for(run(), 120))
+
+
+def test_a_busy_controller_does_not_use_up_a_deadline():
+    async def run():
+        async with failures.deadline(0.1):
+            time.sleep(0.15)
+            for _ in range(5):
+                await asyncio.sleep(0)
+
+    asyncio.run(run())
+
+
+@pytest.mark.parametrize(
+    ("statement", "calls"),
+    [
+        ("raise ValueError from ConnectionRefusedError()", 5),
+        ("raise rlhf.Unavailable", 5),
+        ("raise urllib.error.HTTPError('', 503, '', {}, None)", 5),
+        ("raise urllib.error.HTTPError('', 404, '', {}, None)", 1),
+        ("raise ValueError", 1),
+    ],
+)
+def test_a_function_is_called_again_only_after_a_passing_error(tmp_path, monkeypatch, statement, calls):
+    monkeypatch.setattr(failures, "FIRST_PAUSE_SECONDS", 0.001)
+    source = f"""
+        import rlhf, urllib.error
+        calls = []
+        def score(response):
+            calls.append(response)
+            if response == "count":
+                return len(calls) - 1
+            {statement}
+    """
+    rewards = [reward(tmp_path, source)]
+    assert score(rewards, ["fail"])[0].reward is None
+    assert score(rewards, ["count"])[0].reward == calls
 
 
 @both_callers
 def test_rewards_may_use_event_loops(tmp_path, inline):
     own = "import asyncio\ndef own(): return asyncio.run(asyncio.sleep(0, 1))"
     waits = "import asyncio\nasync def waits(response): return await asyncio.sleep(float(response), 2)"
-    rewards = [reward(tmp_path, own, "own"), reward(tmp_path, waits, "waits", timeout_seconds=1)]
+    rewards = [reward(tmp_path, own, "own"), reward(tmp_path, waits, "waits", timeout_seconds=0.3)]
     late, fine = score(rewards, ["60", "0.01"], inline)
-    assert "longer than 1 s" in late.error and fine.reward == 3
+    assert "longer than 0.3 s" in late.error and fine.reward == 3
 
 
 def test_a_reference_without_a_value_is_a_failure_not_a_wrong_answer():

@@ -2,49 +2,147 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from rlhf.recipe.agent import SandboxSettings
 from rlhf.recipe.models import Placement
-from rlhf.recipe.section import Count, Label, Positive, Section, Text
+from rlhf.recipe.section import Count, Label, Positive, Section, Text, Whole
+from rlhf.user_code import check_reference
+
+_KINDS = ("name", "function", "model", "judge", "url", "regex", "json_schema", "length")
+_SERVERS = ("judge", "url")
+_KINDS_OF_KEY = {
+    **dict.fromkeys(("timeout_seconds", "workers"), tuple(kind for kind in _KINDS if kind != "model")),
+    **dict.fromkeys(("label", "reads", "placement", "revision", "trust_remote_code"), ("model",)),
+    **dict.fromkeys(("prompt", "scale"), ("judge",)),
+    "options": ("function", "judge"),
+    "written_for": ("function",),
+    "api_key_env": _SERVERS,
+    "raw": ("regex",),
+}
+
+
+class LengthSettings(Section):
+    min: Whole = 0
+    """The shortest reply that scores 1."""
+    max: Whole | None = None
+    """The longest reply that scores 1."""
+    unit: Literal["tokens", "words", "characters"] = "tokens"
+    """Tokens are all that the policy sampled in the episode. Words and characters are its last reply's."""
+
+    @model_validator(mode="after")
+    def _check_range(self) -> Self:
+        if not self.min and self.max is None:
+            raise ValueError("give 'min', 'max' or both.")
+        if self.max is not None and self.min > self.max:
+            raise ValueError("'min' is above 'max', so no reply would fit. Swap them.")
+        return self
 
 
 class RewardSettings(Section):
-    name: Literal["math", "unit_tests"] | None = None
+    name: Literal["math", "exact_match", "unit_tests"] | None = None
+    """A built-in rule that checks the reply against the row's answer or tests."""
     function: Text | None = None
+    """`FILE.py:FUNCTION`, written for rlhf, verl, TRL or OpenRLHF."""
     model: Text | None = None
+    """The hub name or folder of a reward model."""
+    url: Text | None = None
+    """A server that speaks OpenRLHF's reward protocol. With `judge`, the base of an OpenAI-compatible API."""
+    judge: Text | None = None
+    """The name of the model at `url` that grades each reply, as `prompt` tells it to."""
+    regex: Text | None = None
+    """A Python regular expression. The reward is 1 if it is found in the reply, otherwise 0."""
+    json_schema: dict[str, Any] | Text | None = None
+    """A JSON Schema, or the file of one. The reward is 1 if the reply is JSON that fits it, otherwise 0."""
+    length: LengthSettings | None = None
+    """The reward is 1 if the reply's length is within these bounds, otherwise 0."""
+
     id: Label | None = None
+    """Its label in metrics and episodes. By default, the rule's, function's or model's name, or the kind."""
     weight: float = 1.0
+    """Its factor in the episode's reward, which is the sum of the entries that apply."""
     sources: Annotated[list[Text], Field(min_length=1)] | None = None
+    """The data sources that it applies to. By default, all."""
     timeout_seconds: Positive = 30
-    workers: Count = 1
+    """For one call or request. Time spent waiting for a worker does not count."""
+    workers: Count | None = None
+    """Calls at once. By default, 1 process for a rule or function, and 16 requests to a server."""
+
+    options: dict[str, Any] = {}
+    """Keyword arguments for a function, as verl's `reward_kwargs`. For a judge, fields of the request."""
+    written_for: Literal["rlhf", "verl", "trl", "openrlhf"] | None = None
+    """Whose way of calling a function to use. By default, its signature decides."""
+    prompt: Text | None = None
+    """What a judge is asked. `{response}`, `{prompt}`, `{answer}` and `{COLUMN}` are filled in."""
+    scale: Annotated[list[float], Field(min_length=2, max_length=2)] = [0, 10]
+    """A judge's lowest and highest score. They become rewards of 0 and 1."""
+    api_key_env: Text | None = None
+    """The name of the environment variable that holds the server's key, which is sent as a bearer token."""
+    raw: bool = False
+    """Shows a regex the template's prefill and the reply's special tokens too."""
     sandbox: SandboxSettings = SandboxSettings()
+    """Where `unit_tests` runs the reply's code."""
     label: Text | None = None
+    """For a model with several outputs: the one whose probability is the reward."""
     reads: Literal["conversation", "response"] = "conversation"
+    """`response` shows a model without a chat template only the reply."""
     placement: Placement = "auto"
+    """Whether a model shares the policy's backbone or has its own."""
     revision: Text | None = None
+    """A model's branch, tag or commit on the hub."""
     trust_remote_code: bool = False
+    """Lets a model run the code that comes with it."""
+
+    @field_validator("url")
+    @classmethod
+    def _check_url(cls, url: str | None) -> str | None:
+        if url is not None:
+            parts = urlsplit(url)
+            if "@" in parts.netloc:
+                raise ValueError("a password here would be saved with the run. Use 'api_key_env'.")
+            if re.search(r",\s*https?://", url):
+                raise ValueError("give one address. Put several servers behind a load balancer.")
+            if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+                raise ValueError("should have the form http://HOST:PORT/PATH, or https://.")
+        return url
+
+    @field_validator("api_key_env")
+    @classmethod
+    def _check_variable(cls, name: str | None) -> str | None:
+        # Strict, and the value is not repeated, since it may be the key itself.
+        if name is not None and not re.fullmatch(r"[A-Z_][A-Z0-9_]*", name):
+            raise ValueError("should be a variable's name in capitals, as in JUDGE_KEY, and not the key.")
+        return name
 
     @model_validator(mode="after")
     def _check_kind(self) -> Self:
-        if sum(kind is not None for kind in (self.name, self.function, self.model)) != 1:
-            raise ValueError("give one of 'name: math', 'function: FILE.py:FUNCTION' and 'model: NAME'.")
-        of_models = ("label", "reads", "placement", "revision", "trust_remote_code")
-        for key in ("timeout_seconds", "workers") if self.model else of_models:
-            if getattr(self, key) != type(self).model_fields[key].default:
+        if self.judge and not (self.url and self.prompt):
+            raise ValueError("a judge needs the 'url' of its server, and a 'prompt' with {response} in it.")
+        if sum(getattr(self, kind) is not None for kind in _KINDS if kind != "judge") != 1:
+            raise ValueError(f"give one of {', '.join(map(repr, _KINDS))}, as in 'name: math'.")
+        for key, kinds in _KINDS_OF_KEY.items():
+            if self.kind not in kinds and getattr(self, key) != type(self).model_fields[key].default:
                 raise ValueError(f"'{key}' has no effect on this kind of reward. Remove it.")
         if self.name != "unit_tests" and self.sandbox != SandboxSettings():
             raise ValueError("'sandbox' is only for 'name: unit_tests'. Remove it.")
-        if self.function is not None:
-            file, _, function = self.function.rpartition(":")
-            if not file.endswith(".py") or not function.isidentifier():
-                raise ValueError(f"'{self.function}' should have the form FILE.py:FUNCTION.")
+        if self.scale[0] >= self.scale[1]:
+            raise ValueError("'scale' should be [LOWEST, HIGHEST].")
+        check_reference(self.function, what="FUNCTION")
         return self
+
+    @property
+    def kind(self) -> str:
+        return next(kind for kind in _KINDS if getattr(self, kind) is not None)
+
+    @property
+    def most_at_once(self) -> int:
+        return self.workers or (16 if self.url else 1)
 
     @property
     def title(self) -> str:
         if self.model is not None:
             return self.id or re.sub(r"[^\w.-]", "_", Path(self.model.removesuffix("/final")).name)
-        return self.id or self.name or str(self.function).rpartition(":")[2]
+        return self.id or self.name or (self.function or self.kind).rpartition(":")[2]

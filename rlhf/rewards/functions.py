@@ -1,7 +1,6 @@
 """Finds a reward's function, and works out from its signature what to pass it."""
 
 import inspect
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,43 +9,35 @@ from typing import Any
 from rlhf.episode import Task
 from rlhf.errors import InputError
 from rlhf.recipe.rewards import RewardSettings
+from rlhf.rewards import rules
 from rlhf.user_code import load_named
 
 RewardFunction = Callable[..., Any]
 
-# These win over a column of the same name, which is still there in `row`.
-PROVIDED = ("response", "raw_response", "prompt", "answer", "finish", "row", "episode")
-
-
-class RewardFailure(Exception):
-    """A reward gave no usable value for one episode."""
-
 
 def load_function(settings: RewardSettings) -> RewardFunction:
+    """Imports only what this reward needs, since each of its processes does so again."""
+    if settings.function is not None:
+        return load_named(settings.function, "reward")
     if settings.name == "unit_tests":
         from rlhf.rewards.unit_tests import make_reward
 
         return make_reward(settings)
-    if settings.function is None:
+    if settings.name == "math":
         from rlhf.rewards.math_answer import score
 
         return score
-    return load_named(settings.function, "reward")
+    if settings.json_schema is not None:
+        from rlhf.rewards.json_schema import schema_rule
+
+        return schema_rule(settings.json_schema, settings.title)
+    if settings.regex is not None:
+        return rules.regex_rule(settings.regex, settings.raw, settings.title)
+    return rules.exact_match if settings.length is None else rules.length_rule(settings.length)
 
 
 def source_file(settings: RewardSettings) -> Path | None:
     return Path(settings.function.rpartition(":")[0]) if settings.function else None
-
-
-def checked_value(result: Any) -> float | None:
-    """None means that the reward does not apply."""
-    if result is None:
-        return None
-    if isinstance(result, str | bytes) or not hasattr(result, "__float__"):
-        raise RewardFailure(f"returned {result!r:.60}, not a number or None")
-    if not math.isfinite(value := float(result)):
-        raise RewardFailure(f"returned {value}")
-    return value
 
 
 @dataclass(frozen=True)
@@ -56,8 +47,10 @@ class Signature:
     takes_everything: bool
 
     @classmethod
-    def of(cls, function: RewardFunction, label: str) -> "Signature":
-        parameters = inspect.signature(function).parameters.values()
+    def of(cls, function: RewardFunction, label: str, by_position: int = 0) -> "Signature":
+        """What is left to pass by name, after the first `by_position` arguments."""
+        everything = enumerate(inspect.signature(function).parameters.values())
+        parameters = [each for n, each in everything if n >= by_position or each.kind >= each.KEYWORD_ONLY]
         if any(parameter.kind is parameter.POSITIONAL_ONLY for parameter in parameters):
             raise InputError(f"The reward '{label}' is called by name, so remove the '/' from its signature.")
         named = [each for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]

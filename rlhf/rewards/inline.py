@@ -12,8 +12,9 @@ from types import FrameType
 from typing import Any, TypeVar
 
 from rlhf.recipe.rewards import RewardSettings
-from rlhf.rewards.functions import RewardFailure, checked_value, load_function, source_file
-from rlhf.user_code import explain
+from rlhf.rewards.call import Call, Score
+from rlhf.rewards.failures import RewardFailure, failure_of, too_late
+from rlhf.rewards.functions import load_function, source_file
 
 Result = TypeVar("Result")
 
@@ -30,30 +31,30 @@ class InlineCaller:
         self._function = load_function(settings)
         self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
 
-    async def call(self, arguments: dict[str, Any]) -> float | None:
+    async def call(self, call: Call) -> list[Score]:
         # A copy, so that a function that edits its row changes no later call.
-        return await _outside_the_loop(partial(self._call_with_alarm, copy.deepcopy(arguments)))
+        return await _outside_the_loop(partial(self._call_with_alarm, copy.deepcopy(call)))
 
     async def close(self) -> None:
         await _outside_the_loop(self._runner.close)
 
-    def _call_with_alarm(self, arguments: dict[str, Any]) -> float | None:
+    def _call_with_alarm(self, call: Call) -> list[Score]:
         seconds, previous = self._settings.timeout_seconds, signal.signal(signal.SIGALRM, self._on_alarm)
         try:
             # The alarm repeats, in case a bare `except:` swallows it.
             signal.setitimer(signal.ITIMER_REAL, seconds, 1.0)
             try:
-                result = self._function(**arguments)
-                return checked_value(self._await(result) if inspect.iscoroutine(result) else result)
+                result = self._function(*call.args, **call.kwargs)
+                return call.read(self._await(result) if inspect.iscoroutine(result) else result)
             finally:
                 signal.setitimer(signal.ITIMER_REAL, 0)
                 signal.signal(signal.SIGALRM, previous)
         except _Late:
-            raise RewardFailure(f"took longer than {seconds:g} s (timeout_seconds)") from None
-        except (RewardFailure, BdbQuit):
+            raise RewardFailure(too_late(seconds)) from None
+        except BdbQuit:
             raise
         except (Exception, SystemExit) as error:
-            raise RewardFailure(f"raised {explain(error, source_file(self._settings))}") from None
+            raise failure_of(error, source_file(self._settings)) from None
 
     def _await(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
         loop = self._runner.get_loop()

@@ -14,7 +14,7 @@ from rlhf.recipe.data import TemplateSettings
 from rlhf.recipe.models import ModelSettings
 from rlhf.recipe.rewards import RewardSettings
 from rlhf.rewards.classifier import adapter_label_count
-from rlhf.rewards.functions import RewardFailure
+from rlhf.rewards.failures import RewardFailure
 
 _NOT_CLASSIFIERS = ("ForCausalLM", "LMHeadModel", "ForMaskedLM", "ForConditionalGeneration")
 

@@ -7,68 +7,18 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from rlhf.data.chat import Renderer
-from rlhf.episode import Episode, Task, Tokens
-from rlhf.errors import InputError, suggest
+from rlhf.episode import Episode, Task, Tokens, by_group
 from rlhf.recipe.rewards import RewardSettings
-from rlhf.rewards.functions import PROVIDED, RewardFailure, Signature, load_function
+from rlhf.rewards.attempt import Attempt, Run
+from rlhf.rewards.binding import Binding
+from rlhf.rewards.call import Score
+from rlhf.rewards.failures import RewardFailure, with_retries
 from rlhf.rewards.inline import InlineCaller
 from rlhf.rewards.processes import ProcessCaller
+from rlhf.rewards.reward import Reward, check_rewards
+from rlhf.rewards.servers import ServerCaller
 
-
-@dataclass(frozen=True)
-class Reward:
-    settings: RewardSettings
-    signature: Signature | None  # None for a model
-
-    @classmethod
-    def load(cls, settings: RewardSettings) -> "Reward":
-        return cls(
-            settings, None if settings.model else Signature.of(load_function(settings), settings.title)
-        )
-
-    def applies_to(self, task: Task) -> bool:
-        return self.settings.sources is None or task.source in self.settings.sources
-
-
-def check_rewards(
-    rewards: list[Reward],
-    task_sets: list[list[Task]],
-    scored_by_agent: Callable[[Task], bool] = lambda _: False,
-) -> None:
-    """Refuses what would fail on every episode of some task."""
-    sources = {task.source for tasks in task_sets for task in tasks}
-    for reward in rewards:
-        for source in set(reward.settings.sources or ()) - sources:
-            label = reward.settings.title
-            raise InputError(
-                f"The reward '{label}' names the source '{source}', which no row has. "
-                f"{suggest(source, sources)}"
-            )
-    for tasks in task_sets:
-        for task in tasks:
-            if not (scored_by_agent(task) or any(reward.applies_to(task) for reward in rewards)):
-                raise InputError(f"No reward applies to {task.origin}. Add '{task.source}' to one's sources.")
-        for reward in rewards:
-            if reward.signature and (covered := [task for task in tasks if reward.applies_to(task)]):
-                _check_arguments(reward.settings, reward.signature.required, covered)
-
-
-def _check_arguments(settings: RewardSettings, required: tuple[str, ...], tasks: list[Task]) -> None:
-    label = settings.title
-    known = {*PROVIDED, *(column for task in tasks for column in task.row)}
-    for name in required:
-        if name not in known:
-            raise InputError(
-                f"The reward '{label}' takes '{name}', which is neither provided nor a column "
-                f"(see {tasks[0].origin}). {suggest(name, known)}"
-            )
-    # A user's function may skip the rows without an answer, by returning None.
-    lacking = [task for task in tasks if task.answer is None or task.answer in ("", [])]
-    if "answer" in required and lacking and (settings.name or len(lacking) == len(tasks)):
-        raise InputError(
-            f"The reward '{label}' needs an answer, and {lacking[0].origin} has none. "
-            "Add it, or name its column with data.answer_key."
-        )
+__all__ = ["ModelCaller", "Reward", "Scorer", "check_rewards"]
 
 
 @dataclass(frozen=True)
@@ -78,7 +28,10 @@ class ModelCaller:
 
 
 class Scorer:
-    """Functions score each episode as it ends. Models then score all together, in a repeatable batch."""
+    """Most rewards score each episode as it ends. Those that take a batch wait for `finish`.
+
+    What a reward reports beside its value is kept in `components` as TITLE/NAME, and is not summed.
+    """
 
     def __init__(
         self,
@@ -93,44 +46,62 @@ class Scorer:
 
         `optional` is for an algorithm that needs no rewards, in a recipe that has none.
         """
-        self._optional, self._renderer, self._steps = optional, renderer, steps
+        self._optional, self._run = optional, Run(renderer, steps)
         self.step = 0  # how many the run has finished
         inline = inline and threading.current_thread() is threading.main_thread()
         self._rewards, self._models = rewards, models
+        self._weights = {each.settings.title: each.settings.weight for each in rewards}
         self._callers = {
-            each.settings.title: (InlineCaller if inline and each.settings.function else ProcessCaller)(
-                each.settings
-            )
-            for each in rewards
-            if each.signature
+            each.settings.title: _caller(each.settings, inline) for each in rewards if each.binding
         }
 
     async def call_functions(self, episode: Episode, task: Task, raw_response: str) -> None:
-        values = (episode.messages[-1]["content"], raw_response, task.prompt, task.answer, episode.finish)
-        provided = dict(zip(PROVIDED, (*values, task.row, episode), strict=True))
-        for reward in self._rewards:
-            if reward.signature and reward.applies_to(task) and episode.error is None:
-                title = reward.settings.title
-                try:
-                    value = await self._callers[title].call(reward.signature.arguments(task, provided))
-                except RewardFailure as failure:
-                    episode.error = f"the reward '{title}' {failure}"
-                else:
-                    episode.components |= {} if value is None else {title: value}
+        await self._call_each([Attempt(episode, task, self._run, raw_response)], takes_group=False)
 
     async def finish(self, tasks: dict[Episode, Task]) -> None:
-        """Leaves each episode with its `reward` and `components`, or with its `error`."""
+        """Takes whole groups. Leaves each episode with its `reward` and `components`, or with its `error`."""
+        if any(each.binding and each.binding.convention.unit == "group" for each in self._rewards):
+            groups = [
+                [Attempt(each, tasks[each], self._run) for each in sorted(group, key=lambda e: e.sample)]
+                for group in by_group(list(tasks))
+            ]
+            await asyncio.gather(*(self._call_each(group, takes_group=True) for group in groups))
         for reward in self._rewards:
             if reward.settings.model:
                 open_tasks = {e: task for e, task in tasks.items() if reward.applies_to(task) and not e.error}
                 await self._call_model(reward.settings.title, open_tasks)
-        weights = {reward.settings.title: reward.settings.weight for reward in self._rewards}
         for episode in tasks:
-            if episode.error is None and episode.components:
-                episode.reward = sum(weights.get(name, 1) * each for name, each in episode.components.items())
+            parts = [
+                self._weights.get(name, 1) * n for name, n in episode.components.items() if "/" not in name
+            ]
+            if episode.error is None and parts:
+                episode.reward = sum(parts)
             elif episode.error or not self._optional:
                 episode.reward, episode.components = None, {}
                 episode.error = episode.error or "every reward returned None"
+
+    async def _call_each(self, attempts: list[Attempt], takes_group: bool) -> None:
+        """In the recipe's order, so that neither a sum's rounding nor a failure's cause depends on timing."""
+        step = self.step
+        for reward in self._rewards:
+            if reward.binding and (reward.binding.convention.unit == "group") == takes_group:
+                wanted = [e for e in attempts if reward.applies_to(e.task) and e.episode.error is None]
+                if wanted:
+                    await self._call(reward.settings.title, reward.binding, wanted, step)
+
+    async def _call(self, title: str, binding: Binding, attempts: list[Attempt], step: int) -> None:
+        try:
+            call = binding.call(attempts, step)
+            scores = await with_retries(lambda: self._callers[title].call(call))
+        except RewardFailure as failure:
+            scores = [Score(failure=str(failure))] * len(attempts)
+        for attempt, score in zip(attempts, scores, strict=True):
+            episode = attempt.episode
+            if score.failure is not None:
+                episode.error = f"the reward '{title}' {score.failure}"
+            elif score.value is not None:
+                episode.components[title] = score.value
+            episode.components |= {f"{title}/{name}": value for name, value in score.extras.items()}
 
     async def _call_model(self, title: str, tasks: dict[Episode, Task]) -> None:
         model, readings = self._models[title], {}
@@ -152,3 +123,9 @@ class Scorer:
 
     async def close(self) -> None:
         await asyncio.gather(*(caller.close() for caller in self._callers.values()))
+
+
+def _caller(settings: RewardSettings, inline: bool) -> InlineCaller | ProcessCaller | ServerCaller:
+    if settings.url:
+        return ServerCaller(settings)
+    return InlineCaller(settings) if inline and settings.function else ProcessCaller(settings)

@@ -13,7 +13,7 @@ from typing import Any
 from rlhf.errors import InputError, Unavailable, describe
 from rlhf.recipe.agent import SandboxSettings
 from rlhf.recipe.rewards import RewardSettings
-from rlhf.rewards.functions import RewardFailure
+from rlhf.rewards.failures import PassingFailure, RewardFailure
 from rlhf.sandbox import runner
 
 _COLUMNS = ("tests", "test_list", "test")
@@ -60,7 +60,7 @@ def make_reward(settings: RewardSettings) -> Callable[..., Awaitable[float]]:
                 return float(await _passes_asserts(sandbox, code, tests))
             return float(await _passes_cases(sandbox, code, tests))
         except Unavailable as error:
-            raise RewardFailure(f"could not run the code: {error}") from None
+            raise PassingFailure(f"could not run the code: {error}") from None
 
     return score
 

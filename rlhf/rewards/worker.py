@@ -10,8 +10,9 @@ import sys
 from typing import Any, BinaryIO
 
 from rlhf.errors import InputError
-from rlhf.rewards.functions import RewardFailure, checked_value, load_function, source_file
-from rlhf.user_code import explain
+from rlhf.rewards.call import Score
+from rlhf.rewards.failures import RewardFailure, failure_of
+from rlhf.rewards.functions import load_function, source_file
 
 HEADER_BYTES = 8
 _GRACE_SECONDS = 5
@@ -33,7 +34,7 @@ def main() -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
 
-    def send(result: float | RewardFailure | None) -> None:
+    def send(result: list[Score] | RewardFailure | None) -> None:
         sys.stdout.flush()
         results.write(frame(result))
         results.flush()
@@ -46,17 +47,16 @@ def main() -> None:
         return
     send(None)
     with asyncio.Runner() as runner:
-        while (arguments := _receive(calls)) is not None:
+        while (call := _receive(calls)) is not None:
             # The controller kills a call that is late. This ends one whose controller has died.
             signal.alarm(math.ceil(settings.timeout_seconds) + _GRACE_SECONDS)
             try:
-                result = function(**arguments)
-                send(checked_value(runner.run(result) if inspect.iscoroutine(result) else result))
-            except RewardFailure as failure:
-                send(failure)
+                result = function(*call.args, **call.kwargs)
+                scores = call.read(runner.run(result) if inspect.iscoroutine(result) else result)
             except (Exception, SystemExit) as error:
-                send(RewardFailure(f"raised {explain(error, source_file(settings))}"))
+                scores = failure_of(error, source_file(settings))
             signal.alarm(0)
+            send(scores)
 
 
 if __name__ == "__main__":

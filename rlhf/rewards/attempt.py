@@ -1,0 +1,86 @@
+"""An episode as rewards read it. Nothing is decoded until one of them asks for it."""
+
+import os
+import re
+from dataclasses import dataclass
+from functools import cached_property
+
+from rlhf.data.chat import Renderer
+from rlhf.episode import Episode, Message, Task, Tokens
+from rlhf.rewards.failures import RewardFailure
+
+
+@dataclass
+class Run:
+    renderer: Renderer | None
+    steps: int
+
+    @cached_property
+    def prefill(self) -> str:
+        """What the template writes at the start of a reply that is awaited, and not of an earlier one.
+
+        awaited   QUESTION<end><assistant><think>
+        earlier   QUESTION<end><assistant>REPLY       ->  <think>
+        """
+        if self.renderer is None or self.renderer.template is None:
+            return ""
+        turns = {"QUESTION": "user", "REPLY": "assistant", "?": "user"}
+        chat = [{"role": role, "content": text} for text, role in turns.items()]
+        try:
+            awaited, earlier = (
+                self.renderer.render_chat(messages, []).partition("QUESTION")[2]
+                for messages in (chat[:1], chat)
+            )
+        except ValueError as error:
+            raise RewardFailure(f"needs the prefill, and the chat template fails: {error}") from None
+        header = os.path.commonprefix([awaited, earlier.partition("REPLY")[0]])  # noqa: RUF071 (no paths)
+        return awaited.removeprefix(re.sub(r"<[^<>]*\Z", "", header))  # <think> and </think> begin alike
+
+
+@dataclass
+class Attempt:
+    episode: Episode
+    task: Task
+    run: Run
+    decoded: str | None = None  # the raw response, if it is at hand
+
+    @property
+    def response(self) -> str:
+        return self.episode.messages[-1].get("content") or ""
+
+    @property
+    def raw_response(self) -> str:
+        if self.decoded is not None:
+            return self.decoded
+        if self.run.renderer is None or not self.episode.sequences:
+            return self.response
+        last_turn_starts = [0, 0, *self.episode.turn_ends][-2]
+        return self.run.renderer.decode(self.episode.action_ids[last_turn_starts:], keep_special=True)
+
+    @property
+    def token_ids(self) -> Tokens | None:
+        return self.episode.action_ids if self.episode.sequences else None
+
+    @property
+    def turns(self) -> list[Message]:
+        """The messages that followed the prompt."""
+        messages, opening = self.episode.messages, self.task.messages
+        if messages[: len(opening)] == opening:
+            return messages[len(opening) :]
+        # An agent wrote its own opening.
+        return messages[next((n for n, each in enumerate(messages) if each["role"] == "assistant"), -1) :]
+
+    @property
+    def templated_prompt(self) -> str:
+        """With its special tokens, and the start of `whole_text`."""
+        if self.run.renderer is None or not self.episode.sequences:
+            return "".join(f"{each.get('content') or ''}\n" for each in self.task.messages)
+        last = self.episode.sequences[-1]
+        return self.run.renderer.decode(last.token_ids[: last.action_mask.argmax()], keep_special=True)
+
+    @property
+    def whole_text(self) -> str:
+        if self.run.renderer is None or not self.episode.sequences:
+            return self.templated_prompt + self.raw_response
+        # In one piece, since some tokenizers drop the space that a text starts with.
+        return self.run.renderer.decode(self.episode.sequences[-1].token_ids, keep_special=True)

@@ -1,0 +1,107 @@
+"""What each framework passes to a reward function, and how a signature shows which one it is for."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from rlhf.rewards.attempt import Attempt
+from rlhf.rewards.trl_values import BecomesList, PromptOrChat, TextOrChat
+
+Values = dict[str, Callable[[Attempt], Any]]
+
+
+@dataclass(frozen=True, eq=False)
+class Convention:
+    given: Values  # these win over a column of the same name, and all go to **kwargs
+    unit: Literal["episode", "list of one", "group"]
+    passes_columns: bool
+
+
+def _ground_truth(attempt: Attempt) -> Any:
+    stated = attempt.task.row.get("reward_model")
+    truth = stated.get("ground_truth") if isinstance(stated, dict) else None
+    return attempt.task.answer if truth is None else truth
+
+
+def _extra_info(attempt: Attempt) -> Any:
+    info = attempt.task.row.get("extra_info") or {}
+    turns = 2 * max(len(attempt.episode.turn_ends), 1)  # verl counts both sides
+    return info | {"num_turns": turns, "rollout_reward_scores": {}} if isinstance(info, dict) else info
+
+
+def _is_chat(attempt: Attempt) -> bool:
+    return not isinstance(attempt.task.prompt, str)
+
+
+_OURS: Values = {
+    "response": lambda each: each.response,
+    "raw_response": lambda each: each.raw_response,
+    "prompt": lambda each: each.task.prompt,
+    "answer": lambda each: each.task.answer,
+    "finish": lambda each: each.episode.finish,
+    "row": lambda each: each.task.row,
+}
+_VERL: Values = {
+    "data_source": lambda each: each.task.source,
+    "solution_str": lambda each: each.response,
+    "ground_truth": _ground_truth,
+    "extra_info": _extra_info,
+}
+_TRL: Values = {
+    "prompts": lambda each: each.task.prompt if _is_chat(each) else PromptOrChat(each.task.prompt),
+    "completions": lambda each: each.turns if _is_chat(each) else TextOrChat(each.response),
+    "completion_ids": lambda each: None if (ids := each.token_ids) is None else BecomesList(ids),
+}
+_OPENRLHF: Values = {
+    "queries": lambda each: each.whole_text,
+    "prompts": lambda each: each.templated_prompt,
+    "labels": lambda each: "" if each.task.answer is None else each.task.answer,
+}
+# Any function may have these, but only by naming them, since some are costly.
+ON_REQUEST: Values = {
+    "raw_response": _OURS["raw_response"],
+    "prefill": lambda each: each.run.prefill,
+    "response_tokens": lambda each: each.episode.action_count if each.episode.sequences else None,
+    "episode": lambda each: each.episode,
+}
+# For a required parameter that is no column of the row.
+STAND_INS = _OURS | _VERL | {"solution": _OURS["answer"]}
+ANSWER_NAMES = ("answer", "solution", "ground_truth")
+
+OURS = Convention(_OURS, "episode", passes_columns=True)
+VERL = Convention(_VERL, "episode", passes_columns=False)
+VERL_BATCH = Convention({f"{name}s": value for name, value in _VERL.items()}, "group", passes_columns=False)
+TRL = Convention(_TRL, "group", passes_columns=True)
+OPENRLHF = Convention(_OPENRLHF, "list of one", passes_columns=False)
+
+
+def recognise(names: list[str], function_name: str, written_for: str | None) -> Convention:
+    """`names` are the parameters, in order."""
+    if written_for in (None, "verl") and "solution_strs" in names:
+        return VERL_BATCH
+    if written_for is not None:
+        return {"rlhf": OURS, "verl": VERL, "trl": TRL, "openrlhf": OPENRLHF}[written_for]
+    if {"response", "finish", "episode"} & {*names} and not {"completions", "solution_str"} & {*names}:
+        return OURS
+    if {"completions", "completion_ids"} & {*names}:
+        return TRL
+    if names[:1] == ["queries"] or names[1:2] == ["prompts"]:
+        return OPENRLHF
+    if "prompts" in names:
+        return TRL
+    # verl's scorers call the reply model_output, predict_str or completion too.
+    looks_like_verl = len(names) > 1 and (function_name == "compute_score" or "ground_truth" in names[1:3])
+    is_ours = bool(names) and names[0] in _OURS | ON_REQUEST
+    return VERL if "solution_str" in names or (looks_like_verl and not is_ours) else OURS
+
+
+def positional_order(convention: Convention, names: list[str], required: list[str]) -> list[str]:
+    """What the convention passes by position to a function with these parameters."""
+    order = list(convention.given)
+    if convention is not VERL:
+        return order if convention is OPENRLHF else []
+    if "solution_str" in names and all(name in _VERL | ON_REQUEST for name in required):
+        return []
+    # verl's scorers for one data set take no data_source.
+    has_no_source = names[:1] == ["solution_str"] or names[1:2] == ["ground_truth"] or len(required) == 2
+    return order[1:3] if has_no_source and names[0] != "data_source" else order

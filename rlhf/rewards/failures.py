@@ -1,0 +1,95 @@
+"""How a reward fails, how long it is waited for, and which failures earn another attempt."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import TypeVar
+
+from rlhf.errors import Unavailable
+from rlhf.user_code import explain
+
+Result = TypeVar("Result")
+
+FIRST_PAUSE_SECONDS = 1.0  # it doubles with each attempt
+_TICKS = 10
+_MOST_CAUSES = 10
+
+
+class RewardFailure(Exception):
+    """A reward gave no usable value. The message follows the reward's name."""
+
+
+class PassingFailure(RewardFailure):
+    """One that may be gone in a moment."""
+
+    attempts = 5
+
+
+class Overdue(PassingFailure):
+    attempts = 2  # each costs a whole deadline
+
+
+def too_late(seconds: float) -> str:
+    return f"took longer than {seconds:g} s (timeout_seconds)"
+
+
+def is_passing_status(status: object) -> bool:
+    return isinstance(status, int) and (status in (408, 429) or 500 <= status < 600)
+
+
+def failure_of(error: BaseException, file: Path | None) -> RewardFailure:
+    """For what a function raised."""
+    if isinstance(error, RewardFailure):
+        return error
+    return (PassingFailure if _is_passing(error) else RewardFailure)(f"raised {explain(error, file)}")
+
+
+def _is_passing(error: BaseException | None) -> bool:
+    """HTTP clients wrap the socket's error in their own, and each keeps the status in another place."""
+    for _ in range(_MOST_CAUSES):
+        if error is None:
+            break
+        holders = error, getattr(error, "response", None)
+        statuses = (getattr(each, name, None) for each in holders for name in ("status", "status_code"))
+        if isinstance(error, ConnectionError | Unavailable) or any(map(is_passing_status, statuses)):
+            return True
+        error = error.__cause__ or error.__context__
+    return False
+
+
+async def with_retries(attempt: Callable[[], Awaitable[Result]]) -> Result:
+    made = 0
+    while True:
+        made += 1
+        try:
+            return await attempt()
+        except PassingFailure as failure:
+            if made >= failure.attempts:
+                raise RewardFailure(f"{failure}, on attempt {made}") from None
+        await asyncio.sleep(FIRST_PAUSE_SECONDS * 2 ** (made - 1))
+
+
+@asynccontextmanager
+async def deadline(seconds: float) -> AsyncIterator[None]:
+    """As `asyncio.timeout`, but counted in ticks.
+
+    While the controller is busy, an answer that came in time lies unread. However long that lasts,
+    it uses up one tick.
+    """
+    loop = asyncio.get_running_loop()
+    timer: asyncio.TimerHandle
+
+    def tick(left: int) -> None:
+        nonlocal timer
+        if left:
+            timer = loop.call_later(seconds / _TICKS, tick, left - 1)
+        else:
+            limit.reschedule(loop.time())
+
+    async with asyncio.timeout(None) as limit:
+        timer = loop.call_later(seconds / _TICKS, tick, _TICKS - 1)
+        try:
+            yield
+        finally:
+            timer.cancel()

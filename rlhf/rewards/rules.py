@@ -1,0 +1,40 @@
+"""The rules that need only the standard library: exact match, regex and length. Each gives 1 or 0."""
+
+import math
+import re
+from collections.abc import Callable
+from typing import Any
+
+from rlhf.errors import InputError
+from rlhf.recipe.rewards import LengthSettings
+from rlhf.rewards.failures import RewardFailure
+
+
+def exact_match(response: str, answer: Any) -> bool:
+    """A list of answers accepts any of them."""
+    return response.strip() in [
+        str(one).strip() for one in (answer if isinstance(answer, list) else [answer])
+    ]
+
+
+def regex_rule(pattern: str, raw: bool, title: str) -> Callable[..., bool]:
+    try:
+        search = re.compile(pattern).search
+    except (re.error, OverflowError, RecursionError) as error:
+        raise InputError(
+            f"The reward '{title}' has a regex that does not compile: {error}. Fix it."
+        ) from None
+    if raw:
+        return lambda prefill, raw_response: search(prefill + raw_response) is not None
+    return lambda response: search(response) is not None
+
+
+def length_rule(bounds: LengthSettings) -> Callable[..., bool]:
+    def fits(length: int | None) -> bool:
+        if length is None:
+            raise RewardFailure("counts tokens, and this episode has none. Use 'unit: words'")
+        return bounds.min <= length <= (math.inf if bounds.max is None else bounds.max)
+
+    if bounds.unit == "tokens":
+        return lambda response_tokens: fits(response_tokens)
+    return lambda response: fits(len(response.split() if bounds.unit == "words" else response))
