@@ -26,6 +26,8 @@ MAY_CHANGE = (
     "cluster*",
     "rewards.*.timeout_seconds",
     "rewards.*.workers",
+    "rewards.*.url",
+    "rewards.*.api_key_env",
     "rewards.*.placement",
     "reference.placement",
     "algorithm.sampling_rounds",
