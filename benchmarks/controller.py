@@ -79,7 +79,7 @@ async def seconds_per_step(plan: Plan, runtime: Any, profile: str | None) -> flo
     async with AsyncExitStack() as stack:
         stack.enter_context(folder.claim.held())
         loop = await Assembly(plan, runtime, allowance, timer, False, stack).loop(folder, None, StopSignal())
-        profiler = cProfile.Profile(time.thread_time) if profile else None
+        profiler = cProfile.Profile() if profile else None
         with suppress(_Enough), profiler or nullcontext():
             await loop.run()
         if profiler and profile:

@@ -36,7 +36,7 @@ class Task:
         return list(self.prompt)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Reply:
     """One turn as a generator sampled it. The arrays are equally long."""
 
@@ -60,12 +60,14 @@ class TokenSequence:
 
     @classmethod
     def of_turn(cls, context: Tokens, reply: Reply) -> "TokenSequence":
-        before = (len(context), 0)
+        def after_context(filling: float, values: NDArray[Any]) -> NDArray[Any]:
+            return np.concatenate([np.full(len(context), filling, values.dtype), values])
+
         return cls(
             token_ids=np.concatenate([context, reply.token_ids], dtype=np.int32),
-            action_mask=np.pad(np.ones(len(reply.token_ids), dtype=np.bool_), before),
-            logprobs=np.pad(reply.logprobs, before),
-            versions=np.pad(reply.versions, before, constant_values=-1),
+            action_mask=after_context(False, np.ones(len(reply.token_ids), np.bool_)),
+            logprobs=after_context(0, reply.logprobs),
+            versions=after_context(-1, reply.versions),
         )
 
     def __len__(self) -> int:

@@ -358,7 +358,8 @@ def test_a_row_without_usable_tests_is_unscored(bubblewrap):
         assert reason in error
 
 
-def test_a_sandbox_failure_leaves_the_episode_unscored(service):
+def test_a_sandbox_failure_leaves_the_episode_unscored(service, monkeypatch):
+    monkeypatch.setattr("rlhf.rewards.failures.FIRST_PAUSE_SECONDS", 0.001)
     service.answers = [answer(), answer(), answer("3"), (500, {})]  # the trainer and its worker each check
     attempt = "print(3)", {"tests": [{"stdin": "1 2", "stdout": "3"}]}
     passed, failed = score([attempt, attempt], url=service.url)

@@ -92,10 +92,11 @@ class Recorder:
             request.cancel()
 
     def _request(self, context: Tokens, sampling: Sampling) -> Request:
-        length = min(sampling.max_new_tokens, self.max_tokens - len(context))
         key = [*self.seed, self.episode.group, self.episode.sample, len(self._requests)]
         seed = int(np.random.SeedSequence(key).generate_state(1, np.uint64)[0])
-        return Request(context, dataclasses.replace(sampling, max_new_tokens=length), seed)
+        if (length := self.max_tokens - len(context)) < sampling.max_new_tokens:
+            sampling = dataclasses.replace(sampling, max_new_tokens=length)
+        return Request(context, sampling, seed)
 
     def _record(self, context: Tokens, reply: Reply) -> Tokens:
         """Returns the reply without its stop id, which is an action to train on but no part of the text."""

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 VLLM_CPU_CACHE_BYTES = 2**31  # left alone, it would take nearly all of the machine's memory
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Sampling:
     """Every field is stated here; nothing comes from the model's generation config."""
 
@@ -26,7 +26,7 @@ class Sampling:
     stop_strings: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Request:
     context: Tokens
     sampling: Sampling

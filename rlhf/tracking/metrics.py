@@ -30,7 +30,7 @@ def rollout_metrics(episodes: list[Episode]) -> Metrics:
     metrics = reward_metrics(episodes) | _length_metrics("rollout", episodes)
     if sampled := [episode.sampler_logprobs for episode in episodes if episode.sequences]:
         # The mean surprise of sampled tokens is an unbiased estimate of the entropy.
-        metrics["policy/entropy"] = -float(np.concatenate(sampled).mean())
+        metrics["policy/entropy"] = -sum(float(row.sum()) for row in sampled) / sum(map(len, sampled))
     for source, own in _by_source(episodes).items():
         metrics |= _means({f"source/{source}/reward": _rewards(own)}) | {
             f"source/{source}/episodes": len(own)

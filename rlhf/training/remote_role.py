@@ -16,6 +16,7 @@ from rlhf.data.chat import Renderer
 from rlhf.episode import Episode, Floats
 from rlhf.learning.learner import Learner, Update
 from rlhf.learning.shares import deal
+from rlhf.learning.shipping import ToRead, ToTrain
 from rlhf.models.role import RoleSpec
 from rlhf.rewards.classifier import Classifier
 
@@ -58,7 +59,10 @@ class RemoteRole:
         self, minibatch: Minibatch, call: Callable[[WorkerGroup[Learner], Minibatch], Awaitable[Update]]
     ) -> Update:
         members = self.workers.members
-        shares = [minibatch.share(examples) for examples in deal(minibatch.examples, len(members))]
+        shares = [
+            ToTrain(minibatch.share(examples).objectives)
+            for examples in deal(minibatch.examples, len(members))
+        ]
         async with self.turns.learning():
             updates = await asyncio.gather(*map(call, members, shares))
         metrics = {}
@@ -95,7 +99,7 @@ async def _for_each(
     if not episodes:
         return []
     dealt = deal([(episode,) for episode in episodes], len(workers.members))
-    shares = [[episode for (episode,) in examples] for examples in dealt]
+    shares = [ToRead(episode for (episode,) in examples) for examples in dealt]
     async with turns.learning():
         results = await asyncio.gather(*map(call, workers.members, shares))
     found = {e: value for pair in zip(shares, results, strict=True) for e, value in zip(*pair, strict=True)}

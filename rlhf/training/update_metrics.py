@@ -5,9 +5,12 @@ import torch
 
 from rlhf.algorithms.kl import estimate_kl
 from rlhf.algorithms.objective import Minibatch
+from rlhf.algorithms.returns import moments
 from rlhf.episode import Episode
 from rlhf.learning.learner import Update
 from rlhf.tracking.metrics import Metrics
+
+_EPISODES_AT_ONCE = 16  # enough to spare calls, and few enough to stay in the cache
 
 
 def objective_metrics(updates: list[Update]) -> Metrics:
@@ -37,10 +40,10 @@ def critic_metrics(episodes: list[Episode]) -> Metrics:
     """Of the values from before this step's updates."""
     values = [episode.values for episode in episodes if episode.values is not None]
     returns = [episode.returns for episode in episodes if episode.returns is not None]
-    metrics = {"critic/value": float(np.concatenate(values).mean())} if values else {}
-    if returns and (variance := np.concatenate(returns).var()) > 0:
-        errors = np.concatenate(returns) - np.concatenate(values)
-        metrics["critic/explained_variance"] = float(1 - errors.var() / variance)
+    metrics = {"critic/value": moments(values)[0]} if values else {}
+    if returns and (variance := moments(returns)[1]) > 0:
+        errors = list(map(np.subtract, returns, values))
+        metrics["critic/explained_variance"] = 1 - moments(errors)[1] / variance
     return metrics
 
 
@@ -49,15 +52,17 @@ def drift_metrics(episodes: list[Episode], version: int) -> Metrics:
     measured = [(episode, episode.old_logprobs) for episode in episodes if episode.old_logprobs is not None]
     if not measured:
         return {}
-    gaps = np.concatenate([np.abs(old - episode.sampler_logprobs) for episode, old in measured])
+    gap = sum(float(np.abs(old - episode.sampler_logprobs).sum()) for episode, old in measured)
     is_current = all(episode.sampler_versions.min() == version for episode, _ in measured)
-    metrics = {"policy/logprob_gap" if is_current else "policy/stale_gap": float(gaps.mean())}
-    pairs = [
-        (torch.tensor(old), torch.tensor(episode.reference_logprobs))
-        for episode, old in measured
-        if episode.reference_logprobs is not None
-    ]
+    name = "policy/logprob_gap" if is_current else "policy/stale_gap"
+    metrics = {name: gap / sum(len(old) for _, old in measured)}
+    pairs = [(old, e.reference_logprobs) for e, old in measured if e.reference_logprobs is not None]
     if pairs:
-        metrics["policy/kl"] = float(torch.cat([estimate_kl(*pair, "k3") for pair in pairs]).mean())
-        metrics["policy/episode_kl"] = float(np.mean([estimate_kl(*pair, "k1").sum() for pair in pairs]))
+        kl = np.zeros(2)
+        for start in range(0, len(pairs), _EPISODES_AT_ONCE):
+            sides = zip(*pairs[start : start + _EPISODES_AT_ONCE], strict=True)
+            old, reference = (torch.from_numpy(np.concatenate(side)) for side in sides)
+            kl += [float(estimate_kl(old, reference, each).sum()) for each in ("k3", "k1")]
+        metrics["policy/kl"] = float(kl[0]) / sum(len(old) for old, _ in pairs)
+        metrics["policy/episode_kl"] = float(kl[1]) / len(pairs)
     return metrics
