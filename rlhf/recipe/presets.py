@@ -3,6 +3,15 @@
 from typing import Any
 
 
+def merge(base: dict[str, Any], override: dict[str, Any]) -> dict[str, Any]:
+    """Mappings merge key by key; any other value, a list too, replaces the one below it."""
+    merged = dict(base)
+    for key, value in override.items():
+        below = merged.get(key)
+        merged[key] = merge(below, value) if isinstance(below, dict) and isinstance(value, dict) else value
+    return merged
+
+
 def _online(samples_per_prompt: int, **parts: Any) -> dict[str, Any]:
     return {"algorithm": parts, "rollout": {"samples_per_prompt": samples_per_prompt}}
 
@@ -32,18 +41,20 @@ ONLINE: dict[str, dict[str, Any]] = {
     "dvpo": _online(
         1, advantage="dvpo", whiten=True, kl_in="reward", kl_coef=0.2, kl_target=6.0, kl_target_per="episode"
     ),
-    "loop": _online(
-        6,
-        advantage="rloo",
-        aggregation="seq_mean_token_mean",
-        clip_low=1 - 1 / 1.1,
-        clip_high=0.1,
-        min_advantage=0.01,
-    )
-    | {
-        "rollout": {"prompts_per_step": 40, "samples_per_prompt": 6},
-        "train": {"epochs": 2, "minibatch_episodes": 32, "max_grad_norm": 0.1},
-    },
+    "loop": merge(
+        _online(
+            6,
+            advantage="rloo",
+            aggregation="seq_mean_token_mean",
+            clip_low=1 - 1 / 1.1,
+            clip_high=0.1,
+            min_advantage=0.01,
+        ),
+        {
+            "rollout": {"prompts_per_step": 40},
+            "train": {"epochs": 2, "minibatch_episodes": 32, "max_grad_norm": 0.1},
+        },
+    ),
     "arpo": _online(
         8,
         advantage="grpo",
@@ -73,12 +84,3 @@ OFFLINE: dict[str, dict[str, Any]] = {
     "dpo": _offline(1e-5),
 }
 PRESETS = ONLINE | OFFLINE
-
-
-def merge(base: dict[str, Any], override: dict[str, Any]) -> dict[str, Any]:
-    """Mappings merge key by key; any other value, a list too, replaces the one below it."""
-    merged = dict(base)
-    for key, value in override.items():
-        below = merged.get(key)
-        merged[key] = merge(below, value) if isinstance(below, dict) and isinstance(value, dict) else value
-    return merged
