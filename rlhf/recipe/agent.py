@@ -34,6 +34,9 @@ class SandboxSettings(Section):
 
 
 class AgentSettings(Section):
+    """Each gives one of `function`, `environment`, `tools` and `script`. A task that no agent takes is a
+    prompt with one reply. See [Agents](agents.md)."""
+
     function: Text | None = None
     """`FILE.py:NAME` of an async function that plays the episode."""
     environment: Text | None = None
@@ -47,7 +50,7 @@ class AgentSettings(Section):
     args: list[str] = []
     """The script's command-line arguments."""
     sandbox: SandboxSettings = SandboxSettings()
-    """Where the `python` tool runs the policy's code."""
+    """Where the `python` tool runs the policy's code: see [Sandbox](sandbox.md)."""
     sources: Annotated[list[Text], Field(min_length=1)] | None = None
     """The data sources that it takes; by default, all. The first agent that applies is used."""
 

@@ -27,63 +27,118 @@ _KEYS_OF_OFFLINE_STAGES = {
 
 
 class AlgorithmSettings(Section):
-    name: str
+    """`name` picks a [preset](algorithms.md#presets), which changes some of the defaults, and any other key
+    overrides that part. A key that the chosen parts would ignore is refused. [Algorithms](algorithms.md) has
+    the formulas."""
+
+    name: Annotated[str, Field(json_schema_extra={"enum": [*PRESETS]})]
+    """The preset, or an offline stage."""
 
     advantage: Advantage = "grpo"
+    """How rewards become [advantages](algorithms.md#advantages)."""
     whiten: bool = False
+    """Gives the step's advantages mean 0 and variance 1."""
     gamma: Share = 1.0
+    """The discount per token."""
     lam: Share = 0.95
+    """GAE's lambda."""
     baseline_clip: Positive = 5.0
+    """For `remax`: the bound on a score's lead over the greedy one."""
     final_value: Literal["last", "zero"] = "last"
+    """For `dvpo`: the value after the last token is the `last` one before it, or `zero`."""
 
     loss: Literal["clip", "gspo", "cispo", "reinforce"] = "clip"
+    """The [policy loss](algorithms.md#loss)."""
     aggregation: Aggregation = "token_mean"
+    """How the tokens' losses [become one number](algorithms.md#aggregation)."""
     ratio_per: Literal["token", "turn", "episode"] = "token"
+    """For `clip`: whether each `token`, `turn` or `episode` has one ratio."""
     clip_low: Share = 0.2
+    """The ratio is clipped from below at 1 less this."""
     clip_high: NonNegative = 0.2
+    """The ratio is clipped from above at 1 plus this."""
     dual_clip: Annotated[float, Field(gt=1)] | None = None
+    """A bound above 1 on the ratio where the advantage is negative."""
     weight_min: Share = 0.0
+    """For `cispo`: the lower bound on the ratio that weighs a token."""
     weight_max: Annotated[float, Field(ge=1)] = 1.2
+    """For `cispo`: the upper bound on the ratio that weighs a token."""
     entropy_coef: NonNegative = 0.0
+    """A bonus on the exact entropy at each sampled token."""
     covariance_clip: Share = 0.0
+    """For `clip`: the largest share of tokens that is left out."""
 
     kl_coef: NonNegative = 0.0
+    """The weight of the [KL term](algorithms.md#kl). At 0 there is no reference."""
     kl_in: Literal["loss", "reward", "advantage"] = "loss"
+    """Whether the KL term enters the `loss`, the `reward` or the `advantage`."""
     kl_estimator: KlEstimator | None = None
+    """`k1`, `k2` or `k3`. By default `k3` in the loss, and otherwise `k1`."""
     kl_target: Positive | None = None
+    """Makes `kl_coef` adaptive, so that the KL heads for this value."""
     kl_target_per: Literal["token", "episode"] = "token"
+    """Whether the target counts per `token` or per `episode`."""
     kl_horizon: Count = 10000
+    """In episodes. A longer one adapts `kl_coef` more slowly."""
 
     truncated: Literal["keep", "zero", "mask"] = "keep"
+    """An episode that ends at a limit is scored as it stands (`keep`), scores 0 (`zero`), or carries no loss
+    while its score stays in the baseline (`mask`)."""
     overlong_penalty: NonNegative = 0.0
+    """A penalty that rises to this size over the last tokens that an episode may sample."""
     overlong_share: Annotated[float, Field(gt=0, le=1)] = 0.2
+    """The share of those tokens over which `overlong_penalty` rises."""
     malformed_penalty: NonNegative = 0.0
+    """Taken from an episode with an action that could not be read."""
     tool_bonus: NonNegative = 0.0
+    """A bonus for using tools."""
     ramp_steps: Count = 200
+    """The steps over which `tool_bonus` fades and the loss of `imitate` rises."""
     dynamic_sampling: bool = False
+    """Samples until `rollout.prompts_per_step` groups have rewards that differ."""
     sampling_rounds: Count = 10
+    """The most rounds of dynamic sampling in a step. If they run out, the run saves and stops."""
     min_advantage: NonNegative = 0.0
+    """Episodes whose advantage is smaller in size leave the batch."""
     select_tasks: Whole = 0
+    """Samples of each task before the first step. Above 0, only tasks with a success are trained on."""
 
     replay: Literal["groups", "rescue", "imitate"] | None = None
+    """The rule for [replay](algorithms.md#replay) of earlier episodes."""
     replay_tokens: Count = 10_000_000
+    """The most tokens in the buffer."""
     replay_age: Count | None = None
+    """The most steps since an entry of the buffer was sampled. null is no bound."""
     replay_per_task: Count | None = None
+    """The most entries of one task in the buffer. null is no bound."""
     replay_prioritised: bool = False
+    """Draws in proportion to priority, with no weights to undo that."""
     replay_share: Positive = 0.5
+    """For `groups`: replayed groups for each fresh one."""
     replay_episodes: Count | None = None
+    """For `imitate`: episodes that are replayed at once. By default, a quarter of a step's."""
     replay_weight: Positive = 1.0
+    """For `imitate`: the weight of its loss."""
 
     correction: Correction = "token_truncated"
+    """For the [mismatch](algorithms.md#sampler-mismatch) between sampler and learner."""
     correction_cap: Annotated[float, Field(ge=1)] = 2.0
+    """For the truncated corrections: the largest weight."""
     correction_low: Share = 0.5
+    """For the masked corrections: the smallest ratio that is kept."""
     correction_high: Annotated[float, Field(ge=1)] = 5.0
+    """For the masked corrections: the largest ratio that is kept."""
 
     beta: Positive = 0.1
+    """For `dpo`: the factor on the log-ratios. A higher one holds the policy closer to the reference."""
     label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] = 0.0
+    """For `dpo`: the share of pairs that is taken to be labelled the wrong way round."""
     margin: NonNegative = 0.0
+    """For `reward_model` and `hydra_sft`: the lead that the chosen reply should have."""
     center_coef: NonNegative = 0.0
+    """For `reward_model` and `hydra_sft`: the weight of a term that centres scores on 0."""
     ranking_weight: Positive = 0.1
+    """For `hydra_sft`: the weight of the reward model's loss."""
 
     @field_validator("name")
     @classmethod

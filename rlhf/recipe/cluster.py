@@ -21,9 +21,13 @@ _ZERO_OWN = re.compile("stage$|offload_|cpu_offload|zero_quantized|zenflow|reflo
 
 class PoolSettings(Section):
     gpus: Whole = 0
+    """GPUs in all."""
     cpus: Whole = 0
+    """CPUs in all. A pool with GPUs needs none."""
     nodes: Count | None = None
-    resources: dict[Text, Positive] = {}  # of Ray's, on each of its nodes
+    """The pool is cut into this many equal parts. By default, as few as fit."""
+    resources: dict[Text, Positive] = {}
+    """Ray's custom resources that each part needs, as in `{"accelerator_type:H100": 0.001}`."""
 
     @model_validator(mode="after")
     def _check_size(self) -> Self:
@@ -40,12 +44,20 @@ class PoolSettings(Section):
 
 class LearnerSettings(Section):
     pool: Text | None = None
+    """The name of its pool. By default, the only one."""
     workers: Count | None = None
+    """By default one a GPU, or without GPUs one a node. Without pools, 1."""
     zero_stage: Literal[1, 2, 3] | None = None
+    """DeepSpeed's ZeRO stage. By default, 2 for several workers."""
     offload_optimizer: bool = False
+    """Keeps the optimiser's state in the host's memory. Needs a `zero_stage`."""
     offload_parameters: bool = False
+    """Keeps the weights in the host's memory. Needs stage 3."""
     base_shards: Count | None = None
+    """Ranks that share one copy of a frozen base, usually a node's GPUs. By default, all workers. Needs stage
+    3."""
     deepspeed: dict[str, Any] = {}
+    """Merged into DeepSpeed's config. Options that would change the gradient are refused."""
 
     @field_validator("deepspeed")
     @classmethod
@@ -72,26 +84,46 @@ class LearnerSettings(Section):
 
 class GeneratorSettings(Section):
     pool: Text | None = None
+    """The name of its pool. By default, the learner's."""
     replicas: Count | None = None
+    """By default as many as fit, or without GPUs one a node. Without pools, 1."""
     tensor_parallel: Count = 1
+    """GPUs of each replica. Needs vLLM."""
 
 
 class AgentWorkers(Section):
     pool: Text | None = None
+    """The name of their pool. By default, the learner's."""
     workers: Count = 1
+    """How many processes."""
 
 
 class ClusterSettings(Section):
+    """See [Clusters](cluster.md). `--local` ignores this section."""
+
     pools: dict[Label, PoolSettings] = {}
+    """Named sets of devices. Without any, this machine."""
     learner: LearnerSettings = LearnerSettings()
+    """The workers that train the policy."""
     generator: GeneratorSettings = GeneratorSettings()
+    """The workers that sample."""
     critic: LearnerSettings | None = None
+    """Workers for a critic that is a model of its own; by default, as the learner's. Giving them makes a
+    critic with `placement: auto` separate."""
     reference: LearnerSettings | None = None
+    """Workers for a reference that is a model of its own; by default, as the learner's. Giving them makes a
+    reference with `placement: auto` separate."""
     reward: LearnerSettings | None = None
+    """Workers for a reward model of its own; by default, as the learner's. Giving them makes a reward model
+    with `placement: auto` separate."""
     agent: AgentWorkers | None = None
+    """Processes that run the agents. Without them, agents run in the controller."""
     wait_seconds: Positive = 600
+    """The longest wait for the pools."""
     bucket_mib: Positive = 256
+    """The size of one part of a weight transfer. A larger weight travels alone."""
     gpu_memory_gib: Positive | None = None
+    """One GPU's memory, for the planner only. By default this machine's, or 80 in a pool."""
 
     @model_validator(mode="after")
     def _check_pools(self) -> Self:

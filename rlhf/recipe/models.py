@@ -7,14 +7,19 @@ from pydantic import Field, field_validator, model_validator
 from rlhf.recipe.section import Count, NonNegative, Positive, Section, Text, Whole
 
 Placement = Literal["auto", "backbone", "separate"]
+Modules = Annotated[list[Text], Field(min_length=1)]
 
 
 class LoraSettings(Section):
     rank: Count = 16
+    """The inner size of the adapter's two matrices."""
     alpha: Count = 32
-    target_modules: Annotated[list[Text], Field(min_length=1)] | None = None
+    """The adapter's term is scaled by alpha / rank."""
+    target_modules: Modules | None = None
+    """Module names such as `[q_proj, v_proj]`. null or `all-linear` is every linear layer of the text decoder
+    except the output head, experts and their routers."""
 
-    @field_validator("target_modules", mode="before")
+    @field_validator("target_modules", mode="before", json_schema_input_type=Modules | Text | None)
     @classmethod
     def _accept_one_name(cls, value: Any) -> Any:
         if value == "all-linear":  # PEFT's name for what the default does
@@ -24,11 +29,19 @@ class LoraSettings(Section):
 
 class ModelSettings(Section):
     path: Text
+    """A hub name or a folder, holding a causal language model or a LoRA adapter for one. An adapter [is
+    continued](pipeline.md#from-stage-to-stage)."""
     revision: Text | None = None
+    """The hub branch, tag or commit. By default, `main`."""
     trust_remote_code: bool = False
+    """Runs model code from the repository."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """`auto` is `float32` on a CPU and `bfloat16` on a GPU. Trained weights and optimiser state are kept in
+    fp32 either way."""
     lora: LoraSettings | None = LoraSettings()
+    """The adapter that is trained. null trains every weight."""
     quantization: Literal["4bit", "8bit"] | None = None
+    """`4bit` (NF4) or `8bit` for the frozen weights under an adapter. Needs the extra `qlora`."""
 
     @model_validator(mode="after")
     def _check_quantization(self) -> Self:
@@ -38,21 +51,41 @@ class ModelSettings(Section):
 
 
 class ReferenceSettings(Section):
+    """It needs the policy's tokenizer, and takes `dtype`, `quantization` and `trust_remote_code` from
+    `model`."""
+
     path: Text | None = None
+    """A hub name or a folder. By default, the model's."""
     revision: Text | None = None
+    """The hub branch, tag or commit. Without `path`, the model's."""
     placement: Placement = "auto"
+    """Whether it shares the policy's backbone: see [Roles](pipeline.md#where-the-roles-live)."""
 
 
 class CriticSettings(Section):
+    """It needs the policy's tokenizer, and takes `dtype`, `quantization` and `trust_remote_code` from
+    `model`."""
+
     path: Text | None = None
+    """Where the critic starts; by default, the model. It takes over a scalar head that it finds there, and
+    otherwise starts at 0."""
     revision: Text | None = None
+    """The hub branch, tag or commit. Without `path`, the model's."""
     placement: Literal[Placement, "joint"] = "auto"
+    """Whether it shares the policy's backbone: see [Roles](pipeline.md#where-the-roles-live)."""
     lora: LoraSettings | None = LoraSettings()
+    """By default, the same as `model.lora`. null trains every weight of the critic."""
     learning_rate: NonNegative | None = None
+    """By default, `train.learning_rate`. The schedule and Adam's settings are those of `train`."""
     max_grad_norm: Positive | None = 1.0
+    """The critic's gradient is clipped to this norm. null turns clipping off."""
     warmup_steps: Whole = 0
+    """Steps at the start in which only the critic is trained. The policy's schedule begins after them."""
     value_clip: Positive | None = 0.5
+    """The value loss is clipped at this distance from the values before the step. null turns it off."""
     joint_weight: Positive = 0.1
+    """The value loss's weight when `placement` is `joint`, where `critic.lora` and `critic.max_grad_norm` do
+    not apply."""
 
     @model_validator(mode="after")
     def _check_joint(self) -> Self:

@@ -43,12 +43,16 @@ class LengthSettings(Section):
 
 
 class RewardSettings(Section):
+    """Each entry gives one of `name`, `function`, `model`, `url`, `judge`, `regex`, `json_schema` and
+    `length`. See [Rewards](rewards.md)."""
+
     name: Literal["math", "exact_match", "unit_tests"] | None = None
-    """A built-in rule that checks the reply against the row's answer or tests."""
+    """A built-in rule that checks the reply against the row's answer or
+    [tests](sandbox.md#the-unit_tests-reward)."""
     function: Text | None = None
     """`FILE.py:FUNCTION`, written for rlhf, verl, TRL or OpenRLHF."""
     model: Text | None = None
-    """The hub name or folder of a reward model."""
+    """The hub name or folder of a [reward model](rewards.md#reward-models)."""
     url: Text | None = None
     """A server that speaks OpenRLHF's reward protocol. With `judge`, the base of an OpenAI-compatible API."""
     judge: Text | None = None
@@ -69,7 +73,8 @@ class RewardSettings(Section):
     timeout_seconds: Positive = 30
     """For one call or request. Time spent waiting for a worker does not count."""
     workers: Count | None = None
-    """Calls at once. By default, 1 process for a rule or function, and 16 requests to a server."""
+    """Calls at once. By default, 1 process for a rule or function, and 16 requests to a server. Raise it
+    for a function that waits on a network."""
 
     options: dict[str, Any] = {}
     """Keyword arguments for a function, as verl's `reward_kwargs`. For a judge, fields of the request."""
@@ -84,15 +89,15 @@ class RewardSettings(Section):
     raw: bool = False
     """Shows a regex the template's prefill and the reply's special tokens too."""
     sandbox: SandboxSettings = SandboxSettings()
-    """Where `unit_tests` runs the reply's code."""
+    """Where `unit_tests` runs the reply's code: see [Sandbox](sandbox.md)."""
     label: Text | None = None
     """For a model with several outputs: the one whose probability is the reward."""
     reads: Literal["conversation", "response"] = "conversation"
     """`response` shows a model without a chat template only the reply."""
     placement: Placement = "auto"
-    """Whether a model shares the policy's backbone or has its own."""
+    """Whether a model shares the policy's backbone: see [Roles](pipeline.md#where-the-roles-live)."""
     revision: Text | None = None
-    """A model's branch, tag or commit on the hub."""
+    """A model's branch, tag or commit on the hub. By default, `main`."""
     trust_remote_code: bool = False
     """Lets a model run the code that comes with it."""
 

@@ -18,22 +18,39 @@ _VLLM_OWN = {
 
 class RolloutSettings(Section):
     engine: Literal["auto", "native", "vllm"] = "auto"
+    """`auto` is [`vllm`](cluster.md#vllm) on GPUs, and otherwise `native`."""
     vllm: dict[str, Any] = {}
+    """Passed to vLLM's engine, as in `{gpu_memory_utilization: 0.6}`. That one is 0.9 by default, and 0.5
+    beside learners. Options that would change what is sampled are refused."""
     one_copy: bool = False
+    """The engine runs in the learner's process, on its weights. `loop` turns it on, unless the recipe has a
+    `cluster` or a `max_staleness`, or names vLLM."""
     prompts_per_step: Count = 8
+    """Rows of data in a step, in the offline stages too. The default is 32 there, and 40 in `loop`."""
     samples_per_prompt: Count = 8
+    """The size of a group. At least 2 where samples are compared with each other."""
     max_new_tokens: Count = 256
+    """For one turn. A prompt must leave this much of the model's context free."""
     max_prompt_tokens: Count | None = None
+    """Measured after the template. `data.overlong` says what happens to a longer prompt."""
     max_episode_tokens: Count | None = None
+    """A turn's context plus its reply. A long context gets a shorter reply. The model's context and
+    `cache_tokens` limit it too. Offline, the limit on a row."""
     temperature: Positive = 1.0
+    """For sampling. Training has no top-k or top-p, since they would bias the gradient."""
     stop: list[Text] = []
+    """Strings that end a reply. The token that completes one stays in the reply."""
     stop_token_ids: list[Whole] = []
+    """Added to the end ids of the model's tokenizer, config and generation config."""
     ignore_eos: bool = False
+    """Every reply has `max_new_tokens` tokens. For benchmarks."""
     max_staleness: Whole = 0
     """By how many steps a token's weights may lag when it is trained on. Above 0, generation and learning
     [overlap](streaming.md)."""
     max_running: Count = 256
+    """Samples that each generator advances at once."""
     cache_tokens: Count = 32768
+    """The size of the native engine's key-value cache. It must hold at least one whole episode."""
 
     @classmethod
     def _advice_for_unknown(cls, key: str) -> str:

@@ -13,13 +13,14 @@ class GuardSettings(Section):
     patience: Count = 3
     """Steps in a row for which a guard must trip before it stops the run."""
     max_gap: Positive | None = None
-    """Between sampler and learner. null is 1e-3 in fp32, and otherwise 0.1."""
+    """The largest mean gap between the sampler's and the learner's log-probabilities. null is 1e-3 in fp32,
+    and otherwise 0.1."""
     max_truncated_share: Share = 0.75
-    """Of a step's replies. 1 turns the guard off."""
+    """The largest share of a step's replies that may be cut off. 1 turns the guard off."""
     min_entropy_share: Share = 0.05
-    """Of the entropy in the run's first steps. 0 turns the guard off."""
+    """The entropy may fall to this share of that in the run's first steps. 0 turns the guard off."""
     max_unscored_share: Share = 0.9
-    """Of a step's episodes."""
+    """The largest share of a step's episodes that may be unscored."""
 
 
 class RecoverySettings(Section):

@@ -23,21 +23,39 @@ from rlhf.storage import as_path
 
 class Recipe(Section):
     model: ModelSettings
+    """The policy that is trained."""
     data: DataSettings
+    """What it is trained on, and how rows become tokens. See [Data](data.md)."""
     rewards: list[RewardSettings] = []
+    """A list. An episode's reward is the weighted sum of the entries that apply to it."""
     algorithm: AlgorithmSettings
+    """How episodes, or rows of data, become a loss."""
     reference: ReferenceSettings = ReferenceSettings()
+    """The frozen model that the KL term and `dpo` compare the policy with."""
     critic: CriticSettings | None = None
+    """The value model. Only the advantages `gae` and `dvpo` have one, and they get it unasked."""
     agent: list[AgentSettings] | None = None
+    """What plays an episode of several turns: one section, or a list of them."""
     eval: EvalSettings = EvalSettings()
+    """Every set is evaluated before the first step, after the last, and in between."""
     rollout: RolloutSettings = RolloutSettings()
+    """What is sampled in a step, and by which engine."""
     train: TrainSettings = TrainSettings()
+    """The optimiser, its batches, and checkpoints."""
     guards: GuardSettings = GuardSettings()
+    """When a run that has gone wrong warns or stops. See [Guards](recovery.md#guards)."""
     recovery: RecoverySettings = RecoverySettings()
+    """Which failures of its workers a run outlives. See [Recovery](recovery.md)."""
     tracking: TrackingSettings = TrackingSettings()
+    """What is sent to W&B and written to the [run's folder](runs.md)."""
     cluster: ClusterSettings | None = None
-    output_dir: Text = "runs/run"
+    """Pools of devices, and the workers that each role has in them."""
+    # The loader puts the name of the recipe's file in place of `run`.
+    output_dir: Annotated[Text, Field(json_schema_extra={"default": "runs/NAME"})] = "runs/run"
+    """The [run's folder](runs.md): a path, or an [fsspec URL](cluster.md#submitting). The default lies in the
+    current folder, and NAME is the recipe's name."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    """Decides the adapter's start, the data order and every sample."""
 
     @model_validator(mode="before")
     @classmethod
@@ -65,7 +83,9 @@ class Recipe(Section):
             )
         return merge(defaults, values)
 
-    @field_validator("agent", mode="before")
+    @field_validator(
+        "agent", mode="before", json_schema_input_type=AgentSettings | list[AgentSettings] | None
+    )
     @classmethod
     def _accept_one_agent(cls, value: Any) -> Any:
         if isinstance(value, str):

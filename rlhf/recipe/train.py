@@ -7,27 +7,48 @@ from rlhf.recipe.section import Count, Decay, NonNegative, Positive, Section, Sh
 
 class TrainSettings(Section):
     steps: Count = 100
+    """The length of the run. A step is one batch and all the optimiser updates made from it."""
     learning_rate: NonNegative = 3e-5
+    """Without LoRA the default is 1e-6. Offline it is 1e-4, or 1e-5 without LoRA; for `dpo`, 1e-5 and
+    1e-6."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """`constant`, or `linear` or `cosine`, which decay over `steps`. Raising `steps` later moves the rest of
+    the curve."""
     warmup_steps: Whole = 0
+    """Steps of a linear rise in the rate, which starts above 0."""
     final_rate_share: Share = 0.0
+    """The share of the rate that a decay heads for."""
     adam_beta1: Decay = 0.9
+    """AdamW's decay of the gradient's mean."""
     adam_beta2: Decay = 0.999
+    """AdamW's decay of the gradient's square."""
     adam_epsilon: Positive = 1e-8
+    """Added to AdamW's denominator."""
     weight_decay: NonNegative = 0.0
+    """AdamW's, on matrices only."""
     max_grad_norm: Positive | None = 1.0
+    """The gradient is clipped to this norm. null turns clipping off."""
     epochs: Count = 1
+    """Passes over a step's episodes. The offline stages make one update a step."""
     minibatch_episodes: Count | None = None
+    """Episodes in one optimiser update, over all devices. null is all of the step's."""
     microbatch_tokens: Count = 1024
+    """Distinct tokens in one forward pass. It sets the learner's memory and never changes the gradient. A
+    longer episode runs alone."""
     activation_checkpointing: bool = False
+    """Less memory, for one more forward pass."""
     checkpoint_every: Whole = 10
+    """Steps between checkpoints. 0 saves only at the end and on Ctrl-C."""
     checkpoint_minutes: Positive | None = None
     """Also saves after the first step that ends this long after the last save."""
     keep_checkpoints: Count | None = None
+    """How many of the newest to keep. null keeps all."""
     keep_best: Whole = 1
     """Checkpoints that are kept beside the newest, for being the best."""
     best_by: Text | None = None
     """A metric. One that ends in `loss` is best when low. null is the mean of the evaluation sets' rewards,
     or else of their losses, or else `reward/mean`."""
     resume: Text = "auto"
+    """`auto`, `never`, or a checkpoint's folder. See [Runs](runs.md#resuming)."""
     timeout_seconds: Positive = 3600
+    """The longest wait for one call to a Ray actor, loading included."""
