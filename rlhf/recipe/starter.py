@@ -1,9 +1,10 @@
-"""Writes out the quickstart recipe with its data and reward, as a start for one's own."""
+"""Writes out the quickstart recipe with its data, reward and JSON Schema, as a start for one's own."""
 
 import shutil
 from pathlib import Path
 
 from rlhf.errors import InputError
+from rlhf.recipe.json_schema import SCHEMA_FILE, json_schema_text
 
 _FILES = ("quickstart.yaml", "arithmetic/reward.py", "arithmetic/train.jsonl", "arithmetic/test.jsonl")
 
@@ -13,12 +14,17 @@ def write_starter(folder: Path) -> Path:
     package = Path(__file__).parents[1]
     # A wheel carries the files inside the package; a checkout has them beside it.
     source = package / "starter" if (package / "starter").is_dir() else package.parent / "recipes"
-    if taken := [name for name in _FILES if (folder / name).exists()]:
+    if taken := [name for name in (*_FILES, SCHEMA_FILE) if (folder / name).exists()]:
         raise InputError(f"{folder / taken[0]} already exists. Choose another folder.")
+    recipe = folder / _FILES[0]
     try:
         for name in _FILES:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(source / name, folder / name)
+        (folder / SCHEMA_FILE).write_text(json_schema_text(), encoding="utf-8")
+        recipe.write_bytes(
+            f"# yaml-language-server: $schema=./{SCHEMA_FILE}\n".encode() + recipe.read_bytes()
+        )
     except OSError as error:
         raise InputError(f"Cannot write to {folder}: {error.strerror}. Choose another folder.") from None
-    return folder / _FILES[0]
+    return recipe
