@@ -58,7 +58,12 @@ def _parser() -> argparse.ArgumentParser:
         )
 
     data = commands.add_parser("data", help="print a file's rows as the trainer will see them")
-    data.add_argument("file", type=Path, help="JSON Lines or parquet")
+    data.add_argument(
+        "file", help="JSON Lines, JSON, parquet, CSV or TSV; a glob, saved data set or hub name"
+    )
+    data.add_argument(
+        "overrides", nargs="*", default=[], metavar="key=value", help="as in split=test or prompt_key=title"
+    )
     data.set_defaults(run=_data)
 
     export = commands.add_parser("export", help="write a trained adapter, or merge it into its base")
@@ -182,6 +187,9 @@ def _export(arguments: argparse.Namespace) -> None:
 
 def _data(arguments: argparse.Namespace) -> None:
     from rlhf.data.preview import preview
+    from rlhf.recipe.loading import load_read_settings
 
-    for row in preview(arguments.file):
+    rows, notes = preview(Path(arguments.file), load_read_settings(arguments.overrides))
+    print(printable("\n".join(notes)), file=sys.stderr)
+    for row in rows:
         print(json.dumps(row, default=str))

@@ -126,6 +126,22 @@ def test_paths_start_where_they_are_named(tmp_path, monkeypatch):
         ("", "critic.warmup_steps=1", "grpo has no critic"),
         ("train: {epochs: 2}", "algorithm=sft", "raise train.steps"),
         ("", "model={quantization: 4bit, lora: null}", "needs 'lora'"),
+        ("", "train.steps='20'", "without quotes"),
+        ("train:\n  steps:\xa01", "seed=0", "line 6 has a no-break space"),
+        ("```", "seed=0", "code fence"),
+        ("seed: !!int one", "seed=0", "not of its type"),
+        ("a: &a [*a]", "seed=0", "line 5: an alias stands inside"),
+        ("a: " + "[" * 60, "seed=0", "line 5: the values are nested over 50 levels"),
+        (
+            "a0: &a0 x\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40)),
+            "seed=0",
+            "with its aliases written out",
+        ),
+        pytest.param("#" * 2**20, "seed=0", "over 1 MiB", id="large"),
+        ("", "data.encoding=windows", "no text encoding"),
+        ("", "data={train: null, split: a, mix: {a: a.csv}}", "into each part"),
+        ("", "eval.sets.a={path: a.csv, held_out: 0.1}", "either 'path'"),
+        ("", "eval.sets.a={split: test, held_out: 0.1}", "Remove 'split'"),
         ("", "data=s3://bucket/train.jsonl", "URL"),
     ],
 )
@@ -134,11 +150,17 @@ def test_mistakes_are_named(tmp_path, text, override, message):
         load(tmp_path, text, override)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
 def test_recipes_saved_on_windows(tmp_path, encoding):
-    expected = load(tmp_path)
-    (tmp_path / "recipe.yaml").write_bytes(MINIMAL.replace("\n", "\r\n").encode(encoding))
+    expected = load(tmp_path, text := "tracking: {name: café}")
+    (tmp_path / "recipe.yaml").write_bytes((MINIMAL + text).replace("\n", "\r\n").encode(encoding))
     assert load_recipe(tmp_path / "recipe.yaml") == expected
+
+
+def test_an_override_changes_only_one_use_of_an_alias(tmp_path):
+    text = "eval: {sets: {a: &a {path: a.csv, limit: 1}, b: *a, c: {<<: *a, limit: 3}}}"
+    sets = load(tmp_path, text, "eval.sets.b.limit=2").eval.sets
+    assert [each.limit for each in sets.values()] == [1, 2, 3]
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("recipes/**/*.yaml")), ids=lambda path: path.stem)

@@ -7,25 +7,20 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from rlhf.errors import InputError
-from rlhf.recipe.paths import strings_at
+from rlhf.recipe.paths import CODE_KEYS, DATA_KEYS, matching_files, strings_at
 from rlhf.recipe.schema import Recipe
 from rlhf.recipe.yaml_text import dump_yaml
 
 RECIPE_FILE = "recipe.yaml"
 MOST_BYTES = 90 * 2**20  # under the smallest limit that Ray has had on a job's folder
-_CODE_KEYS = (
-    "rewards.*.function",
-    *(f"agent.*.{key}" for key in ("function", "environment", "tools.*", "script")),
-)
-_DATA_KEYS = ("data.chat_template", "eval.sets.*.path", "data.train", "data.mix.*.path")
 
 
 def pack(recipe: Recipe, extra: list[Path], folder: Path) -> list[str]:
     """Returns the files that were left behind, which the cluster must have at the same path."""
     values = recipe.model_dump(mode="json")
     named = [
-        (parent, key, Path(re.sub(r"(?<=\.py):\w+$", "", parent[key])), pattern in _CODE_KEYS)
-        for pattern in (*_CODE_KEYS, *_DATA_KEYS)
+        (parent, key, Path(re.sub(r"(?<=\.py):\w+$", "", parent[key])), pattern in CODE_KEYS)
+        for pattern in (*CODE_KEYS, *DATA_KEYS)
         for parent, key in strings_at(values, pattern.split("."))
         if parent[key].startswith("/")
     ]
@@ -40,23 +35,27 @@ def pack(recipe: Recipe, extra: list[Path], folder: Path) -> list[str]:
             f"The code beside the rewards and agents, with --include, is over {MOST_BYTES // 2**20} MiB. "
             "Give them a folder of their own, and put large files on the cluster."
         )
+    sent = set()
     for *_, path, _ in named:
-        if path not in shipped and path.is_file() and (size := path.stat().st_size) <= room:
-            shipped.add(path)
+        files = set(_files_in(path, "") if path.is_dir() else matching_files(path))
+        # All of a data set or none of it, since a part would train without an error.
+        if files and (size := sum(file.stat().st_size for file in files - shipped)) <= room:
+            shipped |= files
+            sent.add(path)
             room -= size
 
     # Files keep their places relative to each other, so code finds what lies beside it.
-    root = Path(os.path.commonpath([file.parent for file in shipped] or [Path("/")]))
+    root = Path(os.path.commonpath([path.parent for path in shipped | sent] or [Path("/")]))
     for file in shipped:
         copy = folder / "files" / file.relative_to(root)
         copy.parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(file, copy)
     for parent, key, path, _ in named:
-        if path in shipped:
+        if path in sent:
             parent[key] = str("files" / Path(parent[key]).relative_to(root))
     (folder / RECIPE_FILE).write_text(dump_yaml(values))
     shutil.copytree(Path(__file__).parents[1], folder / "rlhf", ignore=shutil.ignore_patterns("__pycache__"))
-    return sorted({str(path) for *_, path, _ in named if path not in shipped})
+    return sorted({str(path) for *_, path, _ in named if path not in sent})
 
 
 def _files_in(top: Path, suffix: str) -> Iterator[Path]:

@@ -1,6 +1,5 @@
 """Renders a task to token ids, once. Generator and learner both get these ids, never text."""
 
-import json
 import re
 from collections.abc import Sequence
 from contextlib import suppress
@@ -10,7 +9,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
-from rlhf.data.readers import without_nulls
+from rlhf.data.messages import read_tools
 from rlhf.data.tool_format import in_stated_format, without_system
 from rlhf.episode import Message, Task, Tokens
 from rlhf.errors import InputError, describe
@@ -48,29 +47,39 @@ class Renderer:
                 f"{task.origin} is a conversation, but no chat template is in use. "
                 "Set data.chat_template to a template file, or give the prompt as text."
             )
+        tools, own = (
+            read_tools(task.row.get("tools"), task.origin),
+            task.row.get("chat_template_kwargs") or {},
+        )
+        # Data may set the template's variables, but not the template, which is a program.
+        if not isinstance(own, dict) or "chat_template" in own:
+            raise InputError(f"{task.origin}: 'chat_template_kwargs' should hold variables, not {own!r:.60}.")
         try:
-            tools = task.row.get("tools")
-            tools = without_nulls(json.loads(tools) if tools and isinstance(tools, str) else tools)
-            return self.render_chat([*task.messages, *turns], tools or [], awaits_reply)
+            return self._render_chat([*task.messages, *turns], tools, awaits_reply, own)
         except ValueError as error:
             raise InputError(f"The chat template fails on {task.origin}: {error}") from None
 
     def render_chat(self, messages: list[Message], tools: list[Any], awaits_reply: bool = True) -> str:
         """Raises ValueError. A template that knows no tools gets them in our stated format."""
+        return self._render_chat(messages, tools, awaits_reply, {})
+
+    def _render_chat(
+        self, messages: list[Message], tools: list[Any], awaits_reply: bool, own: dict[str, Any]
+    ) -> str:
         involves_tools = tools or any(each["role"] == "tool" or each.get("tool_calls") for each in messages)
         if involves_tools and not self._knows_tools:
             messages, tools = in_stated_format(messages, tools), []
             with suppress(ValueError):
-                return self._apply(messages, tools, awaits_reply)
+                return self._apply(messages, tools, awaits_reply, own)
             messages = without_system(messages)  # Gemma 2's template has no such role
-        return self._apply(messages, tools, awaits_reply)
+        return self._apply(messages, tools, awaits_reply, own)
 
     @cached_property
     def _knows_tools(self) -> bool:
         parameters = {"type": "object", "properties": {}, "required": []}
         tool = {"type": "function", "function": {"name": _PROBE, "description": "", "parameters": parameters}}
         with suppress(ValueError):
-            return _PROBE in self._apply([{"role": "user", "content": "?"}], [tool], True)
+            return _PROBE in self._apply([{"role": "user", "content": "?"}], [tool], True, {})
         return False
 
     @cached_property
@@ -80,7 +89,9 @@ class Renderer:
         texts = {*self.tokenizer.all_special_tokens, *(each.content for each in added if each.special)}
         return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
 
-    def _apply(self, messages: list[Message], tools: list[Any], awaits_reply: bool) -> str:
+    def _apply(
+        self, messages: list[Message], tools: list[Any], awaits_reply: bool, own: dict[str, Any]
+    ) -> str:
         try:
             text = self.tokenizer.apply_chat_template(
                 messages,
@@ -88,7 +99,7 @@ class Renderer:
                 chat_template=self.template if isinstance(self.template, str) else None,
                 add_generation_prompt=awaits_reply,
                 tokenize=False,
-                **self.template_kwargs,
+                **self.template_kwargs | own,
             )
         except Exception as error:  # a template is a program, and may raise anything
             raise ValueError(describe(error)) from None

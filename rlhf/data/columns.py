@@ -1,84 +1,111 @@
-"""Looks columns up by name in any letter case, and checks the messages in them."""
+"""A data set's rows, and its columns by name in any letter case."""
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from rlhf.data.readers import Row, read_rows, without_nulls
-from rlhf.episode import Message
+from rlhf.data.readers import read_rows
+from rlhf.data.rows import Row
 from rlhf.errors import InputError, suggest
-from rlhf.recipe.paths import SEEDS
+from rlhf.recipe.data import DataSettings, ReadSettings
 
-MEDIA_COLUMNS = ("image", "images", "video", "videos", "audio")
-ROLES = ("system", "developer", "user", "assistant", "tool")
-_MOST_SEEDS = 10**7
+# The first that a file has is taken. `instruction` precedes `input`, which is only its attachment.
+PROMPT_COLUMNS = (
+    *("prompt", "messages", "conversations", "conversation"),
+    *("question", "problem", "instruction", "query", "input"),
+)
+ANSWER_COLUMNS = ("answer", "ground_truth", "solution", "reward_model.ground_truth", "target", "label")
+REPLY_COLUMNS = ("completion", "response", "output", "answer", "solution")
+SOURCE_COLUMNS = ("data_source", "datasource")
+PAIR_COLUMNS = ("chosen", "rejected")
+# Other code looks these up in a row, so they get this spelling.
+_FIXED_NAMES = ("system", "history", "tools", "chat_template_kwargs", "extra_info", "margin", "seed")
+_MEDIA = re.compile(r"(image|img|video|audio)s?(_(url|path|file)s?)?|pixel_values|.*\.bytes")
 
 
 @dataclass(frozen=True)
 class Table:
     path: Path
+    settings: ReadSettings
     rows: list[tuple[str, Row]]  # each with its origin
     names: list[str]
+    notes: list[str] = field(default_factory=list)  # what was guessed, changed or left out
 
     @classmethod
-    def read(cls, path: Path) -> "Table":
-        rows = _seeds(str(path)) if str(path).startswith(SEEDS) else list(read_rows(path))
+    def read(cls, path: Path, settings: ReadSettings | None = None) -> "Table":
+        settings, notes = settings or ReadSettings(), list[str]()
+        named = (settings.prompt_key, settings.answer_key, settings.chosen_key)
+        usual = (*PROMPT_COLUMNS, *ANSWER_COLUMNS, *REPLY_COLUMNS, *PAIR_COLUMNS, "text")
+        expected = {name.lower() for name in (*named, *usual) if name}
+        rows, names = [], dict[str, None]()
+        for each in read_rows(path, settings, expected, notes):
+            rows.append(each)
+            _add_names(names, *each)
         if not rows:
             raise InputError(f"{path} has no rows.")
-        table = cls(path, rows, _column_names(row for _, row in rows))
-        if media := table.find(MEDIA_COLUMNS):
-            raise InputError(f"{path} has the column '{media}', and only text is supported. Remove it.")
-        return table
+        return cls(path, settings, rows, _unify_spellings(list(names), rows), notes)
 
-    def find(self, usual: Iterable[str], named: str | None = None, setting: str = "") -> str | None:
-        """The column that a `setting` names, or else the first of the usual ones that the file has."""
-        found = _first_present([named] if named else usual, self.names)
-        if named and found is None:
-            raise InputError(f"{setting}: {self.path} has no column '{named}'. {suggest(named, self.names)}")
-        return found
+    @property
+    def name(self) -> str:
+        """The source of rows that name none."""
+        return re.sub(r"(?i)\.[a-z]+(\.gz)?$", "", self.path.name)
 
+    def with_rows(self, rows: list[tuple[str, Row]]) -> "Table":
+        return replace(self, rows=rows)
 
-def _seeds(text: str) -> list[tuple[str, Row]]:
-    """For environments that make up their own tasks."""
-    if not (found := re.fullmatch(rf"{SEEDS}(\d{{1,18}})\.\.(\d{{1,18}})", text)):
-        raise InputError(f"'{text}' should have the form {SEEDS}FIRST..LAST, as in {SEEDS}0..999.")
-    if len(seeds := range(int(found[1]), int(found[2]) + 1)) > _MOST_SEEDS:
-        raise InputError(f"'{text}' is more than {_MOST_SEEDS:,} seeds. Take fewer.")
-    return [(f"seed {seed}", {"seed": seed}) for seed in seeds]
-
-
-def _column_names(rows: Iterable[Row]) -> list[str]:
-    """Every column that holds a value in some row, and the fields of struct columns as `column.field`."""
-    names: dict[str, None] = {}
-    for row in rows:
-        for name, value in row.items():
-            if value is not None and value != []:
-                names[name] = None
-            if isinstance(value, dict):
-                names.update(dict.fromkeys(f"{name}.{field}" for field in value))
-    return list(names)
+    def find(self, usual: Iterable[str], key: str | None = None) -> str | None:
+        """The column that the setting `key` names, or else the first of the usual ones that the file has."""
+        named = getattr(self.settings, key) if key else None
+        spellings = {_plain(name): name for name in self.names} | {name: name for name in self.names}
+        found = (spellings.get(name) or spellings.get(_plain(name)) for name in ([named] if named else usual))
+        column = next(filter(None, found), None)
+        if named and column is None:
+            raise InputError(f"data.{key}: {self.path} has no column '{named}'. {suggest(named, self.names)}")
+        return column
 
 
-def _first_present(wanted: Iterable[str], names: list[str]) -> str | None:
-    spellings = {name.strip().lower(): name for name in names} | {name: name for name in names}
-    found = (spellings.get(name) or spellings.get(name.lower()) for name in wanted)
-    return next((name for name in found if name), None)
+def read_training_table(data: DataSettings, part: str | None) -> Table:
+    """`data.train`, or that part of `data.mix`."""
+    if part is None:
+        return Table.read(Path(str(data.train)), data)
+    return Table.read(Path(data.mix[part].path), data.mix[part].with_defaults(data))
 
 
 def cell(row: Row, column: str | None) -> Any:
     if column is None or column in row:
-        return row.get(column or "")
-    struct, _, field = column.partition(".")
-    if field:
-        return row[struct].get(field) if isinstance(row.get(struct), dict) else None
-    return row.get(_first_present([column], list(row)) or "")
+        return row[column] if column else None
+    struct, _, name = column.partition(".")
+    return row[struct].get(name) if isinstance(row.get(struct), dict) else None
 
 
-def checked_message(message: Any, origin: str) -> Message:
-    if not isinstance(message, dict) or message.get("role") not in ROLES:
-        raise InputError(f"{origin}: each message needs a 'role' out of {ROLES}, unlike {message!r:.80}.")
-    if not isinstance(message.get("content"), str) and not message.get("tool_calls"):
-        raise InputError(f"{origin}: each message needs text as its 'content', unlike {message!r:.80}.")
-    return without_nulls(message)
+def _plain(name: str) -> str:
+    return name.strip().lower().replace(" ", "_")
+
+
+def _add_names(names: dict[str, None], origin: str, row: Row) -> None:
+    """Every column that holds a value in some row, and the fields of struct columns as `column.field`."""
+    for name, value in row.items():
+        if name not in names and value not in (None, [], ""):
+            names[name] = None
+            fields = [f"{name}.{each}" for each in value] if isinstance(value, dict) else []
+            if any(_MEDIA.fullmatch(_plain(each)) for each in (name, *fields)):
+                raise InputError(f"{origin} has the column '{name}', and only text is supported. Remove it.")
+        if isinstance(value, dict):
+            for each in value:
+                names[f"{name}.{each}"] = None
+
+
+def _unify_spellings(names: list[str], rows: list[tuple[str, Row]]) -> list[str]:
+    """`Answer` in one file and `answer` in the next are one column, unless a row has both."""
+    first = {name: name for name in _FIXED_NAMES}
+    renamed = {name: usual for name in names if (usual := first.setdefault(_plain(name), name)) != name}
+    kept = set()
+    for _, row in rows if renamed else ():
+        for name in [name for name in row if name in renamed]:
+            if renamed[name] in row:
+                kept.add(name)
+            else:
+                row[renamed[name]] = row.pop(name)
+    return list(dict.fromkeys(name if name in kept else renamed.get(name, name) for name in names))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rlhf.data.columns import Table
+from rlhf.data.layouts import Columns
 from rlhf.data.limits import Limits
 from rlhf.data.replies import Demonstration, read_demonstrations, reply_columns
 from rlhf.data.transcripts import Transcriber
@@ -36,6 +37,7 @@ class Row:
 @dataclass(frozen=True)
 class ExampleSet:
     path: Path
+    prompt_column: str | None
     columns: list[str]
     rows: list[Row]
     left_out: dict[str, int]  # by reason
@@ -43,10 +45,16 @@ class ExampleSet:
     def __len__(self) -> int:
         return len(self.rows)
 
+    @property
+    def tasks(self) -> list[Task]:
+        return [row.task for row in self.rows]
+
     def __str__(self) -> str:
         kind = "pairs" if len(self.rows[0].episodes) == 2 else "replies"
         longest = max(len(tokens) for row in self.rows for each in row.episodes for tokens in each.inputs)
         columns = " and ".join(f"'{column}'" for column in self.columns)
+        if self.prompt_column not in (None, *self.columns):
+            columns += f", prompt from '{self.prompt_column}'"
         left_out = "".join(f"; {count} left out as {why}" for why, count in self.left_out.items() if count)
         return f"{self.path.name}: {len(self)} {kind} of up to {longest} tokens from {columns}{left_out}"
 
@@ -62,8 +70,9 @@ class ExampleSet:
 def load_examples(
     table: Table, settings: DataSettings, needs: Needs, transcriber: Transcriber, limits: Limits
 ) -> ExampleSet:
-    keys = settings.prompt_key, settings.answer_key
-    columns, demonstrations = reply_columns(table, *keys), read_demonstrations(table, *keys)
+    table = dataclasses.replace(table, settings=table.settings.with_defaults(settings))
+    columns, chats = reply_columns(table), transcriber.renderer.template is not None
+    demonstrations, left_out = read_demonstrations(table, chats)
     if len(columns) < needs.sides:
         raise InputError(
             f"{table.path} has no preference pairs. Give it the columns 'chosen' and 'rejected'."
@@ -76,8 +85,8 @@ def load_examples(
         )
     inputs = [[tokens for episode in row.episodes for tokens in episode.inputs] for row in distinct]
     kept = [distinct[index] for index in limits.select([row.task for row in distinct], inputs, "example")]
-    left_out = {"ties": len(rows) - len(distinct), "too long": len(distinct) - len(kept)}
-    return ExampleSet(table.path, columns[: needs.sides], kept, left_out)
+    left_out |= {"ties": len(rows) - len(distinct), "too long": len(distinct) - len(kept)}
+    return ExampleSet(table.path, Columns.of(table).prompt, columns[: needs.sides], kept, left_out)
 
 
 def _encode(demonstration: Demonstration, needs: Needs, transcriber: Transcriber) -> Row:

@@ -2,19 +2,29 @@
 
 import hashlib
 import json
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
-from rlhf.data.columns import Table, cell, checked_message
-from rlhf.data.readers import Row, without_nulls
+from rlhf.data.columns import (
+    ANSWER_COLUMNS,
+    PAIR_COLUMNS,
+    PROMPT_COLUMNS,
+    REPLY_COLUMNS,
+    SOURCE_COLUMNS,
+    Table,
+    cell,
+)
+from rlhf.data.messages import from_transcript, is_transcript, read_messages, with_context
+from rlhf.data.rows import Row, without_nulls
+from rlhf.data.sides import read_reply, separate
 from rlhf.episode import Message, Task
 from rlhf.errors import InputError
 
-# The first that a file has is taken. `instruction` precedes `input`, which is only its attachment.
-PROMPT_COLUMNS = ("prompt", "messages", "question", "problem", "instruction", "query", "input")
-ANSWER_COLUMNS = ("answer", "ground_truth", "solution", "reward_model.ground_truth")
-SOURCE_COLUMNS = ("data_source", "datasource")
+VERDICTS = {"true": True, "1": True, "false": False, "0": False}
+_CANONICAL = json.JSONEncoder(sort_keys=True, default=str, check_circular=False)
 
 
 @dataclass(frozen=True)
@@ -22,67 +32,127 @@ class Columns:
     prompt: str | None
     answer: str | None
     source: str | None
+    attachment: str | None  # Alpaca's `input`
+    pair: tuple[str, ...]  # chosen and rejected, or neither
+    verdict: str | None  # says whether the row's completion is a good one
 
     @classmethod
-    def of(cls, table: Table, prompt_key: str | None, answer_key: str | None) -> "Columns":
+    def of(cls, table: Table) -> "Columns":
+        prompt, label = table.find(PROMPT_COLUMNS, "prompt_key"), table.find(["label"])
+        pair = tuple(filter(None, (table.find([side], f"{side}_key") for side in PAIR_COLUMNS)))
+        is_judged = table.find(["completion"]) and str(cell(table.rows[0][1], label)).lower() in VERDICTS
+        replies = () if is_judged else REPLY_COLUMNS
+        answers = [name for name in (*ANSWER_COLUMNS, *replies) if not (is_judged and name == "label")]
         return cls(
-            table.find(PROMPT_COLUMNS, prompt_key, "data.prompt_key"),
-            table.find(ANSWER_COLUMNS, answer_key, "data.answer_key"),
-            table.find(SOURCE_COLUMNS),
+            prompt,
+            table.find(answers, "answer_key"),
+            table.find(SOURCE_COLUMNS, "source_key"),
+            table.find(["input"]) if prompt and prompt.strip().lower() == "instruction" else None,
+            pair if len(pair) == 2 else (),
+            label if is_judged else None,
+        )
+
+    def __str__(self) -> str:
+        prompt = " and ".join(f"'{name}'" for name in (self.prompt, self.attachment) if name)
+        shared = "what {!r} and {!r} share".format(*self.pair) if self.pair else "no column"
+        answer = f"answer from '{self.answer}'" if self.answer else "no answer column"
+        return f"from {prompt or shared}, {answer}" + (
+            f", source from '{self.source}'" if self.source else ""
         )
 
 
 def read_tasks(
     table: Table,
-    prompt_key: str | None = None,
-    answer_key: str | None = None,
     source: str | None = None,
     needs_prompt: Callable[[str], bool] = lambda source: True,
+    chats: bool = True,
 ) -> tuple[list[Task], Columns]:
-    """`source` is for rows that name none. Some agents write the prompt of their source's tasks."""
-    columns, tasks = Columns.of(table, prompt_key, answer_key), []
+    """`source` is for rows that name none. Some agents write the prompt of their source's tasks.
+
+    `chats` is false where no chat template is in use, so that a transcript stays text.
+    """
+    columns, tasks = Columns.of(table), []
+    if columns.prompt is None and not columns.pair:
+        columns = replace(columns, prompt=table.find(["text"]))
+    needs_prompt, usual_source = cache(needs_prompt), source or table.name
+    _unify_answers(table, columns.answer)
     for origin, row in table.rows:
-        own_source = str(cell(row, columns.source) or source or table.path.stem)
-        if columns.prompt is None and needs_prompt(own_source):
-            raise InputError(
-                f"{table.path} has no prompt column among {table.names}. Name it with data.prompt_key."
-            )
-        has_prompt = cell(row, columns.prompt) is not None or needs_prompt(own_source)
-        prompt = read_prompt(row, origin, str(columns.prompt)) if has_prompt else ""
-        answer = cell(row, columns.answer)
+        own_source = str(cell(row, columns.source) or usual_source)
+        prompt: str | list[Message] = ""
+        if needs_prompt(own_source) or cell(row, columns.prompt) is not None:
+            prompt = _prompt_of(table, row, origin, columns)
+        if chats and is_transcript(prompt):
+            prompt = from_transcript(str(prompt))
+        answer = read_answer(row, origin, columns.answer)
         if isinstance(prompt, list) and prompt[-1]["role"] == "assistant":
             # A whole conversation: its last turn is what the policy should have said.
-            reference = prompt.pop().get("content")
-            answer = reference if answer is None else answer
+            prompt, answer = prompt[:-1], prompt[-1].get("content") if answer is None else answer
             if not prompt:
-                raise InputError(
-                    f"{origin}: '{columns.prompt}' has no message before the assistant's. Add one."
-                )
-        task = make_task(row, origin, prompt, answer, own_source)
-        # The same seed is another task in another environment.
-        tasks.append(replace(task, id=_digest(f"{source} {task.id}")) if source else task)
+                raise InputError(f"{origin} has no message before the assistant's. Add one.")
+        tasks.append(make_task(row, origin, prompt, answer, own_source, salt=source))
     return tasks, columns
 
 
-def read_prompt(row: Row, origin: str, column: str) -> str | list[Message]:
-    prompt = cell(row, column)
-    if isinstance(prompt, list) and prompt:
-        return [checked_message(message, origin) for message in prompt]
-    if not isinstance(prompt, str) or not prompt.strip():
+def _prompt_of(table: Table, row: Row, origin: str, columns: Columns) -> str | list[Message]:
+    if columns.prompt is not None:
+        return read_prompt(row, origin, columns)
+    if not columns.pair:
         raise InputError(
-            f"{origin}: '{column}' should be text or a list of messages, not {prompt!r:.60}. "
+            f"{table.path} has no prompt column among {table.names}. Name it with data.prompt_key."
+        )
+    if shared := separate(None, [read_reply(row, origin, side) for side in columns.pair])[0]:
+        return shared
+    raise InputError(f"{origin}: the two replies share no opening that could be the prompt. Add a 'prompt'.")
+
+
+def read_prompt(row: Row, origin: str, columns: Columns) -> str | list[Message]:
+    prompt = read_messages(cell(row, columns.prompt), origin)
+    if not prompt or not isinstance(prompt, str | list) or (isinstance(prompt, str) and prompt.isspace()):
+        found = "but is empty" if prompt is None else f"not {prompt!r:.60}"
+        raise InputError(
+            f"{origin}: '{columns.prompt}' should be text or a list of messages, {found}. "
             "Fix or remove the row."
         )
-    return (
-        f"{prompt}\n{cell(row, 'input')}"
-        if column.lower() == "instruction" and cell(row, "input")
-        else prompt
-    )
+    attachment = cell(row, columns.attachment)
+    return prompt if attachment in (None, "") or isinstance(prompt, list) else f"{prompt}\n{attachment}"
 
 
-def make_task(row: Row, origin: str, prompt: str | list[Message], answer: Any, source: Any) -> Task:
-    content = json.dumps(without_nulls(row), sort_keys=True, default=str)
-    return Task(_digest(content), prompt, answer, str(source), row, origin)
+def read_answer(row: Row, origin: str, column: str | None) -> Any:
+    match answer := cell(row, column):
+        case str():
+            return answer
+        case float() if math.isnan(answer):  # pandas' empty cell
+            return None
+        case [*_, {"role": "assistant"}]:
+            return read_messages(answer, origin)[-1].get("content")
+    return answer
+
+
+def _unify_answers(table: Table, column: str | None) -> None:
+    """Among answers that are text, 7 is "7": a reward written for one type would fail on the other."""
+    if column is None or not any(isinstance(cell(row, column), str) for _, row in table.rows):
+        return
+    numeric = [
+        row for _, row in table.rows if type(value := cell(row, column)) in (int, float) and value == value
+    ]
+    for row in numeric:
+        struct, _, name = column.partition(".")
+        holder, key = (row, column) if column in row else (row[struct], name)
+        holder[key] = str(holder[key])
+    if numeric:
+        table.notes.append(
+            f"{table.path.name}: {len(numeric)} numbers in '{column}' became text, as the rest are"
+        )
+
+
+def make_task(
+    row: Row, origin: str, prompt: str | list[Message], answer: Any, source: str, salt: str | None = None
+) -> Task:
+    """With a `salt`, the same seed is another task in another environment."""
+    content = _CANONICAL.encode(row)
+    digest = _digest(_CANONICAL.encode(without_nulls(row)) if ": null" in content else content)
+    prompt = with_context(prompt, row, origin)
+    return Task(_digest(f"{salt} {digest}") if salt else digest, prompt, answer, source, row, origin)
 
 
 def _digest(text: str) -> str:

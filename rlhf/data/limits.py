@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+from numpy.typing import NDArray
+
 from rlhf.episode import Task, Tokens
 from rlhf.errors import InputError
 
@@ -15,16 +18,23 @@ class Limits:
 
     def select(self, tasks: list[Task], inputs: list[list[Tokens]], what: str) -> list[int]:
         """The indices of the tasks whose inputs all fit."""
-        lengths = [max(map(len, each)) for each in inputs]
-        too_long = [index for index, length in enumerate(lengths) if length > self.tokens]
-        if too_long and (not self.drop or len(too_long) == len(tasks)):
+        fitting = self.fitting(tasks, np.array([max(map(len, each)) for each in inputs], float), what)
+        for task, each in zip(tasks, inputs, strict=True):
+            for tokens in each:
+                self.check_vocabulary(task, tokens)
+        return fitting
+
+    def fitting(self, tasks: list[Task], lengths: NDArray[np.float64], what: str) -> list[int]:
+        too_long = np.flatnonzero(lengths > self.tokens)
+        if len(too_long) and (not self.drop or len(too_long) == len(tasks)):
             way_out = ", or leave such rows out with data.overlong=drop" if len(too_long) < len(tasks) else ""
             raise InputError(
-                f"The {what} in {tasks[too_long[0]].origin} is too long: {lengths[too_long[0]]} tokens, "
+                f"The {what} in {tasks[too_long[0]].origin} is too long: {lengths[too_long[0]]:.0f} tokens, "
                 f"where {self.tokens} fit ({len(too_long)} of {len(tasks)} rows are over). "
                 f"{self.reason}{way_out}."
             )
-        for task, each in zip(tasks, inputs, strict=True):
-            if any(tokens.max(initial=0) >= self.embedding_count for tokens in each):
-                raise InputError(f"{task.origin} has a token that the model lacks. Check its tokenizer.")
-        return [index for index, length in enumerate(lengths) if length <= self.tokens]
+        return np.flatnonzero(lengths <= self.tokens).tolist()
+
+    def check_vocabulary(self, task: Task, tokens: Tokens) -> None:
+        if tokens.max(initial=0) >= self.embedding_count:
+            raise InputError(f"{task.origin} has a token that the model lacks. Check its tokenizer.")

@@ -1,34 +1,45 @@
-"""A file's rows as the trainer will see them, for `rlhf data`."""
+"""A data set's rows as the trainer will see them, for `rlhf data`."""
 
 from collections.abc import Iterator
 from pathlib import Path
 
-from rlhf.data.columns import Table
+from rlhf.data.columns import PAIR_COLUMNS, Table
 from rlhf.data.layouts import Columns, read_tasks
-from rlhf.data.readers import Row
-from rlhf.data.replies import PAIR_COLUMNS, read_demonstrations, reply_columns
+from rlhf.data.messages import read_tools
+from rlhf.data.repeats import describe_repeats, task_keys
+from rlhf.data.replies import read_demonstrations
+from rlhf.data.rows import Row, collector_paused
+from rlhf.episode import Task
+from rlhf.recipe.data import ReadSettings
 
 
-def preview(path: Path) -> Iterator[Row]:
-    table = Table.read(path)
-    columns, sides = Columns.of(table, None, None), reply_columns(table)
-    if len(sides) == 2 or (sides and columns.prompt is None):
-        for each in read_demonstrations(table):
-            others = {
-                name: value for name, value in each.task.row.items() if name not in (columns.prompt, *sides)
-            }
-            if len(sides) == 2:
-                prompt = each.task.messages if each.task.prompt else []
-                yield {**others, "messages": prompt, **dict(zip(PAIR_COLUMNS, each.replies, strict=True))}
-            else:
-                yield {**others, "text": each.replies[0][0]["content"]}
-        return
-    for task in read_tasks(table)[0]:
-        others = {
-            name: value for name, value in task.row.items() if name not in (columns.prompt, columns.answer)
-        }
-        yield {
-            **others,
-            "messages": task.messages,
-            **({} if task.answer is None else {"answer": task.answer}),
-        }
+@collector_paused()
+def preview(path: Path, settings: ReadSettings) -> tuple[Iterator[Row], list[str]]:
+    """The rows, and notes on how they were read."""
+    table = Table.read(path, settings)
+    if (columns := Columns.of(table)).pair:
+        pairs, left_out = read_demonstrations(table)
+        tasks = [each.task for each in pairs]
+        rows = (
+            _shown(each.task, columns) | dict(zip(PAIR_COLUMNS, each.replies, strict=True)) for each in pairs
+        )
+        summary = "pairs from {!r} and {!r}, prompts".format(*columns.pair)
+    else:
+        tasks, columns = read_tasks(table, needs_prompt=lambda _: table.names != ["seed"])
+        rows, left_out, summary = (_shown(task, columns) for task in tasks), {}, "prompts"
+    return rows, [
+        f"{path.name}: {len(tasks)} {summary} {columns}",
+        *(f"{count} left out as {why}" for why, count in left_out.items()),
+        *table.notes,
+        *describe_repeats(tasks, task_keys(tasks), has_replies=bool(columns.pair)),
+    ]
+
+
+def _shown(task: Task, columns: Columns) -> Row:
+    used = [columns.prompt, columns.attachment, columns.answer, *columns.pair, "system", "history"]
+    used += [name for name, value in task.row.items() if value in (None, "")]  # as absent as in a CSV file
+    row = {"messages": task.messages if task.prompt else []}
+    if task.answer is not None:
+        row["answer"] = task.answer
+    row |= {name: task.row[name] for name in sorted(task.row) if name not in (*used, *row)}
+    return row | ({"tools": read_tools(row["tools"], task.origin)} if "tools" in row else {})

@@ -1,23 +1,34 @@
-"""A file's tasks as prompts that fit the model."""
+"""A file's tasks as prompts that fit the model. In a large set, most are tokenised when first used."""
 
 import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
+
 from rlhf.data.chat import Renderer
 from rlhf.data.layouts import Columns
+from rlhf.data.lengths import measure_prompts
 from rlhf.data.limits import Limits
 from rlhf.episode import Task, Tokens
 from rlhf.errors import InputError
 
-_ENCODE_BATCH = 1024
+SAMPLE = 2048  # prompts, spread over the set, that are tokenised at once
 
 
-@dataclass(frozen=True, slots=True)
 class Prompt:
-    task: Task
-    token_ids: Tokens
+    __slots__ = ("_tokens", "task")
+
+    def __init__(self, task: Task, token_ids: Tokens | Callable[[Task], Tokens]) -> None:
+        self.task, self._tokens = task, token_ids
+
+    @property
+    def token_ids(self) -> Tokens:
+        if callable(self._tokens):
+            self._tokens = self._tokens(self.task)
+        return self._tokens
 
 
 @dataclass(frozen=True)
@@ -26,6 +37,8 @@ class PromptSet:
     columns: Columns
     prompts: list[Prompt]
     dropped: int  # rows left out as too long
+    longest: int  # tokens; in a large set, a bound
+    renderer: Renderer
 
     def __len__(self) -> int:
         return len(self.prompts)
@@ -34,19 +47,34 @@ class PromptSet:
     def weighted_parts(self) -> list[tuple[float, list[Prompt]]]:
         return [(1.0, self.prompts)]
 
+    @property
+    def sample(self) -> list[Prompt]:
+        """For statistics. All of a small set."""
+        return self.prompts[:: _stride(len(self))]
+
     def __str__(self) -> str:
-        if self.columns.prompt is None and not self.prompts[0].task.prompt:
+        if not any(prompt.task.prompt for prompt in self.prompts):
             return f"{self.path.name}: {len(self)} tasks for an agent"
-        longest = max(len(prompt.token_ids) for prompt in self.prompts)
-        source = f" from '{self.columns.prompt}'" if self.columns.prompt else ""
-        answer = f"answer from '{self.columns.answer}'" if self.columns.answer else "no answer column"
+        size = f"{'up to' if len(self) <= SAMPLE else 'no more than'} {self.longest} tokens"
         dropped = f"; {self.dropped} left out as too long" if self.dropped else ""
-        return f"{self.path.name}: {len(self)} prompts of up to {longest} tokens{source}, {answer}{dropped}"
+        return f"{self.path.name}: {len(self)} prompts of {size} {self.columns}{dropped}{self._on_markup()}"
+
+    def _on_markup(self) -> str:
+        """Rows made for OpenRLHF may have been through a template already."""
+        texts = (each.task for each in self.sample if isinstance(each.task.prompt, str))
+        marked = next((task for task in texts if self.renderer.special_texts.search(str(task.prompt))), None)
+        if marked is None or self.renderer.template is None:
+            return ""
+        return f"; {marked.origin} holds special tokens: if it is templated, set data.chat_template=false"
 
     def fingerprint(self) -> str:
-        digest = hashlib.blake2b(digest_size=16)
-        for prompt in self.prompts:
+        digest, renderer = hashlib.blake2b(digest_size=16), self.renderer
+        for prompt in self.sample:
             digest.update(prompt.task.id.encode() + prompt.token_ids.tobytes())
+        if len(self) > SAMPLE:  # for the others' tokens, what they follow from
+            digest.update("".join([prompt.task.id for prompt in self.prompts]).encode())
+            vocabulary = sorted(renderer.tokenizer.get_vocab().items())
+            digest.update(ascii((renderer.template, renderer.template_kwargs, vocabulary)).encode())
         return digest.hexdigest()
 
 
@@ -62,6 +90,14 @@ class PromptMix:
     def weighted_parts(self) -> list[tuple[float, list[Prompt]]]:
         return [(weight, each.prompts) for weight, each in self.parts.values()]
 
+    @property
+    def sample(self) -> list[Prompt]:
+        return [prompt for _, each in self.parts.values() for prompt in each.sample]
+
+    @property
+    def longest(self) -> int:
+        return max(each.longest for _, each in self.parts.values())
+
     def __len__(self) -> int:
         return len(self.prompts)
 
@@ -75,14 +111,25 @@ class PromptMix:
 
 
 def encode_prompts(
-    path: Path, tasks: list[Task], columns: Columns, renderer: Renderer, limit: Limits
+    path: Path, tasks: list[Task], columns: Columns, renderer: Renderer, limits: Limits
 ) -> PromptSet:
-    prompts: list[Prompt] = []
-    for start in range(0, len(tasks), _ENCODE_BATCH):
-        batch = tasks[start : start + _ENCODE_BATCH]
-        texts = [renderer.render(task) if task.prompt else "" for task in batch]  # or an agent writes it
-        prompts += map(Prompt, batch, renderer.encode(texts))
-    if empty := next((each for each in prompts if each.task.prompt and len(each.token_ids) == 0), None):
-        raise InputError(f"{empty.task.origin} renders to no tokens. Check the row and the chat template.")
-    fitting = [prompts[index] for index in limit.select(tasks, [[p.token_ids] for p in prompts], "prompt")]
-    return PromptSet(path, columns, fitting, dropped=len(prompts) - len(fitting))
+    lengths, sample = measure_prompts(tasks, renderer, limits, _stride(len(tasks)))
+    fitting = limits.fitting(tasks, lengths, "prompt")
+    longest = int(np.max(lengths[fitting]))
+
+    def encode(task: Task) -> Tokens:
+        (tokens,) = renderer.encode([renderer.render(task) if task.prompt else ""])
+        limits.check_vocabulary(task, tokens)
+        if len(tokens) > longest:
+            raise InputError(
+                f"The prompt in {task.origin} is too long: the template or tokenizer makes {len(tokens)} "
+                f"tokens of it, more than it has bytes, where {longest} were planned for. Remove the row."
+            )
+        return tokens
+
+    prompts = [Prompt(tasks[index], sample.get(index, encode)) for index in fitting]
+    return PromptSet(path, columns, prompts, len(tasks) - len(prompts), longest, renderer)
+
+
+def _stride(count: int) -> int:
+    return -(-count // SAMPLE)

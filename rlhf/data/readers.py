@@ -1,94 +1,78 @@
-"""Reads the rows of a file, each with the place where a person would look for it."""
+"""Finds what a data path stands for, and hands each file to the reader of its format."""
 
-import codecs
-import json
-from collections.abc import Iterator
+import re
+from collections.abc import Collection
 from pathlib import Path
-from typing import Any
 
-from rlhf.errors import InputError
+from rlhf.data.csv_rows import read_csv
+from rlhf.data.hub import is_saved, read_repository, saved_files
+from rlhf.data.json_rows import read_json
+from rlhf.data.rows import Rows
+from rlhf.data.text_files import open_text
+from rlhf.errors import InputError, suggest
+from rlhf.recipe.data import ReadSettings
+from rlhf.recipe.paths import SEEDS, is_hub_data, matching_files
 
-Row = dict[str, Any]
-
-# UTF-32's mark starts with UTF-16's, so it is tried first.
-_ENCODING_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+_SEPARATORS = {".csv": ",", ".tsv": "\t", ".tab": "\t"}
+_ENDINGS = (".jsonl", ".ndjson", ".json", *_SEPARATORS, ".parquet", ".arrow")
+_MOST_SEEDS = 10**7
 
 
-def read_rows(path: Path) -> Iterator[tuple[str, Row]]:
-    """Yields ("train.jsonl line 7", row)."""
-    readers = {".jsonl": _read_json_lines, ".ndjson": _read_json_lines, ".parquet": _read_parquet}
-    if not path.is_file():
-        raise InputError(f"The data file {path} does not exist. Check the path.")
-    if path.suffix.lower() not in readers:
-        raise InputError(f"Cannot read {path}: save it as JSON Lines (.jsonl) or parquet (.parquet).")
+def read_rows(path: Path, settings: ReadSettings, expected: Collection[str], notes: list[str]) -> Rows:
+    """`expected` are likely names of columns. Whatever was guessed or skipped is added to `notes`."""
     try:
-        yield from readers[path.suffix.lower()](path)
+        if path.is_dir() and is_saved(path):
+            files = saved_files(path, settings, notes)
+        elif path.is_dir() or is_hub_data(str(path), Path.cwd()):
+            yield from read_repository(str(path), settings, notes)
+            return
+        elif settings.split or settings.subset:
+            raise InputError(
+                f"Only hub and saved data sets have a 'split' or 'subset', not {path}. Remove it."
+            )
+        elif str(path).startswith(SEEDS):
+            yield from _seeds(str(path))
+            return
+        elif not (files := matching_files(path)):
+            raise _missing(path)
+        are_distinct = len({file.name for file in files}) == len(files)
+        for file in files:
+            yield from _read_file(file, file.name if are_distinct else str(file), settings, expected, notes)
     except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror or error}.") from None
+        raise InputError(f"Cannot read {error.filename or path}: {error.strerror or error}.") from None
 
 
-def _read_json_lines(path: Path) -> Iterator[tuple[str, Row]]:
-    with path.open("rb") as file:
-        start = file.read(4)
-    encoding = next((name for mark, name in _ENCODING_MARKS.items() if start.startswith(mark)), "utf-8-sig")
-    # Undecodable bytes become surrogates, so that the error can name their line.
-    with path.open(encoding=encoding, errors="surrogateescape") as lines:
-        try:
-            for number, line in enumerate(lines, start=1):
-                if line.strip():
-                    origin = f"{path.name} line {number}"
-                    yield origin, _parse_line(line.removeprefix("\ufeff"), origin)
-        except UnicodeError:
-            raise InputError(f"{path} is not valid {encoding}. Save it as UTF-8.") from None
+def _read_file(
+    path: Path, name: str, settings: ReadSettings, expected: Collection[str], notes: list[str]
+) -> Rows:
+    ending = Path(path.name.lower().removesuffix(".gz")).suffix
+    if ending not in _ENDINGS:
+        raise InputError(f"Cannot read {path}. Save it as one of {', '.join(_ENDINGS)}.")
+    if ending in (".parquet", ".arrow"):
+        from rlhf.data.arrow_rows import read_arrow
+
+        yield from read_arrow(path, name, is_parquet=ending == ".parquet")
+        return
+    with open_text(path, settings.encoding, notes) as text:
+        if ending in _SEPARATORS:
+            yield from read_csv(text, name, _SEPARATORS[ending], expected, notes)
+        else:
+            yield from read_json(text, name, as_lines=ending != ".json")
 
 
-def _parse_line(line: str, origin: str) -> Row:
-    try:
-        row = json.loads(line, object_pairs_hook=_refuse_repeated_keys)
-        json.dumps(row, ensure_ascii=False).encode()
-    except UnicodeError:
-        raise InputError(f"{origin} holds bytes or escapes that are not text. Save it as UTF-8.") from None
-    except json.JSONDecodeError as error:
-        problem = f"{error.msg}, column {error.colno}"
-        raise InputError(f"{origin} is not JSON ({problem}). Write one object per line.") from None
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{origin}: {error}.") from None
-    if not isinstance(row, dict):
-        raise InputError(f'{origin} should be one object, such as {{"prompt": "...", "answer": "..."}}.')
-    return row
+def _missing(path: Path) -> InputError:
+    if re.search(r"[*?]", str(path)):
+        return InputError(f"No file matches {path}. Check the pattern.")
+    advice = suggest(path.name, (each.name for each in path.parent.glob("*")))
+    return InputError(
+        f"The data file {path} does not exist. {advice if advice.endswith('?') else 'Check the path.'}"
+    )
 
 
-def _refuse_repeated_keys(pairs: list[tuple[str, Any]]) -> Row:
-    row: Row = {}
-    for key, value in pairs:
-        if key in row:
-            raise ValueError(f"the key '{key}' appears twice; keep one")
-        row[key] = value
-    return row
-
-
-def _read_parquet(path: Path) -> Iterator[tuple[str, Row]]:
-    import pyarrow
-    import pyarrow.parquet
-
-    try:
-        batches = pyarrow.parquet.ParquetFile(path).iter_batches()
-        rows = (row for batch in batches for row in batch.to_pylist())
-        for number, row in enumerate(rows, start=1):
-            yield f"{path.name} row {number}", without_nulls(row)
-    except pyarrow.ArrowException as error:
-        raise InputError(f"{path} is not a readable parquet file ({error}). Write it again.") from None
-
-
-def without_nulls(value: Any) -> Any:
-    """Parquet gives every row every key, as a null where it was absent. Templates would render those."""
-    if isinstance(value, dict):
-        return {key: without_nulls(item) for key, item in value.items() if item is not None}
-    if isinstance(value, list):
-        return [without_nulls(item) for item in value]
-    return value
+def _seeds(text: str) -> Rows:
+    """For environments that make up their own tasks."""
+    if not (found := re.fullmatch(rf"{SEEDS}(\d{{1,18}})\.\.(\d{{1,18}})", text)):
+        raise InputError(f"'{text}' should have the form {SEEDS}FIRST..LAST, as in {SEEDS}0..999.")
+    if len(seeds := range(int(found[1]), int(found[2]) + 1)) > _MOST_SEEDS:
+        raise InputError(f"'{text}' is more than {_MOST_SEEDS:,} seeds. Take fewer.")
+    return ((f"seed {seed}", {"seed": seed}) for seed in seeds)

@@ -1,19 +1,17 @@
 """Finds the replies that the offline stages learn from: one to imitate, or a chosen and a rejected one."""
 
 import math
-import os
+from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
-from itertools import takewhile
 
-from rlhf.data.columns import Table, cell, checked_message
-from rlhf.data.layouts import Columns, make_task, read_prompt
-from rlhf.data.readers import Row
+from rlhf.data.columns import REPLY_COLUMNS, Table, cell
+from rlhf.data.layouts import VERDICTS, Columns, make_task, read_answer, read_prompt
+from rlhf.data.messages import ASSISTANT_MARK, from_transcript, is_transcript, read_messages
+from rlhf.data.rows import Row
+from rlhf.data.sides import read_reply, separate
 from rlhf.episode import Message, Task
 from rlhf.errors import InputError
-
-PAIR_COLUMNS = ("chosen", "rejected")
-REPLY_COLUMNS = ("completion", "response", "output", "answer", "solution")
-_ASSISTANT_MARK = "\n\nAssistant:"  # in transcripts laid out like Anthropic's HH
 
 
 @dataclass(frozen=True)
@@ -26,94 +24,77 @@ class Demonstration:
     is_bare_text: bool  # the row does not say where a prompt ends
 
 
-def reply_columns(table: Table, prompt_key: str | None = None, answer_key: str | None = None) -> list[str]:
+def reply_columns(table: Table) -> list[str]:
     """Two for pairs, one for a reply, a whole conversation or plain text, and none for bare prompts."""
-    pair = [column for name in PAIR_COLUMNS if (column := table.find([name]))]
-    if len(pair) == 2:
-        return pair
-    prompt = Columns.of(table, prompt_key, answer_key).prompt
-    if _is_conversation(table, prompt):
-        return [str(prompt)]
-    column = table.find(REPLY_COLUMNS, answer_key) if prompt else table.find(["text"])
+    columns = Columns.of(table)
+    if columns.pair:
+        return list(columns.pair)
+    if _is_conversation(table, columns.prompt):
+        return [str(columns.prompt)]
+    column = table.find(REPLY_COLUMNS, "answer_key") if columns.prompt else table.find(["text"])
     if column is None and _is_conversation(table, table.find(["messages"])):
         column = table.find(["messages"])  # beside a column that repeats its first turn
     return [column] if column else []
 
 
 def _is_conversation(table: Table, column: str | None) -> bool:
-    match cell(table.rows[0][1], column):
+    origin, row = table.rows[0]
+    match read_messages(cell(row, column), origin):
         case [*_, {"role": "assistant"}]:
             return True
     return False
 
 
-def read_demonstrations(
-    table: Table, prompt_key: str | None = None, answer_key: str | None = None
-) -> list[Demonstration]:
-    columns, sides = Columns.of(table, prompt_key, answer_key), reply_columns(table, prompt_key, answer_key)
+def read_demonstrations(table: Table, chats: bool = True) -> tuple[list[Demonstration], dict[str, int]]:
+    """Also counts the rows that were left out, by reason. Unless `chats`, a transcript stays text."""
+    columns, sides = Columns.of(table), reply_columns(table)
     if not sides:
         raise InputError(
             f"{table.path} has no replies among its columns {table.names}. Give 'messages' that end with the "
             "assistant, 'prompt' and 'completion', 'chosen' and 'rejected', or 'text'."
         )
-    demonstrations = []
+    has_prompt = columns.prompt is not None and columns.prompt not in sides
+    demonstrations, left_out = [], Counter[str]()
     for origin, row in table.rows:
-        has_prompt = columns.prompt is not None and columns.prompt not in sides
-        prompt = read_prompt(row, origin, str(columns.prompt)) if has_prompt else None
-        prompt, replies = _separate(prompt, [_read_reply(row, origin, side) for side in sides])
-        if not all(reply and reply[-1]["role"] == "assistant" for reply in replies):
+        if columns.verdict and not _is_good(row, origin, columns.verdict):
+            left_out[f"bad examples by their '{columns.verdict}'"] += 1
+            continue
+        prompt = read_prompt(row, origin, columns) if has_prompt else None
+        prompt, replies = separate(prompt, [read_reply(row, origin, side) for side in sides])
+        if chats and is_transcript(prompt):
+            prompt = from_transcript(str(prompt))
+            replies = [from_transcript(ASSISTANT_MARK + reply[0].get("content", "")) for reply in replies]
+            if not prompt or not all(map(_ends_with_assistant, replies)):
+                left_out["transcripts with an empty turn at the end"] += 1
+                continue
+        if not all(map(_ends_with_assistant, replies)):
             raise InputError(
                 f"{origin}: '{sides[0]}' should end with the assistant's turn. Fix or remove the row."
             )
-        task = make_task(
-            row, origin, prompt, cell(row, columns.answer), cell(row, columns.source) or table.path.stem
-        )
+        source = str(cell(row, columns.source) or table.name)
+        task = make_task(row, origin, prompt, read_answer(row, origin, columns.answer), source)
         margin = _read_margin(row, origin) if len(sides) == 2 else 0.0
         demonstrations.append(
             Demonstration(task, replies, margin, not has_prompt and isinstance(prompt, str))
         )
-    return demonstrations
+    if not demonstrations:
+        raise InputError(f"The rows of {table.path} are all {' or '.join(left_out)}. Check the file.")
+    return demonstrations, dict(left_out)
 
 
-def _read_reply(row: Row, origin: str, column: str) -> list[Message]:
-    reply = cell(row, column)
-    if isinstance(reply, str | int | float) and not isinstance(reply, bool):
-        return [{"role": "assistant", "content": str(reply)}]
-    if not reply or not isinstance(reply, list | dict):
-        raise InputError(
-            f"{origin}: '{column}' should be text or messages, not {reply!r:.60}. Fix or remove the row."
-        )
-    return [checked_message(message, origin) for message in (reply if isinstance(reply, list) else [reply])]
+def _ends_with_assistant(turns: list[Message]) -> bool:
+    return bool(turns) and turns[-1]["role"] == "assistant"
 
 
-def _separate(
-    prompt: str | list[Message] | None, replies: list[list[Message]]
-) -> tuple[str | list[Message], list[list[Message]]]:
-    """Replies may repeat the prompt, or be the only place that holds it."""
-    first = replies[0]
-    if first[0]["role"] != "assistant" and not (isinstance(prompt, list) and first[: len(prompt)] != prompt):
-        if len(replies) == 2:
-            turns = zip(first[:-1], replies[1][:-1], strict=False)
-            shared = len(list(takewhile(lambda sides: sides[0] == sides[1], turns)))
-        else:
-            shared = len(prompt) if isinstance(prompt, list) else _before_assistant(first)
-        return first[:shared], [reply[shared:] for reply in replies]
-    if prompt is not None or len(replies) == 1 or any(len(reply) > 1 for reply in replies):
-        return prompt or "", replies
-    texts = [reply[0].get("content", "") for reply in replies]
-    opening = os.path.commonprefix(texts)  # noqa: RUF071 (these are no paths)
-    # Replies often start alike, so the opening is cut back to the assistant's mark, or else to a whole word.
-    before, mark, _ = opening.rpartition(_ASSISTANT_MARK)
-    prompt = before + mark if mark else opening.rpartition(" ")[0].rstrip()
-    return prompt, [[{"role": "assistant", "content": text[len(prompt) :]}] for text in texts]
-
-
-def _before_assistant(messages: list[Message]) -> int:
-    return next((index for index, each in enumerate(messages) if each["role"] == "assistant"), len(messages))
+def _is_good(row: Row, origin: str, column: str) -> bool:
+    if (verdict := VERDICTS.get(str(cell(row, column)).lower())) is None:
+        raise InputError(f"{origin}: '{column}' should be true or false, as in the first row. Fix the row.")
+    return verdict
 
 
 def _read_margin(row: Row, origin: str) -> float:
-    margin = cell(row, "margin") or 0.0
-    if not isinstance(margin, int | float) or not math.isfinite(margin):
-        raise InputError(f"{origin}: 'margin' should be a number, not {margin!r:.60}. Fix or remove the row.")
-    return float(margin)
+    margin = row.get("margin") or 0.0
+    with suppress(ValueError, TypeError, OverflowError):
+        if math.isfinite(float(margin)):
+            return float(margin)
+    raise InputError(f"{origin}: 'margin' should be a number, not {margin!r:.60}. Fix or remove the row.")

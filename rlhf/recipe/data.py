@@ -2,47 +2,111 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from rlhf.recipe.section import Count, Label, NonNegative, Positive, Section, Text, Whole
 
 
 class TemplateSettings(Section):
     chat_template: Text | bool = "auto"
+    """`auto` is the model's template if it has one, or for an earlier stage's `final/` what that stage
+    used. Or false for raw text, or a Jinja file."""
     template_kwargs: dict[str, Any] = {}
+    """Passed to the template, as in `{enable_thinking: false}`."""
 
 
-class MixedSet(Section):
-    path: Text
-    weight: Positive = 1.0
+class ReadSettings(Section):
+    """How to read one data set. A set takes the column names and `encoding` that it lacks from `data`."""
 
-
-class DataSettings(TemplateSettings):
-    train: Text | None = None
-    mix: dict[Label, MixedSet] = {}
+    split: Text | None = None
+    """Of a hub or saved data set. By default `train`, or for evaluation `test`, then `validation`."""
+    subset: Text | None = None
+    """Of a hub data set that has several."""
+    encoding: Text | None = None
+    """The code page of text files that are not Unicode, as in `cp1251`. By default it is detected."""
     prompt_key: Text | None = None
+    """The column of the prompt. By default it is found by name. `a.b` is the field `b` of the column `a`."""
     answer_key: Text | None = None
+    """The column of the answer, or in `sft` of the reply. By default it is found by name."""
+    source_key: Text | None = None
+    """The column that selects rewards and agents. By default `data_source` or `datasource`."""
+    chosen_key: Text | None = None
+    """The column of the preferred reply. By default `chosen`."""
+    rejected_key: Text | None = None
+    """The column of the other reply. By default `rejected`."""
+
+    @field_validator("encoding")
+    @classmethod
+    def _check_encoding(cls, name: str | None) -> str | None:
+        try:
+            "a".encode(name or "utf-8")
+        except LookupError:
+            raise ValueError(f"'{name}' is no text encoding. Give one such as cp1252 or shift_jis.") from None
+        return name
+
+    def with_defaults(self, data: "ReadSettings") -> Self:
+        shared = ReadSettings.model_fields.keys() - {"split", "subset"}
+        return self.model_copy(update={key: getattr(self, key) or getattr(data, key) for key in shared})
+
+
+class MixedSet(ReadSettings):
+    path: Text
+    """Anything that `data.train` takes."""
+    weight: Positive = 1.0
+    """The sets' rows take turns in proportion to their weights."""
+
+
+class DataSettings(TemplateSettings, ReadSettings):
+    train: Text | None = None
+    """A file, a glob, a saved data set, a hub name, or `seeds:0..999` for rows that hold only a `seed`."""
+    mix: dict[Label, MixedSet] = {}
+    """Several sets by name, instead of `train`. The name is the source of rows that name none."""
     overlong: Literal["error", "drop"] = "error"
+    """`drop` leaves out rows that are too long, and counts them. Rows are never cut."""
     shuffle: bool = True
+    """A new order for every pass over the data."""
 
     @model_validator(mode="after")
     def _check_files(self) -> Self:
         if (self.train is None) == (not self.mix):
             raise ValueError("give either 'train', a file, or 'mix', several with weights.")
+        if self.mix and (self.split or self.subset):
+            raise ValueError("'split' and 'subset' belong to 'train'. Move them into each part of 'mix'.")
         return self
 
 
-class EvalSet(Section):
-    path: Text
+class EvalSet(ReadSettings):
+    path: Text | None = None
+    """Anything that `data.train` takes."""
+    held_out: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """Instead of `path`: about this share of the training data, which is then not trained on."""
     source: Text | None = None
+    """The source of rows that name none. By default the file's name."""
     limit: Count | None = None
+    """Use only this many rows, the first."""
     samples_per_prompt: Count = 1
+    """Replies to each prompt."""
     max_new_tokens: Count | None = None
+    """By default the rollout's."""
     temperature: NonNegative | None = None
+    """By default the rollout's. 0 is greedy."""
     top_k: Count | None = None
+    """Sample from only this many of the likeliest tokens."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Sample from only the likeliest tokens that add up to this probability. Applied after `top_k`."""
+
+    @model_validator(mode="after")
+    def _check_rows(self) -> Self:
+        if (self.path is None) == (self.held_out is None):
+            raise ValueError("give either 'path', a file, or 'held_out', a share of the training data.")
+        for key in (*ReadSettings.model_fields, "source") if self.held_out else ():
+            if getattr(self, key) is not None:
+                raise ValueError(f"held-out rows are read as the training data is. Remove '{key}'.")
+        return self
 
 
 class EvalSettings(Section):
     every: Whole = 10
+    """Steps between evaluations. 0 evaluates only before the first step and after the last."""
     sets: dict[Label, EvalSet] = {}
+    """The evaluation sets, by the name that their metrics get."""

@@ -9,10 +9,11 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from rlhf.errors import InputError
+from rlhf.recipe.data import ReadSettings
 from rlhf.recipe.paths import absolute, expand_shorthand, resolve_paths
 from rlhf.recipe.presets import merge
 from rlhf.recipe.schema import Recipe
-from rlhf.recipe.yaml_text import parse_yaml
+from rlhf.recipe.yaml_text import MOST_BYTES, parse_yaml
 
 
 def load_recipe(
@@ -35,13 +36,25 @@ def load_recipe(
         raise InputError(f"{path}: " + "\n".join(map(_explain, error.errors()))) from None
 
 
+def load_read_settings(overrides: Iterable[str]) -> ReadSettings:
+    """For `rlhf data`, where `data.` may be left off a key."""
+    values: dict[str, Any] = {}
+    for override in overrides:
+        _apply_override(values, override.removeprefix("data."))
+    try:
+        return ReadSettings.model_validate(values)
+    except ValidationError as error:
+        raise InputError("\n".join(map(_explain, error.errors()))) from None
+
+
 def _read_with_bases(
     path: Path, extended_by: tuple[Path, ...], as_written: tuple[str, ...]
 ) -> dict[str, Any]:
     if path in extended_by:
         raise InputError(f"{path} ends up extending itself. Remove one 'extends'.")
     try:
-        values = parse_yaml(path.read_bytes(), str(path))
+        with path.open("rb") as file:
+            values = parse_yaml(file.read(MOST_BYTES + 1), str(path))
     except OSError as error:
         named_by = f", which {extended_by[-1].name} extends" if extended_by else ""
         raise InputError(f"Cannot read the recipe {path}{named_by}: {error.strerror}.") from None
@@ -97,4 +110,6 @@ def _explain(error: ErrorDetails) -> str:
         problem = f"should be a section of keys, not {error['input']!r:.80}."
     else:
         problem = f"{error['msg'].removeprefix('Input ')}, not {error['input']!r:.80}."
+        if error["type"] in ("int_type", "float_type", "bool_type") and isinstance(error["input"], str):
+            problem += " Write it without quotes, units or commas."
     return f"{key}: {problem}" if key else problem

@@ -1,6 +1,8 @@
 """Makes a recipe's paths absolute, so that it means the same from any folder and in any process."""
 
+import glob
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -33,8 +35,24 @@ def _unless(*keywords: str, resolve: Callable[[str, Path], str] = absolute) -> C
     return lambda path, folder: path if path in keywords else resolve(path, folder)
 
 
-def _file_or_seeds(path: str, folder: Path) -> str:
-    return path if path.startswith(SEEDS) else absolute(path, folder)
+def is_hub_data(path: str, folder: Path) -> bool:
+    """`owner/name`, unless it has a file's ending or starts in a folder here: a typo must not go online."""
+    looks_like_one = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(@[\w./-]+)?", path, re.ASCII)
+    has_ending = re.search(r"\.[A-Za-z]+$", path)
+    return bool(looks_like_one) and not has_ending and not (folder / path.partition("/")[0]).exists()
+
+
+def matching_files(path: Path) -> list[Path]:
+    """The file itself, or what it matches as a glob. Brackets in a folder that exists are no pattern."""
+    if path.is_file():
+        return [path]
+    root = next(folder for folder in path.parents if folder.is_dir())
+    names = glob.glob(str(path.relative_to(root)), root_dir=root, recursive=True)  # noqa: PTH207 (skips hidden files)
+    return sorted(root / name for name in names if (root / name).is_file())
+
+
+def _data(path: str, folder: Path) -> str:
+    return path if path.startswith(SEEDS) or is_hub_data(path, folder) else absolute(path, folder)
 
 
 _AGENT_KEYS = {
@@ -43,18 +61,24 @@ _AGENT_KEYS = {
     "tools.*": _unless(PYTHON_TOOL),
     "script": absolute,
 }
-# `*` is any key or index, and `#` any index.
+# `*` is any key or index, and `#` any index. A job takes the files under the first two tables with it.
+CODE_KEYS: dict[str, Callable[[str, Path], str]] = {
+    "rewards.*.function": absolute,
+    **{f"{agent}.{key}": how for agent in ("agent", "agent.#") for key, how in _AGENT_KEYS.items()},
+}
+DATA_KEYS: dict[str, Callable[[str, Path], str]] = {
+    "data.chat_template": _unless("auto"),
+    "eval.sets.*.path": _data,
+    "data.train": _data,
+    "data.mix.*.path": _data,
+}
 _PATH_KEYS: dict[str, Callable[[str, Path], str]] = {
+    **CODE_KEYS,
+    **DATA_KEYS,
     "model.path": _folder_or_hub_name,
     "reference.path": _folder_or_hub_name,
     "critic.path": _folder_or_hub_name,
     "rewards.*.model": _folder_or_hub_name,
-    "data.train": _file_or_seeds,
-    "data.mix.*.path": _file_or_seeds,
-    **{f"{agent}.{key}": how for agent in ("agent", "agent.#") for key, how in _AGENT_KEYS.items()},
-    "data.chat_template": _unless("auto"),
-    "eval.sets.*.path": _file_or_seeds,
-    "rewards.*.function": absolute,
     "train.resume": _unless("auto", "never", resolve=_path_or_url),
     "output_dir": _path_or_url,
 }

@@ -7,6 +7,8 @@ from rlhf.agents.agent import Agent, check_agents, gives_rewards
 from rlhf.data.chat import Renderer
 from rlhf.data.examples import ExampleSet
 from rlhf.data.prompts import PromptMix, PromptSet
+from rlhf.data.repeats import describe_sets
+from rlhf.data.rows import collector_paused
 from rlhf.episode import AGENT
 from rlhf.errors import InputError
 from rlhf.generation.interface import EngineSpec
@@ -32,6 +34,7 @@ class Plan:
     training: Workload | ExampleSet
     sampled_sets: dict[str, Workload]
     measured_sets: dict[str, ExampleSet]  # an offline stage's own loss is taken on these
+    notes: list[str]  # on the data: what was guessed or skipped, repeats and overlap
 
     @property
     def data(self) -> PromptSet | PromptMix | ExampleSet:
@@ -55,11 +58,7 @@ class Plan:
     @property
     def engine_spec(self) -> EngineSpec:
         layout, rollout = self.layout, self.recipe.rollout
-        longest = max(
-            len(prompt.token_ids) + each.sampling.max_new_tokens
-            for each in self.workloads
-            for prompt in each.prompts.prompts
-        )
+        longest = max(each.prompts.longest + each.sampling.max_new_tokens for each in self.workloads)
         longest = self.max_episode_tokens if self.agents else min(longest, self.max_episode_tokens)
         devices = layout.seats[GENERATOR].devices if GENERATOR in layout.seats else 1
         return EngineSpec(layout.engine, self.placement.main, rollout, longest, devices, layout.is_colocated)
@@ -88,6 +87,7 @@ class Plan:
             ("train", self.data),
             *((f"eval {name}", examples) for name, examples in self.measured_sets.items()),
             *((f"eval {name}", workload.prompts) for name, workload in self.sampled_sets.items()),
+            *(("note", note) for note in self.notes),
             *([("reward", " + ".join(rewards))] if rewards else []),
             ("algorithm", recipe.algorithm.name + (f", but with {departures}" if departures else "")),
             ("rate", f"{train.learning_rate:g}, {train.schedule}"),
@@ -128,8 +128,9 @@ def make_plan(recipe: Recipe, local: bool = False) -> Plan:
     ]
     placement = place_roles(recipe, model, reward_models)
     loader = DataLoader(recipe, model, renderer, placement.context_length)
-    training = loader.training_examples() if recipe.algorithm.is_offline else loader.training_prompts()
-    sets = {name: loader.evaluation(settings, rewards) for name, settings in recipe.eval.sets.items()}
+    with collector_paused():
+        training = loader.training_examples() if recipe.algorithm.is_offline else loader.training_prompts()
+        sets = {name: loader.evaluation(settings, rewards) for name, settings in recipe.eval.sets.items()}
     measured = {name: examples for name, (examples, _) in sets.items() if examples is not None}
     sampled = {name: workload for name, (_, workload) in sets.items() if workload is not None}
 
@@ -137,7 +138,7 @@ def make_plan(recipe: Recipe, local: bool = False) -> Plan:
     if isinstance(training, Workload):
         scored.append(training.tasks)
     elif recipe.algorithm.name == "value_model":
-        scored += ([row.task for row in each.rows] for each in (training, *measured.values()))
+        scored += (each.tasks for each in (training, *measured.values()))
     if rewards and not scored:
         raise InputError(
             f"In {recipe.algorithm.name}, rewards only score the evaluation sets, and none has prompts "
@@ -148,6 +149,8 @@ def make_plan(recipe: Recipe, local: bool = False) -> Plan:
         check_rewards(rewards, scored, lambda task: gives_rewards(recipe.agents, task))
     generates = isinstance(training, Workload) or bool(sampled)
     layout = lay_out(recipe, placement, generates, local)
+    evaluated = {name: each.tasks for name, each in (measured | sampled).items()}
+    repeats = describe_sets(training.tasks, evaluated, recipe.algorithm.is_offline)
     return Plan(
         recipe,
         model,
@@ -160,4 +163,5 @@ def make_plan(recipe: Recipe, local: bool = False) -> Plan:
         training,
         sampled,
         measured,
+        [*dict.fromkeys(loader.notes), *repeats],
     )

@@ -3,14 +3,13 @@
 import asyncio
 import json
 import re
-from pathlib import Path
 
 from rlhf.agents.agent import Agent
 from rlhf.agents.calling import OwnThread
 from rlhf.agents.messages import as_observation, read_turn
 from rlhf.agents.policy import Outcome, Question, Turn
 from rlhf.agents.runner import apply_outcome
-from rlhf.data.columns import Table
+from rlhf.data.columns import read_training_table
 from rlhf.data.layouts import read_tasks
 from rlhf.episode import Episode, Finish, Task
 from rlhf.errors import InputError, suggest
@@ -32,14 +31,13 @@ def play(recipe: Recipe, number: int, source: str | None) -> None:
 
 def _find_task(recipe: Recipe, number: int, source: str | None) -> Task:
     data = recipe.data
-    files = {name: each.path for name, each in data.mix.items()}
+    files = data.mix
     if source is not None and source not in files:
         raise InputError(
             f"data.mix has no '{source}'. {suggest(source, files) if files else 'Leave it out.'}"
         )
     source = source or next(iter(files), None)
-    table = Table.read(Path(files[source] if source else str(data.train)))
-    tasks, _ = read_tasks(table, data.prompt_key, data.answer_key, source, lambda _: False)
+    tasks, _ = read_tasks(read_training_table(data, source), source, lambda _: False)
     if not 1 <= number <= len(tasks):
         raise InputError(f"--task should be from 1 to {len(tasks)}.")
     return tasks[number - 1]

@@ -2,16 +2,17 @@
 
 import dataclasses
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from rlhf.data.chat import Renderer
-from rlhf.data.columns import Table
+from rlhf.data.columns import Table, read_training_table
 from rlhf.data.examples import ExampleSet, Needs, load_examples
+from rlhf.data.held_out import HeldOut
 from rlhf.data.layouts import Columns, read_tasks
 from rlhf.data.limits import Limits
 from rlhf.data.prompts import PromptMix, PromptSet, encode_prompts
-from rlhf.data.replies import reply_columns
+from rlhf.data.replies import read_demonstrations, reply_columns
 from rlhf.data.transcripts import Transcriber
 from rlhf.episode import Task
 from rlhf.errors import InputError
@@ -50,58 +51,90 @@ class DataLoader:
     model: ModelDescription
     renderer: Renderer
     context_length: int | None
+    notes: list[str] = field(default_factory=list)  # on how the files were read
+    _held_out: dict[str | None, HeldOut] = field(default_factory=dict)  # by part of the mix
 
     def training_prompts(self) -> Workload:
-        data, sampling = self.recipe.data, self._sampling()
-
-        def read(path: str, source: str | None) -> PromptSet:
-            table = Table.read(Path(path))
-            return self._prompts(table, *self._tasks(table, source), sampling)
-
-        mix = PromptMix({name: (each.weight, read(each.path, name)) for name, each in data.mix.items()})
-        prompts = read(data.train, None) if data.train else mix
-        return Workload(prompts, self.recipe.rollout.samples_per_prompt, sampling)
+        sampling, parts = self._sampling(), dict[str | None, PromptSet]()
+        for part in list[str | None](self.recipe.data.mix) or [None]:
+            table = read_training_table(self.recipe.data, part)
+            tasks, columns = self._tasks(table, part)
+            parts[part] = self._prompts(table, self._hold_out(part, table, tasks), columns, sampling)
+            self.notes.extend(table.notes)
+        return Workload(self._joined(parts), self.recipe.rollout.samples_per_prompt, sampling)
 
     def training_examples(self) -> ExampleSet:
-        return self._examples(Table.read(Path(str(self.recipe.data.train))))
+        table = read_training_table(self.recipe.data, None)
+        if self._held_out_share:
+            tasks = [each.task for each in read_demonstrations(table, self._chats)[0]]
+            self._hold_out(None, table, tasks)
+            held = {id(row) for _, row in self._held_out[None].table.rows}
+            table = table.with_rows([each for each in table.rows if id(each[1]) not in held])
+        self.notes.extend(table.notes)
+        return self._examples(table)
 
     def evaluation(
         self, settings: EvalSet, rewards: list[Reward]
     ) -> tuple[ExampleSet | None, Workload | None]:
-        """Offline, a set gives a loss if it has replies, and is sampled if a reward applies to it."""
-        table, data, algorithm = Table.read(Path(settings.path)), self.recipe.data, self.recipe.algorithm
-        table, keys = (
-            dataclasses.replace(table, rows=table.rows[: settings.limit]),
-            (data.prompt_key, data.answer_key),
-        )
-        can_sample = bool(rewards or self.recipe.agents) and algorithm.name != "value_model"
-        examples = None
-        if algorithm.is_offline and (
-            not can_sample or len(reply_columns(table, *keys)) >= self._needs(table).sides
-        ):
-            examples = self._examples(table)
-            tasks, columns = [row.task for row in examples.rows], Columns.of(table, *keys)
-            applies = any(reward.applies_to(task) for reward in rewards for task in tasks)
-            if not (can_sample and applies and all(task.prompt for task in tasks)):
-                return examples, None
-            if examples.columns == [columns.prompt]:  # a conversation, whose last turn is the answer
-                tasks, columns = self._tasks(table, settings.source)
+        """A held-out set comes from the training data, so that is read first."""
+        if settings.held_out:
+            tables = {part: each.share(settings.held_out) for part, each in self._held_out.items()}
         else:
-            tasks, columns = self._tasks(table, settings.source)
+            table = Table.read(Path(str(settings.path)), settings.with_defaults(self.recipe.data))
+            tables = {settings.source: table}
         stated = settings.model_dump(
             include={"max_new_tokens", "temperature", "top_k", "top_p"}, exclude_none=True
         )
-        sampling = dataclasses.replace(self._sampling(), **stated)
-        return examples, Workload(
-            self._prompts(table, tasks, columns, sampling), settings.samples_per_prompt, sampling
-        )
+        sampling, examples, parts = dataclasses.replace(self._sampling(), **stated), None, {}
+        for source, table in tables.items():
+            table = table.with_rows(table.rows[: settings.limit])
+            examples, sampled = self._evaluated(table, source, rewards)
+            if sampled:
+                parts[source] = self._prompts(table, *sampled, sampling)
+            self.notes.extend(table.notes)
+        if not parts:
+            return examples, None
+        prompts = self._joined(parts) if settings.held_out else parts[settings.source]
+        return examples, Workload(prompts, settings.samples_per_prompt, sampling)
+
+    def _evaluated(
+        self, table: Table, source: str | None, rewards: list[Reward]
+    ) -> tuple[ExampleSet | None, tuple[list[Task], Columns] | None]:
+        """Offline, a set gives a loss if it has replies, and is sampled if a reward applies to it."""
+        algorithm = self.recipe.algorithm
+        can_sample = bool(rewards or self.recipe.agents) and algorithm.name != "value_model"
+        if not algorithm.is_offline or (can_sample and len(reply_columns(table)) < self._needs(table).sides):
+            return None, self._tasks(table, source)
+        examples = self._examples(table)
+        tasks, columns = examples.tasks, Columns.of(table)
+        applies = any(reward.applies_to(task) for reward in rewards for task in tasks)
+        if not (can_sample and applies and all(task.prompt for task in tasks)):
+            return examples, None
+        is_conversation = examples.columns == [columns.prompt]  # whose last turn is the answer
+        return examples, self._tasks(table, source) if is_conversation else (tasks, columns)
+
+    @property
+    def _held_out_share(self) -> float:
+        return max((each.held_out or 0 for each in self.recipe.eval.sets.values()), default=0)
+
+    @property
+    def _chats(self) -> bool:
+        return self.renderer.template is not None
+
+    def _hold_out(self, part: str | None, table: Table, tasks: list[Task]) -> list[Task]:
+        """Returns the tasks that are left to train on."""
+        if self._held_out_share:
+            tasks, self._held_out[part] = HeldOut.split(table, tasks, self._held_out_share)
+        return tasks
+
+    def _joined(self, parts: dict[str | None, PromptSet]) -> PromptSet | PromptMix:
+        mix = self.recipe.data.mix
+        return PromptMix({name: (mix[name].weight, parts[name]) for name in mix}) if mix else parts[None]
 
     def _needs(self, table: Table) -> Needs:
-        needs, data = _NEEDS[self.recipe.algorithm.name], self.recipe.data
+        needs = _NEEDS[self.recipe.algorithm.name]
         if self.recipe.algorithm.name == "value_model" and self.recipe.rewards:  # which score any reply
-            return dataclasses.replace(
-                needs, sides=len(reply_columns(table, data.prompt_key, data.answer_key))
-            )
+            return dataclasses.replace(needs, sides=len(reply_columns(table)))
         return needs
 
     def _examples(self, table: Table) -> ExampleSet:
@@ -113,13 +146,13 @@ class DataLoader:
         return load_examples(table, self.recipe.data, self._needs(table), transcriber, self._tightest(limits))
 
     def _tasks(self, table: Table, source: str | None) -> tuple[list[Task], Columns]:
-        data, agents = self.recipe.data, self.recipe.agents
+        agents = self.recipe.agents
 
         def needs_prompt(source: str) -> bool:
             index = agent_for(agents, source)
             return index is None or bool(agents[index].tools) or "{prompt}" in "".join(agents[index].args)
 
-        return read_tasks(table, data.prompt_key, data.answer_key, source, needs_prompt)
+        return read_tasks(table, source, needs_prompt, self._chats)
 
     def _prompts(self, table: Table, tasks: list[Task], columns: Columns, sampling: Sampling) -> PromptSet:
         limits = self._prompt_limits(sampling.max_new_tokens)

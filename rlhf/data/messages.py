@@ -1,0 +1,124 @@
+"""Brings conversations into one form: OpenAI's messages, from those, ShareGPT's turns or a transcript."""
+
+import ast
+import json
+import re
+from contextlib import suppress
+from typing import Any
+
+from rlhf.data.rows import Row, without_nulls
+from rlhf.episode import Message
+from rlhf.errors import InputError
+
+ROLES = ("system", "developer", "user", "assistant", "tool")
+_SPEAKERS = {"human": "user", "gpt": "assistant", "function_call": "assistant", "observation": "tool"}
+_WRITTEN_OUT = re.compile(r"""\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
+_SPEAKER_MARK = re.compile(r"\n\n(Human|Assistant):")  # in transcripts laid out like Anthropic's HH
+ASSISTANT_MARK = "\n\nAssistant:"
+
+
+def read_messages(value: Any, origin: str) -> Any:
+    """A list of messages, also one that a CSV cell spells out, is checked. Anything else stays as it is."""
+    if isinstance(value, str) and _WRITTEN_OUT.match(value):
+        value = _parsed(value, origin, "the messages")
+    if not isinstance(value, list):
+        return value
+    messages = [_read_message(message, origin) for message in value]
+    return value if messages == value else messages  # the row and its task then share them
+
+
+def _read_message(message: Any, origin: str) -> Message:
+    is_mapping = isinstance(message, dict)
+    if (
+        is_mapping
+        and len(message) == 2
+        and message.get("role") in ROLES
+        and type(message.get("content")) is str
+    ):
+        return message
+    read = without_nulls(message) if is_mapping else {}
+    speaker, content = str(read.pop("from", read.get("role"))).lower(), read.pop("value", read.get("content"))
+    if (role := _SPEAKERS.get(speaker, speaker)) not in ROLES:
+        known = ", ".join((*ROLES, *_SPEAKERS))
+        raise InputError(f"{origin}: each message needs a 'role' out of {known}, unlike {message!r:.80}.")
+    if speaker == "function_call":
+        return {"role": role, "content": "", "tool_calls": _calls(content, origin)}
+    if isinstance(content, list):
+        content = "".join(_text_of(part, origin) for part in content)
+    if not isinstance(content, str) and not read.get("tool_calls"):
+        raise InputError(f"{origin}: each message needs text as its 'content', unlike {message!r:.80}.")
+    return read | {"role": role} | ({} if content is None else {"content": content})
+
+
+def _text_of(part: Any, origin: str) -> str:
+    if isinstance(part, dict) and part.get("type", "text") == "text" and isinstance(part.get("text"), str):
+        return part["text"]
+    raise InputError(f"{origin}: a message holds {part!r:.60}, and only text is supported. Remove it.")
+
+
+def _calls(value: Any, origin: str) -> list[dict[str, Any]]:
+    value = _parsed(value, origin, "a function_call") if isinstance(value, str) else value
+    calls = value if isinstance(value, list) else [value]
+    if not all(isinstance(call, dict) and "name" in call for call in calls):
+        raise InputError(f"{origin}: a function_call needs a 'name' and 'arguments', unlike {value!r:.80}.")
+    return [{"type": "function", "function": {"arguments": {}} | call} for call in calls]
+
+
+def read_tools(value: Any, origin: str) -> list[Any]:
+    """ShareGPT keeps them as text, and without the wrapper that templates expect."""
+    tools = _parsed(value, origin, "'tools'") if value and isinstance(value, str) else value or []
+    if not isinstance(tools, list):
+        raise InputError(f"{origin}: 'tools' should be a list of schemas, not {value!r:.60}.")
+    return [
+        {"type": "function", "function": tool}
+        if isinstance(tool, dict) and "parameters" in tool and "type" not in tool
+        else tool
+        for tool in without_nulls(tools)
+    ]
+
+
+def _parsed(text: str, origin: str, what: str) -> Any:
+    """JSON, or a Python literal, which is what pandas writes for a list."""
+    unreadable = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
+    for parse in (json.loads, ast.literal_eval):
+        with suppress(*unreadable):
+            value = parse(text)
+            json.dumps(value, ensure_ascii=False).encode()  # refuses sets, and half a surrogate pair
+            return value
+    raise InputError(f"{origin}: {what} should be valid JSON, unlike {text!r:.60}. Fix or remove the row.")
+
+
+def with_context(prompt: str | list[Message], row: Row, origin: str) -> str | list[Message]:
+    """Puts the columns `system` and `history` in front."""
+    system, history = row.get("system"), row.get("history")
+    if not (system or history) or not prompt:
+        return prompt
+    history = _parsed(history, origin, "'history'") if history and isinstance(history, str) else history or []
+    if not isinstance(history, list) or not all(
+        isinstance(each, list) and len(each) == 2 for each in history
+    ):
+        raise InputError(
+            f"{origin}: 'history' should be a list of [user, assistant] pairs. Fix or rename it."
+        )
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+    opening = [messages.pop(0)] if messages[0]["role"] == "system" else []
+    if system and not opening:
+        opening = [{"role": "system", "content": system}]
+    for question, reply in history:
+        opening += [{"role": "user", "content": question}, {"role": "assistant", "content": reply}]
+    return read_messages(opening, origin) + messages
+
+
+def is_transcript(prompt: Any) -> bool:
+    return isinstance(prompt, str) and prompt.rstrip().endswith(ASSISTANT_MARK) and "Human:" in prompt[:10]
+
+
+def from_transcript(text: str) -> list[Message]:
+    """One who speaks twice in a row has one turn, and an empty last turn is none."""
+    _, *parts = _SPEAKER_MARK.split("\n\n" + text.lstrip())
+    messages: list[Message] = []
+    for speaker, words in zip(parts[::2], parts[1::2], strict=True):
+        role = "user" if speaker == "Human" else "assistant"
+        earlier = messages.pop()["content"] if messages and messages[-1]["role"] == role else ""
+        messages.append({"role": role, "content": f"{earlier}\n\n{words.strip()}".strip()})
+    return messages if messages and messages[-1]["content"] else messages[:-1]
