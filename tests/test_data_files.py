@@ -266,3 +266,13 @@ def test_the_data_command_imports_nothing_heavy(tmp_path):
     )
     imported = {line.split()[-1] for line in result.stderr.splitlines()}
     assert result.returncode == 0 and not imported & {"torch", "transformers", "datasets", "pyarrow"}
+
+
+def test_parquet_gives_back_the_rows_that_were_written(tmp_path):
+    rows = [
+        {"prompt": "a", "meta": {"n": 1, "tags": [["x"], []]}, "calls": [{"f": 1.5}, None, {"g": "é"}]},
+        {"prompt": "b"},
+        {"prompt": "c", "meta": {"tags": [None, ["y", None]]}, "calls": []},
+    ]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet")
+    assert [row for _, row in Table.read(tmp_path / "a.parquet").rows] == rows

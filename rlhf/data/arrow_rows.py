@@ -1,7 +1,9 @@
 """Reads parquet and Arrow with no pandas between, which would turn integers into floats."""
 
 import json
+import sys
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -9,16 +11,16 @@ import pyarrow
 import pyarrow.ipc
 import pyarrow.parquet
 
-from rlhf.data.rows import MOST_ROW_SIZE, Rows, too_large, without_nulls
+from rlhf.data.rows import MOST_ROW_SIZE, Row, Rows, too_large
 from rlhf.errors import InputError
 
-BATCH_ROWS = 256
+BATCH_ROWS = 1024
 
 
 def read_arrow(path: Path, name: str, is_parquet: bool) -> Rows:
     try:
         yield from rows_of(_parquet_batches(path) if is_parquet else _arrow_batches(path), name)
-    except (pyarrow.ArrowException, UnicodeError, RecursionError) as error:
+    except (pyarrow.ArrowException, ValueError, RecursionError) as error:
         kind = "parquet" if is_parquet else "Arrow"
         raise InputError(f"{path} is not a readable {kind} file ({error}). Write it again.") from None
 
@@ -45,19 +47,39 @@ def rows_of(batches: Iterable[Any], name: str) -> Rows:
         for index in range(len(batch)) if batch.nbytes > MOST_ROW_SIZE else ():
             if batch.slice(index, 1).nbytes > MOST_ROW_SIZE:
                 raise too_large(f"{name} row {number + index + 1}")
-        with_json = [field for field in batch.schema if "arrow.json" in str(field.type)]
-        for row in batch.to_pylist():
+        for row in _objects(batch.schema.names, batch.columns, len(batch)):
             number += 1
-            for field in with_json:
-                row[field.name] = _decoded(row[field.name], field.type)
-            yield f"{name} row {number}", without_nulls(row)
+            yield f"{name} row {number}", row
 
 
-def _decoded(value: Any, kind: Any) -> Any:
-    """`datasets` stores values of mixed types as JSON text."""
-    if isinstance(value, dict):
-        return {field.name: _decoded(value[field.name], field.type) for field in kind}
-    if isinstance(value, list) and hasattr(kind, "value_type"):
-        return [_decoded(item, kind.value_type) for item in value]
-    is_json = value is not None and getattr(kind, "extension_name", "") == "arrow.json"
-    return json.loads(value) if is_json else value
+def _objects(names: list[str], columns: list[Any], count: int) -> list[Row]:
+    """Arrow gives every row every key, as a null where it was absent. Those are left out again."""
+    objects: list[Row] = [{} for _ in range(count)]
+    for name, column in zip(map(sys.intern, names), columns, strict=True):
+        for each, value in zip(objects, _values(column), strict=True):
+            if value is not None:
+                each[name] = value
+    return objects
+
+
+def _values(array: Any) -> list[Any]:
+    """A column at a time, which is faster than `to_pylist` and lets equal texts share their memory."""
+    array = array.combine_chunks() if isinstance(array, pyarrow.ChunkedArray) else array
+    kind, values = array.type, list[Any]()
+    if isinstance(kind, pyarrow.StructType):
+        values = _objects([field.name for field in kind], array.flatten(), len(array))
+    elif pyarrow.types.is_list(kind) or pyarrow.types.is_large_list(kind):
+        items = iter(_values(array.flatten()))
+        values = [list(islice(items, length or 0)) for length in array.value_lengths().to_pylist()]
+    elif pyarrow.types.is_string(kind) or pyarrow.types.is_large_string(kind):
+        shared: dict[str | None, str | None] = {}
+        return [shared.setdefault(text, text) for text in array.to_pylist()]
+    elif getattr(kind, "extension_name", "") == "arrow.json":  # how `datasets` stores mixed types
+        return [text and json.loads(text) for text in array.storage.to_pylist()]
+    else:
+        return array.to_pylist()
+    if not array.null_count:
+        return values
+    return [
+        value if valid else None for value, valid in zip(values, array.is_valid().to_pylist(), strict=True)
+    ]

@@ -39,13 +39,14 @@ class Table:
         named = (settings.prompt_key, settings.answer_key, settings.chosen_key)
         usual = (*PROMPT_COLUMNS, *ANSWER_COLUMNS, *REPLY_COLUMNS, *PAIR_COLUMNS, "text")
         expected = {name.lower() for name in (*named, *usual) if name}
-        rows, names = [], dict[str, None]()
+        rows, found = [], dict[str, dict[str, Any]]()
         for each in read_rows(path, settings, expected, notes):
             rows.append(each)
-            _add_names(names, *each)
+            _add_names(found, *each)
         if not rows:
             raise InputError(f"{path} has no rows.")
-        return cls(path, settings, rows, _unify_spellings(list(names), rows), notes)
+        names = [*found, *(f"{name}.{each}" for name, fields in found.items() for each in fields)]
+        return cls(path, settings, rows, _unify_spellings(names, rows), notes)
 
     @property
     def name(self) -> str:
@@ -77,24 +78,23 @@ def cell(row: Row, column: str | None) -> Any:
     if column is None or column in row:
         return row[column] if column else None
     struct, _, name = column.partition(".")
-    return row[struct].get(name) if isinstance(row.get(struct), dict) else None
+    return fields.get(name) if isinstance(fields := row.get(struct), dict) else None
 
 
 def _plain(name: str) -> str:
     return name.strip().lower().replace(" ", "_")
 
 
-def _add_names(names: dict[str, None], origin: str, row: Row) -> None:
-    """Every column that holds a value in some row, and the fields of struct columns as `column.field`."""
+def _add_names(names: dict[str, dict[str, Any]], origin: str, row: Row) -> None:
+    """Every column that holds a value in some row, each with its fields if it is a struct."""
     for name, value in row.items():
         if name not in names and value not in (None, [], ""):
-            names[name] = None
+            names[name] = {}
             fields = [f"{name}.{each}" for each in value] if isinstance(value, dict) else []
             if any(_MEDIA.fullmatch(_plain(each)) for each in (name, *fields)):
                 raise InputError(f"{origin} has the column '{name}', and only text is supported. Remove it.")
         if isinstance(value, dict):
-            for each in value:
-                names[f"{name}.{each}"] = None
+            names[name] |= value
 
 
 def _unify_spellings(names: list[str], rows: list[tuple[str, Row]]) -> list[str]:

@@ -130,7 +130,8 @@ def read_answer(row: Row, origin: str, column: str | None) -> Any:
 
 def _unify_answers(table: Table, column: str | None) -> None:
     """Among answers that are text, 7 is "7": a reward written for one type would fail on the other."""
-    if column is None or not any(isinstance(cell(row, column), str) for _, row in table.rows):
+    kinds = {type(cell(row, column)) for _, row in table.rows}
+    if column is None or str not in kinds or not kinds & {int, float}:
         return
     numeric = [
         row for _, row in table.rows if type(value := cell(row, column)) in (int, float) and value == value

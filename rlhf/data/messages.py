@@ -14,6 +14,7 @@ ROLES = ("system", "developer", "user", "assistant", "tool")
 _SPEAKERS = {"human": "user", "gpt": "assistant", "function_call": "assistant", "observation": "tool"}
 _WRITTEN_OUT = re.compile(r"""\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 _SPEAKER_MARK = re.compile(r"\n\n(Human|Assistant):")  # in transcripts laid out like Anthropic's HH
+_OPENING = re.compile(r"\s*Human:")
 ASSISTANT_MARK = "\n\nAssistant:"
 
 
@@ -110,7 +111,9 @@ def with_context(prompt: str | list[Message], row: Row, origin: str) -> str | li
 
 
 def is_transcript(prompt: Any) -> bool:
-    return isinstance(prompt, str) and prompt.rstrip().endswith(ASSISTANT_MARK) and "Human:" in prompt[:10]
+    return (
+        isinstance(prompt, str) and bool(_OPENING.match(prompt)) and prompt.rstrip().endswith(ASSISTANT_MARK)
+    )
 
 
 def from_transcript(text: str) -> list[Message]:

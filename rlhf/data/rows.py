@@ -1,7 +1,6 @@
 """What the readers of all formats share."""
 
 import gc
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -12,7 +11,7 @@ Row = dict[str, Any]
 Rows = Iterator[tuple[str, Row]]  # each with the place where a person would look: "train.jsonl line 7"
 
 MOST_ROW_SIZE = 2**24  # characters of text, or bytes of Arrow
-_SHORT = 32
+_MANY_OBJECTS = 10**6
 
 
 def too_large(origin: str) -> InputError:
@@ -29,20 +28,16 @@ def collector_paused() -> Iterator[None]:
     try:
         yield
     finally:
+        if gc.get_count()[0] > _MANY_OBJECTS:
+            gc.freeze()  # or each later collection would hold up training for seconds
         if was_running:
             gc.enable()
 
 
 def without_nulls(value: Any) -> Any:
-    """Parquet gives every row every key, as a null where it was absent. Templates would render those."""
+    """Data that has been through parquet has a null for every absent key. Templates would render those."""
     if isinstance(value, dict):
-        kept = {}
-        for key, item in value.items():
-            if type(item) is str:  # keys, roles and sources repeat in every row, and are stored once
-                kept[sys.intern(key)] = sys.intern(item) if len(item) < _SHORT else item
-            elif item is not None:
-                kept[sys.intern(key)] = without_nulls(item)
-        return kept
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
     if isinstance(value, list):
         return [without_nulls(item) for item in value]
     return value
