@@ -35,6 +35,7 @@ class Columns:
     attachment: str | None  # Alpaca's `input`
     pair: tuple[str, ...]  # chosen and rejected, or neither
     verdict: str | None  # says whether the row's completion is a good one
+    has_last_turns: bool = False  # that stand in for answers
 
     @classmethod
     def of(cls, table: Table) -> "Columns":
@@ -55,7 +56,8 @@ class Columns:
     def __str__(self) -> str:
         prompt = " and ".join(f"'{name}'" for name in (self.prompt, self.attachment) if name)
         shared = "what {!r} and {!r} share".format(*self.pair) if self.pair else "no column"
-        answer = f"answer from '{self.answer}'" if self.answer else "no answer column"
+        otherwise = "answer from the last turn" if self.has_last_turns else "no answer column"
+        answer = f"answer from '{self.answer}'" if self.answer else otherwise
         return f"from {prompt or shared}, {answer}" + (
             f", source from '{self.source}'" if self.source else ""
         )
@@ -87,6 +89,7 @@ def read_tasks(
         if isinstance(prompt, list) and prompt[-1]["role"] == "assistant":
             # A whole conversation: its last turn is what the policy should have said.
             prompt, answer = prompt[:-1], prompt[-1].get("content") if answer is None else answer
+            columns = columns if columns.has_last_turns else replace(columns, has_last_turns=True)
             if not prompt:
                 raise InputError(f"{origin} has no message before the assistant's. Add one.")
         tasks.append(make_task(row, origin, prompt, answer, own_source, salt=source))

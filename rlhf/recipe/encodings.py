@@ -45,7 +45,7 @@ def _guess_code_page(sample: bytes) -> str | None:
     from charset_normalizer import from_bytes
 
     # Statistics often take a few Western accents for Baltic or Czech ones, so they only get the rest.
-    if not _NOT_WESTERN.search(sample):
+    if 10 * len(_NOT_WESTERN.findall(sample)) <= sample.count(b"\n"):
         return "cp1252"
     words = b" ".join(word for word in re.split(rb'[\s",;]', sample) if not word.isascii())
     best = from_bytes(words, cp_isolation=_CODE_PAGES).best()
