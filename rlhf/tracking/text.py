@@ -1,17 +1,34 @@
-"""Makes text from data, models and users' code safe to put on a terminal."""
+"""Makes text from data, models and users' code safe to put on a terminal or a page."""
 
+import json
 import re
+from typing import Any
 
 # Control characters would move the cursor or recolour the screen; bidirectional marks reorder the line.
-_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
     return _UNSAFE.sub(lambda match: match.group().encode("unicode_escape").decode(), text)
 
 
-def excerpt(text: str, length: int) -> str:
-    """One line of at most about `length` characters, with the start and the end."""
+def shortened(text: str, length: int) -> str:
+    """At most about `length` characters, with the start and the end."""
     if len(text) > length:
         text = f"{text[: length // 2]} ... {text[-length // 2 :]}"
-    return printable(text).replace("\n", "\\n")
+    return printable(text)
+
+
+def excerpt(text: str, length: int) -> str:
+    """The same on one line."""
+    return shortened(text, length).replace("\n", "\\n")
+
+
+def conversation(messages: list[dict[str, Any]]) -> str:
+    """A paragraph for each message. A single one goes without its role."""
+    paragraphs = []
+    for message in messages:
+        calls = json.dumps(message["tool_calls"], default=str) if message.get("tool_calls") else ""
+        role = f"{message.get('role')}: " if len(messages) > 1 else ""
+        paragraphs.append(f"{role}{message.get('content') or ''}{calls}")
+    return "\n\n".join(paragraphs)

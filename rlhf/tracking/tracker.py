@@ -1,14 +1,17 @@
 """One place for the controller to report to."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from rlhf.data.chat import Renderer
 from rlhf.episode import Episode
 from rlhf.recipe.tracking import TrackingSettings
 from rlhf.tracking.console import Display
+from rlhf.tracking.episode_lines import episode_line, first_groups
 from rlhf.tracking.files import RunLog
 from rlhf.tracking.health import Health
 from rlhf.tracking.metrics import Metrics
+from rlhf.tracking.token_texts import TokenTexts
 from rlhf.tracking.wandb_sink import WandbSink
 
 _STEPS_BETWEEN_SAMPLES = 10
@@ -24,7 +27,10 @@ class Tracker:
     renderer: Renderer
 
     def record_episodes(self, step: int, episodes: list[Episode]) -> None:
-        self.log.write_episodes(step, episodes, self.settings.episodes_per_step)
+        if self.settings.episodes_per_step:
+            kept = first_groups(episodes, self.settings.episodes_per_step, self.settings.tokens_per_step)
+            self.log.write_episodes(step, (episode_line(each, self._token_texts) for each in kept))
+        self.wandb.log_episodes(step, episodes)
         self.display.show_episode(episodes[0])
 
     def record_metrics(self, step: int, metrics: Metrics) -> None:
@@ -33,3 +39,7 @@ class Tracker:
         self.display.show_step(step, metrics)
         if step == 1 or step % _STEPS_BETWEEN_SAMPLES == 0:
             self.display.print_sample()
+
+    @cached_property
+    def _token_texts(self) -> TokenTexts:
+        return TokenTexts(self.renderer.tokenizer)

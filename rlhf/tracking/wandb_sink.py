@@ -1,17 +1,36 @@
-"""Mirrors metrics to W&B: online with a login, offline without one, and never asking."""
+"""Mirrors a run to W&B: online with a login, offline without one, and never asking.
 
+    WandbSink ── appends to a spool file ──> wandb_process ──> W&B's service ──> server
+              <───── warnings, the URL ─────
+
+Any call into W&B can block for good, so all of them are made by another process, which can be killed.
+The spool is a file because a pipe would fill up: training then neither waits nor holds a backlog in memory.
+"""
+
+import json
 import netrc
 import os
 import secrets
+import select
+import subprocess
+import sys
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal, cast
+from typing import Any
+
+import psutil
 
 from rlhf import storage
+from rlhf.episode import Episode
 from rlhf.errors import describe
 from rlhf.recipe.tracking import TrackingSettings
 from rlhf.tracking.metrics import Metrics
+from rlhf.tracking.text import printable
+from rlhf.tracking.wandb_table import episode_table
+
+_URL_SECONDS, _SERVER_SECONDS, _CLOSING_SECONDS = 5.0, 20.0, 30.0
 
 
 class WandbSink:
@@ -20,60 +39,101 @@ class WandbSink:
     def __init__(
         self, settings: TrackingSettings, folder: Path, config: dict[str, Any], warn: Callable[[str], None]
     ) -> None:
-        self._warn = warn
-        self._run: Any = None
-        self._owns_service = False
+        self._table_every, self._warn = settings.table_every, warn
+        self._process: subprocess.Popen[bytes] | None = None
         self.location: str | None = None
-        mode = choose_mode(settings)
-        if mode != "disabled":
+        if (mode := choose_mode(settings)) != "disabled":
             try:
                 self._open(settings, mode, folder, config)
-            except Exception as error:
+            except Exception as error:  # each object store has errors of its own
                 warn(f"W&B is off for this run ({describe(error)}). Set tracking.wandb=disabled to skip it.")
 
     def _open(self, settings: TrackingSettings, mode: str, folder: Path, config: dict[str, Any]) -> None:
-        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
-        import wandb
-
-        self._owns_service = wandb.run is None
-        id_file = folder / "wandb" / "run-id"
-        if not id_file.exists():
-            storage.make_folder(id_file.parent)
-            id_file.write_text(secrets.token_hex(6))
+        run_id = _run_id(folder)
         files = Path(tempfile.mkdtemp(prefix="rlhf-wandb-")) if storage.is_url(folder) else folder
-        self._run = wandb.init(
-            id=id_file.read_text(),
-            resume="allow" if mode == "online" else None,
-            reinit="create_new",
-            mode=cast(Literal["online", "offline"], mode),
-            project=settings.project,
-            entity=settings.entity,
-            name=settings.name or folder.name,
-            dir=files,
-            config=config,
-            settings=wandb.Settings(silent=True, console="off", init_timeout=30, login_timeout=1),
-        )
-        # W&B's own step only moves forward, and would drop the steps that a resume does again.
-        self._run.define_metric("*", step_metric="step")
-        self.location = self._run.url if mode == "online" else f"offline, in {files / 'wandb'}"
+        names = {"project": settings.project, "entity": settings.entity, "name": settings.name or folder.name}
+        run = {"id": run_id, "mode": mode, "dir": str(files), "config": config, **names}
+        with tempfile.NamedTemporaryFile(buffering=0) as spool:  # lives on, nameless, while it is open
+            self._spool = Path(spool.name).open("ab", buffering=0)  # noqa: SIM115
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", str(Path(__file__).with_name("wandb_process.py")), str(os.getpid())],
+                bufsize=0,  # or select would miss lines that were read ahead
+                stdin=spool,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,  # Ctrl-C is for the run, which then closes this
+            )
+        self._send({"run": run, "server_seconds": _SERVER_SECONDS, "closing_seconds": _CLOSING_SECONDS})
+        if mode == "offline":
+            self.location = f"offline, in {files / 'wandb'}"
+        else:
+            self.location = f"connecting, as run {run_id} of the project {settings.project}"
+            self._listen(_URL_SECONDS)
 
     def log(self, step: int, metrics: Metrics) -> None:
-        try:
-            if self._run is not None:
-                self._run.log({"step": step, **metrics})
-        except Exception as error:
-            self._warn(f"W&B missed step {step} ({describe(error)}).")
+        self._send({"step": step, "metrics": {printable(name): value for name, value in metrics.items()}})
+
+    def log_episodes(self, step: int, episodes: list[Episode]) -> None:
+        if self._process and self._table_every and (step == 1 or step % self._table_every == 0):
+            self._send({"step": step, "table": episode_table(step, episodes)})
 
     def close(self, failed: bool) -> None:
+        self._send({"exit_code": int(failed)}, listen=False)
+        if self._process is None:
+            return
         try:
-            if self._run is not None:
-                self._run.finish(exit_code=int(failed))
-            if self._owns_service:
-                import wandb
+            self._process.wait(_CLOSING_SECONDS)
+            self._listen(0)
+        except subprocess.TimeoutExpired:
+            self._warn(f"W&B did not finish in {_CLOSING_SECONDS:g} s, and may lack the last steps.")
+        finally:
+            self._stop()
 
-                wandb.teardown()
-        except Exception as error:
-            self._warn(f"W&B did not close cleanly ({describe(error)}).")
+    def _send(self, message: dict[str, Any], listen: bool = True) -> None:
+        if self._process is None:
+            return
+        try:
+            self._spool.write(json.dumps(message, default=float).encode() + b"\n")
+        except OSError as error:
+            self._warn(f"W&B is off for the rest of this run ({describe(error)}).")
+            self._stop()
+        if listen:
+            self._listen(0)
+
+    def _listen(self, seconds: float) -> None:
+        """Takes what the process has said, waiting for it no longer than `seconds`."""
+        while self._process and (pipe := self._process.stdout) and select.select([pipe], [], [], seconds)[0]:
+            seconds = 0
+            if not (line := pipe.readline()):
+                if status := self._stop():
+                    self._warn(
+                        f"W&B is off for the rest of this run (its process ended with status {status})."
+                    )
+            elif "url" in (news := json.loads(line)):
+                self.location = news["url"]
+            else:
+                self._warn(news["warning"])
+
+    def _stop(self) -> int | None:
+        process, self._process = self._process, None
+        if process is None:
+            return None
+        with process, self._spool:
+            if process.poll() is None:
+                with suppress(psutil.Error):
+                    for child in psutil.Process(process.pid).children(recursive=True):
+                        child.kill()
+                process.kill()
+        return process.returncode
+
+
+def _run_id(folder: Path) -> str:
+    """It stays with the folder, so that a resumed run goes on in the same W&B run."""
+    file = folder / "wandb" / "run-id"
+    if not file.exists():
+        storage.make_folder(file.parent)
+        storage.write_whole(file, secrets.token_hex(6))
+    return file.read_text().strip()
 
 
 def choose_mode(settings: TrackingSettings) -> str:
@@ -82,10 +142,10 @@ def choose_mode(settings: TrackingSettings) -> str:
     asked = os.environ.get("WANDB_MODE", "online")
     if asked == "disabled":
         return asked
-    return "online" if asked == "online" and _has_login() else "offline"
+    return "online" if asked == "online" and has_login() else "offline"
 
 
-def _has_login() -> bool:
+def has_login() -> bool:
     if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
         return True
     host = os.environ.get("WANDB_BASE_URL", "api.wandb.ai").split("://")[-1].strip("/")

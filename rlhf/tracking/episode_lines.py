@@ -1,0 +1,82 @@
+"""Chooses the episodes of a step that are kept, and gives each its line of JSON."""
+
+import json
+import math
+from typing import Any
+
+import numpy as np
+from pydantic_core import to_json
+
+from rlhf.episode import Episode, Floats, by_group
+from rlhf.tracking.token_texts import TokenTexts
+
+
+def first_groups(episodes: list[Episode], most_episodes: int, most_tokens: float = math.inf) -> list[Episode]:
+    """Whole groups. If even the first is over a limit, as much of it as fits, and at least one episode."""
+    kept: list[Episode] = []
+    tokens = 0
+    for group in by_group(episodes):
+        for index, episode in enumerate(group):
+            tokens += sum(map(len, episode.sequences))
+            if len(kept) + index >= most_episodes or tokens > most_tokens:
+                return kept or group[: max(index, 1)]
+        kept += group
+    return kept
+
+
+def mean_advantage(episode: Episode) -> float | None:
+    advantages = episode.advantages
+    return None if advantages is None or not len(advantages) else float(advantages.mean())
+
+
+def episode_line(episode: Episode, texts: TokenTexts) -> str:
+    fields = {
+        "task": episode.task,
+        "group": episode.group,
+        "sample": episode.sample,
+        "reward": episode.reward,
+        "components": episode.components,
+        "source": episode.source,
+        "turn_rewards": [episode.turn_rewards.get(turn, 0.0) for turn in range(len(episode.turn_ends))],
+        "error": episode.error,
+        "finish": episode.finish,
+        "advantage": mean_advantage(episode),
+        "greedy_reward": episode.baseline.reward if episode.baseline else None,
+        "messages": episode.messages,
+    }
+    # pydantic writes floats ten times as fast, but refuses the lone surrogates that a message may hold.
+    sequences = to_json(_sequences(episode, texts), ensure_ascii=True, inf_nan_mode="null").decode()
+    return f'{json.dumps(fields, default=str).removesuffix("}")}, "sequences": {sequences}}}\n'
+
+
+def _sequences(episode: Episode, texts: TokenTexts) -> list[dict[str, Any]]:
+    return [
+        {
+            "token_ids": sequence.token_ids.tolist(),
+            "tokens": texts.of(sequence.token_ids),
+            "action_mask": sequence.action_mask.astype(int).tolist(),
+            "logprobs": sequence.logprobs.tolist(),
+            "versions": sequence.versions.tolist(),
+            "advantages": advantages,
+            "learner_logprobs": learner_logprobs,
+        }
+        for sequence, advantages, learner_logprobs in zip(
+            episode.sequences,
+            _by_token(episode, episode.advantages),
+            _by_token(episode, episode.old_logprobs),
+            strict=True,
+        )
+    ]
+
+
+def _by_token(episode: Episode, by_action: Floats | None) -> list[list[float] | None]:
+    """A list for each sequence, with 0 on context."""
+    if by_action is None:
+        return [None] * len(episode.sequences)
+    rows: list[list[float] | None] = []
+    for sequence in episode.sequences:
+        own, by_action = np.split(by_action, [sequence.action_mask.sum()])
+        row = np.zeros(len(sequence), np.float32)
+        row[sequence.action_mask] = own
+        rows.append(row.tolist())
+    return rows
