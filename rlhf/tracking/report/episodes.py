@@ -1,0 +1,109 @@
+"""The episodes that the page holds: as many as fit, from steps spread over the run."""
+
+import json
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from rlhf.errors import InputError, describe
+from rlhf.tracking.report.runs import finite, whole_lines
+from rlhf.tracking.text import conversation, printable, shortened
+
+_MOST_STEPS, _MOST_TOKENS, _TEXT_LENGTH = 32, 16_384, 20_000
+
+# Context is [text, id]. An action adds the sampler's log-probability, its version, the advantage, and the
+# learner's log-probability less the sampler's. A string is a remark between tokens.
+Token = list[Any] | str
+
+
+def sample_episodes(files: dict[int, Path], budget: int) -> dict[str, Any]:
+    """Stays within `budget` bytes, or else holds one episode."""
+    chosen, left = _spread(list(files)), budget
+    steps: list[dict[str, Any]] = []
+    for index, step in enumerate(chosen):
+        try:
+            lines = [line for line in whole_lines(files[step]) if line.strip()]
+            # A whole group is worth more than another step, so the first may exceed the step's share.
+            groups, size = _groups(lines, left // (len(chosen) - index), budget // 2)
+        except FileNotFoundError:  # a resume has just removed it
+            continue
+        except (ValueError, KeyError, TypeError) as error:
+            raise InputError(f"{files[step]} is damaged ({describe(error)}). Remove it.") from None
+        if steps and size > left:
+            break
+        if groups:
+            steps.append({"step": step, "written": len(lines), "groups": groups})
+            left -= size
+    return {"written": len(files), "steps": sorted(steps, key=lambda each: each["step"])}
+
+
+def _spread(steps: list[int]) -> list[int]:
+    """The last, the first, the middle, the quarters and so on, so that any start of the list is even."""
+    shares = [1, 0, *(odd / 2**level for level in range(1, 8) for odd in range(1, 2**level, 2))]
+    return list(dict.fromkeys(steps[round(share * (len(steps) - 1))] for share in shares if steps))[
+        :_MOST_STEPS
+    ]
+
+
+def _groups(lines: list[bytes], share: int, most: int) -> tuple[list[list[dict[str, Any]]], int]:
+    """The first group, cut to `most` bytes, and further whole groups within `share`. Also their size."""
+    groups: list[list[dict[str, Any]]] = []
+    size = 0
+    for _, records in groupby(map(json.loads, lines), key=lambda record: record["group"]):
+        group, grown = [], size
+        for episode in map(_episode, records):
+            before, grown = grown, grown + _size(episode)
+            if groups and grown > share:
+                return groups, size
+            if not groups and group and grown > most:
+                return [group], before
+            group.append(episode)
+        groups, size = [*groups, group], grown
+    return groups, size
+
+
+def _size(episode: dict[str, Any]) -> int:
+    text = json.dumps(episode, separators=(",", ":"))
+    return len(text) + 5 * text.count("<")  # which the page escapes
+
+
+def _episode(record: dict[str, Any]) -> dict[str, Any]:
+    tokens: list[Token] = []
+    for sequence in record["sequences"]:
+        if "tokens" in sequence:
+            tokens += ["The history was rewritten, so a new sequence starts."] if tokens else []
+            tokens += _tokens(sequence)
+    if (extra := len(tokens) - _MOST_TOKENS) > 0:
+        tokens[_MOST_TOKENS // 2 : -_MOST_TOKENS // 2] = [f"{extra:,} tokens are left out."]
+    return {
+        **{key: _number(record.get(key)) for key in ("reward", "advantage", "greedy_reward")},
+        **{key: shortened(str(record.get(key) or ""), 2000) for key in ("task", "source", "finish", "error")},
+        "group": int(record["group"]),
+        "sample": int(record.get("sample", 0)),
+        "components": [
+            [printable(name), _number(each)] for name, each in record.get("components", {}).items()
+        ],
+        "actions": sum(sum(sequence["action_mask"]) for sequence in record["sequences"]),
+        "tokens": tokens,
+        # A reward model's pairs have no sequences, nor has an agent that failed at once.
+        "text": "" if tokens else shortened(conversation(record["messages"]), _TEXT_LENGTH),
+    }
+
+
+def _tokens(sequence: dict[str, Any]) -> list[Token]:
+    unknown = [None] * len(sequence["token_ids"])
+    keys = ("tokens", "token_ids", "action_mask", "logprobs", "versions", "advantages", "learner_logprobs")
+    tokens: list[Token] = []
+    for text, token_id, is_action, sampler, version, advantage, learner in zip(
+        *(sequence.get(key) or unknown for key in keys), strict=True
+    ):
+        token = [printable(text), token_id]
+        if is_action:
+            gap = None if learner is None or sampler is None else learner - sampler
+            token += [_number(sampler), version, _number(advantage), _number(gap)]
+        tokens.append(token)
+    return tokens
+
+
+def _number(value: Any) -> float | None:
+    return None if finite(value) is None else float(f"{value:.4g}")

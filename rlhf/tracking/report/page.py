@@ -1,0 +1,79 @@
+"""Puts the runs' data and the files of assets/ into one page."""
+
+import base64
+import hashlib
+import json
+from importlib import resources
+from pathlib import Path
+from string import Template
+from typing import Any
+
+from rlhf import storage
+from rlhf.errors import InputError
+from rlhf.tracking.report.curves import curves, times
+from rlhf.tracking.report.episodes import sample_episodes
+from rlhf.tracking.report.runs import Run, open_runs
+from rlhf.tracking.report.sections import in_sections, key_metrics
+
+_OPENING = b"<!doctype html>\n<!-- rlhf report -->\n"
+_SCRIPTS = ("elements", "chart", "curves", "time", "tokens", "episodes", "main")
+# For the whole page, however long and however many the runs are.
+_CURVE_POINTS, _EPISODE_BYTES = 200_000, 10_000_000
+
+
+def write_report(runs: list[str], destination: Path) -> None:
+    """Each of `runs` is an `output_dir`: a path or a URL."""
+    _check_replaceable(destination)
+    page = _render(_gather(open_runs(runs)))
+    try:
+        storage.make_folder(destination.parent)
+        storage.write_whole(destination, page)
+    except OSError as error:
+        raise InputError(f"Cannot write {destination} ({error.strerror}). Choose another file.") from None
+
+
+def _check_replaceable(destination: Path) -> None:
+    if destination.is_file():
+        with destination.open("rb") as file:
+            if file.read(len(_OPENING)) == _OPENING:
+                return
+    if destination.exists():
+        raise InputError(f"{destination} is not a report and would be replaced. Choose another file.")
+
+
+def _gather(runs: list[Run]) -> dict[str, Any]:
+    curve_count = sum(len(run.series) for run in runs)
+    points = min(max(_CURVE_POINTS // max(curve_count, 1), 20), 1000)
+    names = sorted({name for run in runs for name in run.series})
+    return {
+        "key_metrics": key_metrics(names),
+        "sections": in_sections(names),
+        "runs": [
+            {
+                "name": run.name,
+                "facts": run.facts,
+                "curves": curves(run.series, points),
+                "times": times(run.series),
+                "episodes": sample_episodes(run.episode_files, _EPISODE_BYTES // len(runs)),
+            }
+            for run in runs
+        ],
+    }
+
+
+def _render(data: dict[str, Any]) -> str:
+    assets = resources.files(__package__) / "assets"
+    style = (assets / "style.css").read_text()
+    script = "\n".join((assets / f"{name}.js").read_text() for name in _SCRIPTS)
+    return Template((assets / "page.html").read_text()).substitute(
+        style=style,
+        style_hash=_hash(style),
+        script=script,
+        script_hash=_hash(script),
+        # Without "<", no text can end the element or open a comment in it.
+        data=json.dumps(data, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c"),
+    )
+
+
+def _hash(source: str) -> str:
+    return "sha256-" + base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()
