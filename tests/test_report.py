@@ -135,7 +135,9 @@ def test_a_long_run_is_sampled_and_the_page_says_so(browser, tmp_path, monkeypat
 
 def test_an_offline_stage_and_a_run_without_steps_are_shown(browser, tmp_path, offline):
     (tmp_path / "metrics.jsonl").touch()
-    write_report([str(tmp_path), str(offline("reward_model", "train.steps=1").parent)], tmp_path / "report.html")
+    write_report(
+        [str(tmp_path), str(offline("reward_model", "train.steps=1").parent)], tmp_path / "report.html"
+    )
     browser.open(tmp_path / "report.html")
     assert browser.problems == [] and "ranking/accuracy" in browser.all("#key-charts figcaption")
     assert browser.all(".reward") == ["reward 1", "reward -1"]

@@ -18,5 +18,5 @@ class TrackingSettings(Section):
     """W&B gets a table of episodes at the first step, and then every this many. 0 sends none."""
     episodes_per_step: Whole = 256
     """The most episodes of a step that are written to `episodes/`. 0 writes none."""
-    tokens_per_step: Count = 200_000
+    tokens_per_step: Count = 131_072
     """The most tokens, prompts included, that those episodes may have. The first is kept in any case."""

@@ -50,7 +50,8 @@ def _groups(lines: list[bytes], share: int, most: int) -> tuple[list[list[dict[s
     groups: list[list[dict[str, Any]]] = []
     size = 0
     for _, records in groupby(map(json.loads, lines), key=lambda record: record["group"]):
-        group, grown = [], size
+        group: list[dict[str, Any]] = []
+        grown = size
         for episode in map(_episode, records):
             before, grown = grown, grown + _size(episode)
             if groups and grown > share:

@@ -1,5 +1,8 @@
 // The episode browser: one group of one step of one run, side by side.
 
+const LONG_EPISODE = 500; // tokens; such a card is laid out only when it is in view
+const MOVES = { "[": ["step", -1], "]": ["step", 1], ",": ["group", -1], ".": ["group", 1] };
+
 const chosenRun = () => runs[byId("run").selectedIndex];
 const chosenStep = () => chosenRun().episodes.steps[byId("step").selectedIndex];
 
@@ -40,7 +43,7 @@ function episodeCard(episode, shared, colouring) {
   ];
   return element(
     "article",
-    "card",
+    episode.tokens.length - shared > LONG_EPISODE ? "card long" : "card",
     element(
       "h3",
       "",
@@ -49,7 +52,9 @@ function episodeCard(episode, shared, colouring) {
       element("span", episode.finish === "stop" ? "badge" : "badge limit", episode.finish),
     ),
     episode.error && element("p", "error", episode.error),
-    episode.tokens.length ? tokenText(episode.tokens.slice(shared), colouring) : element("div", "text", episode.text),
+    episode.tokens.length
+      ? tokenText(episode.tokens.slice(shared), colouring)
+      : element("div", "text", episode.text),
     element("div", "facts note", ...facts),
   );
 }
@@ -64,7 +69,8 @@ function showGroup() {
     const { task, source, tokens } = group.find((episode) => episode.tokens.length);
     const about = [`task ${task}`, source, `${shared} tokens`].filter(Boolean).join(" \u00b7 ");
     const prompt = tokenText(tokens.slice(0, shared), colouring);
-    byId("shared").append(element("div", "card", element("h3", "", "Prompt", element("span", "note", about)), prompt));
+    const heading = element("h3", "", "Prompt", element("span", "note", about));
+    byId("shared").append(element("div", "card", heading, prompt));
     prompt.scrollTop = prompt.scrollHeight; // the question comes last
   }
   byId("cards").replaceChildren(...group.map((episode) => episodeCard(episode, shared, colouring)));
@@ -98,8 +104,9 @@ function showRun() {
 }
 
 function browseByKey(event) {
-  if (event.metaKey || event.ctrlKey !== event.altKey || event.target === byId("filter")) return; // AltGr is both
-  const [name, move] = { "[": ["step", -1], "]": ["step", 1], ",": ["group", -1], ".": ["group", 1] }[event.key] ?? [];
+  const isShortcut = event.metaKey || (event.ctrlKey && !event.altKey); // AltGr, which types [, is both
+  if (isShortcut || event.target === byId("filter")) return;
+  const [name, move] = MOVES[event.key] ?? [];
   if (name) {
     const select = byId(name);
     select.selectedIndex = clamp(select.selectedIndex + move, 0, select.length - 1);

@@ -37,7 +37,8 @@ function tokenSpan(tokens, { name, field, full }) {
 }
 
 function tokenRows(token) {
-  const heading = `${token[TEXT] ? `"${token[TEXT].replaceAll("\n", "\\n")}"` : "part of a character"}  id ${token[ID]}`;
+  const text = token[TEXT] ? `"${token[TEXT].replaceAll("\n", "\\n")}"` : "part of a character";
+  const heading = `${text}  id ${token[ID]}`;
   if (!isAction(token)) return [heading, ["context", "no loss"]];
   return [
     heading,
