@@ -2,7 +2,7 @@ PYTHON ?= python3
 PINS := -c constraints.txt
 
 .PHONY: install quickstart pipeline agent test test-cluster test-faults test-vllm lint benchmark benchmark-roles benchmark-sparse benchmark-planner
-.PHONY: benchmark-streaming benchmark-soak benchmark-controller benchmark-prompts
+.PHONY: reference benchmark-streaming benchmark-soak benchmark-controller benchmark-prompts
 
 install: .venv/installed
 
@@ -43,6 +43,10 @@ lint: .venv/installed
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 	.venv/bin/lint-imports
+
+# Writes docs/recipes.md and the JSON Schema from the recipe's models.
+reference: .venv/installed
+	.venv/bin/python -m rlhf.recipe.reference docs
 
 # TRL lives in an environment of its own, so that it never becomes a dependency.
 benchmark: .venv-benchmark/installed

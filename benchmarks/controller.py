@@ -54,17 +54,20 @@ class Timer(Display):
             raise _Enough
 
 
-def plan_for(folder: Path, episodes: int) -> Plan:
-    write_rows(
-        folder / "prompts.jsonl", [{"prompt": each} for each in random_texts(MODEL, PROMPT_TOKENS, episodes)]
-    )
+def plan_for(folder: Path, episodes: int, samples: int) -> Plan:
+    texts = random_texts(MODEL, PROMPT_TOKENS, episodes // samples * (TIMED_STEPS + 1))  # none comes twice
+    write_rows(folder / "prompts.jsonl", [{"prompt": each} for each in texts])
     (folder / "reward.py").write_text(REWARD)
     recipe = {
         "model": MODEL,
         "data": {"train": "prompts.jsonl", "chat_template": False},
         "rewards": [{"function": "reward.py:score"}],
         "algorithm": "ppo",
-        "rollout": {"prompts_per_step": episodes, "max_new_tokens": TOKENS - PROMPT_TOKENS},
+        "rollout": {
+            "prompts_per_step": episodes // samples,
+            "samples_per_prompt": samples,
+            "max_new_tokens": TOKENS - PROMPT_TOKENS,
+        },
         "tracking": {"wandb": "disabled"},
         "cluster": {"learner": {"workers": LEARNERS}, "generator": {"replicas": GENERATORS}},
         "output_dir": f"run-{episodes}",
@@ -89,13 +92,14 @@ async def seconds_per_step(plan: Plan, runtime: Any, profile: str | None) -> flo
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--episodes", type=int, nargs="+", default=[819, 2048, 4096, 8192])
+    parser.add_argument("--episodes", type=int, nargs="+", default=[816, 2048, 4096, 8192])
+    parser.add_argument("--samples", type=int, default=8, help="of each prompt")
     parser.add_argument("--profile", metavar="FILE", help="for pstats; it slows what it measures")
     arguments = parser.parse_args()
     print("| Episodes | Tokens | Controller | Per million tokens | Its peak memory |\n" + "| --- " * 5 + "|")
     for episodes in arguments.episodes:
         with tempfile.TemporaryDirectory() as scratch:
-            plan, millions = plan_for(Path(scratch), episodes), episodes * TOKENS / 1e6
+            plan, millions = plan_for(Path(scratch), episodes, arguments.samples), episodes * TOKENS / 1e6
             with runtime_for(plan, False, Timer()) as runtime:
                 seconds = asyncio.run(seconds_per_step(plan, SimulatedRuntime(runtime), arguments.profile))
         cells = f"{episodes:,}", f"{millions:.1f} million", f"{seconds:.2f} s", f"{seconds / millions:.3f} s"

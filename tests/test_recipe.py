@@ -2,10 +2,9 @@ import re
 from pathlib import Path
 
 import pytest
-from pydantic import BaseModel
 
 from rlhf.errors import InputError
-from rlhf.recipe import cluster, schema
+from rlhf.recipe import schema
 from rlhf.recipe.loading import load_recipe
 from rlhf.recipe.yaml_text import dump_yaml, parse_yaml
 
@@ -95,7 +94,7 @@ def test_paths_start_where_they_are_named(tmp_path, monkeypatch):
         ("", "rollout.samples_per_prompt=1", "at least 2"),
         ("", "rollout.top_p=0.9", "whole distribution"),
         ("", "rollout.temperature=0", "greater than 0"),
-        ("", "rollout.max_staleness=1", "rollout.max_staleness: should be 0"),
+        ("", "rollout.max_staleness=-1", "greater than or equal to 0"),
         ("", "rollout.engine=sglang", "'auto', 'native' or 'vllm'"),
         ("", "rollout.vllm.logprobs_mode=raw_logprobs", "set by rlhf"),
         ("", "rollout={engine: vllm, one_copy: true}", "weights of its own"),
@@ -167,17 +166,6 @@ def test_an_override_changes_only_one_use_of_an_alias(tmp_path):
 def test_shipped_recipes_are_valid_and_resolve_to_themselves(path):
     recipe = load_recipe(path)
     assert schema.Recipe.model_validate(recipe.model_dump(mode="json")) == recipe
-
-
-def test_every_key_is_documented():
-    manual = "".join((ROOT / f"docs/{page}.md").read_text() for page in ("recipes", "sandbox"))
-    sections = [
-        value
-        for value in (vars(schema) | vars(cluster)).values()
-        if isinstance(value, type) and issubclass(value, BaseModel)
-    ]
-    keys = {key for section in sections if section is not BaseModel for key in section.model_fields}
-    assert {key for key in keys if not re.search(rf"[`.]{key}[`.]", manual)} == set()
 
 
 def test_a_shorthand_override_keeps_the_rest_of_its_section(tmp_path):

@@ -16,6 +16,7 @@ from rlhf.models.role import Role
 from rlhf.models.weights import Arrivals, Weights
 from rlhf.recipe.rollout import RolloutSettings
 
+_GATHERING_SECONDS = 5e-5  # for each running request, since every call costs the controller time
 _VLLM_DEFAULTS = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_LOGGING_LEVEL": "WARNING",
@@ -40,8 +41,9 @@ class Generator:
             self._running[request_id] = asyncio.create_task(self._generate(request_id, request))
 
     async def collect(self) -> dict[int, Reply]:
-        """Waits for at least one reply, and returns all that have finished."""
+        """Waits for at least one reply, then briefly for others if many are running."""
         await self._news.wait()
+        await asyncio.sleep(min(_GATHERING_SECONDS * (len(self._running) - len(self._finished)), 0.1))
         self._news.clear()
         finished, self._finished = self._finished, []
         return {request_id: self._running.pop(request_id).result() for request_id in finished}

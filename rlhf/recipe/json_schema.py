@@ -4,9 +4,9 @@ import json
 import re
 from typing import Any
 
-from rlhf.recipe.paths import _SHORTHANDS
+from rlhf.recipe.paths import SHORTHANDS
 from rlhf.recipe.schema import Recipe
-from rlhf.recipe.yaml_text import _EXPONENT
+from rlhf.recipe.yaml_text import EXPONENT
 
 SCHEMA_FILE = "recipe.schema.json"
 _LINK = re.compile(r"\[([^\]]+)\]\([^)]+\)")
@@ -43,7 +43,7 @@ def _as_written(node: dict[str, Any], path: tuple[str, ...], sections: dict[str,
     if "description" in node:
         node["description"] = _LINK.sub(r"\1", " ".join(node["description"].split()))
     if node.get("type") == "number":  # YAML 1.1 reads 1e-6 as text
-        node |= {"type": ["number", "string"], "pattern": _EXPONENT.pattern}
+        node |= {"type": ["number", "string"], "pattern": EXPONENT.pattern}
     if "items" in node:
         node["items"] = _as_written(node["items"], (*path, "*"), sections)
     if "anyOf" in node:
@@ -55,7 +55,7 @@ def _as_written(node: dict[str, Any], path: tuple[str, ...], sections: dict[str,
         node["additionalProperties"] = False
     if keys := node.get("properties"):
         node["properties"] = {key: _as_written(keys[key], (*path, key), sections) for key in keys}
-        if short_for := _SHORTHANDS.get(".".join(path)):
+        if short_for := SHORTHANDS.get(".".join(path)):
             node = _or(node, _text_of(node["properties"][short_for]))
     if isinstance(node.get("default"), dict):  # an editor would paste in every key of the section
         del node["default"]

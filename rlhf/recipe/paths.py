@@ -68,6 +68,7 @@ CODE_KEYS: dict[str, Callable[[str, Path], str]] = {
 }
 DATA_KEYS: dict[str, Callable[[str, Path], str]] = {
     "data.chat_template": _unless("auto"),
+    "rewards.*.json_schema": absolute,
     "eval.sets.*.path": _data,
     "data.train": _data,
     "data.mix.*.path": _data,
@@ -82,7 +83,7 @@ _PATH_KEYS: dict[str, Callable[[str, Path], str]] = {
     "train.resume": _unless("auto", "never", resolve=_path_or_url),
     "output_dir": _path_or_url,
 }
-_SHORTHANDS = {
+SHORTHANDS = {
     "model": "path",
     "reference": "path",
     "critic": "path",
@@ -96,13 +97,13 @@ _SHORTHANDS = {
 def expand_shorthand(dotted_key: str, value: Any) -> Any:
     """`model: gpt2` is `model: {path: gpt2}`. Written out, it merges with the rest of its section."""
     named = dotted_key.rpartition(".")[0] + ".*"
-    pattern = named if named in _SHORTHANDS else dotted_key
-    return {_SHORTHANDS[pattern]: value} if pattern in _SHORTHANDS and isinstance(value, str) else value
+    pattern = named if named in SHORTHANDS else dotted_key
+    return {SHORTHANDS[pattern]: value} if pattern in SHORTHANDS and isinstance(value, str) else value
 
 
 def resolve_paths(values: dict[str, Any], folder: Path, keep: tuple[str, ...] = ()) -> None:
     """Rewrites `values` in place, except for the keys in `keep`."""
-    for pattern in _SHORTHANDS:
+    for pattern in SHORTHANDS:
         for parent, key in strings_at(values, pattern.split(".")):
             parent[key] = expand_shorthand(pattern, parent[key])
     for pattern, resolve in _PATH_KEYS.items():

@@ -20,7 +20,7 @@ _ADVICE = {
     "mapping values are not allowed": "Check the indentation, and quote text that holds ': '.",
     "escape": "Put text with backslashes in single quotes.",
 }
-_EXPONENT = re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$")
+EXPONENT = re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$")
 
 
 class _Loader(yaml.SafeLoader):
@@ -74,7 +74,7 @@ class _Dumper(yaml.SafeDumper):
 _Loader.add_constructor(_INT_TAG, _Loader.construct_decimal)
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 for _side in (_Loader, _Dumper):
-    _side.add_implicit_resolver(_FLOAT_TAG, _EXPONENT, list("-+.0123456789"))
+    _side.add_implicit_resolver(_FLOAT_TAG, EXPONENT, list("-+.0123456789"))
     _side.add_implicit_resolver(_INT_TAG, re.compile(r"^\d+$"), list("0"))
 
 

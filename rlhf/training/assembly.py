@@ -1,5 +1,6 @@
 """Starts a run's workers, and builds its parts around the loop."""
 
+import gc
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 
@@ -63,6 +64,8 @@ class Assembly:
         stage.state = progress.stage_state
         if start:
             stage.load(start.path)
+        gc.freeze()  # or every full collection would walk all the libraries and all the rows
+        self.stack.callback(gc.unfreeze)
         return Loop(self.plan, stage, roles, rollouts, folder, tracker, stop, progress)
 
     async def roles(self) -> Roles:

@@ -40,8 +40,10 @@ class Tokens:
     def of(cls, plan: Plan) -> "Tokens":
         rollout = plan.recipe.rollout
         if isinstance(plan.training, Workload):
-            prompts = [len(prompt.token_ids) for prompt in plan.training.prompts.prompts]
-            longest = min(max(prompts) + rollout.max_new_tokens, rollout.max_episode_tokens or math.inf)
+            prompts = [len(prompt.token_ids) for prompt in plan.training.prompts.sample]
+            longest = min(
+                plan.training.prompts.longest + rollout.max_new_tokens, rollout.max_episode_tokens or math.inf
+            )
             groups = [length + rollout.samples_per_prompt * rollout.max_new_tokens for length in prompts]
         else:
             groups = [sum(len(each.inputs[0]) for each in row.as_group(0)) for row in plan.training.rows]
