@@ -28,14 +28,15 @@ def gae(rewards: Scores, values: Scores, gamma: float, lam: float, final_value: 
 def whiten(rows: list[Scores]) -> list[Scores]:
     """Mean 0 and variance 1 over all the rows together."""
     filled = [row for row in rows if len(row)]
-    if max(map(np.max, filled)) == min(map(np.min, filled)):  # a lone token too; no noise is blown up
+    if all((row == filled[0][0]).all() for row in filled):  # a lone token too; no noise is blown up
         return [np.zeros_like(row) for row in rows]
     mean, variance = moments(filled, ddof=1)
-    return [(row - mean) / np.sqrt(variance + 1e-8) for row in rows]
+    scale = (variance + 1e-8) ** -0.5
+    return [(row - mean) * scale for row in rows]
 
 
 def moments(rows: Sequence[NDArray[np.floating]], ddof: int = 0) -> tuple[float, float]:
     """The mean and variance of all their values. Joining a large step's rows would take longer."""
     count = sum(map(len, rows))
-    mean = sum(float(row.sum(dtype=np.float64)) for row in rows) / count
-    return mean, sum(float(np.square(row - mean).sum(dtype=np.float64)) for row in rows) / (count - ddof)
+    mean = sum(float(row.sum()) for row in rows) / count
+    return mean, sum(float((centred := row - mean) @ centred) for row in rows) / (count - ddof)

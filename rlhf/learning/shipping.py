@@ -6,7 +6,7 @@ In one process nothing is pickled, and these are an ordinary list and mini-batch
 
 import dataclasses
 from collections.abc import Iterator
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,11 @@ from rlhf.algorithms.objective import Minibatch, Objective
 from rlhf.episode import Episode, TokenSequence
 
 _LEFT_BEHIND = ("messages", "components", "baseline", "sequences")
-_ANNOTATIONS = ("old_logprobs", "reference_logprobs", "values", "returns", "advantages")
+# A loss on an output is given the annotations that go with it.
+_ANNOTATIONS = {
+    "logprobs": ("old_logprobs", "reference_logprobs", "advantages"),
+    "values": ("values", "returns"),
+}
 _Rows = tuple[np.ndarray, list[int | None]]  # joined, and each one's length
 
 
@@ -29,7 +33,13 @@ class ToRead(list[Episode]):
 class ToTrain(Minibatch):
     def __reduce__(self) -> tuple[Any, ...]:
         places = {episode: index for index, episode in enumerate(self.episodes)}
-        fields = [each.name for each in dataclasses.fields(Episode) if each.name not in _LEFT_BEHIND]
+        unread = [
+            name for output, names in _ANNOTATIONS.items() if output not in self.reads for name in names
+        ]
+        fields = [
+            each.name for each in dataclasses.fields(Episode) if each.name not in (*_LEFT_BEHIND, *unread)
+        ]
+        arrays = ["token_ids", "action_mask", *self.reads & {"logprobs"}]
         objectives = [
             (
                 dataclasses.replace(each, weights={}),
@@ -37,15 +47,16 @@ class ToTrain(Minibatch):
             )
             for each in self.objectives
         ]
-        return _unpack_minibatch, (
-            objectives,
-            *_pack(list(places), fields, ["token_ids", "action_mask", "logprobs"]),
-        )
+        return _unpack_minibatch, (objectives, *_pack(list(places), fields, arrays))
 
 
 def _pack(episodes: list[Episode], fields: list[str], of_sequences: list[str]) -> tuple[Any, ...]:
     columns = {name: [getattr(each, name) for each in episodes] for name in fields}
-    joined = {name: _join(columns.pop(name)) for name in (*_ANNOTATIONS, "transcript") if name in columns}
+    joined = {
+        name: _join(columns.pop(name))
+        for name in chain(*_ANNOTATIONS.values(), ["transcript"])
+        if name in columns
+    }
     sequences = [sequence for episode in episodes for sequence in episode.sequences]
     tokens = {name: _join([getattr(each, name) for each in sequences]) for name in of_sequences}
     return columns, joined, tokens, [len(each.sequences) for each in episodes]
