@@ -50,7 +50,9 @@ def test_the_parcel_holds_code_and_small_data_but_no_secrets(recipe, tmp_path, t
     with_tools = load_recipe(recipe, [f"agent.tools=[python, '{tmp_path}/lib/helper.py:add']"])
     assert parcel.pack(with_tools, [], folder) == [str(tmp_path / "train.jsonl")]
     shipped = {str(file.relative_to(folder / "files")) for file in folder.glob("files/**/*.*")}
-    assert shipped == {"reward.py", "lib/helper.py", "test.jsonl"} and (folder / "rlhf/cli.py").exists()
+    assert (
+        shipped == {"reward.py", "lib/helper.py", "test.jsonl"} and (folder / "rlhf/cli/actions.py").exists()
+    )
     packed = load_recipe(folder / "recipe.yaml")
     assert packed.rewards[0].function == f"{folder}/files/reward.py:score"
     assert packed.agents[0].tools == ["python", f"{folder}/files/lib/helper.py:add"]

@@ -20,7 +20,7 @@ def absolute(path: str, folder: Path) -> str:
     return os.path.normpath(folder / os.path.expanduser(path))  # noqa: PTH111 (pathlib's raises on ~name)
 
 
-def _folder_or_hub_name(path: str, folder: Path) -> str:
+def folder_or_hub_name(path: str, folder: Path) -> str:
     is_folder = path.startswith((".", "/", "~")) or path.count("/") > 1 or (folder / path).is_dir()
     return absolute(path, folder) if is_folder else path
 
@@ -76,10 +76,10 @@ DATA_KEYS: dict[str, Callable[[str, Path], str]] = {
 _PATH_KEYS: dict[str, Callable[[str, Path], str]] = {
     **CODE_KEYS,
     **DATA_KEYS,
-    "model.path": _folder_or_hub_name,
-    "reference.path": _folder_or_hub_name,
-    "critic.path": _folder_or_hub_name,
-    "rewards.*.model": _folder_or_hub_name,
+    "model.path": folder_or_hub_name,
+    "reference.path": folder_or_hub_name,
+    "critic.path": folder_or_hub_name,
+    "rewards.*.model": folder_or_hub_name,
     "train.resume": _unless("auto", "never", resolve=_path_or_url),
     "output_dir": _path_or_url,
 }

@@ -59,7 +59,7 @@ class Health:
         if not all(math.isfinite(value) for name, value in metrics.items() if name.endswith("/grad_norm")):
             yield "gradient", "a gradient was not finite, and was skipped. Lower train.learning_rate."
 
-        gap, most = metrics.get(_GAP, 0.0), settings.max_gap or (_EXACT_GAP if self.is_exact else _ROUGH_GAP)
+        gap, most = metrics.get(_GAP, 0.0), gap_limit(settings, self.is_exact)
         differ = f"sampler and learner differ by {gap:.2g} per token"
         if not gap <= most:
             yield "gap", f"{differ}. The generator is not sampling from the policy that is being trained."
@@ -92,6 +92,10 @@ class Health:
         if kind not in self._last_warned or step - self._last_warned[kind] >= _STEPS_BETWEEN_REPEATS:
             self._last_warned[kind] = step
             self.warn(f"step {step}: {message}")
+
+
+def gap_limit(settings: GuardSettings, is_exact: bool) -> float:
+    return settings.max_gap or (_EXACT_GAP if is_exact else _ROUGH_GAP)
 
 
 def unscored_because(episodes: list[Episode]) -> str:

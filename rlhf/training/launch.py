@@ -2,10 +2,10 @@
 
 import asyncio
 import errno
-from collections.abc import Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from contextlib import AbstractContextManager, AsyncExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from rlhf.cluster.faults import Allowance, WorkerLost
 from rlhf.cluster.group import Runtime
@@ -20,6 +20,8 @@ from rlhf.training.plan import Plan, make_plan
 from rlhf.training.resuming import find_start
 from rlhf.training.run_folder import RunFolder
 from rlhf.training.stopping import StopRequested, StopSignal
+
+Result = TypeVar("Result")
 
 
 def train(recipe: Recipe, local: bool) -> Path:
@@ -38,6 +40,20 @@ def train(recipe: Recipe, local: bool) -> Path:
                     raise Interrupted("Stopped. The same command goes on from here.", *request.args) from None
     display.say(f"The trained model is in {folder.final}")
     return folder.final
+
+
+def with_workers(
+    plan: Plan, local: bool, display: Display, work: Callable[[Assembly], Awaitable[Result]]
+) -> Result:
+    """For short work that saves nothing, and so has nothing to start again from."""
+
+    async def run(runtime: Runtime) -> Result:
+        allowance = Allowance(plan.recipe.recovery, lambda: None, display.warn)
+        async with AsyncExitStack() as stack:
+            return await work(Assembly(plan, runtime, allowance, display, local, stack))
+
+    with runtime_for(plan, local, display) as runtime, StopSignal().listening():
+        return asyncio.run(_watched(run(runtime), runtime))
 
 
 def runtime_for(plan: Plan, local: bool, display: Display) -> AbstractContextManager[Runtime]:
@@ -100,15 +116,17 @@ async def _run(
             runtime.renew()
 
 
-async def _watched(work: Coroutine[Any, Any, None], runtime: Runtime) -> None:
-    tasks = asyncio.create_task(work), asyncio.create_task(runtime.watch())
+async def _watched(work: Coroutine[Any, Any, Result], runtime: Runtime) -> Result:
+    working, watching = asyncio.create_task(work), asyncio.create_task(runtime.watch())
     try:
-        ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        ended, _ = await asyncio.wait([working, watching], return_when=asyncio.FIRST_COMPLETED)
     finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
-    next(task for task in tasks if task in ended).result()
+        working.cancel()
+        watching.cancel()
+        await asyncio.gather(working, watching, return_exceptions=True)
+    if working not in ended:
+        watching.result()
+    return working.result()
 
 
 @contextmanager

@@ -30,12 +30,12 @@ from rlhf.tracking.metrics import Metrics
 from rlhf.training.placement import CRITIC, POLICY, REFERENCE
 from rlhf.training.remote_role import RemoteRole
 from rlhf.training.replay_files import read_replay, write_replay
+from rlhf.training.rollouts import opening
 from rlhf.training.stage import Batch
 from rlhf.training.stream import Stream
 from rlhf.training.update_metrics import critic_metrics, drift_metrics, step_metrics, update_metrics
 
 _SHUFFLING = 3  # a random stream apart from those of the rollouts
-_OPENING_TOKENS = 16
 
 
 @dataclass
@@ -57,7 +57,7 @@ class OnlineStage:
         probed = await self._probe(step)
         batch = await self.stream.collect(step)
         if self.stream.window.staleness:
-            self._recent_text = next((_opening(e) for e in batch.kept if e.action_count), self._recent_text)
+            self._recent_text = next((opening(e) for e in batch.kept if e.action_count), self._recent_text)
         return replace(batch, metrics=batch.metrics | probed)
 
     async def close(self) -> None:
@@ -114,8 +114,7 @@ class OnlineStage:
             return {}
         temperature = self.stream.curriculum.workload.sampling.temperature
         probe = await self.stream.rollouts.probe(self._recent_text, temperature, step)
-        (logprobs,) = await self.roles[POLICY].read([probe], "logprobs")
-        return {"policy/logprob_gap": float(np.abs(logprobs - probe.sampler_logprobs).mean())}
+        return {"policy/logprob_gap": await self.roles[POLICY].gap(probe)}
 
     async def _judge(
         self, episodes: list[Episode], algorithm: AlgorithmSettings, step: int, random: np.random.Generator
@@ -173,12 +172,6 @@ class OnlineStage:
             lacking, await self.roles[POLICY].read(lacking, "logprobs"), strict=True
         ):
             episode.old_logprobs = logprobs
-
-
-def _opening(episode: Episode) -> Tokens:
-    """Its prompt, and the start of its first reply."""
-    sequence = episode.sequences[0]
-    return sequence.token_ids[: min(int(sequence.action_mask.argmax()) + _OPENING_TOKENS, len(sequence) - 1)]
 
 
 def _minibatches(objectives: list[list[Objective | None]]) -> list[Minibatch]:

@@ -36,6 +36,11 @@ class RemoteRole:
             episodes, self.workers, self.turns, lambda one, share: one.call(Learner.read, name, share, output)
         )
 
+    async def gap(self, episode: Episode) -> float:
+        """By how much its log-probabilities differ from the sampler's, per token."""
+        (logprobs,) = await self.read([episode], "logprobs")
+        return float(np.abs(logprobs - episode.sampler_logprobs).mean())
+
     async def scores(self, episodes: list[Episode]) -> list[float]:
         return [float(score[0]) for score in await self.read(episodes, "score")]
 

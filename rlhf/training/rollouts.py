@@ -90,3 +90,9 @@ class Rollouts:
         if not self._open_runs:
             await self.router.clear_caches()
         return episodes
+
+
+def opening(episode: Episode) -> Tokens:
+    """A text to probe with: the prompt, and the start of the first reply."""
+    sequence = episode.sequences[0]
+    return sequence.token_ids[: min(int(sequence.action_mask.argmax()) + _PROBE_TOKENS, len(sequence) - 1)]

@@ -76,8 +76,7 @@ class RunFolder:
         checkpoints.prune(self.checkpoints, steps_to_keep(saved, self.log.read_metrics(), self._recipe.train))
 
     def final_step(self) -> int | None:
-        record = self.final / RECORD_FILE
-        return json.loads(record.read_text()).get("step") if record.is_file() else None
+        return final_step(self.final)
 
     @contextmanager
     def new_final(self, step: int) -> Iterator[Path]:
@@ -101,3 +100,8 @@ class RunFolder:
                 self.final.rename(replaced)
             partial.rename(self.final)
             storage.remove_folder(replaced)
+
+
+def final_step(final: Path) -> int | None:
+    record = final / RECORD_FILE
+    return json.loads(record.read_text()).get("step") if record.is_file() else None

@@ -1,0 +1,124 @@
+"""What each command calls. It imports only then, so that `rlhf --help` is instant."""
+
+import argparse
+import json
+import sys
+from contextlib import nullcontext, redirect_stdout
+from pathlib import Path
+
+from rlhf.tracking.text import printable
+
+
+def run_init(arguments: argparse.Namespace) -> None:
+    import shlex
+
+    from rlhf.recipe.starter import write_starter
+
+    recipe = shlex.quote(str(write_starter(arguments.folder)))
+    print(printable(f"Wrote {recipe} with its data and reward. Next: rlhf train {recipe}"))
+
+
+def run_check(arguments: argparse.Namespace) -> None:
+    from rlhf.recipe.loading import load_recipe
+
+    recipe = load_recipe(arguments.recipe, arguments.overrides)
+    from rlhf.training.launch import check
+
+    check(recipe)
+    if arguments.probe:
+        from rlhf.training.probe import probe
+
+        probe(recipe, arguments.local)
+
+
+def run_eval(arguments: argparse.Namespace) -> None:
+    from rlhf.tracking.console import Display
+    from rlhf.training.evaluate import evaluate
+
+    settings = arguments.recipe, arguments.overrides, arguments.model, arguments.success, arguments.local
+    with redirect_stdout(sys.stderr) if arguments.json else nullcontext():
+        results = evaluate(*settings, Display())
+    if arguments.json:
+        print(json.dumps(results))
+
+
+def run_train(arguments: argparse.Namespace) -> None:
+    from rlhf import train
+    from rlhf.cluster.sealed import unseal
+
+    unseal()
+    train(arguments.recipe, arguments.overrides, local=arguments.local)
+
+
+def run_play(arguments: argparse.Namespace) -> None:
+    from rlhf.recipe.loading import load_recipe
+
+    recipe = load_recipe(arguments.recipe, arguments.overrides)
+    from rlhf.training.play import play
+
+    play(recipe, arguments.task, arguments.source)
+
+
+def run_submit(arguments: argparse.Namespace) -> int:
+    from rlhf.training.submit import Extras, submit
+
+    extras = Extras(arguments.env, arguments.include, arguments.pip)
+    return submit(
+        arguments.recipe,
+        arguments.overrides,
+        arguments.address,
+        extras,
+        not arguments.no_check,
+        arguments.detach,
+        arguments.resubmit,
+    )
+
+
+def run_status(arguments: argparse.Namespace) -> int:
+    from rlhf.training.submit import status
+
+    return status(arguments.job, arguments.address, arguments.follow)
+
+
+def run_stop(arguments: argparse.Namespace) -> int:
+    from rlhf.training.submit import stop
+
+    return stop(arguments.job, arguments.address)
+
+
+def run_export(arguments: argparse.Namespace) -> None:
+    from rlhf.training.export import export
+
+    export(
+        arguments.source, arguments.destination, arguments.merge, arguments.dtype, arguments.trust_remote_code
+    )
+    print(printable(f"Wrote {arguments.destination}"))
+
+
+def run_data(arguments: argparse.Namespace) -> None:
+    from rlhf.data.preview import preview
+    from rlhf.recipe.loading import load_read_settings
+
+    rows, notes = preview(Path(arguments.file), load_read_settings(arguments.overrides))
+    print(printable("\n".join(notes)), file=sys.stderr)
+    for row in rows:
+        print(json.dumps(row, default=str))
+
+
+def run_report(arguments: argparse.Namespace) -> None:
+    from rlhf.tracking.report import write_report
+
+    write_report(arguments.runs, arguments.output)
+    print(printable(f"Wrote {arguments.output}"))
+
+
+def run_workspace(arguments: argparse.Namespace) -> None:
+    from rlhf.tracking.wandb_workspace import create_workspace
+
+    print(printable(create_workspace(arguments.project, arguments.entity)))
+
+
+def run_schema(_: argparse.Namespace) -> None:
+    from rlhf.recipe.json_schema import json_schema_text
+
+    print(json_schema_text(), end="")

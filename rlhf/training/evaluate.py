@@ -1,0 +1,145 @@
+"""`rlhf eval`: a model on each of a recipe's evaluation sets."""
+
+import dataclasses
+import tempfile
+from collections import defaultdict
+from collections.abc import Hashable
+from pathlib import Path
+from typing import Any
+
+from rlhf.episode import Episode
+from rlhf.errors import InputError, RunError
+from rlhf.recipe.agent import agent_for
+from rlhf.recipe.algorithm import AlgorithmSettings
+from rlhf.recipe.loading import load_recipe
+from rlhf.recipe.models import LoraSettings, ReferenceSettings
+from rlhf.recipe.paths import folder_or_hub_name
+from rlhf.recipe.schema import Recipe
+from rlhf.tracking.console import Display
+from rlhf.tracking.estimates import Estimate
+from rlhf.training.assembly import Assembly
+from rlhf.training.checkpoints import Position, complete_checkpoints, step_of
+from rlhf.training.export import export
+from rlhf.training.launch import with_workers
+from rlhf.training.plan import Plan, make_plan
+from rlhf.training.run_folder import final_step
+from rlhf.training.workloads import Workload
+
+Results = dict[str, dict[str, Any]]  # by set
+
+
+def evaluate(
+    source: str, overrides: list[str], model: str | None, success: float, local: bool, display: Display
+) -> Results:
+    """`source` is a recipe, or a run's folder, which stands for its recipe and its latest model."""
+    is_run = (Path(source) / "recipe.yaml").is_file()
+    recipe = load_recipe(Path(source) / "recipe.yaml" if is_run else source, overrides)
+    if not recipe.eval.sets:
+        raise InputError(f"{source} has no evaluation set. Add one, as in eval.sets.test=test.jsonl.")
+    if is_run and model is None and any(each.startswith(("model=", "model.path=")) for each in overrides):
+        raise InputError("A run's folder stands for its own model. Name another with --model.")
+    named = model or (source if is_run else None)
+    path = _latest(folder_or_hub_name(named, Path.cwd())) if named else recipe.model.path
+    display.say(f"model      {path}")
+    # Beside the checkpoint if there are other nodes, since they must see it.
+    is_checkpoint, has_pools = Path(path, "state.json").is_file(), recipe.cluster and recipe.cluster.pools
+    with tempfile.TemporaryDirectory(
+        dir=Path(path).parent if is_checkpoint and has_pools else None
+    ) as scratch:
+        if is_checkpoint:
+            export(Path(path), Path(scratch, "model"), False, "float32", recipe.model.trust_remote_code)
+            path = f"{scratch}/model"
+        plan = make_plan(_for_evaluation(recipe, path), local)
+        results = with_workers(plan, local, display, lambda parts: _evaluate(parts, success))
+    display.say("\n".join(_describe(name, result, success) for name, result in results.items()))
+    return results
+
+
+def _latest(path: str) -> str:
+    if not Path(path, "recipe.yaml").is_file():
+        return path
+    # A run that was finished and then extended has checkpoints that are newer than its final/.
+    saved, final = complete_checkpoints(Path(path, "checkpoints")), Path(path, "final")
+    if not saved and not final.is_dir():
+        raise InputError(f"The run in {path} has saved no model yet. Name one with --model.")
+    is_newest = final.is_dir() and (not saved or final_step(final) == step_of(saved[-1]))
+    return str(final if is_newest else saved[-1])
+
+
+def _for_evaluation(recipe: Recipe, path: str) -> Recipe:
+    """Without the roles and the optimiser state that only training needs."""
+    own = recipe.model
+    model = own if path == own.path else own.model_copy(update={"path": path, "revision": None})
+    if recipe.algorithm.is_offline:  # its loss may compare with the model that the run began from
+        start = {"path": own.path, "revision": own.revision} if recipe.reference.path is None else {}
+        return recipe.model_copy(
+            update={"model": model, "reference": recipe.reference.model_copy(update=start)}
+        )
+    cluster = recipe.cluster and recipe.cluster.model_copy(update={"critic": None, "reference": None})
+    changes = {
+        "model": model.model_copy(
+            update={"lora": model.lora or LoraSettings()}
+        ),  # a new adapter adds nothing
+        "algorithm": AlgorithmSettings(name="grpo"),
+        "critic": None,
+        "reference": ReferenceSettings(),
+        "rollout": recipe.rollout.model_copy(update={"max_staleness": 0}),
+        "cluster": cluster,
+    }
+    return recipe.model_copy(update=changes)
+
+
+async def _evaluate(parts: Assembly, success: float) -> Results:
+    plan, roles = parts.plan, await parts.roles()
+    scorer, results = parts.scorer(roles), defaultdict[str, dict[str, Any]](dict)
+    rollouts = await parts.rollouts(roles, scorer)
+    for key, value in (await parts.stage(roles, rollouts, scorer, Position()).evaluate()).items():
+        _, name, measure = key.split("/", 2)
+        results[name][measure] = value
+    if rollouts is not None:
+        await rollouts.use_weights(0)
+        for name, workload in plan.sampled_sets.items():
+            results[name] |= _summarise(
+                name, await rollouts.for_evaluation(workload), workload, plan, success
+            )
+    return dict(results)
+
+
+def _summarise(
+    name: str, episodes: list[Episode], workload: Workload, plan: Plan, success: float
+) -> dict[str, Any]:
+    def identity(episode: Episode) -> Hashable:
+        """Files often repeat a question under several indices. An agent's task may lie in any column."""
+        task = workload.prompts.prompts[episode.group].task
+        has_agent = agent_for(plan.recipe.agents, task.source) is not None
+        return task.id if has_agent else repr((task.prompt, task.answer, task.source))
+
+    rewards, errors = (
+        defaultdict[Hashable, list[float]](list),
+        [e.error for e in episodes if e.reward is None],
+    )
+    for episode in episodes:
+        if episode.reward is not None:
+            rewards[identity(episode)].append(episode.reward)
+    if not rewards:
+        raise RunError(f"No episode of '{name}' could be scored, because {errors[0]}. Fix that.")
+    counts = {"tasks": len(rewards), "episodes": len(episodes), "unscored": len(errors)}
+    cut = {"truncated_share": sum(each.finish != "stop" for each in episodes) / len(episodes)}
+    estimate = dataclasses.asdict(Estimate.of(list(rewards.values()), success))
+    return estimate | counts | cut | ({"first_error": errors[0]} if errors else {})
+
+
+def _describe(name: str, result: dict[str, Any], success: float) -> str:
+    lines = [f"{key} {value:.3f}" for key, value in result.items() if "/" in key]
+    if "reward" in result:
+        interval = result["interval"]
+        bounds = f"95% interval {interval[0]:.3f} to {interval[1]:.3f}" if interval else "no interval"
+        passes = ", ".join(f"pass@{k} {value:.3f}" for k, value in result["pass_at"].items())
+        lines += [
+            f"reward {result['reward']:.3f} ({bounds}) over {result['tasks']} distinct tasks",
+            f"{passes}, where a reward of {success:g} or more passes",
+            f"{result['episodes']} episodes, {result['truncated_share']:.0%} of them cut at a limit",
+        ]
+    if result.get("unscored"):
+        lines.append(f"{result['unscored']} are unscored and left out: {result['first_error']}")
+    return f"{name:<10} " + f"\n{'':<11}".join(lines)
