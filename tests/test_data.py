@@ -236,3 +236,15 @@ def test_each_part_of_a_mix_has_its_own_columns_and_held_out_share(recipe):
     held = make_plan(load_recipe(recipe, settings)).sampled_sets["test"].tasks
     assert [task.source for task in held] == ["sums", "words"]
     assert "eval/test/reward" in train(recipe, *settings)[-1]
+
+
+def test_play_cuts_an_observation_wherever_it_stands(recipe, monkeypatch, capsys):
+    recipe.with_name("agent.py").write_text(
+        "async def play(task, policy):\n"
+        "    for text in ('a' * 30, 'b' * 30):\n"
+        "        await policy.chat([{'role': 'user', 'content': text}])\n"
+    )
+    monkeypatch.setattr("builtins.input", lambda _: "1")
+    agent = f"agent={{function: '{recipe.with_name('agent.py')}:play', max_observation_chars: 10}}"
+    assert main(["play", str(recipe), agent]) == 0
+    assert f"user: {'a' * 30}\nuser: bbbbb\n[... 20 characters cut ...]\nbbbbb\n" in capsys.readouterr().out

@@ -30,7 +30,18 @@ def identity(position: int, message: Message) -> str:
     return json.dumps([position, message["role"], content, calls], sort_keys=True, default=str)
 
 
-def as_observation(message: Message, most_chars: int, specials: re.Pattern[str]) -> Message:
+def observed(
+    messages: list[Message], opening: list[Message], most_chars: int, specials: re.Pattern[str]
+) -> list[Message]:
+    """`opening` is the episode's first question, or empty if this is it. What it lacks is an observation."""
+    if not messages or not all(isinstance(each, dict) and "role" in each for each in messages):
+        raise ValueError(f"messages should be a list of dicts with a 'role', not {messages!r:.80}")
+    if not opening and messages[-1] == {"role": "user", "content": ""}:
+        raise ValueError("the task has no prompt. Name its column with data.prompt_key")
+    return [e if not opening or e in opening else _as_observation(e, most_chars, specials) for e in messages]
+
+
+def _as_observation(message: Message, most_chars: int, specials: re.Pattern[str]) -> Message:
     """A long one loses its middle. A space keeps its text from being read as the model's special tokens."""
     text = message.get("content")
     if message["role"] == "assistant" or not isinstance(text, str):

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rlhf.agents.messages import as_observation, identity, read_turn
+from rlhf.agents.messages import identity, observed, read_turn
 from rlhf.agents.policy import Question, Schema, Turn
 from rlhf.data.chat import Renderer
 from rlhf.data.prompts import Prompt
@@ -44,7 +44,7 @@ class Recorder:
         self._earlier: list[_Earlier] = []
         self._as_sampled: dict[str, str] = {}  # by the identity of the message that the agent was given
         self._requests: list[asyncio.Task[Reply]] = []
-        self._opening: list[Message] = []  # the first question; all that is new later is an observation
+        self._opening: list[Message] = []
 
     async def answer_once(self, prompt: Prompt) -> None:
         """For a task without an agent."""
@@ -56,7 +56,9 @@ class Recorder:
     async def ask(self, question: Question, limits: AgentSettings) -> Turn | Finish:
         if len(self._requests) >= limits.max_turns:
             return "turns"
-        messages = self._observed(question.messages, limits.max_observation_chars)
+        specials = self.renderer.special_texts
+        messages = observed(question.messages, self._opening, limits.max_observation_chars, specials)
+        self._opening = self._opening or messages
         text = self._render(messages, question.tools)
         context = self._encode(text)
         if len(context) >= self.max_tokens:
@@ -74,7 +76,7 @@ class Recorder:
         reply = request.result()
         spoken = self._record(context, reply)
         raw = self.renderer.decode(spoken, keep_special=True)
-        turn = read_turn(raw, question, self.renderer.special_texts, len(self.episode.turn_ends) - 1)
+        turn = read_turn(raw, question, specials, len(self.episode.turn_ends) - 1)
         stopped = len(spoken) < len(reply.token_ids)
         self._earlier.append(_Earlier(text + raw, np.concatenate([context, reply.token_ids]), stopped))
         self._as_sampled[identity(len(messages), turn.message)] = raw
@@ -103,14 +105,6 @@ class Recorder:
         self.episode.add_turn(context, reply)
         self.raw_response = reply.raw_text or self.renderer.decode(reply.token_ids, keep_special=True)
         return reply.token_ids[:-1] if reply.token_ids[-1] in self.sampling.stop_ids else reply.token_ids
-
-    def _observed(self, messages: list[Message], most_chars: int) -> list[Message]:
-        if not messages or not all(isinstance(each, dict) and "role" in each for each in messages):
-            raise ValueError(f"messages should be a list of dicts with a 'role', not {messages!r:.80}")
-        if not self._opening and messages[-1] == {"role": "user", "content": ""}:
-            raise ValueError("the task has no prompt. Name its column with data.prompt_key")
-        self._opening, specials = self._opening or messages, self.renderer.special_texts
-        return [e if e in self._opening else as_observation(e, most_chars, specials) for e in messages]
 
     def _render(self, messages: list[Message], tools: list[Schema]) -> str:
         try:

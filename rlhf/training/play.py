@@ -6,12 +6,12 @@ import re
 
 from rlhf.agents.agent import Agent
 from rlhf.agents.calling import OwnThread
-from rlhf.agents.messages import as_observation, read_turn
+from rlhf.agents.messages import observed, read_turn
 from rlhf.agents.policy import Outcome, Question, Turn
 from rlhf.agents.runner import apply_outcome
 from rlhf.data.columns import read_training_table
 from rlhf.data.layouts import read_tasks
-from rlhf.episode import Episode, Finish, Task
+from rlhf.episode import Episode, Finish, Message, Task
 from rlhf.errors import InputError, suggest
 from rlhf.recipe.agent import AgentSettings, agent_for
 from rlhf.recipe.schema import Recipe
@@ -62,15 +62,13 @@ async def _play(recipe: Recipe, agent: Agent, task: Task) -> None:
 
 class _Person:
     def __init__(self, episode: Episode, limits: AgentSettings) -> None:
-        self._episode, self._limits, self._opening, self.has_left = episode, limits, 0, False
+        self._episode, self._limits, self._opening, self.has_left = episode, limits, list[Message](), False
 
     async def ask(self, question: Question) -> Turn | Finish:
         episode, turns = self._episode, len(self._episode.turn_ends)
-        self._opening = self._opening or len(question.messages)
-        messages = question.messages[: self._opening] + [
-            as_observation(each, self._limits.max_observation_chars, _NO_SPECIALS)
-            for each in question.messages[self._opening :]
-        ]
+        most_chars = self._limits.max_observation_chars
+        messages = observed(question.messages, self._opening, most_chars, _NO_SPECIALS)
+        self._opening = self._opening or messages
         for tool in question.tools if not turns else ():
             _say(f"tool: {json.dumps(tool.get('function', tool))}")
         is_continued = messages[: len(episode.messages)] == episode.messages
