@@ -236,3 +236,8 @@ def test_a_trl_function_trains(recipe):
     assert (metrics["reward/component/score/step"], metrics["reward/component/score/group"]) == (1, 4)
     for episode in helpers.episodes_of(recipe, 2):
         assert episode["reward"] == len(set(episode["messages"][-1]["content"]))
+
+
+def test_a_parameter_finds_a_column_with_a_space(tmp_path):
+    one = reward(tmp_path, "def score(hint_text, top_mark=0): return len(hint_text) + int(top_mark)")
+    assert rewards_of(one, [""], task=replace(TASK, row={"Hint Text": "ab", "Top Mark": "3"})) == [5]

@@ -1,5 +1,6 @@
 import json
 import re
+from dataclasses import replace
 
 import pytest
 
@@ -10,7 +11,7 @@ from rlhf.recipe.loading import load_recipe
 from rlhf.recipe.rewards import RewardSettings
 from rlhf.rewards.functions import load_function
 from tests import tiny
-from tests.scoring import load, rewards_of, score
+from tests.scoring import TASK, load, rewards_of, score
 
 SCHEMA = {
     "type": "object",
@@ -90,3 +91,11 @@ def test_entries_that_cannot_work_are_refused(recipe, entry, message):
     with pytest.raises(InputError, match=re.escape(message)) as caught:
         load_function(load_recipe(recipe, [f"rewards=[{entry}]"]).rewards[0])
     assert "secret" not in str(caught.value)
+
+
+def test_unit_tests_from_a_csv_file():
+    one = load(name="unit_tests", sandbox={"run_without_sandbox": True})
+    row = {"test_list": str(["assert x == math.isqrt(4)"]), "Test Imports": str(["import math"])}
+    assert rewards_of(one, ["x = 2", "x = 3"], task=replace(TASK, row=row)) == [1, 0]
+    (error,) = rewards_of(one, ["x = 3"], task=replace(TASK, row={"tests": "x == 2  # assert this"}))
+    assert "asserts nothing" in error

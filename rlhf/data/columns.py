@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rlhf.data.readers import read_rows
-from rlhf.data.rows import Row
+from rlhf.data.rows import Row, plain_name
 from rlhf.errors import InputError, suggest
 from rlhf.recipe.data import DataSettings, ReadSettings
 
@@ -59,8 +59,8 @@ class Table:
     def find(self, usual: Iterable[str], key: str | None = None) -> str | None:
         """The column that the setting `key` names, or else the first of the usual ones that the file has."""
         named = getattr(self.settings, key) if key else None
-        spellings = {_plain(name): name for name in self.names} | {name: name for name in self.names}
-        found = (spellings.get(name) or spellings.get(_plain(name)) for name in ([named] if named else usual))
+        spellings = {plain_name(name): name for name in self.names} | {name: name for name in self.names}
+        found = (spellings.get(e) or spellings.get(plain_name(e)) for e in ([named] if named else usual))
         column = next(filter(None, found), None)
         if named and column is None:
             raise InputError(f"data.{key}: {self.path} has no column '{named}'. {suggest(named, self.names)}")
@@ -81,17 +81,13 @@ def cell(row: Row, column: str | None) -> Any:
     return fields.get(name) if isinstance(fields := row.get(struct), dict) else None
 
 
-def _plain(name: str) -> str:
-    return name.strip().lower().replace(" ", "_")
-
-
 def _add_names(names: dict[str, dict[str, Any]], origin: str, row: Row) -> None:
     """Every column that holds a value in some row, each with its fields if it is a struct."""
     for name, value in row.items():
         if name not in names and value not in (None, [], ""):
             names[name] = {}
             fields = [f"{name}.{each}" for each in value] if isinstance(value, dict) else []
-            if any(_MEDIA.fullmatch(_plain(each)) for each in (name, *fields)):
+            if any(_MEDIA.fullmatch(plain_name(each)) for each in (name, *fields)):
                 raise InputError(f"{origin} has the column '{name}', and only text is supported. Remove it.")
         if isinstance(value, dict):
             names[name] |= value
@@ -100,7 +96,7 @@ def _add_names(names: dict[str, dict[str, Any]], origin: str, row: Row) -> None:
 def _unify_spellings(names: list[str], rows: list[tuple[str, Row]]) -> list[str]:
     """`Answer` in one file and `answer` in the next are one column, unless a row has both."""
     first = {name: name for name in _FIXED_NAMES}
-    renamed = {name: usual for name in names if (usual := first.setdefault(_plain(name), name)) != name}
+    renamed = {name: usual for name in names if (usual := first.setdefault(plain_name(name), name)) != name}
     kept = set()
     for _, row in rows if renamed else ():
         for name in [name for name in row if name in renamed]:

@@ -34,6 +34,15 @@ def collector_paused() -> Iterator[None]:
             gc.enable()
 
 
+def plain_name(column: str) -> str:
+    """Columns match by this: `Ground Truth` is `ground_truth`."""
+    return column.strip().lower().replace(" ", "_")
+
+
+def find_column(row: Row, name: str) -> str | None:
+    return name if name in row else next((each for each in row if plain_name(each) == name), None)
+
+
 def without_nulls(value: Any) -> Any:
     """Data that has been through parquet has a null for every absent key. Templates would render those."""
     if isinstance(value, dict):

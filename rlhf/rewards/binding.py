@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
 
+from rlhf.data.rows import find_column, plain_name
 from rlhf.errors import InputError, suggest
 from rlhf.recipe.rewards import RewardSettings
 from rlhf.rewards import conventions
@@ -82,7 +83,7 @@ class Binding:
             columns = [name for name in columns if name not in _NOT_COLUMNS_IN_TRL]
         # What goes by position has been passed, under whatever name.
         given = [name for name in convention.given if not self.by_position or name in signature.optional]
-        present = {*given, *ON_REQUEST, *columns, *(name.strip().lower() for name in columns)}
+        present = {*given, *ON_REQUEST, *columns, *map(plain_name, columns)}
         others = [*given, *columns] if signature.takes_everything else []
         optional = [name for name in signature.optional if name in present]
         return list(dict.fromkeys([*signature.required, *optional, *others]))
@@ -94,9 +95,7 @@ class Binding:
             self.convention is conventions.OURS and name in ON_REQUEST
         ):  # the others know only a column so named
             return ON_REQUEST[name](attempt)
-        row = attempt.task.row
-        column = name if name in row else next((each for each in row if each.strip().lower() == name), None)
-        if column is not None:
-            return row[column]
+        if (column := find_column(attempt.task.row, name)) is not None:
+            return attempt.task.row[column]
         provide = ON_REQUEST.get(name) or STAND_INS.get(name)
         return provide(attempt) if provide else None

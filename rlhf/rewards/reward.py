@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from rlhf.data.rows import plain_name
 from rlhf.episode import Task
 from rlhf.errors import InputError, suggest
 from rlhf.recipe.rewards import RewardSettings
@@ -69,7 +70,7 @@ def _check_columns(reward: Reward, binding: Binding, tasks: list[Task]) -> None:
         if not missing:
             return
         if not known.issuperset(task.row):
-            known |= {*task.row, *(column.strip().lower() for column in task.row)}
+            known |= {*task.row, *map(plain_name, task.row)}
             missing = [name for name in missing if name not in known]
     if missing:
         settings, advice = reward.settings, suggest(missing[0], known)

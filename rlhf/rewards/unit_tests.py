@@ -10,6 +10,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
+from rlhf.data.rows import plain_name
 from rlhf.errors import InputError, Unavailable, describe
 from rlhf.recipe.agent import SandboxSettings
 from rlhf.recipe.rewards import RewardSettings
@@ -91,11 +92,8 @@ def _code_of(response: str) -> str:
 
 
 def _tests_of(row: dict[str, Any], answer: Any) -> str | list[_Case]:
-    tests = next((row[column] for column in _COLUMNS if row.get(column)), answer)
-    if isinstance(tests, str):
-        with contextlib.suppress(ValueError):
-            tests = json.loads(tests)
-    match tests:
+    row = {plain_name(column): value for column, value in row.items()} | row
+    match tests := _unpacked(next((row[column] for column in _COLUMNS if row.get(column)), answer)):
         case {"fn_name": str()}:
             raise RewardFailure("cannot read cases with a 'fn_name'. Write them as asserts")
         case {"inputs": [_, *_] as inputs, "outputs": [*outputs]} if len(inputs) == len(outputs):
@@ -103,10 +101,18 @@ def _tests_of(row: dict[str, Any], answer: Any) -> str | list[_Case]:
         case [dict(), *_]:
             return [_case_of(case) for case in tests]
         case str() | [str(), *_]:
-            parts = [*(row.get(column) or "" for column in _SETUP_COLUMNS), tests]
+            parts = [*(_unpacked(row.get(column)) or "" for column in _SETUP_COLUMNS), tests]
             source = "\n".join(part if isinstance(part, str) else "\n".join(part) for part in parts)
             return _runnable(source, row.get("entry_point"))
     raise RewardFailure(f"found no tests. Put them in one of the columns {', '.join(_COLUMNS)}")
+
+
+def _unpacked(value: Any) -> Any:
+    """A CSV cell holds a list as JSON, or as the Python literal that pandas writes."""
+    for parse in (json.loads, ast.literal_eval) if isinstance(value, str) else ():
+        with contextlib.suppress(ValueError, SyntaxError, TypeError):
+            return parse(value)
+    return value
 
 
 def _case_of(case: Any) -> _Case:
@@ -122,7 +128,7 @@ def _runnable(tests: str, entry_point: str | None) -> str:
         tree = ast.parse(tests)
     except (SyntaxError, ValueError) as error:
         raise RewardFailure(f"found tests that are not Python ({describe(error)}). Fix the row") from None
-    if not re.search(r"assert|\braise\b", tests):
+    if not any(map(_can_fail, ast.walk(tree))):
         raise RewardFailure(f"found no tests: {tests.strip()!r:.60} asserts nothing")
     defined = {node.name for node in tree.body if isinstance(node, ast.FunctionDef | ast.ClassDef)}
     unused = defined - {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
@@ -131,3 +137,10 @@ def _runnable(tests: str, entry_point: str | None) -> str:
     if idle := sorted(name for name in unused if name == "check" or name.lower().startswith("test")):
         raise RewardFailure(f"found tests that define '{idle[0]}' and never call it. Add the call")
     return tests
+
+
+def _can_fail(node: ast.AST) -> bool:
+    """The word `assert` in a comment or a string checks nothing."""
+    if isinstance(node, ast.Call):
+        return "assert" in ast.unparse(node.func)
+    return isinstance(node, ast.Assert | ast.Raise)
