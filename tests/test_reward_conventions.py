@@ -112,6 +112,7 @@ def test_trl_gets_every_column_and_a_whole_group(tmp_path, inline):
     [
         ("completions, answer, **kwargs", "c.strip() == answer[0] == kwargs['Answer'][0]", {}),
         ("completions, solution, **kwargs", "re.fullmatch(solution[0], c) is not None", {}),
+        ("completions, solution=None, **kwargs", "c in (solution or ())", {}),
         ("completions, question", "c[0]['content'] == '42' and question == ['6*7?'] * 3", {}),
         ("prompts, completions", "c[-1].get('content') == '42' and prompts[0][-1]['role'] == 'user'", {}),
         ("prompts, completions", "isinstance(c, str) and c[0] + c[1:] == '42' and prompts[0] == '6*7?'", {}),
@@ -241,3 +242,8 @@ def test_a_trl_function_trains(recipe):
 def test_a_parameter_finds_a_column_with_a_space(tmp_path):
     one = reward(tmp_path, "def score(hint_text, top_mark=0): return len(hint_text) + int(top_mark)")
     assert rewards_of(one, [""], task=replace(TASK, row={"Hint Text": "ab", "Top Mark": "3"})) == [5]
+
+
+def test_verl_gets_the_number_of_a_worked_solution(tmp_path):
+    one = reward(tmp_path, "def score(solution_str, ground_truth): return solution_str == ground_truth")
+    assert rewards_of(one, ["-1250", "50"], task=replace(CSV, answer="-25*50\n#### -1,250")) == [1, 0]

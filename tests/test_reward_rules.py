@@ -23,7 +23,10 @@ SCHEMA = {
 
 @pytest.mark.parametrize(
     ("response", "answer", "expected"),
-    [(" 007\n", "007", 1), ("7", "007", 0), ("7", 7, 1), ("Yes", "yes", 0), ("b", ["a", "b"], 1)],
+    [
+        *[(" 007\n", "007", 1), ("7", "007", 0), ("7", 7, 1), ("Yes", "yes", 0), ("b", ["a", "b"], 1)],
+        *[("7", 7.0, 1), ("7", 7.5, 0), ("1250", "25*50\n#### 1,250", 1), ("50", "25*50\n#### 1,250", 0)],
+    ],
 )
 def test_exact_match(response, answer, expected):
     assert load_function(RewardSettings(name="exact_match"))(response, answer) == expected
@@ -99,3 +102,9 @@ def test_unit_tests_from_a_csv_file():
     assert rewards_of(one, ["x = 2", "x = 3"], task=replace(TASK, row=row)) == [1, 0]
     (error,) = rewards_of(one, ["x = 3"], task=replace(TASK, row={"tests": "x == 2  # assert this"}))
     assert "asserts nothing" in error
+
+
+@pytest.mark.parametrize("name", ["math", "exact_match"])
+def test_an_object_is_no_answer_for_a_rule(name):
+    with pytest.raises(InputError, match=re.escape("data.answer_key=COLUMN.FIELD")):
+        rewards_of(load(name=name), ["a"], task=replace(TASK, answer={"target": ["a"]}))

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from rlhf.data.rows import find_column, plain_name
+from rlhf.episode import Task
 from rlhf.errors import InputError, suggest
 from rlhf.recipe.rewards import RewardSettings
 from rlhf.rewards import conventions
@@ -65,7 +66,7 @@ class Binding:
             return values if in_lists else values[0]
 
         call.args = [argument(name) for name in self.by_position]
-        call.kwargs = {name: argument(name) for name in self._names(attempts[0].task.row)}
+        call.kwargs = {name: argument(name) for name in self._names(attempts[0].task)}
         if convention is conventions.OURS:  # where a row has no value, a parameter keeps its default
             call.kwargs = {k: v for k, v in call.kwargs.items() if v is not None or k in signature.required}
         if convention is conventions.TRL:
@@ -76,14 +77,16 @@ class Binding:
         call.kwargs |= self.options
         return call
 
-    def _names(self, row: dict[str, Any]) -> list[str]:
+    def _names(self, task: Task) -> list[str]:
         convention, signature = self.convention, self.by_name
-        columns = list(row) if convention.passes_columns else []
+        columns = list(task.row) if convention.passes_columns else []
         if convention is conventions.TRL:
             columns = [name for name in columns if name not in _NOT_COLUMNS_IN_TRL]
         # What goes by position has been passed, under whatever name.
         given = [name for name in convention.given if not self.by_position or name in signature.optional]
         present = {*given, *ON_REQUEST, *columns, *map(plain_name, columns)}
+        if convention is conventions.TRL and task.answer is not None:
+            present.update(conventions.ANSWER_NAMES)
         others = [*given, *columns] if signature.takes_everything else []
         optional = [name for name in signature.optional if name in present]
         return list(dict.fromkeys([*signature.required, *optional, *others]))

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from rlhf.rewards.attempt import Attempt
+from rlhf.rewards.rules import bare_answer
 from rlhf.rewards.trl_values import BecomesList, PromptOrChat, TextOrChat
 
 Values = dict[str, Callable[[Attempt], Any]]
@@ -20,7 +21,7 @@ class Convention:
 def _ground_truth(attempt: Attempt) -> Any:
     stated = attempt.task.row.get("reward_model")
     truth = stated.get("ground_truth") if isinstance(stated, dict) else None
-    return attempt.task.answer if truth is None else truth
+    return bare_answer(attempt.task.answer) if truth is None else truth
 
 
 def _extra_info(attempt: Attempt) -> Any:

@@ -95,6 +95,12 @@ def _check_answers(reward: Reward, binding: Binding, tasks: list[Task]) -> None:
             f"The reward '{reward.settings.title}' needs an answer, and {lacking.origin} has none. "
             "Add it, or name its column with data.answer_key."
         )
+    for task in _covered(reward, tasks) if reward.settings.name else ():
+        if isinstance(task.answer, dict):
+            raise InputError(
+                f"The reward '{reward.settings.title}' compares text, and the answer in {task.origin} is "
+                f"{task.answer!r:.60}. Name one of its fields with data.answer_key=COLUMN.FIELD."
+            )
 
 
 def _lacks_answer(task: Task) -> bool:

@@ -9,12 +9,20 @@ from rlhf.errors import InputError
 from rlhf.recipe.rewards import LengthSettings
 from rlhf.rewards.failures import RewardFailure
 
+_WORKED = re.compile(r"(?:^|\n)#### (-?[\d,.]+)\s*\Z")
+
+
+def bare_answer(answer: Any) -> Any:
+    """The number that ends a worked GSM8K solution, as verl prepares it: "...\\n#### 1,250" gives "1250"."""
+    found = _WORKED.search(answer) if isinstance(answer, str) else None
+    return found[1].replace(",", "") if found else answer
+
 
 def exact_match(response: str, answer: Any) -> bool:
     """A list of answers accepts any of them."""
-    return response.strip() in [
-        str(one).strip() for one in (answer if isinstance(answer, list) else [answer])
-    ]
+    stated = answer if isinstance(answer, list) else [answer]
+    whole = [int(one) for one in stated if isinstance(one, float) and one.is_integer()]  # pandas makes 7 7.0
+    return response.strip() in [str(one).strip() for one in (*stated, *map(bare_answer, stated), *whole)]
 
 
 def regex_rule(pattern: str, raw: bool, title: str) -> Callable[..., bool]:
