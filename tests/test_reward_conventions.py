@@ -50,6 +50,9 @@ def renderer_with(template=tiny.TEMPLATE):
         ("completion, test_cases, continuous=False", "(completion == test_cases, 'details')", {}),
         ("task, text, reference, info", "(task, info) == ('openai/gsm8k', INFO) and text == reference", {}),
         ("data_source, response, ground_truth", "response == ground_truth", {}),
+        ("text, truth=None", "text == truth", {}),
+        ("text, truth, extra_info", "extra_info == INFO and text == truth", {}),
+        ("task, solution_str, ground_truth=None", "solution_str == ground_truth", {}),
         ("*args", "len(args) == 4 and args[1] == args[2]", {"written_for": "verl"}),
         ("data_source, solution_str, ground_truth, n", "n * (solution_str == '42')", {"options": {"n": 1}}),
         (

@@ -136,6 +136,7 @@ def test_waiting_for_a_worker_is_not_on_the_clock(tmp_path):
         ("def score(): ...", {"sources": ["sum"]}, "Did you mean 'sums'?"),
         ("def score(completions, levels, **kwargs): ...", {}, "Did you mean 'level'?"),
         ("def score(a, b, c): ...", {}, "set 'written_for'"),
+        ("def score(ground_truth, text): ...", {"written_for": "verl"}, "'ground_truth' would get the"),
         ("def score(response, /): ...", {}, "remove the '/'"),
         ("def score(response, strict): ...", {"options": {"strikt": 1}}, "Did you mean 'strict'?"),
     ],

@@ -41,6 +41,12 @@ class Binding:
         free = itertools.takewhile(lambda each: each.name not in (*options, *ON_REQUEST), parameters)
         kinds = [each.kind for each in free if each.kind < each.KEYWORD_ONLY]
         by_position = order if inspect.Parameter.VAR_POSITIONAL in kinds else order[: len(kinds)]
+        for name, value in zip(names, by_position, strict=False):
+            if name != value and name in convention.given:
+                raise InputError(
+                    f"The reward '{settings.title}' is called by position, so its '{name}' would get the "
+                    f"{value}. Name its parameters out of {', '.join(convention.given)}, in that order."
+                )
         by_name = Signature.of(function, settings.title, len(by_position))
         if not by_name.takes_everything and (unknown := [name for name in options if name not in names]):
             advice = suggest(unknown[0], names) if names else "Remove it."

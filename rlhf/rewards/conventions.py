@@ -103,6 +103,7 @@ def positional_order(convention: Convention, names: list[str], required: list[st
         return order if convention is OPENRLHF else []
     if "solution_str" in names and all(name in _VERL | ON_REQUEST for name in required):
         return []
-    # verl's scorers for one data set take no data_source.
-    has_no_source = names[:1] == ["solution_str"] or names[1:2] == ["ground_truth"] or len(required) == 2
-    return order[1:3] if has_no_source and names[0] != "data_source" else order
+    # verl's scorers for one data set take no data_source, which moves the others up by one.
+    shifts = [order.index(name) - place for place, name in enumerate(names[:4]) if name in order]
+    has_no_source = shifts[0] == 1 if shifts else 2 in (len(names), len(required))
+    return order[1:3] if has_no_source else order
