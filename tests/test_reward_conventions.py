@@ -250,3 +250,9 @@ def test_a_parameter_finds_a_column_with_a_space(tmp_path):
 def test_verl_gets_the_number_of_a_worked_solution(tmp_path):
     one = reward(tmp_path, "def score(solution_str, ground_truth): return solution_str == ground_truth")
     assert rewards_of(one, ["-1250", "50"], task=replace(CSV, answer="-25*50\n#### -1,250")) == [1, 0]
+
+
+def test_a_system_column_leaves_a_completion_text(tmp_path):
+    task = replace(CSV, prompt=[{"role": "system", "content": "s"}, *CHAT], row=CSV.row | {"system": "s"})
+    one = reward(tmp_path, "def score(completions): return [len(c + c[0]['content']) for c in completions]")
+    assert rewards_of(one, ["abc"], task=task) == [6]

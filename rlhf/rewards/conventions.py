@@ -34,6 +34,14 @@ def _is_chat(attempt: Attempt) -> bool:
     return not isinstance(attempt.task.prompt, str)
 
 
+def _completion(attempt: Attempt) -> Any:
+    """`system` and `history` turn a text prompt into messages, but the function was written for text."""
+    row = attempt.task.row
+    has_messages = any(isinstance(each, list) and each and isinstance(each[0], dict) for each in row.values())
+    was_text = (row.get("system") or row.get("history")) and not has_messages
+    return attempt.turns if _is_chat(attempt) and not was_text else TextOrChat(attempt.response)
+
+
 _OURS: Values = {
     "response": lambda each: each.response,
     "raw_response": lambda each: each.raw_response,
@@ -50,7 +58,7 @@ _VERL: Values = {
 }
 _TRL: Values = {
     "prompts": lambda each: each.task.prompt if _is_chat(each) else PromptOrChat(each.task.prompt),
-    "completions": lambda each: each.turns if _is_chat(each) else TextOrChat(each.response),
+    "completions": _completion,
     "completion_ids": lambda each: None if (ids := each.token_ids) is None else BecomesList(ids),
 }
 _OPENRLHF: Values = {
