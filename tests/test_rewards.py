@@ -257,3 +257,9 @@ def test_rewards_may_use_event_loops(tmp_path, inline):
 def test_a_reference_without_a_value_is_a_failure_not_a_wrong_answer():
     with pytest.raises(ValueError, match="no value"):
         math_answer.score("3", "???")
+
+
+@both_callers
+def test_a_cancellation_inside_a_function_is_its_failure(tmp_path, inline):
+    one = reward(tmp_path, "import asyncio\nasync def score(): raise asyncio.CancelledError")
+    assert "raised CancelledError" in score([one], [""], inline)[0].error

@@ -51,9 +51,9 @@ class InlineCaller:
                 signal.signal(signal.SIGALRM, previous)
         except _Late:
             raise RewardFailure(too_late(seconds)) from None
-        except BdbQuit:
+        except (BdbQuit, KeyboardInterrupt):
             raise
-        except (Exception, SystemExit) as error:
+        except BaseException as error:  # SystemExit, CancelledError and some libraries' timeouts too
             raise failure_of(error, source_file(self._settings)) from None
 
     def _await(self, coroutine: Coroutine[Any, Any, Any]) -> Any:

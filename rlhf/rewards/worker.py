@@ -53,7 +53,7 @@ def main() -> None:
             try:
                 result = function(*call.args, **call.kwargs)
                 scores = call.read(runner.run(result) if inspect.iscoroutine(result) else result)
-            except (Exception, SystemExit) as error:
+            except BaseException as error:  # SystemExit, CancelledError and some libraries' timeouts too
                 scores = failure_of(error, source_file(settings))
             signal.alarm(0)
             send(scores)
