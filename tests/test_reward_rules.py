@@ -84,6 +84,7 @@ def test_a_catastrophic_regex_is_killed():
         ("{url: 'localhost:5000'}", "http://HOST:PORT/PATH"),
         ("{url: 'http://127.0.0.1:1/a,http://127.0.0.1:2/a'}", "give one address"),
         ("{url: 'http://me:secret@127.0.0.1'}", "Use 'api_key_env'"),
+        ("{url: 'http://127.0.0.1/v1?v=2&api-key=secret'}", "Use 'api_key_env'"),
         ("{url: 'http://127.0.0.1', api_key_env: sk-secret}", "and not the key"),
         ("{url: 'http://127.0.0.1', scale: [1, 5]}", "'scale' has no effect"),
         ("{judge: a, prompt: '{response}'}", "needs the 'url'"),

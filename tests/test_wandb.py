@@ -34,7 +34,8 @@ def server(monkeypatch, tmp_path):
 
 def open_sink(folder, **settings):
     warnings = []
-    config = {"train": {"steps": 7}}
+    options = {"judge_api_key": "k", "server": "http://me:p@127.0.0.1/a", "answer_key": "a"}
+    config = {"train": {"steps": 7}, "rewards": [{"options": options}]}
     return WandbSink(TrackingSettings(**settings), folder, config, warnings.append), warnings
 
 
@@ -67,7 +68,9 @@ def test_an_offline_run_holds_metrics_tables_and_the_recipe(tmp_path):
     rewards = [(row["step"], row["reward/mean"]) for row in rows if "reward/mean" in row]
     assert rewards == [(1, 0.1), (2, 0.2), (7, 0.7), (5, 0.5)]
     assert ("*", "step") in [(each.glob_name, each.step_metric) for each in read_records(file, "metric")]
-    assert as_dict(read_records(file, "run")[0].config.update)["train"] == {"steps": 7}
+    config = as_dict(read_records(file, "run")[0].config.update)
+    options = {"judge_api_key": "hidden", "server": "http://hidden@127.0.0.1/a", "answer_key": "a"}
+    assert (config["train"], config["rewards"]) == ({"steps": 7}, [{"options": options}])
     assert read_records(file, "exit")[0].exit_code == 1
     tables = {row["step"]: row["episodes/sample.path"] for row in rows if "reward/mean" not in row}
     assert list(tables) == [1, 5]

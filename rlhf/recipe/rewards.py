@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
-from urllib.parse import urlsplit
+from urllib.parse import parse_qs, urlsplit
 
 from pydantic import Field, field_validator, model_validator
 
@@ -14,6 +14,9 @@ from rlhf.user_code import check_reference
 
 _KINDS = ("name", "function", "model", "judge", "url", "regex", "json_schema", "length")
 _SERVERS = ("judge", "url")
+SECRET_NAME = re.compile(
+    r"(?i)(.*[_-])?((api|access|secret|subscription)[_-]?key|token|secret|password|authorization)|key"
+)
 _KINDS_OF_KEY = {
     **dict.fromkeys(("timeout_seconds", "workers"), tuple(kind for kind in _KINDS if kind != "model")),
     **dict.fromkeys(("label", "reads", "placement", "revision", "trust_remote_code"), ("model",)),
@@ -106,8 +109,8 @@ class RewardSettings(Section):
     def _check_url(cls, url: str | None) -> str | None:
         if url is not None:
             parts = urlsplit(url)
-            if "@" in parts.netloc:
-                raise ValueError("a password here would be saved with the run. Use 'api_key_env'.")
+            if "@" in parts.netloc or any(map(SECRET_NAME.fullmatch, parse_qs(parts.query))):
+                raise ValueError("a password or key here would be saved with the run. Use 'api_key_env'.")
             if re.search(r",\s*https?://", url):
                 raise ValueError("give one address. Put several servers behind a load balancer.")
             if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:

@@ -10,6 +10,7 @@ The spool is a file because a pipe would fill up: training then neither waits no
 import json
 import netrc
 import os
+import re
 import secrets
 import select
 import subprocess
@@ -25,6 +26,7 @@ import psutil
 from rlhf import storage
 from rlhf.episode import Episode
 from rlhf.errors import describe
+from rlhf.recipe.rewards import SECRET_NAME
 from rlhf.recipe.tracking import TrackingSettings
 from rlhf.tracking.metrics import Metrics
 from rlhf.tracking.text import printable
@@ -52,7 +54,7 @@ class WandbSink:
         run_id = _run_id(folder)
         files = Path(tempfile.mkdtemp(prefix="rlhf-wandb-")) if storage.is_url(folder) else folder
         names = {"project": settings.project, "entity": settings.entity, "name": settings.name or folder.name}
-        run = {"id": run_id, "mode": mode, "dir": str(files), "config": config, **names}
+        run = {"id": run_id, "mode": mode, "dir": str(files), "config": _without_secrets(config), **names}
         with tempfile.NamedTemporaryFile(buffering=0) as spool:  # lives on, nameless, while it is open
             self._spool = Path(spool.name).open("ab", buffering=0)  # noqa: SIM115
             self._process = subprocess.Popen(
@@ -125,6 +127,18 @@ class WandbSink:
                         child.kill()
                 process.kill()
         return process.returncode
+
+
+def _without_secrets(value: Any, name: str = "") -> Any:
+    """Options for users' code are free in form, so they may hold a key, or a URL with a password."""
+    match value:
+        case dict():
+            return {key: _without_secrets(each, str(key)) for key, each in value.items()}
+        case list():
+            return [_without_secrets(each, name) for each in value]
+        case str():
+            return "hidden" if SECRET_NAME.fullmatch(name) else re.sub(r"://[^/\s]+@", "://hidden@", value)
+    return value
 
 
 def _run_id(folder: Path) -> str:
