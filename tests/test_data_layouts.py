@@ -177,3 +177,12 @@ def test_bad_examples_and_empty_transcripts_are_counted(tmp_path):
 def test_unusable_rows_are_refused(tmp_path, capsys, row, message):
     assert main(["data", str(write_lines(tmp_path / "rows.jsonl", row))]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_empty_cells_from_pandas_and_the_context_are_told(tmp_path):
+    full = {"instruction": "q", "input": "r", "output": "a", "system": "s", "data_source": "d"}
+    table = table_of(tmp_path, full, dict.fromkeys(full, float("nan")) | {"instruction": "q"})
+    (_, empty), columns = read_tasks(table)
+    assert (empty.prompt, empty.answer, empty.source) == ("q", None, "rows")
+    assert str(columns).startswith("from 'instruction' and 'input' after 'system', answer from 'output'")
+    assert table.notes == ["rows.jsonl: 1 rows have no answer, first rows.jsonl line 2"]

@@ -84,7 +84,9 @@ def cell(row: Row, column: str | None) -> Any:
 def _add_names(names: dict[str, dict[str, Any]], origin: str, row: Row) -> None:
     """Every column that holds a value in some row, each with its fields if it is a struct."""
     for name, value in row.items():
-        if name not in names and value not in (None, [], ""):
+        if isinstance(value, float) and value != value:  # NaN, which is pandas' empty cell
+            row[name] = None
+        elif name not in names and value not in (None, [], ""):
             names[name] = {}
             fields = [f"{name}.{each}" for each in value] if isinstance(value, dict) else []
             if any(_MEDIA.fullmatch(plain_name(each)) for each in (name, *fields)):

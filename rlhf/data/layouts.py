@@ -35,6 +35,7 @@ class Columns:
     attachment: str | None  # Alpaca's `input`
     pair: tuple[str, ...]  # chosen and rejected, or neither
     verdict: str | None  # says whether the row's completion is a good one
+    context: tuple[str, ...]  # what goes before the prompt
     has_last_turns: bool = False  # that stand in for answers
 
     @classmethod
@@ -51,6 +52,7 @@ class Columns:
             table.find(["input"]) if prompt and prompt.strip().lower() == "instruction" else None,
             pair if len(pair) == 2 else (),
             label if is_judged else None,
+            tuple(name for name in ("system", "history") if name in table.names),
         )
 
     def __str__(self) -> str:
@@ -58,9 +60,9 @@ class Columns:
         shared = "what {!r} and {!r} share".format(*self.pair) if self.pair else "no column"
         otherwise = "answer from the last turn" if self.has_last_turns else "no answer column"
         answer = f"answer from '{self.answer}'" if self.answer else otherwise
-        return f"from {prompt or shared}, {answer}" + (
-            f", source from '{self.source}'" if self.source else ""
-        )
+        context = f" after {' and '.join(map(repr, self.context))}" if self.context else ""
+        source = f", source from '{self.source}'" if self.source else ""
+        return f"from {prompt or shared}{context}, {answer}{source}"
 
 
 def read_tasks(
@@ -93,6 +95,8 @@ def read_tasks(
             if not prompt:
                 raise InputError(f"{origin} has no message before the assistant's. Add one.")
         tasks.append(make_task(row, origin, prompt, answer, own_source, salt=source))
+    if columns.answer and (bare := [task.origin for task in tasks if task.answer in (None, "")]):
+        table.notes.append(f"{table.path.name}: {len(bare)} rows have no answer, first {bare[0]}")
     return tasks, columns
 
 

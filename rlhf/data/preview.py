@@ -36,7 +36,7 @@ def preview(path: Path, settings: ReadSettings) -> tuple[Iterator[Row], list[str
 
 
 def _shown(task: Task, columns: Columns) -> Row:
-    used = [columns.prompt, columns.attachment, columns.answer, *columns.pair, "system", "history"]
+    used = [columns.prompt, columns.attachment, columns.answer, *columns.pair, *columns.context]
     used += [name for name, value in task.row.items() if value in (None, "")]  # as absent as in a CSV file
     row = {"messages": task.messages if task.prompt else []}
     if task.answer is not None:
