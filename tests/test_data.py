@@ -248,3 +248,9 @@ def test_play_cuts_an_observation_wherever_it_stands(recipe, monkeypatch, capsys
     agent = f"agent={{function: '{recipe.with_name('agent.py')}:play', max_observation_chars: 10}}"
     assert main(["play", str(recipe), agent]) == 0
     assert f"user: {'a' * 30}\nuser: bbbbb\n[... 20 characters cut ...]\nbbbbb\n" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("algorithm", ["grpo", "sft"])
+def test_an_evaluation_set_may_name_its_source(recipe, algorithm):
+    plan = make_plan(load_recipe(recipe, [f"algorithm={algorithm}", "eval.sets.test.source=sums"]))
+    assert {task.source for task in plan.sampled_sets["test"].tasks} == {"sums"}

@@ -9,7 +9,7 @@ from typing import Any
 from rlhf.data.readers import read_rows
 from rlhf.data.rows import Row, plain_name
 from rlhf.errors import InputError, suggest
-from rlhf.recipe.data import DataSettings, ReadSettings
+from rlhf.recipe.data import DataSettings, EvalSet, ReadSettings
 
 # The first that a file has is taken. `instruction` precedes `input`, which is only its attachment.
 PROMPT_COLUMNS = (
@@ -51,7 +51,8 @@ class Table:
     @property
     def name(self) -> str:
         """The source of rows that name none."""
-        return re.sub(r"(?i)\.[a-z]+(\.gz)?$", "", self.path.name)
+        stated = self.settings.source if isinstance(self.settings, EvalSet) else None
+        return stated or re.sub(r"(?i)\.[a-z]+(\.gz)?$", "", self.path.name)
 
     def with_rows(self, rows: list[tuple[str, Row]]) -> "Table":
         return replace(self, rows=rows)
