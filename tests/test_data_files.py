@@ -226,6 +226,16 @@ def test_a_saved_data_set_needs_no_library(tmp_path, datasets, monkeypatch):
         read(Path("owner/name"))
 
 
+def test_a_folder_of_tables_keeps_its_text_or_says_that_it_may_not(tmp_path, datasets):
+    (folder := tmp_path / "sums").mkdir()
+    save(folder, "train.csv", "question,answer\na,007\nb,NA\n")
+    save(folder, "test.csv", "question,answer\nc,1.50\n")
+    assert read(folder) == [("a", "007"), ("b", "NA")]
+    assert read(folder, EvalSet(path="sums")) == [("c", "1.50")]
+    save(folder, "README.md", "Sums")
+    assert "`datasets` typed the values" in Table.read(folder).notes[-1]
+
+
 def test_a_repository_with_subsets_and_splits(tmp_path, datasets):
     """A copy of a hub repository takes the same way through `datasets` as its name."""
     (repository := tmp_path / "sums").mkdir()

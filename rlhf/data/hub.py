@@ -1,7 +1,7 @@
 """Data sets in the forms of the `datasets` library: saved to disk, on the hub, or a copy of a repository."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 from rlhf.data.rows import Rows
@@ -29,7 +29,9 @@ def saved_files(folder: Path, settings: ReadSettings, notes: list[str]) -> list[
         raise InputError(f"{folder} is not a whole data set ({describe(error)}). Save it again.") from None
 
 
-def read_repository(name: str, settings: ReadSettings, notes: list[str]) -> Rows:
+def read_repository(
+    name: str, settings: ReadSettings, notes: list[str], read_files: Callable[[list[Path]], Rows]
+) -> Rows:
     """`name@folder` takes one folder of a repository, as in OpenRLHF."""
     from rlhf.data.arrow_rows import BATCH_ROWS, rows_of
 
@@ -41,13 +43,24 @@ def read_repository(name: str, settings: ReadSettings, notes: list[str]) -> Rows
         ) from None
     repository, _, folder = (name, "", "") if Path(name).is_dir() else name.partition("@")
     try:
-        splits = datasets.load_dataset(repository, settings.subset, data_dir=folder or None)
+        builder = datasets.load_dataset_builder(repository, settings.subset, data_dir=folder or None)
+        is_text = builder.name in ("csv", "json")
+        # Without a card to say how its files are read, `datasets` only sorts them into splits.
+        is_plain = is_text and Path(name).is_dir() and not Path(name, "README.md").exists()
+        if not is_plain:
+            builder.download_and_prepare()
+        splits = builder.config.data_files if is_plain else builder.as_dataset()
     except Exception as error:  # the hub client and each file format have errors of their own
         raise InputError(
             f"Cannot load the data set '{name}'. Check its name, its 'subset' and your access; "
             f"for files, give a path or a glob. {describe(error.__cause__ or error)}"
         ) from None
-    split = _choose_split(splits, Path(name).name, settings, notes)
+    split = _choose_split([*map(str, splits)], Path(name).name, settings, notes)
+    if is_plain:
+        yield from read_files([Path(file) for file in splits[split]])
+        return
+    if is_text:
+        notes.append(f"{Path(name).name}: `datasets` typed the values; give the files' path to keep 007 text")
     yield from rows_of(splits[split].with_format("arrow").iter(BATCH_ROWS), f"{Path(name).name} {split}")
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection
+from functools import partial
 from pathlib import Path
 
 from rlhf.data.csv_rows import read_csv
@@ -20,11 +21,12 @@ _MOST_SEEDS = 10**7
 
 def read_rows(path: Path, settings: ReadSettings, expected: Collection[str], notes: list[str]) -> Rows:
     """`expected` are likely names of columns. Whatever was guessed or skipped is added to `notes`."""
+    read_files = partial(_read_files, settings=settings, expected=expected, notes=notes)
     try:
         if path.is_dir() and is_saved(path):
             files = saved_files(path, settings, notes)
         elif path.is_dir() or is_hub_data(str(path), Path.cwd()):
-            yield from read_repository(str(path), settings, notes)
+            yield from read_repository(str(path), settings, notes, read_files)
             return
         elif settings.split or settings.subset:
             raise InputError(
@@ -35,11 +37,17 @@ def read_rows(path: Path, settings: ReadSettings, expected: Collection[str], not
             return
         elif not (files := matching_files(path)):
             raise _missing(path)
-        are_distinct = len({file.name for file in files}) == len(files)
-        for file in files:
-            yield from _read_file(file, file.name if are_distinct else str(file), settings, expected, notes)
+        yield from read_files(files)
     except OSError as error:
         raise InputError(f"Cannot read {error.filename or path}: {error.strerror or error}.") from None
+
+
+def _read_files(
+    files: list[Path], settings: ReadSettings, expected: Collection[str], notes: list[str]
+) -> Rows:
+    are_distinct = len({file.name for file in files}) == len(files)
+    for file in files:
+        yield from _read_file(file, file.name if are_distinct else str(file), settings, expected, notes)
 
 
 def _read_file(
