@@ -12,6 +12,10 @@ class RunError(Exception):
     """A run that started and could not go on. Exit status 1."""
 
 
+class Unsound(RunError):
+    """A worker has found that its own state is wrong. On Ray it is replaced, like one that died."""
+
+
 class Unavailable(Exception):
     """Raised by a tool for a failure that the model did not cause. The episode is removed and counted."""
 

@@ -7,7 +7,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, cast
 
@@ -81,6 +81,17 @@ def append(file: Path, text: str) -> None:
 def flush_to_disk(folder: Path) -> None:
     for path in () if is_url(folder) else (*folder.iterdir(), folder):
         _flush(path)
+
+
+@contextmanager
+def removed_if_unwritable(folder: Path) -> Iterator[None]:
+    """An unfinished folder may be what fills the disk."""
+    try:
+        yield
+    except OSError:
+        with suppress(OSError):
+            remove_folder(folder)
+        raise
 
 
 @contextmanager

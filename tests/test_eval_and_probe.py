@@ -28,11 +28,22 @@ def test_worked_values():
     estimate = Estimate.of([[1, 0, 0], [0, 0, 0], [1, 1, 1, 1, 1, 1]], success=1)
     assert estimate.reward == pytest.approx(4 / 9)
     assert estimate.pass_at == pytest.approx({1: 4 / 9, 2: 5 / 9, 3: 2 / 3})
-    reach = 4.3027 * np.std([1 / 3, 0, 1], ddof=1) / 3**0.5
-    assert estimate.interval == pytest.approx((4 / 9 - reach, 4 / 9 + reach), abs=1e-3)
+    reach = 4.3027 * np.std([2, 0, 4], ddof=1) / 3**0.5
+    assert Estimate.of([[1, 3], [0], [4]], 1).interval == pytest.approx((2 - reach, 2 + reach), abs=1e-3)
     assert Estimate.of([[1]] * 8 + [[0]] * 2, 1).interval == pytest.approx((0.4902, 0.9433), abs=1e-4)
     assert Estimate.of([[0]] * 10, 1).interval == pytest.approx((0, 0.2775), abs=1e-4)
     assert Estimate.of([[0.5]], 1).interval is None
+
+
+@pytest.mark.parametrize("truth", [0.02, 0.5, 0.97])
+def test_the_interval_covers_the_truth_also_near_the_ends(truth):
+    random = np.random.default_rng(0)
+    chances = random.beta(2 * truth, 2 * (1 - truth), size=(300, 20, 1))
+    intervals = [
+        Estimate.of(each.tolist(), 1).interval for each in (random.random((300, 20, 4)) < chances) * 1.0
+    ]
+    assert all(0 <= low < high <= 1 for low, high in intervals)
+    assert 0.92 < np.mean([low <= truth <= high for low, high in intervals]) < 1
 
 
 @pytest.mark.parametrize("settings", [["algorithm=ppo"], ["model.lora=null"]], ids=["adapter", "full"])
@@ -79,7 +90,7 @@ def test_eval_says_what_it_lacks(recipe, capsys):
 @pytest.mark.parametrize("settings", [[], ["algorithm=ppo", "model.lora=null", "model.dtype=bfloat16"]])
 def test_the_probe_shows_a_healthy_step(recipe, capsys, settings):
     status, output = probe(capsys, recipe, *settings)
-    assert status == 0 and re.search(r"context .*what is \d.*assistant.*\n  loss ", output), output
+    assert status == 0 and re.search(r"context .*what is \d.*<end>a:\n  loss ", output), output
     assert output.count("\nprompt     what is") == 4
     assert all(
         re.search(rf"^{name} +ok: ", output, re.M) for name in ("rewards", "update", "gap", "transfer")

@@ -117,6 +117,8 @@ def test_the_last_few_and_the_best_are_kept():
         2,
         6,
     }
+    renamed = [*logged[:3], {"step": 4, "eval/b/reward": 0.3}, {"step": 5, "eval/b/reward": 0.2}]
+    assert kept(renamed, keep_checkpoints=1) == {2, 4, 6}
     with pytest.raises(InputError, match="Did you mean 'reward/mean'"):
         kept(best_by="reward/maen")
 
@@ -155,4 +157,6 @@ def test_a_run_whose_folder_was_taken_over_saves_nothing(recipe):
     )
     with pytest.raises(RunError, match="taken over"):
         rlhf.train(recipe, local=True)
-    assert not (recipe.parent / "run/checkpoints").exists()
+    assert not any(
+        (recipe.parent / "run" / name).exists() for name in ("checkpoints", "episodes/step-000001.jsonl")
+    )

@@ -116,5 +116,5 @@ def test_dynamic_sampling_gives_up_and_keeps_what_was_learnt(recipe, tmp_path):
 
 
 def test_discarding_every_cut_reply_is_called_out(recipe, capsys):
-    train(recipe, "algorithm=dr_grpo", "rollout.ignore_eos=true", "train.steps=1")
-    assert "nearly all replies were cut" in capsys.readouterr().out
+    train(recipe, "algorithm=dr_grpo", "rollout.ignore_eos=true", "guards.patience=2")
+    assert "100% of the replies were cut" in capsys.readouterr().out

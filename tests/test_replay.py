@@ -60,6 +60,7 @@ def learn(stage, step, rewards, **fields):
         episodes, asyncio.run(stage.roles["policy"].read(episodes, "logprobs")), strict=True
     ):
         episode.sequences[0].logprobs[2:] = logprobs
+        episode.sequences[0].versions[2:] = step - 1
     return asyncio.run(stage.learn(episodes, step)), episodes
 
 

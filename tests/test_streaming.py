@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import signal
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,12 +13,16 @@ import torch
 from rlhf.algorithms.losses import policy_loss
 from rlhf.algorithms.objective import Forward
 from rlhf.algorithms.window import Window
+from rlhf.cluster.turns import Turns
+from rlhf.episode import Episode
 from rlhf.errors import Interrupted
 from rlhf.generation.generator import Generator
 from rlhf.generation.interface import Request, Sampling
 from rlhf.learning.learner import Learner
 from rlhf.recipe.algorithm import AlgorithmSettings
 from rlhf.recipe.loading import load_recipe
+from rlhf.training.checkpoints import Position
+from rlhf.training.curriculum import Curriculum
 from rlhf.training.stream import Stream
 from tests.helpers import (
     buckets_of,
@@ -170,6 +175,41 @@ def test_a_group_that_is_filtered_out_makes_room_for_another(recipe):
     assert sorted(group for each in seen for group in each) == list(range(24))
     assert [sum(group % 2 for group in each) for each in seen] == [3] * 4
     assert [line["rollout/prompts"] for line in lines] == list(map(len, seen))
+
+
+def test_filtered_groups_do_not_stop_a_step_that_only_waits_for_a_slow_one():
+    async def for_training(workload, prompts, step, greedy):
+        (group,) = prompts
+        await asyncio.sleep(0.2 if group == 0 else 0)
+        rewards = [0, 0] if 4 < group < 15 else [0, 1]
+        return [Episode("task", group, sample, reward=reward) for sample, reward in enumerate(rewards)]
+
+    async def run():
+        rollouts = SimpleNamespace(for_training=for_training, scored_together=lambda groups, _: zip(groups))
+        curriculum = Curriculum(None, 2, None)
+        curriculum.prompt = id
+        algorithm = AlgorithmSettings(name="grpo", dynamic_sampling=True, sampling_rounds=2)
+        stream = Stream(rollouts, curriculum, Window(2, 1), algorithm, Position(), steps=3)
+        return [{each.group for each in (await stream.collect(step)).kept} for step in (1, 2)]
+
+    assert asyncio.run(run()) == [{1, 2}, {0, 3}]
+
+
+def test_a_cancelled_call_keeps_its_place_in_the_ranks_order():
+    async def run():
+        turns, order = Turns(), []
+
+        async def call(name, seconds):
+            await asyncio.sleep(seconds)
+            order.append(name)
+
+        first = asyncio.create_task(turns.learn(lambda: call("score", 0.05)))
+        await asyncio.sleep(0.01)
+        first.cancel()
+        await turns.learn(lambda: call("save", 0))
+        return order
+
+    assert asyncio.run(run()) == ["score", "save"]
 
 
 def test_a_reward_model_scores_groups_while_others_are_generated(recipe, offline, monkeypatch):

@@ -21,3 +21,5 @@ train:
   learning_rate: 1e-3
   schedule: linear
   adam_beta1: 0.5
+guards:
+  max_truncated_share: 1   # distilgpt2 never ends a text this early

@@ -49,8 +49,10 @@ class Keeper(Generic[Role]):
                 return await self.attempt(work)
 
     def close(self) -> None:
+        """From now on nobody is replaced."""
         if self._replacing is not None:
             self._replacing.cancel()
+        self._allowance, self._replacing = None, None
 
     async def _replace(self, loss: WorkerLost, allowance: Allowance) -> None:
         """If this fails it stays in `_replacing`, so that every later call gets the same error."""

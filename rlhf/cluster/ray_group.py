@@ -1,6 +1,7 @@
 """A group of Ray actors: calls to them, and the real cause when one fails."""
 
 import asyncio
+import errno
 import re
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field, replace
@@ -11,8 +12,9 @@ from ray.exceptions import ActorDiedError, RayError, RayTaskError
 
 from rlhf.cluster.faults import WorkerLost
 from rlhf.cluster.group import Handle
-from rlhf.errors import InputError, RunError
+from rlhf.errors import InputError, RunError, Unsound
 
+_LASTING = {errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOENT}
 _PING_SECONDS = 2
 _VERDICT_PINGS = 30  # Ray takes about half a minute to declare a silent node dead
 
@@ -70,7 +72,7 @@ class RayGroup:
             async with asyncio.timeout(self.timeout_seconds):
                 return await asyncio.gather(*references)
         except RayTaskError as error:
-            if isinstance(error.cause, InputError | RunError | OSError):
+            if _would_recur(error.cause):
                 raise error.cause from None
             symptom = f"failed in {action}.\n" + re.sub(r"\x1b\[\d+m", "", str(error)).strip()
         except RayError as error:
@@ -98,6 +100,12 @@ class RayGroup:
                 if isinstance(error, ActorDiedError):
                     actor.fate = actor.fate or f"died in {action}. {_cause(error)}"
         return None
+
+
+def _would_recur(error: BaseException) -> bool:
+    if isinstance(error, OSError):
+        return error.errno in _LASTING
+    return isinstance(error, InputError | RunError) and not isinstance(error, Unsound)
 
 
 async def _ping(actor: Actor) -> RayError | None:

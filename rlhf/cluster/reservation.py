@@ -12,6 +12,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from rlhf.cluster.autoscaler import may_add_nodes
 from rlhf.cluster.bundles import Bundle, Resources, can_fit, cut, describe_need, describe_nodes
+from rlhf.cluster.faults import WorkerLost
 from rlhf.cluster.group import THIS_MACHINE
 from rlhf.errors import InputError, RunError
 from rlhf.recipe.cluster import PoolSettings
@@ -121,7 +122,9 @@ def _gpu_ids(group: PlacementGroup, bundles: list[Bundle], seconds: float) -> li
     try:
         found = dict(zip(asked, ray.get(list(asked.values()), timeout=max(seconds, 60)), strict=True))
     except ray.exceptions.RayError as error:
-        raise RunError(f"Ray could not start a process on the reserved nodes.\n{error}") from None
+        raise WorkerLost(
+            "reservation", f"Ray could not start a process on the reserved nodes.\n{error}"
+        ) from None
     return [found.get(index, []) for index in range(len(bundles))]
 
 

@@ -43,6 +43,8 @@ class Router:
     async def abort(self) -> None:
         """Frees the generators after the episodes that waited for them were cancelled. Nothing may follow."""
         self.close()
+        for each in self._replicas:
+            each.close()
         await on_all(self._replicas, lambda one: one.call(Generator.abort))
 
     def close(self) -> None:

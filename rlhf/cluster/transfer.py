@@ -69,10 +69,9 @@ class Transfer:
         )
 
         async def make(index: int) -> Handle[Weights]:
-            async with self.turns.one_call:
-                return await learners.hold(
-                    Learner.weights, self.role, version, buckets, index, self.saved_form
-                )
+            return await self.turns.in_order(
+                lambda: learners.hold(Learner.weights, self.role, version, buckets, index, self.saved_form)
+            )
 
         bucket = await make(0)
         for following in range(1, len(buckets)):

@@ -25,7 +25,7 @@ from rlhf.learning.tally import Tally
 from rlhf.models.backbone import Backbone
 from rlhf.models.backend import Trained
 from rlhf.models.role import Role, RoleSpec
-from rlhf.models.saving import as_saved
+from rlhf.models.saving import as_saved, with_system_errors
 from rlhf.models.shards import count_weights, full_shape
 from rlhf.models.weights import Weights, into_buckets, whole_copies
 from rlhf.recipe.cluster import LearnerSettings
@@ -185,5 +185,6 @@ class Learner:
     def save_model(
         self, role: str, folder: Path, chat_template: str | bool, template_kwargs: dict[str, object]
     ) -> None:
-        with local_stand_in(folder) if self._backend.is_first else nullcontext() as destination:
+        place = local_stand_in(folder) if self._backend.is_first else nullcontext()
+        with with_system_errors(folder), place as destination:
             self.roles[role].save(destination, chat_template, template_kwargs)

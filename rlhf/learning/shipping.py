@@ -67,9 +67,8 @@ def _unpack(
 ) -> list[Episode]:
     columns |= {name: list(_split(rows)) for name, rows in joined.items()}
     arrays = {name: _split(rows) for name, rows in tokens.items()}
-    absent = dict.fromkeys(
-        each.name for each in dataclasses.fields(TokenSequence)
-    )  # None fails if it is read
+    # None fails if it is read.
+    absent: dict[str, Any] = dict.fromkeys(each.name for each in dataclasses.fields(TokenSequence))
 
     def sequence() -> TokenSequence:
         return TokenSequence(**absent | {name: next(rows) for name, rows in arrays.items()})

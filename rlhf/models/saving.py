@@ -1,6 +1,10 @@
 """Writes whole weights as stock transformers does, also from shards that must never be whole at once."""
 
 import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import safetensors.torch
@@ -48,3 +52,14 @@ def save_whole(model: PreTrainedModel, extra: dict[str, Tensor], folder: Path | 
         if buckets[1:]:
             index = {"metadata": {"total_size": size}, "weight_map": files}
             (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+
+
+@contextmanager
+def with_system_errors(folder: Path) -> Iterator[None]:
+    """safetensors and tokenizers report a full disk only in the text of an error of their own."""
+    try:
+        yield
+    except Exception as error:
+        if found := re.search(r"\(os error (\d+)\)", str(error)):
+            raise OSError(int(found[1]), os.strerror(int(found[1])), str(folder)) from None
+        raise

@@ -13,7 +13,7 @@ import safetensors.torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from rlhf.errors import RunError
+from rlhf.errors import Unsound
 from rlhf.models.shards import full_shape, gathered
 
 _FINGERPRINT_VALUES = 1021
@@ -51,11 +51,11 @@ class Arrivals:
 
     def admit(self, bucket: Weights) -> None:
         if zlib.crc32(bucket.payload.data) != bucket.checksum:
-            raise RunError(
+            raise Unsound(
                 f"The weights of version {bucket.version} were damaged on their way. Resume the run."
             )
         if bucket.index > 0 and (bucket.version, bucket.index) != self._expected:
-            raise RunError(f"A part of the weights of version {bucket.version} was lost. Resume the run.")
+            raise Unsound(f"A part of the weights of version {bucket.version} was lost. Resume the run.")
         self._expected = bucket.version, bucket.index + 1
         self.complete = bucket.version if bucket.is_last else None
 

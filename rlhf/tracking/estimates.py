@@ -21,7 +21,7 @@ class Estimate:
         counts = [(len(each), sum(reward >= success for reward in each)) for each in tasks]
         ks = sorted({fewest, *(2**power for power in range(fewest.bit_length()))})
         pass_at = {k: float(np.mean([pass_at_k(*each, k) for each in counts])) for k in ks}
-        return cls(float(means.mean()), _interval(means), pass_at)
+        return cls(float(means.mean()), _interval(tasks, means), pass_at)
 
 
 def pass_at_k(samples: int, successes: int, k: int) -> float:
@@ -29,18 +29,22 @@ def pass_at_k(samples: int, successes: int, k: int) -> float:
     return 1 - math.comb(samples - successes, k) / math.comb(samples, k)
 
 
-def _interval(means: np.ndarray) -> tuple[float, float] | None:
-    """Wilson's where every task is 0 or 1, which stays wide when all agree. Otherwise Student's."""
+def _interval(tasks: list[list[float]], means: np.ndarray) -> tuple[float, float] | None:
+    """Student's, except for rewards of 0 and 1, where that would be too narrow near either end."""
     count, mean = len(means), float(means.mean())
-    if np.isin(means, (0, 1)).all():
-        weight = _NORMAL_QUANTILE**2 / count
-        centre = (mean + weight / 2) / (1 + weight)
-        reach = math.sqrt(weight * mean * (1 - mean) + weight**2 / 4) / (1 + weight)
-        return max(centre - reach, 0.0), min(centre + reach, 1.0)
-    if count == 1:
-        return None
-    reach = _student_quantile(count - 1) * float(means.std(ddof=1)) / math.sqrt(count)
-    return mean - reach, mean + reach
+    reach = _student_quantile(count - 1) * float(means.std(ddof=1)) / math.sqrt(count) if count > 1 else None
+    if any(reward not in (0, 1) for each in tasks for reward in each):
+        return None if reach is None else (mean - reach, mean + reach)
+    # The independent trials that would be as precise: at least one for each task, at most every sample.
+    trials = mean * (1 - mean) * (_NORMAL_QUANTILE / reach) ** 2 if reach else count
+    return _wilson(mean, min(max(trials, count), sum(map(len, tasks))))
+
+
+def _wilson(share: float, trials: float) -> tuple[float, float]:
+    weight = _NORMAL_QUANTILE**2 / trials
+    centre = (share + weight / 2) / (1 + weight)
+    reach = math.sqrt(weight * share * (1 - share) + weight**2 / 4) / (1 + weight)
+    return max(centre - reach, 0.0), min(centre + reach, 1.0)
 
 
 def _student_quantile(freedom: int) -> float:

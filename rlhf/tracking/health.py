@@ -26,7 +26,7 @@ class Unhealthy(RunError):
 class Health:
     settings: GuardSettings
     is_exact: bool  # activations are fp32
-    has_fixed_lengths: bool
+    cuts_are_meant: bool
     logged: list[Metrics]  # before this start
     steps_left: int
     warn: Callable[[str], None]
@@ -70,7 +70,7 @@ class Health:
             advice = "Read episodes/: the task may be too hard or too easy, or the reward broken."
             yield "constant", f"rewards are constant within every group, so nothing is learnt. {advice}"
 
-        cut = 0 if self.has_fixed_lengths else metrics.get("rollout/truncated_share", 0)
+        cut = 0 if self.cuts_are_meant else metrics.get("rollout/truncated_share", 0)
         if cut > settings.max_truncated_share:
             advice = "Raise rollout.max_new_tokens or the agent's limits, or else guards.max_truncated_share."
             yield "truncated", f"{cut:.0%} of the replies were cut at a limit. {advice}"

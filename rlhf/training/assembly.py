@@ -135,10 +135,8 @@ class Assembly:
         self.stack.push(lambda error_type, *_: wandb.close(failed=error_type is not None))
         if wandb.location:
             display.say(f"W&B        {wandb.location}")
-        is_exact, steps_left = (
-            (await roles.main.workers.call(Learner.summary)).is_exact,
-            recipe.train.steps - progress.step,
-        )
-        logged = folder.log.read_metrics()
-        health = Health(recipe.guards, is_exact, recipe.rollout.ignore_eos, logged, steps_left, display.warn)
+        is_exact = (await roles.main.workers.call(Learner.summary)).is_exact
+        cuts_are_meant = recipe.rollout.ignore_eos and recipe.algorithm.truncated == "keep"
+        logged, steps_left = folder.log.read_metrics(), recipe.train.steps - progress.step
+        health = Health(recipe.guards, is_exact, cuts_are_meant, logged, steps_left, display.warn)
         return Tracker(display, folder.log, wandb, health, recipe.tracking, self.plan.renderer)

@@ -1,16 +1,16 @@
-"""Checkpoints on disk: safetensors and JSON, with no pickle. docs/runs.md describes the format."""
+"""Checkpoints on disk: safetensors and JSON, with no pickle. docs/recovery.md describes the format."""
 
 import dataclasses
 import json
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from rlhf.errors import InputError, describe
-from rlhf.storage import flush_to_disk, make_folder, remove_folder, write_whole
+from rlhf.storage import flush_to_disk, make_folder, remove_folder, removed_if_unwritable, write_whole
 from rlhf.tracking.metrics import Metrics
 
 FORMAT_VERSION = 1
@@ -60,14 +60,10 @@ def writing(checkpoint: Checkpoint) -> Iterator[None]:
     """The body writes the roles' files into `checkpoint.path`. The manifest follows, and makes it count."""
     folder = checkpoint.path
     _remove(folder)
-    try:
+    with removed_if_unwritable(folder):
         make_folder(folder)
         yield
         _finish(checkpoint)
-    except OSError:
-        with suppress(OSError):
-            _remove(folder)  # it may be what fills the disk
-        raise
 
 
 def _finish(checkpoint: Checkpoint) -> None:

@@ -105,15 +105,18 @@ async def _run(
             with stop.deferred():
                 await loop.run()
 
+    again = False
     while True:
         try:
+            if again:
+                runtime.renew()
             return await _watched(attempt(), runtime)
         except WorkerLost as loss:
             if stop.number is not None:
                 raise Interrupted(f"{loss}\nStopped without saving.", stop.number) from None
             start = read_checkpoint(newest) if (newest := folder.newest_checkpoint()) else start
             allowance.spend(loss, f"Starting again from {start.path.name if start else 'the first step'}")
-            runtime.renew()
+            again = True
 
 
 async def _watched(work: Coroutine[Any, Any, Result], runtime: Runtime) -> Result:

@@ -66,6 +66,7 @@ class Loop:
             metrics = batch.metrics | await self.stage.learn(batch.kept, step)
         with clock.phase("transfer"):
             await self._publish_weights(step)
+        self.folder.claim.confirm()
         self.tracker.record_episodes(step, batch.episodes)
         self.progress = Progress(step, batch.position, self.stage.state, metrics | clock.lap())
         self.tracker.health.check_step(step, metrics, batch.episodes)

@@ -53,8 +53,13 @@ class RemoteRole:
 
     async def save_model(self, folder: Path, renderer: Renderer) -> None:
         templating = renderer.saved_template, renderer.template_kwargs
-        async with self.turns.learning():
-            await self.workers.call(Learner.save_model, self.spec.name, folder, *templating)
+        await self.turns.learn(
+            lambda: self.workers.call(Learner.save_model, self.spec.name, folder, *templating)
+        )
+
+    async def save_state(self, folder: Path) -> None:
+        """Of every role that its workers host."""
+        await self.turns.learn(lambda: self.workers.call(Learner.save_state, folder))
 
     def learning_rate(self, step: int) -> float:
         assert self.spec.training is not None
@@ -68,8 +73,7 @@ class RemoteRole:
             ToTrain(minibatch.share(examples).objectives)
             for examples in deal(minibatch.examples, len(members))
         ]
-        async with self.turns.learning():
-            updates = await asyncio.gather(*map(call, members, shares))
+        updates = await self.turns.learn(lambda: asyncio.gather(*map(call, members, shares)))
         metrics = {}
         for name in dict.fromkeys(name for update in updates for name in update.metrics):
             total, count = np.sum([update.metrics.get(name, (0, 0)) for update in updates], axis=0)
@@ -105,7 +109,6 @@ async def _for_each(
         return []
     dealt = deal([(episode,) for episode in episodes], len(workers.members))
     shares = [ToRead(episode for (episode,) in examples) for examples in dealt]
-    async with turns.learning():
-        results = await asyncio.gather(*map(call, workers.members, shares))
+    results = await turns.learn(lambda: asyncio.gather(*map(call, workers.members, shares)))
     found = {e: value for pair in zip(shares, results, strict=True) for e, value in zip(*pair, strict=True)}
     return [found[episode] for episode in episodes]

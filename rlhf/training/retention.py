@@ -1,5 +1,7 @@
 """Which checkpoints to keep: the last few, and the best."""
 
+import heapq
+from collections import defaultdict
 from collections.abc import Iterable
 from statistics import fmean
 
@@ -13,18 +15,20 @@ def steps_to_keep(saved: list[int], logged: list[Metrics], settings: TrainSettin
     known, asked = {name for line in logged for name in line}, settings.best_by
     if asked and asked not in known and any(line["step"] for line in logged):
         raise InputError(f"train.best_by: no metric '{asked}' has been logged. {suggest(asked, known)}")
-    names = [asked] if asked else _usual_measures(known)
-    merits = {
-        int(line["step"]): fmean(-line[name] if name.endswith("loss") else line[name] for name in names)
-        for line in logged
-        if line["step"] in saved and all(line.get(name) is not None for name in names)
-    }
-    best = sorted(merits, key=lambda step: (merits[step], step), reverse=True)[: settings.keep_best]
+    otherwise = () if _usual_measures(known) else ("reward/mean",)
+    by_measure = defaultdict[tuple[str, ...], list[tuple[float, int]]](list)
+    for line in logged:
+        names = (asked,) if asked else _usual_measures(line) or otherwise
+        if line["step"] in saved and names and all(line.get(name) is not None for name in names):
+            merit = fmean(-line[name] if name.endswith("loss") else line[name] for name in names)
+            by_measure[names].append((merit, int(line["step"])))
+    # A resume may change the evaluation sets. Steps that were measured differently are not compared.
+    best = [step for each in by_measure.values() for _, step in heapq.nlargest(settings.keep_best, each)]
     return {*saved[-(settings.keep_checkpoints or 0) :], *best}
 
 
-def _usual_measures(names: Iterable[str]) -> list[str]:
-    """The evaluation sets' rewards, or else their losses, or else the training reward."""
+def _usual_measures(names: Iterable[str]) -> tuple[str, ...]:
+    """The evaluation sets' rewards, or else their losses."""
     held_out = sorted(name for name in names if name.startswith("eval/"))
     rewards = [name for name in held_out if name.split("/")[2:] == ["reward"]]
-    return rewards or [name for name in held_out if name.endswith("/loss")] or ["reward/mean"]
+    return tuple(rewards or [name for name in held_out if name.endswith("/loss")])

@@ -91,9 +91,8 @@ class Roles:
 
     async def save_state(self, folder: Path) -> None:
         """One group after the other, so that none is still writing when a failed save is cleared away."""
-        for workers, name in self.learners.items():
-            async with self.by_name[name].turns.learning():
-                await workers.call(Learner.save_state, folder)
+        for name in self.learners.values():
+            await self.by_name[name].save_state(folder)
 
     async def load_state(self, folder: Path) -> None:
         await asyncio.gather(*(workers.call(Learner.load_state, folder) for workers in self.learners))
@@ -141,7 +140,9 @@ async def start_roles(plan: Plan, runtime: Runtime, allowance: Allowance, stack:
     return Roles(roles, scorers, generators, turns)
 
 
-def keep(workers: WorkerGroup[Worker], allowance: Allowance, stack: AsyncExitStack) -> list[Keeper[Worker]]:
+def keep(
+    workers: WorkerGroup[Worker], allowance: Allowance | None, stack: AsyncExitStack
+) -> list[Keeper[Worker]]:
     keepers = [Keeper(each, allowance) for each in workers.members]
     for each in keepers:
         stack.callback(each.close)
@@ -154,7 +155,9 @@ async def _start_generators(
     if GENERATOR not in plan.layout.seats:
         return []
     workers = await runtime.start(GENERATOR, plan.layout.seats[GENERATOR], load_generator, plan.engine_spec)
-    generators = keep(workers, allowance, stack)
+    # Such a one must start before the learners, so its loss restarts them too.
+    goes_first = plan.layout.engine == "vllm" and plan.layout.is_colocated
+    generators = keep(workers, None if goes_first else allowance, stack)
     stack.push_async_callback(_close, generators)
     turns.generators = generators if plan.layout.takes_turns else []
     return generators

@@ -12,12 +12,14 @@ from rlhf.cluster.transfer import Transfer
 from rlhf.cluster.turns import Turns
 from rlhf.data.prompts import Prompt
 from rlhf.episode import Episode, Tokens
+from rlhf.errors import RunError
 from rlhf.generation.interface import Request, Sampling
 from rlhf.training.workloads import Workload
 
 # Keeps the random streams apart.
 _TRAINING, _EVALUATION, _SELECTION, _PROBE = 1, 2, 4, 5
 _PROBE_TOKENS = 16
+_PARTING_SECONDS = 15
 
 
 @dataclass
@@ -74,7 +76,13 @@ class Rollouts:
         self.router.forget_homes()
 
     async def abort(self) -> None:
-        await self.router.abort()
+        """The save that follows must not depend on generators, whose node may be the one taken away."""
+        try:
+            async with asyncio.timeout(_PARTING_SECONDS):
+                await self.router.abort()
+                await self.turns.to_learn()
+        except (RunError, TimeoutError):
+            await self.turns.give_up_generators()
 
     async def _run(
         self, workload: Workload, prompts: dict[int, Prompt], seed: tuple[int, ...], greedy_baseline: bool

@@ -46,6 +46,7 @@ class RunFolder:
         return None
 
     def begin(self, progress: Progress, starting_points: dict[str, str]) -> None:
+        self.claim.confirm()
         self._starting_points = starting_points
         storage.write_whole(
             self.path / "recipe.yaml", _HEADER + dump_yaml(self._recipe.model_dump(mode="json"))
@@ -91,8 +92,9 @@ class RunFolder:
         for leftover in (partial, replaced):
             storage.remove_folder(leftover)
         storage.make_folder(partial)
-        yield partial
-        storage.flush_to_disk(partial)
+        with storage.removed_if_unwritable(partial):
+            yield partial
+            storage.flush_to_disk(partial)
         record = json.loads((partial / RECORD_FILE).read_text())
         storage.write_whole(partial / RECORD_FILE, json.dumps(record | {"step": step}, indent=2))
         if renames:

@@ -43,15 +43,13 @@ class Stream:
 
     async def collect(self, step: int) -> Batch:
         await self.curriculum.select(self.rollouts)
-        rejected, rounds = list[list[Episode]](), 0
+        rejected, rounds, size = list[list[Episode]](), 0, self.window.groups_per_step
         while True:
             while not self._ended.empty():
                 rejected += self._judge(self._ended.get_nowait())
             if count := self._wanted(step, len(rejected)):
-                rounds = (
-                    1 + len(rejected) // self.window.groups_per_step if self.window.staleness else rounds + 1
-                )
-                if rounds > self.algorithm.sampling_rounds:
+                rounds = 1 + (len(rejected) // size if self.window.staleness else rounds)
+                if rounds > self.algorithm.sampling_rounds and len(self._accepted) < size:
                     raise self._too_few(step, rejected)
                 self._start(count, step)
             if (taken := self.window.take(step)) is not None:

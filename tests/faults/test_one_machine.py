@@ -1,6 +1,7 @@
 """Kills and a full disk on one machine. Each run must end with the very weights of an unbroken one."""
 
 import os
+import re
 import subprocess
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -84,6 +85,16 @@ def test_a_learner_restarts_exactly_until_its_fault_repeats(recipe, tmp_path, tr
     assert_same_run(rlhf.train(recipe, settings, local=True).parent, unbroken(recipe, *settings))
 
 
+def test_sigterm_saves_though_the_generator_is_gone(recipe, tmp_path, traps):
+    run = tmp_path / "run"
+    with running(rlhf_command("train", recipe, "train.checkpoint_every=0"), traps) as (process, output):
+        generator = hold_after(1, "generate", run, traps, output)
+        process.terminate()
+        generator.kill()
+        assert process.wait(120) == 143, output()
+    assert Audit(run).check_checkpoints() == 2 and "Traceback" not in output()
+
+
 def test_a_disk_that_fills_during_a_save(recipe, tmp_path, traps):
     need_hosts()
     (disk := tmp_path / "disk").mkdir()
@@ -112,3 +123,11 @@ def test_a_disk_that_fills_during_a_save(recipe, tmp_path, traps):
         run.with_name("filling").unlink()
         assert run_command([*command, "--local"]).returncode == 0
         assert_same_run(run, unbroken(recipe))
+
+        (run / "final").rename(run / "earlier")
+        with suppress(OSError):
+            run.with_name("filling").write_bytes(bytes(2**23))
+        os.truncate(run.with_name("filling"), run.with_name("filling").stat().st_size - 2**14)
+        result = run_command([*command, "--local"])
+        assert result.returncode == 1 and re.search(r"error: A disk is full.*final\.partial", result.stderr)
+        assert not (run / "final.partial").exists()

@@ -14,7 +14,7 @@ from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from rlhf.episode import Reply
-from rlhf.errors import InputError, RunError, describe
+from rlhf.errors import InputError, Unsound, describe
 from rlhf.generation.interface import EngineSpec, Request
 from rlhf.generation.sample import Sample
 from rlhf.generation.vllm.options import engine_options
@@ -98,7 +98,7 @@ class VllmEngine:
         finally:
             self._open.discard(name)
         if output.finish_reason not in ("stop", "length") and self._has_weights.is_set():
-            raise RunError(f"vLLM ended a request with '{output.finish_reason}'. See its log above.")
+            raise Unsound(f"vLLM ended a request with '{output.finish_reason}'. See its log above.")
         return output
 
     async def load_weights(self, bucket: Weights) -> None:
@@ -108,7 +108,7 @@ class VllmEngine:
         await self._updates.load(bucket)
         if bucket.is_last:
             if not await self._llm.reset_prefix_cache():
-                raise RunError("vLLM kept prefixes that were computed with older weights. Resume the run.")
+                raise Unsound("vLLM kept prefixes that were computed with older weights. Resume the run.")
             if self._is_paused:
                 await self._llm.resume_generation()
             self._version, self._is_paused = bucket.version, False

@@ -11,7 +11,7 @@ from vllm.distributed.weight_transfer.base import WeightTransferUpdateRequest
 from vllm.lora.request import LoRARequest
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from rlhf.errors import RunError
+from rlhf.errors import RunError, Unsound
 from rlhf.models.source import ADAPTER_WEIGHTS
 from rlhf.models.weights import Weights
 
@@ -39,7 +39,7 @@ class AdapterUpdates:
             shutil.rmtree(old.lora_path)
         await self._llm.add_lora(self.adapter)
         if set(await self._llm.list_loras()) != {number}:
-            raise RunError(f"vLLM did not take the adapter of version {bucket.version}. Resume the run.")
+            raise Unsound(f"vLLM did not take the adapter of version {bucket.version}. Resume the run.")
 
 
 class WholeUpdates:
