@@ -68,21 +68,19 @@ def main() -> None:
         scale = float(compute / calls.reshape(steps, -1).max(1).mean())
         median, longest = scale * np.median(calls), scale * calls.max()
         print(f"Compute: {compute:.1f} s a step. Calls: median {median:.1f} s, longest {longest:.1f} s.")
-        print("| Staleness | Step | Waiting for episodes | Episodes a second | Over staleness 0 | Mean age |")
-        print("| --- " * 6 + "|")
+        print("| Staleness | Step | Waiting | Learning | Episodes a second | Over staleness 0 | Mean age |")
+        print("| --- " * 7 + "|")
         seconds = []
         for staleness in (0, 1, 2):
             lines = run(Path(scratch), steps, staleness, scale)
-            step, waiting, age = (
+            step, waiting, learning, age = (
                 statistics.mean(line.get(name, 0) for line in lines)
-                for name in ("time/step", "time/rollout", "rollout/staleness")
+                for name in ("time/step", "time/rollout", "time/update", "rollout/staleness")
             )
             seconds.append(step)
+            times = " | ".join(f"{each:.1f} s" for each in (step, waiting, learning))
             rate, gain = PROMPTS * SAMPLES / step, seconds[0] / step
-            print(
-                f"| {staleness} | {step:.1f} s | {waiting:.1f} s | {rate:.2f} | {gain:.2f} | {age:.1f} |",
-                flush=True,
-            )
+            print(f"| {staleness} | {times} | {rate:.2f} | {gain:.2f} | {age:.1f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ METHODS = {
     "ppo": ["algorithm=ppo", "algorithm.kl_target=0.01", "train={epochs: 2, schedule: cosine}"],
     "arpo": ["algorithm=arpo", "algorithm.select_tasks=8"],
 }
-SPARSE_REWARD = "def score(response): return float(response[:1].isdigit())"
+SPARSE_REWARD = "def score(episode): return float(episode.sample == 0 and episode.group % 5 < 3)"
 
 
 @pytest.fixture
