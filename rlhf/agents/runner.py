@@ -2,7 +2,8 @@
 
 import asyncio
 import dataclasses
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, nullcontext
 from functools import partial
 
 from rlhf.agents.policy import Ask, Outcome
@@ -15,7 +16,28 @@ from rlhf.recipe.agent import AgentSettings, agent_for
 from rlhf.rewards.scorer import Scorer
 
 PlayWith = Callable[[int, Task, Ask], Awaitable[Outcome]]  # the agent of that index, wherever it runs
-_TRIES = 2  # an episode that is lost twice may be what kills its workers
+_TRIES = 3
+
+
+class _Quarantine:
+    """An episode that was lost twice may be what kills its workers. Its last try takes no other's with it."""
+
+    def __init__(self) -> None:
+        self._inside: list[int] = []
+        self._emptied = asyncio.Event()
+
+    @asynccontextmanager
+    async def for_group(self, group: int) -> AsyncIterator[None]:
+        while self._inside and group not in self._inside:
+            await self._emptied.wait()
+        self._emptied.clear()
+        self._inside.append(group)
+        try:
+            yield
+        finally:
+            self._inside.pop()
+            if not self._inside:
+                self._emptied.set()
 
 
 @dataclasses.dataclass
@@ -29,6 +51,7 @@ class EpisodeRunner:
 
     def __post_init__(self) -> None:
         self._room = [asyncio.Semaphore(each.most_at_once) for each in self.agents]
+        self._quarantine = _Quarantine()
 
     async def run(
         self,
@@ -66,7 +89,7 @@ class EpisodeRunner:
         self, prompt: Prompt, group: int, sample: int, sampling: Sampling, seed: tuple[int, ...]
     ) -> Episode:
         task, index = prompt.task, agent_for(self.agents, prompt.task.source)
-        for _ in range(_TRIES):
+        for number in range(1, _TRIES + 1):
             episode = Episode(
                 task.id, group, sample, source=task.source, action_limit=sampling.max_new_tokens
             )
@@ -76,8 +99,9 @@ class EpisodeRunner:
             if index is None:
                 await recorder.answer_once(prompt)
                 break
-            if not (await self._play(recorder, task, index)).was_lost:
-                break
+            async with self._quarantine.for_group(group) if number == _TRIES else nullcontext():
+                if not (await self._play(recorder, task, index)).was_lost:
+                    break
         if episode.error is None:
             await self.scorer.call_functions(episode, task, recorder.raw_response)
         return episode

@@ -11,7 +11,7 @@ import pytest
 import rlhf
 from tests.cluster.hosts import need_hosts
 from tests.faults.traps import Audit, Traps
-from tests.helpers import assert_same_run, read_lines, rlhf_command, run_command
+from tests.helpers import assert_same_run, episodes_of, read_lines, rlhf_command, run_command
 
 METHODS = {
     "grpo": [],
@@ -93,6 +93,31 @@ def test_sigterm_saves_though_the_generator_is_gone(recipe, tmp_path, traps):
         generator.kill()
         assert process.wait(120) == 143, output()
     assert Audit(run).check_checkpoints() == 2 and "Traceback" not in output()
+
+
+DEADLY_AGENT = """
+import asyncio, os
+
+async def play(task, policy):
+    await asyncio.sleep(0.3)
+    if task.row["level"] == 1:
+        os._exit(1)
+    await asyncio.sleep(0.3)
+    await policy.chat(task.messages)
+"""
+
+
+def test_a_task_that_kills_its_worker_takes_no_other_with_it(recipe):
+    recipe.with_name("deadly.py").write_text(DEADLY_AGENT)
+    settings = (
+        f"agent.function={recipe.parent}/deadly.py:play",
+        "cluster.agent.workers=1",
+        "data.shuffle=false",
+    )
+    result = run_command(rlhf_command("train", recipe, *settings, "train.steps=1", "eval=null"))
+    assert result.returncode == 0, result.stdout + result.stderr
+    unscored = [each for each in episodes_of(recipe, 1) if each["reward"] is None]
+    assert [each["group"] for each in unscored] == [1] * 4 and "worker was lost" in unscored[0]["error"]
 
 
 def test_a_disk_that_fills_during_a_save(recipe, tmp_path, traps):
