@@ -99,7 +99,7 @@ def test_one_update_without_kl_needs_no_other_pass(recipe, monkeypatch):
 def test_a_generator_that_misses_a_version_stops_the_run(recipe, monkeypatch):
     load = Generator.load_weights
     monkeypatch.setattr(
-        Generator, "load_weights", lambda self, bucket: bucket.version == 2 or load(self, bucket)
+        Generator, "load_weights", lambda self, bucket: 1 if bucket.version == 2 else load(self, bucket)
     )
     with pytest.raises(RunError, match="holds version 1 after 2 was sent"):
         train(recipe)

@@ -14,6 +14,7 @@ from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar, over
 Role = TypeVar("Role")
 Role_co = TypeVar("Role_co", covariant=True)
 Result = TypeVar("Result")
+Held = TypeVar("Held")
 Arguments = ParamSpec("Arguments")
 
 THIS_MACHINE = "this machine"  # the pool of a recipe that names none
@@ -68,7 +69,9 @@ class WorkerGroup(Protocol[Role_co]):
     ) -> Handle[Result]:
         """Like `call`, but the result does not come to the controller."""
 
-    async def receive(self, method: Callable[[Role_co, Result], Any], handle: Handle[Result]) -> None: ...
+    async def receive(
+        self, method: Callable[[Role_co, Held], Awaitable[Result]], handle: Handle[Held]
+    ) -> Result: ...
 
     async def attach(
         self,

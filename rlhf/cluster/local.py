@@ -24,8 +24,8 @@ class LocalGroup:
     async def hold(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Handle[Any]:
         return Handle(await self.call(method, *args, **kwargs))
 
-    async def receive(self, method: Callable[..., Any], handle: Handle[Any]) -> None:
-        await self.call(method, handle.reference)
+    async def receive(self, method: Callable[..., Any], handle: Handle[Any]) -> Any:
+        return await self.call(method, handle.reference)
 
     async def attach(self, build: Callable[..., Any], *args: Any, **kwargs: Any) -> "LocalGroup":
         return LocalGroup(build(self._role, *args, **kwargs))

@@ -54,9 +54,9 @@ class RayGroup:
         await self.wait([done for done, _ in calls], method.__name__)
         return Handle(calls[0][1])
 
-    async def receive(self, method: Callable[..., Any], handle: Handle[Any]) -> None:
+    async def receive(self, method: Callable[..., Any], handle: Handle[Any]) -> Any:
         # Ray resolves a reference among the arguments in the worker that is called.
-        await self.call(method, handle.reference)
+        return await self.call(method, handle.reference)
 
     async def attach(self, build: Callable[..., Any], *args: Any, **kwargs: Any) -> "RayGroup":
         calls = [each.handle.attach.remote(self.index, build, *args, **kwargs) for each in self.actors]

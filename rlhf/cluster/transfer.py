@@ -36,31 +36,29 @@ class Transfer:
         self.version = version
         if self.learners is None:
             nothing = Weights.of({}, version)
-            await on_all(self.generators, lambda one: one.call(Generator.load_weights, nothing))
-        else:
-            present = {each: await each.ready() for each in self.generators}
-
-            async def deliver(keeper: Keeper[Generator], bucket: Handle[Weights]) -> None:
-                with suppress(Replaced):  # a successor is sent the whole version when it starts
-                    if await keeper.ready() is present[keeper]:
-                        await keeper.attempt(lambda one: one.receive(Generator.load_weights, bucket))
-
-            await self._send_buckets(
-                version, lambda bucket: asyncio.gather(*(deliver(each, bucket) for each in present))
+            _confirm(
+                version, await on_all(self.generators, lambda one: one.call(Generator.load_weights, nothing))
             )
-        for held in await on_all(self.generators, lambda one: one.call(Generator.version)):
-            if held != version:
-                raise RunError(f"A generator holds version {held} after {version} was sent. Resume the run.")
+            return
+        present = {each: await each.ready() for each in self.generators}
+
+        async def deliver(keeper: Keeper[Generator], bucket: Handle[Weights]) -> int | None:
+            with suppress(Replaced):
+                if await keeper.ready() is present[keeper]:
+                    return await keeper.attempt(lambda one: one.receive(Generator.load_weights, bucket))
+            return version  # a successor is sent all of it when it starts
+
+        await self._send_buckets(version, lambda bucket: [deliver(each, bucket) for each in present])
 
     async def _catch_up(self, successor: WorkerGroup[Generator]) -> None:
         """In the middle of a step the weights are ahead of their version, which overstates only their age."""
         if self.version is not None:
             await self._send_buckets(
-                self.version, lambda bucket: successor.receive(Generator.load_weights, bucket)
+                self.version, lambda bucket: [successor.receive(Generator.load_weights, bucket)]
             )
 
     async def _send_buckets(
-        self, version: int, deliver: Callable[[Handle[Weights]], Awaitable[object]]
+        self, version: int, deliver: Callable[[Handle[Weights]], list[Awaitable[int | None]]]
     ) -> None:
         assert self.learners is not None
         learners, buckets = (
@@ -75,5 +73,11 @@ class Transfer:
 
         bucket = await make(0)
         for following in range(1, len(buckets)):
-            bucket, _ = await asyncio.gather(make(following), deliver(bucket))
-        await deliver(bucket)
+            bucket, _ = await asyncio.gather(make(following), asyncio.gather(*deliver(bucket)))
+        _confirm(version, await asyncio.gather(*deliver(bucket)))
+
+
+def _confirm(version: int, held: list[int | None]) -> None:
+    for each in held:
+        if each != version:
+            raise RunError(f"A generator holds version {each} after {version} was sent. Resume the run.")

@@ -56,11 +56,10 @@ class Generator:
         self._finished.clear()
         self._news.set()
 
-    async def load_weights(self, bucket: Weights) -> None:
+    async def load_weights(self, bucket: Weights) -> int | None:
+        """Returns the version that is now held, unless more of it is to come."""
         self._arrivals.admit(bucket)
         await self._engine.load_weights(bucket)
-
-    def version(self) -> int | None:
         return self._arrivals.complete
 
     async def clear_cache(self) -> None:

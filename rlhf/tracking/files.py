@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from rlhf import storage
@@ -13,11 +13,11 @@ class RunLog:
     def __init__(self, folder: Path) -> None:
         self._metrics, self._episodes = folder / "metrics.jsonl", folder / "episodes"
 
-    def read_metrics(self) -> list[Metrics]:
-        if not self._metrics.exists():
-            return []
-        # What follows the last newline is nothing, or a line that a kill cut short.
-        return [json.loads(line) for line in self._metrics.read_text().split("\n")[:-1] if line.strip()]
+    def read_metrics(self) -> Iterator[Metrics]:
+        if self._metrics.exists():
+            with self._metrics.open("rb") as file:
+                # A line without its newline is one that a kill cut short.
+                yield from (json.loads(line) for line in file if line.endswith(b"\n") and line.strip())
 
     def episode_files(self) -> dict[int, Path]:
         """By step, in order."""

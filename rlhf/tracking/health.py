@@ -2,8 +2,9 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from statistics import fmean
 
 from rlhf.episode import Episode
@@ -27,12 +28,12 @@ class Health:
     settings: GuardSettings
     is_exact: bool  # activations are fp32
     cuts_are_meant: bool
-    logged: list[Metrics]  # before this start
+    logged: Iterable[Metrics]  # before this start
     steps_left: int
     warn: Callable[[str], None]
 
     def __post_init__(self) -> None:
-        self._first = [line for line in self.logged if line["step"] > 0][:_FIRST_STEPS]
+        self._first = list(islice((line for line in self.logged if line["step"] > 0), _FIRST_STEPS))
         self._streaks, self._last_warned = Counter[str](), dict[str, int]()
 
     def check_step(self, step: int, metrics: Metrics, episodes: list[Episode]) -> None:

@@ -1,5 +1,6 @@
 """The stage that learns from its own samples: roll out, replay, annotate, compute advantages, update."""
 
+import asyncio
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -54,11 +55,15 @@ class OnlineStage:
         self._recent_text: Tokens | None = None
 
     async def collect(self, step: int) -> Batch:
-        probed = await self._probe(step)
-        batch = await self.stream.collect(step)
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                probing = tasks.create_task(self._probe(step))
+                batch = await self.stream.collect(step)
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
         if self.stream.window.staleness:
             self._recent_text = next((opening(e) for e in batch.kept if e.action_count), self._recent_text)
-        return replace(batch, metrics=batch.metrics | probed)
+        return replace(batch, metrics=batch.metrics | probing.result())
 
     async def close(self) -> None:
         await self.stream.close()

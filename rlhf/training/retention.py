@@ -10,16 +10,19 @@ from rlhf.recipe.train import TrainSettings
 from rlhf.tracking.metrics import Metrics
 
 
-def steps_to_keep(saved: list[int], logged: list[Metrics], settings: TrainSettings) -> set[int]:
+def steps_to_keep(saved: list[int], logged: Iterable[Metrics], settings: TrainSettings) -> set[int]:
     """`saved` is oldest first. Of equally good ones, the newest wins."""
-    known, asked = {name for line in logged for name in line}, settings.best_by
-    if asked and asked not in known and any(line["step"] for line in logged):
+    known, lines, asked, last = set[str](), [], settings.best_by, 0.0
+    for line in logged:
+        known |= line.keys()
+        lines += [line] if (last := line["step"]) in saved else []
+    if asked and asked not in known and last:
         raise InputError(f"train.best_by: no metric '{asked}' has been logged. {suggest(asked, known)}")
     otherwise = () if _usual_measures(known) else ("reward/mean",)
     by_measure = defaultdict[tuple[str, ...], list[tuple[float, int]]](list)
-    for line in logged:
+    for line in lines:
         names = (asked,) if asked else _usual_measures(line) or otherwise
-        if line["step"] in saved and names and all(line.get(name) is not None for name in names):
+        if names and all(line.get(name) is not None for name in names):
             merit = fmean(-line[name] if name.endswith("loss") else line[name] for name in names)
             by_measure[names].append((merit, int(line["step"])))
     # A resume may change the evaluation sets. Steps that were measured differently are not compared.

@@ -9,6 +9,7 @@ requests join and finished ones are handed back.
 """
 
 import asyncio
+import time
 
 import numpy as np
 import torch
@@ -25,6 +26,8 @@ from rlhf.generation.sample import Sample
 from rlhf.models.role import Role
 from rlhf.models.weights import Weights
 
+_PAUSE_SECONDS = 0.001
+
 
 class NativeEngine:
     def __init__(self, policy: Role, cache_tokens: int, max_running: int, owns_weights: bool = True) -> None:
@@ -36,7 +39,7 @@ class NativeEngine:
         )
         self._replies: dict[Sample, asyncio.Future[Reply]] = {}
         self._loop: asyncio.Task[None] | None = None
-        self._version, self._loaded = 0, set[str]()
+        self._version, self._loaded, self._pause = 0, set[str](), 0.0
         self._is_loading, self.tokenizer = False, backbone.description.tokenizer
         if owns_weights:
             policy.activate()
@@ -95,7 +98,9 @@ class NativeEngine:
             self._loop = asyncio.create_task(self._run())
 
     async def _run(self) -> None:
+        await asyncio.sleep(self._pause)
         while self._replies and not self._is_loading:
+            start = time.perf_counter()
             try:
                 self._advance()
             except Exception as error:  # whoever waits is told; the cache may be half written
@@ -104,7 +109,9 @@ class NativeEngine:
                     if not reply.done():
                         reply.set_exception(error)
                 self._batch.clear_cache()
-            await asyncio.sleep(0)
+            # A call from Ray takes several turns of the event loop, and each would wait for a whole pass.
+            self._pause = _PAUSE_SECONDS if time.perf_counter() - start > 20 * _PAUSE_SECONDS else 0
+            await asyncio.sleep(self._pause)
 
     @torch.inference_mode()
     def _advance(self) -> None:
