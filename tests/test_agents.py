@@ -421,6 +421,13 @@ def test_a_mix_goes_on_from_any_position(weights):
     assert all(abs(counts[part] - 200 * weight / sum(weights)) <= 1.5 for part, weight in enumerate(weights))
 
 
+def test_a_seed_from_a_csv_is_a_number(recipe, code, tmp_path):
+    (tmp_path / "seeds.csv").write_text("seed,level\n12,a\n")
+    settings = f"agent.environment={code}:Counting", f"data={tmp_path / 'seeds.csv'}", "rewards=[]"
+    train(recipe, *settings, "train.steps=1", "eval=null", "rollout.prompts_per_step=1")
+    assert {each["messages"][0]["content"] for each in episodes_of(recipe, 1)} == {"go 2"}
+
+
 def test_agents_run_on_ray_workers_when_asked(recipe, code, tmp_path):
     settings = f"agent.function={code}:placed", "cluster.agent.workers=2", "rollout.one_copy=true"
     result = run_command(rlhf_command("train", recipe, *settings, "train.steps=1", "eval=null"))

@@ -49,6 +49,7 @@ async def _close(building: asyncio.Task[Any], thread: OwnThread) -> None:
 async def _play(environment: Any, thread: OwnThread, task: Task, policy: Policy) -> None:
     # All the episodes of a task get one seed, so that a group's rewards can be compared.
     seed = task.row["seed"] if task.row.get("seed") is not None else int(task.id, 16) % 2**31
+    seed = int(seed) if isinstance(seed, str) and seed.isdecimal() else seed  # a CSV's cells are text
     provided = {"task": task, "seed": seed, "prompt": task.prompt, "answer": task.answer, "row": task.row}
     arguments = Signature.of(environment.reset, "reset").arguments(task, provided)
     first = await thread.call(environment.reset, **arguments)
