@@ -60,3 +60,10 @@ def test_bf16_and_refusals(tmp_path, offline, model_folder, capsys):
     for message, arguments in cases.items():
         assert export(*arguments) == 2 and message in capsys.readouterr().err
     assert [path.name for path in tmp_path.iterdir()] == ["small"]
+
+
+@pytest.mark.parametrize("settings", [[], ["model.lora=null"]])
+def test_weights_are_as_readable_as_the_files_beside_them(recipe, tmp_path, settings):
+    train(recipe, "train.steps=1", *settings)
+    files = [each for each in (tmp_path / "run").rglob("*") if each.is_file()]
+    assert {each.stat().st_mode for each in files} == {recipe.stat().st_mode}

@@ -1,5 +1,7 @@
 """One role's view of a backbone: its adapter if it has one, and its scalar head if it has one."""
 
+import shutil
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,7 +16,7 @@ from rlhf.models.backbone import Backbone
 from rlhf.models.decoder import States
 from rlhf.models.saving import save_whole
 from rlhf.models.shards import gathered
-from rlhf.models.source import Record, Source, find_source
+from rlhf.models.source import RECORD_FILE, Record, Source, find_source
 from rlhf.models.weights import fingerprint
 from rlhf.recipe.models import ModelSettings
 from rlhf.recipe.train import TrainSettings
@@ -143,6 +145,9 @@ class Role:
             backbone.description.tokenizer.chat_template = chat_template
         backbone.description.tokenizer.save_pretrained(folder)
         Record(list(outputs), bool(chat_template), template_kwargs, backbone.fingerprints).write(folder)
+        with suppress(OSError):  # safetensors lets only the owner read, and a cluster may run as another user
+            for file in folder.glob("*.safetensors"):
+                shutil.copymode(folder / RECORD_FILE, file)
 
     def _save_whole(self, folder: Path | None, head: Tensor | None) -> None:
         """With a head, the folder loads both as a language model and as a sequence classifier."""

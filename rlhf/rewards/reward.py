@@ -78,7 +78,7 @@ def _check_columns(reward: Reward, binding: Binding, tasks: list[Task]) -> None:
             advice += " For a function that takes its arguments by position, set 'written_for'."
         raise InputError(
             f"The reward '{settings.title}' takes '{missing[0]}', which is neither provided nor a column "
-            f"(see {next(_covered(reward, tasks)).origin}). {advice}"
+            f"of any row, such as {next(_covered(reward, tasks)).origin}. {advice}"
         )
 
 

@@ -137,7 +137,7 @@ def _describe(name: str, result: dict[str, Any], success: float) -> str:
         passes = ", ".join(f"pass@{k} {value:.3f}" for k, value in result["pass_at"].items())
         lines += [
             f"reward {result['reward']:.3f} ({bounds}) over {result['tasks']} distinct tasks",
-            f"{passes}, where a reward of {success:g} or more passes",
+            f"{passes}, where a reward of {success:g} or more passes (--success)",
             f"{result['episodes']} episodes, {result['truncated_share']:.0%} of them cut at a limit",
         ]
     if result.get("unscored"):

@@ -97,9 +97,11 @@ def _show_replies(episodes: list[Episode]) -> Iterator[str]:
         for each in group:
             reward = "unscored" if each.reward is None else f"{each.reward:.3g}"
             reply = str(each.messages[-1].get("content", "")) if each.messages else ""
-            yield f"  {reward:<8} {excerpt(reply, 200)}" + (
-                "" if each.finish == "stop" else f" [cut: {each.finish}]"
-            )
+            notes = [] if each.finish == "stop" else [f"cut: {each.finish}"]
+            notes += [
+                f"{name} {part:.3g}" for name, part in each.components.items() if len(each.components) > 1
+            ]
+            yield f"  {reward:<8} {excerpt(reply, 200)}" + (f" [{', '.join(notes)}]" if notes else "")
     yield ""
 
 
