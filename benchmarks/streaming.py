@@ -7,6 +7,7 @@ a batch's slowest call takes that long on average. So most calls are far shorter
 import argparse
 import asyncio
 import json
+import os
 import statistics
 import tempfile
 from collections import Counter
@@ -36,7 +37,7 @@ async def agent(task: rlhf.Task, policy: rlhf.Policy, scale: float) -> float:
     return float(np.random.default_rng([sample, seed]).random())  # never ties, so nothing is skipped
 
 
-def run(folder: Path, steps: int, staleness: int, scale: float) -> list[dict[str, float]]:
+def run(folder: Path, steps: int, staleness: int, scale: float, apart: bool) -> list[dict[str, float]]:
     name = f"{staleness}-{scale}"
     recipe = {
         "model": MODEL,
@@ -54,6 +55,10 @@ def run(folder: Path, steps: int, staleness: int, scale: float) -> list[dict[str
         "tracking": {"wandb": "disabled"},
         "output_dir": name,
     }
+    if apart:
+        roles, cores = ("learner", "generator"), (os.cpu_count() or 2) // 2
+        pools = {role: {"cpus": cores} for role in roles}
+        recipe["cluster"] = {"pools": pools, **{role: {"pool": role} for role in roles}}
     run_and_measure(rlhf_train(folder, recipe), folder / "log")
     return list(map(json.loads, (folder / name / "metrics.jsonl").read_text().splitlines()))
 
@@ -61,10 +66,11 @@ def run(folder: Path, steps: int, staleness: int, scale: float) -> list[dict[str
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=20)
-    steps = parser.parse_args().steps
+    parser.add_argument("--apart", action="store_true", help="give learner and generator a pool each")
+    steps, apart = (arguments := parser.parse_args()).steps, arguments.apart
     calls = np.array([latency(seed, n) for seed in range(steps * PROMPTS) for n in range(SAMPLES)])
     with tempfile.TemporaryDirectory() as scratch:
-        compute = statistics.mean(line["time/step"] for line in run(Path(scratch), 5, 0, 0.0)[1:])
+        compute = statistics.mean(line["time/step"] for line in run(Path(scratch), 5, 0, 0.0, apart)[1:])
         scale = float(compute / calls.reshape(steps, -1).max(1).mean())
         median, longest = scale * np.median(calls), scale * calls.max()
         print(f"Compute: {compute:.1f} s a step. Calls: median {median:.1f} s, longest {longest:.1f} s.")
@@ -72,7 +78,7 @@ def main() -> None:
         print("| --- " * 7 + "|")
         seconds = []
         for staleness in (0, 1, 2):
-            lines = run(Path(scratch), steps, staleness, scale)
+            lines = run(Path(scratch), steps, staleness, scale, apart)
             step, waiting, learning, age = (
                 statistics.mean(line.get(name, 0) for line in lines)
                 for name in ("time/step", "time/rollout", "time/update", "rollout/staleness")
