@@ -51,7 +51,8 @@ from rlhf.recipe.cluster import PoolSettings
 ray.init("auto")
 for nodes, seconds in ((2, 200), (3, 20)):
     try:
-        with reserve({"main": PoolSettings(cpus=2 * nodes, nodes=nodes)}, 0, seconds, print) as reservation:
+        pools = {"main": PoolSettings(cpus=2 * nodes, nodes=nodes)}
+        with reserve(pools, 0, seconds, print, again=False) as reservation:
             print("got", len(reservation.bundles))
     except (InputError, RunError) as error:
         print(error)
