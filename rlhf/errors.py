@@ -1,7 +1,8 @@
 """The ways a command ends early. Each message names the cause and the fix."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class InputError(Exception):
@@ -26,6 +27,15 @@ class Interrupted(KeyboardInterrupt):
     def __init__(self, message: str, signal_number: int) -> None:
         super().__init__(message)
         self.signal_number = signal_number
+
+
+@contextmanager
+def first_error() -> Iterator[None]:
+    """Around a task group, whose first failure is the cause that callers expect."""
+    try:
+        yield
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

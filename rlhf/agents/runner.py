@@ -11,6 +11,7 @@ from rlhf.agents.recorder import Recorder
 from rlhf.data.chat import Renderer
 from rlhf.data.prompts import Prompt
 from rlhf.episode import AGENT, Episode, Reply, Task
+from rlhf.errors import first_error
 from rlhf.generation.interface import Request, Sampling
 from rlhf.recipe.agent import AgentSettings, agent_for
 from rlhf.rewards.scorer import Scorer
@@ -68,7 +69,7 @@ class EpisodeRunner:
         ways = [sampling] * samples_per_prompt + [
             dataclasses.replace(sampling, temperature=0)
         ] * greedy_baseline
-        try:
+        with first_error():
             async with asyncio.TaskGroup() as tasks:
                 playing = {
                     group: [
@@ -77,8 +78,6 @@ class EpisodeRunner:
                     ]
                     for group, each in prompts.items()
                 }
-        except ExceptionGroup as errors:
-            raise errors.exceptions[0] from None
         groups = {group: [each.result() for each in members] for group, members in playing.items()}
         await self.scorer.finish({e: prompts[e.group].task for members in groups.values() for e in members})
         for members in groups.values() if greedy_baseline else ():

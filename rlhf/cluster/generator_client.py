@@ -7,6 +7,7 @@ from rlhf.cluster.group import WorkerGroup
 from rlhf.cluster.keeper import Keeper
 from rlhf.cluster.turns import Turns
 from rlhf.episode import Reply
+from rlhf.errors import first_error
 from rlhf.generation.generator import Generator
 from rlhf.generation.interface import Request
 
@@ -53,7 +54,7 @@ class GeneratorClient:
         """Until no request is open. It starts with a generator that has none of them."""
         self._unsent = {request_id: request for request_id, (request, _) in self._open.items()}
         await self._submit(generator)
-        try:
+        with first_error():
             async with asyncio.TaskGroup() as tasks:
                 sending = tasks.create_task(self._keep_sending(generator))
                 while self._open:
@@ -61,8 +62,6 @@ class GeneratorClient:
                         if not (waiting := self._open.pop(request_id)[1]).done():
                             waiting.set_result(reply)
                 sending.cancel()
-        except ExceptionGroup as errors:
-            raise errors.exceptions[0] from None
 
     async def _keep_sending(self, generator: WorkerGroup[Generator]) -> None:
         while await self._asked.wait():

@@ -11,7 +11,7 @@ from rlhf.agents.worker import AgentWorker, Answer
 from rlhf.cluster.group import WorkerGroup
 from rlhf.cluster.keeper import Keeper, Replaced
 from rlhf.episode import Task
-from rlhf.errors import RunError, describe
+from rlhf.errors import RunError, describe, first_error
 
 _CLEANING_SECONDS = 30
 
@@ -50,13 +50,12 @@ class RemoteAgents:
 
         try:
             await worker.call(AgentWorker.start, key, agent, task)
-            async with asyncio.TaskGroup() as relays:
-                while not isinstance(event := await worker.call(AgentWorker.next_event, key), Outcome):
-                    relays.create_task(relay(*event))
+            with first_error():
+                async with asyncio.TaskGroup() as relays:
+                    while not isinstance(event := await worker.call(AgentWorker.next_event, key), Outcome):
+                        relays.create_task(relay(*event))
             return event
         except asyncio.CancelledError:
             with suppress(RunError, TimeoutError):
                 await asyncio.wait_for(worker.call(AgentWorker.cancel, key), _CLEANING_SECONDS)
             raise
-        except ExceptionGroup as errors:
-            raise errors.exceptions[0] from None

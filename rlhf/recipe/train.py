@@ -49,6 +49,6 @@ class TrainSettings(Section):
     """A metric. One that ends in `loss` is best when low. null is the mean of the evaluation sets' rewards,
     or else of their losses, or else `reward/mean`."""
     resume: Text = "auto"
-    """`auto`, `never`, or a checkpoint's folder. See [Runs](recovery.md#resuming)."""
+    """`auto`, `never`, or a checkpoint's folder. See [Recovery](recovery.md#resuming)."""
     timeout_seconds: Positive = 3600
     """The longest wait for one call to a Ray actor, loading included."""

@@ -23,6 +23,7 @@ from rlhf.algorithms.replay import RULES
 from rlhf.algorithms.schedules import at_step
 from rlhf.algorithms.shaping import shaped_score
 from rlhf.episode import Episode, Tokens
+from rlhf.errors import first_error
 from rlhf.learning.learner import Update
 from rlhf.recipe.algorithm import AlgorithmSettings
 from rlhf.recipe.models import CriticSettings
@@ -55,12 +56,10 @@ class OnlineStage:
         self._recent_text: Tokens | None = None
 
     async def collect(self, step: int) -> Batch:
-        try:
+        with first_error():
             async with asyncio.TaskGroup() as tasks:
                 probing = tasks.create_task(self._probe(step))
                 batch = await self.stream.collect(step)
-        except ExceptionGroup as errors:
-            raise errors.exceptions[0] from None
         if self.stream.window.staleness:
             self._recent_text = next((opening(e) for e in batch.kept if e.action_count), self._recent_text)
         return replace(batch, metrics=batch.metrics | probing.result())

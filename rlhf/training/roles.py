@@ -12,7 +12,7 @@ from rlhf.cluster.group import Runtime, WorkerGroup
 from rlhf.cluster.keeper import Keeper
 from rlhf.cluster.turns import Turns
 from rlhf.episode import Episode
-from rlhf.errors import RunError
+from rlhf.errors import RunError, first_error
 from rlhf.generation.generator import Generator, generator_on_learner, load_generator
 from rlhf.learning.backends import make_backend
 from rlhf.learning.learner import Learner
@@ -107,7 +107,7 @@ async def start_roles(plan: Plan, runtime: Runtime, allowance: Allowance, stack:
     by_pool = {seats.pool: Turns() for seats in layout.seats.values()}
     turns_of = {name: by_pool[seats.pool] for name, seats in layout.seats.items()}
     turns, learners, classifiers = turns_of.get(GENERATOR, Turns()), {}, {}
-    try:
+    with first_error():
         async with asyncio.TaskGroup() as starting:
             own = starting.create_task(_start_generators(plan, runtime, allowance, stack, turns))
             if layout.engine == "vllm" and layout.is_colocated:
@@ -124,8 +124,6 @@ async def start_roles(plan: Plan, runtime: Runtime, allowance: Allowance, stack:
                 classifiers[name] = starting.create_task(
                     runtime.start(name, layout.seats[name], _load_classifier, *settings)
                 )
-    except ExceptionGroup as errors:
-        raise errors.exceptions[0] from None
 
     turns.learners = [task.result() for name, task in learners.items() if layout.shares_generators_pool(name)]
     roles = {
