@@ -3,6 +3,7 @@ PINS := -c constraints.txt
 
 .PHONY: install quickstart pipeline agent test test-cluster test-faults test-vllm lint benchmark benchmark-roles benchmark-sparse benchmark-planner
 .PHONY: reference benchmark-streaming benchmark-soak benchmark-controller benchmark-prompts
+.PHONY: gpu-check benchmark-quickstart benchmark-turns benchmark-scaling
 
 install: .venv/installed
 
@@ -52,13 +53,21 @@ reference: .venv/installed
 benchmark: .venv-benchmark/installed
 	.venv-benchmark/bin/python -m benchmarks.step $(ARGS)
 
+benchmark-quickstart: .venv-benchmark/installed
+	.venv-benchmark/bin/python -m benchmarks.quickstart
+
+# Installs nothing: it takes .venv if there is one, and otherwise PYTHON. On a CPU: ARGS=--tiny
+gpu-check:
+	$(firstword $(wildcard .venv/bin/python) $(PYTHON)) -m benchmarks.gpu_check $(ARGS)
+
 benchmark-roles: .venv/installed
 	.venv/bin/python -m benchmarks.roles $(ARGS)
 
 benchmark-sparse: .venv/installed
 	OMP_NUM_THREADS=1 .venv/bin/python -m benchmarks.sparse $(ARGS)
 
-benchmark-planner benchmark-streaming benchmark-soak benchmark-controller benchmark-prompts: .venv/installed
+benchmark-planner benchmark-streaming benchmark-soak benchmark-controller benchmark-prompts \
+		benchmark-turns benchmark-scaling: .venv/installed
 	.venv/bin/python -m benchmarks.$(@:benchmark-%=%) $(ARGS)
 
 .venv/installed: PACKAGES := -e '.[dev]'

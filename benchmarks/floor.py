@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from benchmarks.shapes import PROMPTS, SAMPLES, Shape
+from benchmarks.shapes import Shape
 
 
 def step_flops(model: str, shape: Shape) -> float:
@@ -19,7 +19,19 @@ def step_flops(model: str, shape: Shape) -> float:
         layer.weight.numel() for layer in skeleton.base_model.modules() if isinstance(layer, nn.Linear)
     )
     head = skeleton.get_output_embeddings().weight.numel()
-    return 3 * 2 * (body * shape.distinct_tokens + head * PROMPTS * SAMPLES * shape.response_tokens)
+    return 3 * 2 * (body * shape.distinct_tokens + head * shape.sampled_tokens)
+
+
+def attention_flops(model: str, shape: Shape) -> float:
+    """Two products for each token and ancestor, to generate and again to train, and four for the gradient."""
+    config, prompt, reply = AutoConfig.from_pretrained(model), shape.prompt_tokens, shape.response_tokens
+    pairs = shape.prompts * prompt**2 / 2 + shape.sampled_tokens * (prompt + reply / 2)
+    return 8 * 2 * pairs * config.hidden_size * config.num_hidden_layers
+
+
+def update_flops(model: str, shape: Shape) -> float:
+    """Frozen weights have no gradient, and neither the adapters nor anything computed twice is counted."""
+    return step_flops(model, shape) * 2 / 3 + attention_flops(model, shape) * 6 / 8
 
 
 def best_flops_per_second() -> float:

@@ -1,6 +1,7 @@
 """Runs a command and measures the peak memory of all its processes together."""
 
 import contextlib
+import os
 import subprocess
 import time
 from pathlib import Path
@@ -11,13 +12,18 @@ _SAMPLE_SECONDS, _SAMPLES_PER_SCAN = 0.25, 20
 _RESERVE_BYTES = 2**31  # a machine without swap stops answering before the system ends a process
 
 
-def run_and_measure(command: list[str], log: Path) -> int:
+def run_and_measure(command: list[str], log: Path, variables: dict[str, str] | None = None) -> int:
     """Returns bytes: every process's private resident memory, plus the largest shared part once.
 
     Proportional set sizes would be more exact, but reading them slows the command that is being timed.
     """
     peak, samples, family = 0, 0, []
-    with log.open("w") as output, subprocess.Popen(command, stdout=output, stderr=subprocess.STDOUT) as child:
+    with (
+        log.open("w") as output,
+        subprocess.Popen(
+            command, stdout=output, stderr=subprocess.STDOUT, env=os.environ | (variables or {})
+        ) as child,
+    ):
         root = psutil.Process(child.pid)
         while child.poll() is None:
             if samples % _SAMPLES_PER_SCAN == 0:

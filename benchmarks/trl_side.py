@@ -1,17 +1,22 @@
-"""Trains with TRL's GRPOTrainer, and writes a metrics.jsonl with the keys that rlhf writes."""
+"""Runs a GRPO recipe with TRL's GRPOTrainer, and writes a metrics.jsonl with the keys that rlhf writes."""
 
 import argparse
+import inspect
 import json
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import torch
 from datasets import Dataset
 from peft import LoraConfig
-from transformers import TrainerCallback
+from transformers import AutoTokenizer, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
-from benchmarks import shapes
+from rlhf.recipe.loading import load_recipe
+from rlhf.recipe.schema import Recipe
+from rlhf.user_code import load_named
 
 
 class StepTimer(TrainerCallback):
@@ -25,59 +30,85 @@ class StepTimer(TrainerCallback):
         self.ends.append(time.perf_counter())
 
 
-def reward(completions: list[str], **_: Any) -> list[float]:
-    return [shapes.random_reward() for _ in completions]
+def reward_of(recipe: Recipe) -> Callable[..., list[float]]:
+    score = load_named(str(recipe.rewards[0].function), "reward")
+    tokenizer, wanted = AutoTokenizer.from_pretrained(recipe.model.path), inspect.signature(score).parameters
+
+    def reward(completion_ids: list[list[int]], answer: list[str], **_: Any) -> list[float]:
+        scores = []
+        for ids, right in zip(completion_ids, answer, strict=True):
+            finish = "stop" if ids[-1] == tokenizer.eos_token_id else "length"
+            known = {
+                "response": tokenizer.decode(ids, skip_special_tokens=True),
+                "answer": right,
+                "finish": finish,
+            }
+            scores.append(score(**{name: known[name] for name in wanted}))
+        return scores
+
+    return reward
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model")
-    parser.add_argument("prompts", type=Path)
-    parser.add_argument("output", type=Path)
-    for count in ("response_tokens", "steps", "microbatch"):
-        parser.add_argument(count, type=int)
-    arguments = parser.parse_args()
-    config = GRPOConfig(
-        output_dir=str(arguments.output),
-        model_init_kwargs={"dtype": "float32"},
-        use_cpu=True,
-        bf16=False,
+def config_of(recipe: Recipe, microbatch: int, output: Path) -> GRPOConfig:
+    rollout, train, on_gpu = recipe.rollout, recipe.train, torch.cuda.is_available()
+    return GRPOConfig(
+        output_dir=str(output),
+        model_init_kwargs={"dtype": "bfloat16" if on_gpu else "float32"},
+        use_cpu=not on_gpu,
+        bf16=on_gpu,
         gradient_checkpointing=False,
-        per_device_train_batch_size=arguments.microbatch,
-        gradient_accumulation_steps=shapes.PROMPTS * shapes.SAMPLES // arguments.microbatch,
-        num_generations=shapes.SAMPLES,
-        max_completion_length=arguments.response_tokens,
-        generation_kwargs={"min_new_tokens": arguments.response_tokens},
-        beta=0.0,
+        per_device_train_batch_size=microbatch,
+        gradient_accumulation_steps=rollout.episodes_per_step // microbatch,
+        num_generations=rollout.samples_per_prompt,
+        max_completion_length=rollout.max_new_tokens,
+        generation_kwargs={"min_new_tokens": rollout.max_new_tokens} if rollout.ignore_eos else None,
+        beta=recipe.algorithm.kl_coef,
         loss_type="grpo",
-        learning_rate=shapes.LEARNING_RATE,
-        max_steps=arguments.steps,
+        learning_rate=train.learning_rate,
+        lr_scheduler_type=train.schedule,
+        adam_beta1=train.adam_beta1,
+        max_steps=train.steps,
+        seed=recipe.seed,
         logging_steps=1,
         save_strategy="no",
         report_to="none",
     )
-    timer = StepTimer()
+
+
+def train(recipe: Recipe, microbatch: int, output: Path) -> None:
+    rows = [
+        {"answer": ""} | json.loads(line) for line in Path(str(recipe.data.train)).read_text().splitlines()
+    ]
+    for row in rows if recipe.data.chat_template else ():
+        row["prompt"] = [{"role": "user", "content": row["prompt"]}]
+    timer, lora = StepTimer(), recipe.model.lora
+    assert lora is not None
     trainer = GRPOTrainer(
-        model=arguments.model,
-        reward_funcs=reward,
-        args=config,
-        train_dataset=Dataset.from_list(
-            [json.loads(line) for line in arguments.prompts.read_text().splitlines()]
-        ),
-        peft_config=LoraConfig(r=shapes.LORA_RANK, lora_alpha=shapes.LORA_ALPHA, target_modules="all-linear"),
+        model=recipe.model.path,
+        reward_funcs=reward_of(recipe),
+        args=config_of(recipe, microbatch, output),
+        train_dataset=Dataset.from_list(rows),
+        peft_config=LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules="all-linear"),
         callbacks=[timer],
     )
     trainer.train()
-    with (arguments.output / "metrics.jsonl").open("w") as file:
-        for step, log in enumerate(trainer.state.log_history[: arguments.steps], start=1):
+    trainer.save_model(str(output / "final"))
+    with (output / "metrics.jsonl").open("w") as file:
+        for step, log in enumerate(trainer.state.log_history[: recipe.train.steps], start=1):
             line = {
                 "step": step,
                 "time/step": timer.ends[step] - timer.ends[step - 1],
                 "rollout/response_tokens": log["completions/mean_length"],
                 "policy/grad_norm": log["grad_norm"],
+                "gpu_bytes": torch.cuda.max_memory_allocated() if torch.cuda.is_available() else 0,
             }
             file.write(json.dumps(line) + "\n")
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("recipe", type=Path)
+    parser.add_argument("microbatches", type=int, nargs="+", help="episodes; there is a run for each size")
+    arguments = parser.parse_args()
+    for size in arguments.microbatches:
+        train(load_recipe(arguments.recipe, []), size, arguments.recipe.with_name(str(size)))

@@ -18,6 +18,7 @@ from rlhf.algorithms.losses import policy_loss
 from rlhf.algorithms.objective import Minibatch, Objective
 from rlhf.episode import Episode, Reply
 from rlhf.generation.generator import Generator
+from rlhf.generation.interface import Request, Sampling
 from rlhf.generation.native.engine import NativeEngine
 from rlhf.learning.learner import Learner
 from rlhf.models.backbone import Backbone
@@ -33,10 +34,10 @@ def model_settings(folder, lora=True, dtype="auto", **others):
     return ModelSettings(path=str(folder), lora=lora, dtype=dtype, **others)
 
 
-def make_learner(folder, lora=True, temperature=1.0, dtype="auto", others=(), **train):
+def make_learner(folder, lora=True, temperature=1.0, dtype="auto", others=(), model=(), **train):
     """A learner whose policy has moved away from the saved model."""
     train = TrainSettings(**train)
-    policy = RoleSpec("policy", model_settings(folder, lora, dtype), ("logprobs",), train)
+    policy = RoleSpec("policy", model_settings(folder, lora, dtype, **dict(model)), ("logprobs",), train)
     learner = Learner([policy, *others], train, temperature, seed=0)
     perturb(learner, seed=0, scale=0.1 if lora else 0.02)
     return learner
@@ -64,8 +65,8 @@ def logprobs_of(learner, episodes, role="policy"):
     return learner.read(role, episodes, "logprobs")
 
 
-def make_engine(folder, lora=True, dtype="auto", cache_tokens=4096, max_running=64):
-    spec = RoleSpec("policy", model_settings(folder, lora, dtype), ("logprobs",), TrainSettings())
+def make_engine(folder, lora=True, dtype="auto", cache_tokens=4096, max_running=64, **model):
+    spec = RoleSpec("policy", model_settings(folder, lora, dtype, **model), ("logprobs",), TrainSettings())
     return NativeEngine(Role(Backbone(spec.model), spec, seed=0), cache_tokens, max_running)
 
 
@@ -89,6 +90,19 @@ def generate(engine, requests):
         return await asyncio.gather(*map(engine.generate, requests))
 
     return asyncio.run(run())
+
+
+def mixed_requests():
+    random = np.random.default_rng(0)
+    system = tokens(random, 7)
+    prompts = [np.concatenate([system, tokens(random, length)]) for length in (1, 9, 22)]
+    return [Request(prompts[seed % 3], Sampling(3 + 2 * seed), seed) for seed in range(12)]
+
+
+def assert_same_replies(actual, expected):
+    for ours, theirs in zip(actual, expected, strict=True):
+        assert ours.token_ids.tolist() == theirs.token_ids.tolist()
+        np.testing.assert_allclose(ours.logprobs, theirs.logprobs, atol=1e-4)
 
 
 def stock_model(folder, base_folder=None):

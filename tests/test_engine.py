@@ -9,9 +9,9 @@ from rlhf.errors import InputError, RunError
 from rlhf.generation.interface import Request, Sampling
 from rlhf.generation.native import cached_attention, scheduler
 from rlhf.generation.native.sampling import pick_tokens
-from rlhf.models import onednn
 from tests import tiny
 from tests.helpers import (
+    assert_same_replies,
     buckets_of,
     episode_of,
     generate,
@@ -19,20 +19,13 @@ from tests.helpers import (
     logprobs_of,
     make_engine,
     make_learner,
+    mixed_requests,
     stock_logprobs,
     stock_model,
-    tokens,
     transfer,
 )
 
 both_paths = pytest.mark.parametrize("architecture", ["gemma2", "qwen3_5"])
-
-
-def mixed_requests():
-    random = np.random.default_rng(0)
-    system = tokens(random, 7)
-    prompts = [np.concatenate([system, tokens(random, length)]) for length in (1, 9, 22)]
-    return [Request(prompts[seed % 3], Sampling(3 + 2 * seed), seed) for seed in range(12)]
 
 
 def count_tokens(engine):
@@ -41,12 +34,6 @@ def count_tokens(engine):
     embedding = engine._backbone.model.get_input_embeddings()
     embedding.register_forward_hook(lambda _, inputs, output: passes.append(inputs[0].numel()))
     return passes
-
-
-def assert_same_replies(actual, expected):
-    for ours, theirs in zip(actual, expected, strict=True):
-        assert ours.token_ids.tolist() == theirs.token_ids.tolist()
-        np.testing.assert_allclose(ours.logprobs, theirs.logprobs, atol=1e-4)
 
 
 @both_paths
@@ -242,17 +229,3 @@ def test_base_weights_survive_many_transfers_and_only_the_adapter_moves(model_fo
     assert (
         len(buckets) > 1 and max(sum(each.nbytes for each in bucket.values()) for bucket in buckets) <= 2000
     )
-
-
-def test_the_stock_layers_give_the_same_where_onednn_is_missing(model_folder, monkeypatch):
-    def run():
-        engine, learner = make_engine(model_folder("gpt2")), make_learner(model_folder("gpt2"))
-        transfer(learner, engine, 1)
-        replies = generate(engine, mixed_requests())
-        return replies, logprobs_of(learner, [episode_of(mixed_requests()[5].context, replies[5])])
-
-    fast_replies, fast_logprobs = run()
-    monkeypatch.setattr(onednn, "is_available", lambda: False)
-    replies, logprobs = run()
-    assert_same_replies(replies, fast_replies)
-    np.testing.assert_allclose(logprobs, fast_logprobs, atol=1e-4)

@@ -45,6 +45,7 @@ _GEMMA = {
 # name: (model type, settings)
 TREE_MODELS = {
     "llama": ("llama", _LLAMA),
+    "qwen2": ("qwen2", _LLAMA),
     "qwen3": ("qwen3", {**_LLAMA, "head_dim": 16, "tie_word_embeddings": True, "vocab_size": VOCABULARY + 9}),
     "gemma2": ("gemma2", {**_GEMMA, "attn_logit_softcapping": 1.5}),
     "gemma3": ("gemma3_text", _GEMMA),
@@ -114,6 +115,9 @@ def save_model(name, folder, **changes):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(model_type, **(_COMMON | settings | changes))
     model = transformers.AutoModelForCausalLM.from_config(config)
+    for name, weight in model.named_parameters():  # these start as ones and zeros, which would hide a mistake
+        if model_type in ("qwen2", "qwen3", "mistral") and name.endswith(("norm.weight", "bias")):
+            weight.detach().add_(0.2 * torch.randn_like(weight))
     # A second stop id, and sampling settings that must not be inherited.
     model.generation_config = transformers.GenerationConfig(
         eos_token_id=[EOS, END_OF_TURN], do_sample=True, top_k=1

@@ -1,6 +1,7 @@
 """Splits examples into micro-batches by the number of tokens that the model will compute."""
 
 from itertools import groupby
+from statistics import fmean
 
 import numpy as np
 
@@ -15,12 +16,15 @@ def split_by_tokens(examples: list[Example], budget: int, share_prefixes: bool) 
     ordered = sorted(examples, key=lambda example: _inputs(example)[0].tobytes())
     for _, members in groupby(ordered, key=lambda example: example[0].group):
         group = list(members)
-        if not batches or batches[-1].cost_with(group) > budget:
-            batches.append(_Filling(share_prefixes))
-        for example in group:
-            if batches[-1].examples and batches[-1].cost_with([example]) > budget:
-                batches.append(_Filling(share_prefixes))
-            batches[-1].add(example)
+        if batches and batches[-1].cost_with(group) <= budget:
+            for example in group:
+                batches[-1].add(example)
+            continue
+        parts = _fill(group, budget, budget, share_prefixes)
+        if len(parts) > 1:  # a small last part would use the processor badly
+            even = _fill(group, budget, fmean(part.cost_with([]) for part in parts), share_prefixes)
+            parts = min(even, parts, key=len)
+        batches += parts
     return [batch.examples for batch in batches]
 
 
@@ -30,6 +34,16 @@ def filler() -> Episode:
     episode = Episode("filler", 0, 0, transcript=token)
     episode.add_turn(token, Reply(token, np.zeros(1, np.float32), token, "stop"))
     return episode
+
+
+def _fill(examples: list[Example], budget: int, enough: float, share_prefixes: bool) -> list["_Filling"]:
+    parts = [_Filling(share_prefixes)]
+    for example in examples:
+        last = parts[-1]
+        if last.examples and (last.cost_with([]) >= enough or last.cost_with([example]) > budget):
+            parts.append(_Filling(share_prefixes))
+        parts[-1].add(example)
+    return parts
 
 
 def _inputs(example: Example) -> list[Tokens]:

@@ -5,7 +5,6 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from rlhf.learning.fused_layers import fuse_frozen_layers
 from rlhf.learning.optimizer import Optimizer, move_moments
 from rlhf.models.backend import RoleOptimizer, Trained
 from rlhf.models.shards import Shard
@@ -16,7 +15,6 @@ class OneDevice:
     shard: Shard | None = None
 
     def start(self, model: nn.Module, trained: dict[str, Trained]) -> dict[str, RoleOptimizer]:
-        fuse_frozen_layers(model)
         self._optimizers = {role: Optimizer(each.weights, each.settings) for role, each in trained.items()}
         return dict(self._optimizers)
 

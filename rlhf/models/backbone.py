@@ -9,13 +9,18 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from rlhf.episode import Tokens
 from rlhf.errors import InputError
 from rlhf.models.adapters import Adapters
+from rlhf.models.allocator import keep_freed_memory
 from rlhf.models.decoder import States, row_states, tree_states
 from rlhf.models.description import describe_model
+from rlhf.models.flex_attention import FlexTreeAttention, flex_is_exact
+from rlhf.models.fused_decoder import fuse
+from rlhf.models.fused_linear import FusedLinears
 from rlhf.models.head import LanguageHead
 from rlhf.models.loading import load_weights
 from rlhf.models.shards import Shard, full_shape
 from rlhf.models.source import Source
 from rlhf.models.tree import Indices
+from rlhf.models.tree_attention import TreeAttention
 from rlhf.models.verification import choose_attention
 from rlhf.models.weights import fingerprint
 from rlhf.recipe.models import ModelSettings
@@ -29,7 +34,7 @@ class Backbone:
     ) -> None:
         """A sharded model cannot run yet, so call `choose_attention` when it can."""
         self.description, self.quantization = describe_model(settings), settings.quantization
-        self.base = self.description.source.base
+        self.base, self.fast_paths = self.description.source.base, settings.fast_paths
         self.model, missing = load_weights(
             AutoModelForCausalLM,
             self.base,
@@ -45,6 +50,8 @@ class Backbone:
                 f"{missing[0]}, which would start out random. Name a causal language model."
             )
         self.device = self.model.device
+        if self.fast_paths and self.device.type == "cpu":
+            keep_freed_memory()
         self.width: int = full_shape(self.model.get_output_embeddings().weight)[1]
         weights, embedding = (
             list(self.model.base_model.parameters()),
@@ -56,7 +63,7 @@ class Backbone:
             ),
             settings.quantization or "whole": fingerprint(weights),
         }
-        self.head = LanguageHead(self.model, self.description.vocabulary_size)
+        self.head = LanguageHead(self.model, self.description.vocabulary_size, self.fast_paths)
         if shard is None:
             self.choose_attention()
         self.adapters = Adapters(self.model, self.base)
@@ -64,6 +71,13 @@ class Backbone:
     def choose_attention(self) -> None:
         # None where the token tree is exact; otherwise why this model runs as plain rows.
         self.plain_rows_reason = choose_attention(self.model, self.head, rough=self.quantization == "8bit")
+        use_flex = self.fast_paths and self.uses_tree and self.device.type == "cuda"
+        self.attention = FlexTreeAttention if use_flex and flex_is_exact(self.model) else TreeAttention
+
+    def fuse_frozen_layers(self) -> None:
+        """For a model that is held whole, once it is known which weights are trained."""
+        if self.fast_paths:
+            fuse(self.model, FusedLinears, differentiable=True)
 
     @property
     def uses_tree(self) -> bool:
@@ -81,7 +95,9 @@ class Backbone:
     def states(self, sequences: list[Tokens], positions: list[Indices]) -> States:
         """The final hidden states at each sequence's `positions`. What follows the last is not computed."""
         inputs = [tokens[: where[-1] + 1] for tokens, where in zip(sequences, positions, strict=True)]
-        return (tree_states if self.uses_tree else row_states)(self.model, inputs, positions)
+        if not self.uses_tree:
+            return row_states(self.model, inputs, positions)
+        return tree_states(self.model, inputs, positions, self.attention)
 
     def checkpoint_activations(self) -> None:
         """The stock switch works only in training mode, where dropout is on."""

@@ -1,5 +1,6 @@
 """Runs a model up to its final hidden states: as a token tree, or as plain rows on the stock attention."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,7 +10,7 @@ from transformers import PreTrainedModel
 
 from rlhf.episode import Tokens
 from rlhf.models.attention import Attend, layer_windows
-from rlhf.models.tree import Indices, build_tree
+from rlhf.models.tree import Indices, TokenTree, build_tree
 from rlhf.models.tree_attention import TreeAttention
 
 
@@ -24,11 +25,13 @@ class States:
         return self.hidden.index_select(0, torch.tensor(rows, device=self.hidden.device))
 
 
-def packed_states(model: PreTrainedModel, token_ids: Indices, depth: Indices, attend: Attend) -> Tensor:
+def packed_states(
+    model: PreTrainedModel, token_ids: Indices | Tensor, depth: Indices | Tensor, attend: Attend
+) -> Tensor:
     """token_ids, depth: [tokens]. Returns [tokens, width]."""
     output = model.base_model(
-        input_ids=torch.tensor(token_ids, device=model.device)[None],
-        position_ids=torch.tensor(depth, device=model.device)[None],
+        input_ids=torch.as_tensor(token_ids, device=model.device)[None],
+        position_ids=torch.as_tensor(depth, device=model.device)[None],
         use_cache=False,
         attend=attend,
         windows=layer_windows(model.config.get_text_config()),
@@ -36,10 +39,15 @@ def packed_states(model: PreTrainedModel, token_ids: Indices, depth: Indices, at
     return output.last_hidden_state[0]
 
 
-def tree_states(model: PreTrainedModel, sequences: list[Tokens], positions: list[Indices]) -> States:
+def tree_states(
+    model: PreTrainedModel,
+    sequences: list[Tokens],
+    positions: list[Indices],
+    attention: Callable[[TokenTree, torch.device], Attend] = TreeAttention,
+) -> States:
     """The states at each sequence's `positions`, one sequence after the other."""
     tree = build_tree(sequences)
-    hidden = packed_states(model, tree.token_ids, tree.depth, TreeAttention(tree, model.device))
+    hidden = packed_states(model, tree.token_ids, tree.depth, attention(tree, model.device))
     rows = [path[where] for path, where in zip(tree.paths, positions, strict=True)]
     return States(hidden, np.concatenate(rows))
 

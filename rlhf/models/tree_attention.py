@@ -1,22 +1,25 @@
 """Differentiable attention over a token tree, one block of consecutive queries at a time.
 
 A block sees its own tokens and the ancestors of its first token, so its mask is block by depth.
-No block's mask or gathered keys outlive it: the backward pass makes them again. Memory is linear
+Only short trees keep their masks, and the backward pass gathers the keys again. So memory is linear
 in the tokens, however long the replies are and however little they share.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rlhf.models.attention import AttentionLayer, attend_block
+from rlhf.models import small_attention
+from rlhf.models.attention import AttentionLayer, as_bias, attend_block, is_small, plain_block
 from rlhf.models.tree import TokenTree
 
 # Small blocks waste less on masked pairs; a GPU needs large ones to stay busy.
 BLOCK_QUERIES = {"cpu": 64, "cuda": 512}
+_KEPT_MASK_VALUES = 2**22
+Block = tuple[slice, Tensor, Tensor]
 
 
 class TreeAttention:
@@ -27,22 +30,31 @@ class TreeAttention:
             torch.tensor(tree.end, device=device),
         )
         self._keys_by_window: dict[int | None, list[tuple[slice, Tensor]]] = {}
+        self._kept: dict[int | None, list[Block]] = {}
 
     def __call__(
         self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None
     ) -> Tensor:
         return _BlockwiseAttention.apply(self, layer, query, key, value, sinks)
 
-    def blocks(self, window: int | None) -> Iterator[tuple[slice, Tensor, Tensor]]:
-        """Yields each block's queries, the indices of the keys that it may see, and its mask."""
+    def blocks(self, window: int | None, dtype: torch.dtype) -> Iterable[Block]:
+        """Each block's queries, the indices of the keys that it may see, and its mask as a bias."""
         if window not in self._keys_by_window:
-            self._keys_by_window[window] = list(self._find_keys(window))
+            found = self._keys_by_window[window] = list(self._find_keys(window))
+            if (
+                sum((queries.stop - queries.start) * len(keys) for queries, keys in found)
+                <= _KEPT_MASK_VALUES
+            ):
+                self._kept[window] = list(self._make_blocks(window, dtype))
+        return self._kept.get(window) or self._make_blocks(window, dtype)
+
+    def _make_blocks(self, window: int | None, dtype: torch.dtype) -> Iterator[Block]:
         for queries, keys in self._keys_by_window[window]:
             own = keys[queries.start - queries.stop :, None]
             mask = (keys <= own) & (own < self._end[keys])
             if window is not None:
                 mask &= self._depth[own] - self._depth[keys] < window
-            yield queries, keys, mask
+            yield queries, keys, as_bias(mask, dtype)
 
     def _find_keys(self, window: int | None) -> Iterator[tuple[slice, Tensor]]:
         depth, end, block = self._tree.depth, self._tree.end, BLOCK_QUERIES[self._device.type]
@@ -69,8 +81,9 @@ class _BlockwiseAttention(torch.autograd.Function):
         ctx.tree, ctx.layer = tree, layer
         ctx.save_for_backward(query, key, value, sinks)
         output = query.new_empty(*query.shape[:2], value.shape[-1])
-        for queries, keys, mask in tree.blocks(layer.window):
-            output[queries] = attend_block(layer, query[queries], key[keys], value[keys], sinks, mask)
+        for queries, keys, bias in tree.blocks(layer.window, query.dtype):
+            seen = key.index_select(0, keys), value.index_select(0, keys)
+            output[queries] = attend_block(layer, query[queries], *seen, sinks, bias)
         return output
 
     @staticmethod
@@ -81,11 +94,30 @@ class _BlockwiseAttention(torch.autograd.Function):
         key_grad, value_grad = (part.new_zeros(part.shape, dtype=torch.float32) for part in (key, value))
         if sinks is not None:
             sinks = sinks.detach().float().requires_grad_()
-        for queries, keys, mask in ctx.tree.blocks(ctx.layer.window):
-            q, k, v = (part.detach().requires_grad_() for part in (query[queries], key[keys], value[keys]))
-            with torch.enable_grad():
-                attend_block(ctx.layer, q, k, v, sinks, mask).backward(output_grad[queries])
-            query_grad[queries] = q.grad
-            key_grad.index_add_(0, keys, k.grad.float())
-            value_grad.index_add_(0, keys, v.grad.float())
+        for queries, keys, bias in ctx.tree.blocks(ctx.layer.window, query.dtype):
+            parts = query[queries], key.index_select(0, keys), value.index_select(0, keys)
+            query_grad[queries], *seen = _block_gradients(
+                ctx.layer, *parts, sinks, bias, output_grad[queries]
+            )
+            for total, grad in zip((key_grad, value_grad), seen, strict=True):
+                # With whole rows it takes a faster route.
+                total.flatten(1).index_add_(0, keys, grad.flatten(1).float())
         return None, None, query_grad, key_grad, value_grad, None if sinks is None else sinks.grad
+
+
+def _block_gradients(
+    layer: AttentionLayer,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    sinks: Tensor | None,
+    bias: Tensor,
+    output_grad: Tensor,
+) -> Any:
+    """Those of the query, the key and the value. That of `sinks` adds up in its `grad`."""
+    if is_small(layer, key, sinks):
+        return small_attention.backward(layer.scale, query, key, value, bias, output_grad)
+    query, key, value = (part.detach().requires_grad_() for part in (query, key, value))
+    with torch.enable_grad():
+        plain_block(layer, query, key, value, sinks, bias).backward(output_grad)
+    return query.grad, key.grad, value.grad

@@ -12,6 +12,7 @@ from rlhf.episode import Tokens
 from rlhf.errors import InputError, describe
 from rlhf.models.attention import ATTENTION_NAME, AttentionLayer
 from rlhf.models.decoder import States, packed_states, padded_rows, row_states, tree_states
+from rlhf.models.fast_paths import relative_error
 from rlhf.models.head import LanguageHead
 
 _TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}
@@ -33,10 +34,10 @@ def choose_attention(model: PreTrainedModel, head: LanguageHead, rough: bool) ->
         stock = stock.flatten(0, 1)[:, : head.vocabulary_size].float()
 
         def differs(states: States) -> bool:
-            return not _relative_error(head.logits(states.select(states.rows)), stock) < tolerance
+            return not _logit_error(head.logits(states.select(states.rows)), stock) < tolerance
 
         # The two sequences open alike, so a causal model gives both the same first logits.
-        if _relative_error(stock[0], stock[_PROBE_LENGTH]) > tolerance:
+        if _logit_error(stock[0], stock[_PROBE_LENGTH]) > tolerance:
             raise InputError(
                 f"The tokens of '{model.name_or_path}' see later ones. Name a causal language model."
             )
@@ -99,7 +100,7 @@ def _narrow_window(config: PreTrainedConfig) -> Iterator[None]:
             config.sliding_window = window
 
 
-def _relative_error(actual: Tensor, expected: Tensor) -> float:
+def _logit_error(actual: Tensor, expected: Tensor) -> float:
     # A shift of all of a row's logits changes no probability.
     actual, expected = (logits - logits.mean(-1, keepdim=True) for logits in (actual, expected))
-    return float((actual - expected).norm() / expected.norm().clamp(min=1e-12))
+    return relative_error(actual, expected)

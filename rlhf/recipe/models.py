@@ -42,6 +42,9 @@ class ModelSettings(Section):
     """The adapter that is trained. null trains every weight."""
     quantization: Literal["4bit", "8bit"] | None = None
     """`4bit` (NF4) or `8bit` for the frozen weights under an adapter. Needs the extra `qlora`."""
+    fast_paths: bool = True
+    """false runs the stock layers in place of the [fused ones](performance.md#fast-paths), and on a GPU uses
+    neither FlexAttention nor CUDA graphs."""
 
     @model_validator(mode="after")
     def _check_quantization(self) -> Self:

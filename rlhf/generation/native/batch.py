@@ -16,5 +16,8 @@ class Batch(Protocol):
     def clear_cache(self) -> None:
         """Samples in flight stay, and are computed again from their first token."""
 
+    def release_memory(self) -> None:
+        """As `clear_cache`, and keeps nothing that would speed up the next pass."""
+
     def advance(self) -> tuple[list[Sample], States]:
         """Computes some tokens. Returns the samples that now need their next token, and their states."""

@@ -7,29 +7,20 @@ import torch
 from torch import Tensor
 
 from rlhf.generation.native.scheduler import Span
-from rlhf.models.attention import AttentionLayer, attend_block
+from rlhf.generation.native.slot_store import SlotStore
+from rlhf.generation.native.sparse_attention import SparseAttention
+from rlhf.models.attention import AttentionLayer, as_bias, attend_block
 
 # A block attends to the union of its spans' slots, which reads a prefix that they share once.
 # The price is arithmetic on the pairs that are masked, so a block holds few spans.
 BLOCK_SPANS = {"cpu": 8, "cuda": 64}
 BLOCK_QUERIES = 256
-
-
-class SlotStore:
-    """Tensors with one row per cache slot. Each is made at its first write, when its shape is known."""
-
-    def __init__(self, capacity: int) -> None:
-        self._capacity = capacity
-        self.tensors: dict[str, Tensor] = {}
-
-    def write(self, name: str, slots: Tensor, rows: Tensor) -> Tensor:
-        if name not in self.tensors:
-            self.tensors[name] = rows.new_empty(self._capacity, *rows.shape[1:])
-        return self.tensors[name].index_copy_(0, slots, rows)
+SPARSE_PAIR_COST = 2.0  # of one query and one key, against a pair in a block
 
 
 class CachedAttention:
-    def __init__(self, spans: list[Span], store: SlotStore, device: torch.device) -> None:
+    def __init__(self, spans: list[Span], store: SlotStore, device: torch.device, sparse: bool) -> None:
+        """`sparse` allows the route that reads keys where they lie."""
         self._store = store
         self.token_ids = np.array([token for span in spans for token in span.token_ids])
         self.depth = np.concatenate([_new_depths(span) for span in spans])
@@ -37,20 +28,28 @@ class CachedAttention:
             np.concatenate([span.path[_new_depths(span)] for span in spans]), device=device
         )
         self._blocks = [_Block(block, device) for block in _group(spans, BLOCK_SPANS[device.type])]
+        self._sparse = SparseAttention(spans) if sparse and self._shares_little(spans) else None
 
     def __call__(
         self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None
     ) -> Tensor:
-        keys = self._store.write(f"keys {layer.index}", self.slots, key)
-        values = self._store.write(f"values {layer.index}", self.slots, value)
+        keys, values = self._store.write_layer(layer.index, self.slots, key, value)
+        if self._sparse is not None and layer.softcap is None and sinks is None:
+            return self._sparse(layer, query, keys, values)
         outputs = []
         for block, queries in zip(
             self._blocks, query.split([block.size for block in self._blocks]), strict=True
         ):
-            slots, mask = block.visible(layer.window)
+            slots, bias = block.visible(layer.window, query.dtype)
             seen_keys, seen_values = keys.index_select(0, slots), values.index_select(0, slots)
-            outputs.append(attend_block(layer, queries, seen_keys, seen_values, sinks, mask))
+            outputs.append(attend_block(layer, queries, seen_keys, seen_values, sinks, bias))
         return torch.cat(outputs)
+
+    def _shares_little(self, spans: list[Span]) -> bool:
+        if len(self.token_ids) > len(spans):
+            return False
+        sparse_pairs = len(spans) * max(len(span.path) for span in spans)
+        return SPARSE_PAIR_COST * sparse_pairs < sum(block.pairs() for block in self._blocks)
 
 
 class _Block:
@@ -59,12 +58,14 @@ class _Block:
         self.size = sum(len(span.token_ids) for span in spans)
         self._by_window: dict[int | None, tuple[Tensor, Tensor]] = {}
 
-    def visible(self, window: int | None) -> tuple[Tensor, Tensor]:
-        """The slots that any query sees, and the mask [queries, slots]. Layers with one window share them."""
+    def pairs(self) -> int:
+        return self.size * len(np.unique(np.concatenate([span.path for span in self._spans])))
+
+    def visible(self, window: int | None, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """The slots that any query sees, and the bias [queries, slots]. Layers with one window share them."""
         if window not in self._by_window:
-            self._by_window[window] = self._find_visible(
-                window or max(len(span.path) for span in self._spans)
-            )
+            slots, mask = self._find_visible(window or max(len(span.path) for span in self._spans))
+            self._by_window[window] = slots, as_bias(mask, dtype)
         return self._by_window[window]
 
     def _find_visible(self, window: int) -> tuple[Tensor, Tensor]:

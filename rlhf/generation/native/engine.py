@@ -18,11 +18,14 @@ from rlhf.episode import Reply
 from rlhf.errors import InputError, RunError
 from rlhf.generation.interface import Request, Sampling
 from rlhf.generation.native.batch import Batch
-from rlhf.generation.native.packed_layers import pack_layers
+from rlhf.generation.native.packed_layers import PackedLinears
 from rlhf.generation.native.row_batch import RowBatch
 from rlhf.generation.native.sampling import pick_tokens
 from rlhf.generation.native.tree_batch import TreeBatch
 from rlhf.generation.sample import Sample
+from rlhf.models.fused_decoder import fuse
+from rlhf.models.fused_linear import FusedLinears
+from rlhf.models.linear_layers import LinearLayer
 from rlhf.models.role import Role
 from rlhf.models.weights import Weights
 
@@ -34,16 +37,28 @@ class NativeEngine:
         """An engine that does not own its weights reads a learner's, as they are, and never writes them."""
         backbone = self._backbone = policy.backbone
         self._policy, self._cache_tokens, self._owns_weights = policy, cache_tokens, owns_weights
-        self._batch: Batch = (TreeBatch if backbone.uses_tree else RowBatch)(
-            backbone.model, cache_tokens, max_running
-        )
         self._replies: dict[Sample, asyncio.Future[Reply]] = {}
         self._loop: asyncio.Task[None] | None = None
         self._version, self._loaded, self._pause = 0, set[str](), 0.0
         self._is_loading, self.tokenizer = False, backbone.description.tokenizer
-        if owns_weights:
-            policy.activate()
-            pack_layers(backbone.model)
+        self._packed: list[PackedLinears] = []
+        policy.activate()
+        if owns_weights and backbone.fast_paths:
+            self._fuse_layers()
+        self._batch: Batch = (
+            TreeBatch(backbone.model, cache_tokens, max_running, backbone.fast_paths)
+            if backbone.uses_tree
+            else RowBatch(backbone.model, cache_tokens, max_running)
+        )
+
+    def _fuse_layers(self) -> None:
+        def packed(layers: list[LinearLayer]) -> PackedLinears:
+            self._packed.append(PackedLinears(layers))
+            return self._packed[-1]
+
+        model = self._backbone.model
+        can_merge = model.device.type == "cpu" and model.dtype == torch.float32
+        fuse(model, packed if can_merge else FusedLinears, differentiable=False)
 
     async def generate(self, request: Request) -> Reply:
         sample = Sample(request)
@@ -68,8 +83,8 @@ class NativeEngine:
             raise RunError(f"Learner and generator train different weights, such as {min(unmatched)}.")
         for name, tensor in tensors.items():
             body[name].copy_(tensor)
-        if bucket.is_last:
-            pack_layers(self._backbone.model, trainable_only=True)
+        for layers in self._packed if bucket.is_last else ():
+            layers.refresh()
 
     async def load_weights(self, bucket: Weights) -> None:
         if self._owns_weights:
@@ -84,14 +99,14 @@ class NativeEngine:
         self._batch.clear_cache()
 
     async def sleep(self) -> None:
-        self._batch.clear_cache()
+        self._batch.release_memory()
         torch.cuda.empty_cache()
 
     async def wake(self) -> None:
         """The cache is made again when it is first written."""
 
     def close(self) -> None:
-        self._batch.clear_cache()
+        self._batch.release_memory()
 
     def _keep_running(self) -> None:
         if self._replies and (self._loop is None or self._loop.done()):

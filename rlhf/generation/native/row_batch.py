@@ -36,6 +36,9 @@ class RowBatch:
         self._waiting = dict.fromkeys([*self._running(), *self._waiting])
         self._cohorts = []
 
+    def release_memory(self) -> None:
+        self.clear_cache()
+
     def advance(self) -> tuple[list[Sample], States]:
         self._admit()
         hidden = torch.cat([cohort.advance(self._model) for cohort in self._cohorts])

@@ -2,9 +2,13 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from rlhf.errors import RunError
 from rlhf.generation.interface import Sampling
+
+_RUN = 128
+_ALMOST_ONE = 1 - 1e-15
 
 
 def pick_tokens(
@@ -16,24 +20,30 @@ def pick_tokens(
     """
     if any(sampling.temperature not in (0, 1) for sampling in settings):
         logits = logits / logits.new_tensor([[sampling.temperature or 1.0] for sampling in settings])
-    logprobs = logits.log_softmax(-1)
-    probabilities = logprobs.exp()
+    odds = probabilities = logits.softmax(-1)
     for row, sampling in enumerate(settings):
         if sampling.temperature == 0 or sampling.top_k is not None or sampling.top_p < 1:
-            probabilities[row] = _truncate(probabilities[row], sampling)
+            odds = odds.clone() if odds is probabilities else odds
+            odds[row] = _truncate(odds[row], sampling)
     # Inverting the cumulative sum is many times faster than torch.multinomial, and takes our own draw.
-    cumulative = probabilities.cumsum(-1, dtype=torch.float64)
-    totals = cumulative[:, -1]
+    # It is done twice, for a run of tokens and then within it, so that no long sum is made.
+    spare = -odds.shape[1] % _RUN
+    runs = (pad(odds, (0, spare)) if spare else odds).view(len(odds), -1, _RUN)
+    chosen, totals = torch.tensor(rows, device=odds.device), runs.sum(-1)
     if not totals.isfinite().all():
         raise RunError("The model's logits are not finite. Lower train.learning_rate, or use float32.")
-    points = totals[rows] * totals.new_tensor(draws)
-    tokens = torch.stack(
-        [
-            torch.searchsorted(cumulative[row], point, right=True)
-            for row, point in zip(rows, points, strict=True)
-        ]
-    )
-    return tokens.tolist(), logprobs[rows, tokens].tolist()
+    run, remainders = _invert(totals[chosen], odds.new_tensor(draws, dtype=torch.float64))
+    tokens = run * _RUN + _invert(runs[chosen, run], remainders)[0]
+    return tokens.tolist(), probabilities[chosen, tokens].log().tolist()
+
+
+def _invert(odds: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
+    """The entry of each row that its draw falls in, and how far in: with odds 1 3, 0.5 is a third into 3."""
+    edges = pad(odds.double().cumsum(-1), (1, 0))
+    points = draws.clamp(max=_ALMOST_ONE)[:, None] * edges[:, -1:]
+    after = torch.searchsorted(edges, points, right=True)
+    low, high = edges.gather(1, after - 1), edges.gather(1, after)
+    return after[:, 0] - 1, ((points - low) / (high - low))[:, 0]
 
 
 def _truncate(probabilities: Tensor, sampling: Sampling) -> Tensor:

@@ -8,6 +8,7 @@ from collections import OrderedDict
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rlhf.generation.native.prefix_cache import PrefixCache
 from rlhf.generation.sample import Sample
@@ -22,6 +23,14 @@ class Span:
 
     path: Indices  # slots, from the first token of the context
     token_ids: list[int]
+
+
+def padded_paths(paths: list[Indices], width: int) -> tuple[Indices, NDArray[np.bool_]]:
+    """[paths, width], and where they are real. The padding repeats a path's first slot, which is written."""
+    padded = np.repeat([path[:1] for path in paths], width, axis=1)
+    mask = np.arange(width) < np.array([[len(path)] for path in paths])
+    padded[mask] = np.concatenate(paths)
+    return padded, mask
 
 
 class _Path:

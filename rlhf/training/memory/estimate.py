@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from rlhf.generation.interface import VLLM_CPU_CACHE_BYTES, EngineSpec
 from rlhf.learning.zero.config import BUCKET_VALUES
 from rlhf.models.head import CHUNK_LOGITS
+from rlhf.models.products import is_amd
 from rlhf.models.role import RoleSpec
 from rlhf.recipe.cluster import LearnerSettings
 from rlhf.training.layout import GENERATOR
@@ -106,6 +107,8 @@ def _learner(plan: Plan, specs: list[RoleSpec], sizes: Sizes, tokens: Tokens, on
 
     # Trained norms also keep their normalised input.
     layer = sizes.kept_per_layer + (2 * sizes.width if is_whole else 0)
+    is_fused = not (is_whole or first.model.quantization or group in layout.zero)
+    layer -= sizes.spared_by_fusing * is_fused
     kept = sizes.layers * (sizes.width if train.activation_checkpointing else layer) if trained else 0
     count = tokens.in_pass(train.microbatch_tokens, workers)
     passing = count * (kept + 2 * layer) * each
@@ -137,10 +140,12 @@ def _native(plan: Plan, sizes: Sizes, tokens: Tokens, on_gpu: bool) -> list[Part
     # A CPU pays only for the pages that are written.
     written = math.inf if on_gpu else tokens.in_step // plan.layout.seats[group].workers
     held = min(rollout.cache_tokens, written) * (sizes.cached_per_token + sizes.width) * each
-    cache = Part(group, "cache", held, 0, "a lower rollout.cache_tokens")
+    # CUDA graphs hold the cache's addresses, so it is freed only when the engine sleeps.
+    stays = on_gpu and policy.model.fast_paths and (rollout.one_copy or not plan.layout.takes_turns)
+    cache = Part(group, "cache", held, stays * held, "a lower rollout.cache_tokens")
     if rollout.one_copy:
         return [cache]
     weights = sizes.weight_bytes(policy.model, on_gpu) + 4 * sizes.adapter
-    if each == 4 and not (on_gpu or policy.model.quantization):
-        weights += 4 * (sizes.linear + sizes.vocabulary * sizes.width)  # the packed copy
+    if each == 4 and policy.model.fast_paths and not (on_gpu or policy.model.quantization):
+        weights += 4 * (sizes.linear + is_amd() * sizes.vocabulary * sizes.width)  # the packed copy
     return [Part(group, "weights", weights, weights, "rollout.one_copy: true, or a pool of its own"), cache]

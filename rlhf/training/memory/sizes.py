@@ -11,6 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from rlhf.models.adapters import default_targets
 from rlhf.models.description import build_skeleton, describe_model
+from rlhf.models.fused_decoder import KNOWN_MODELS
 from rlhf.recipe.models import ModelSettings
 
 _QUANTIZED_BYTES = {"4bit": 0.57, "8bit": 1.0}  # NF4 keeps a scale for every 64 values
@@ -28,6 +29,7 @@ class Sizes:
     width: int
     vocabulary: int
     kept_per_layer: int  # for one token's backward pass, with frozen weights
+    spared_by_fusing: int  # of those
     cached_per_token: int  # keys and values, in all layers
 
     @classmethod
@@ -77,6 +79,7 @@ class Sizes:
             vocabulary=config.vocab_size,
             # Two norms' inputs and outputs; attention's inputs and output; the gated layer's four products.
             kept_per_layer=4 * width + 2 * (queries + keys) + 4 * inner,
+            spared_by_fusing=2 * inner * (settings.fast_paths and config.model_type in KNOWN_MODELS),
             cached_per_token=2 * keys * layers,
         )
 

@@ -1,0 +1,1 @@
+"""Checks and times the GPU paths, on random weights and without a network."""

@@ -1,0 +1,58 @@
+"""Random models of the Qwen2 architecture, with a made-up tokenizer."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+QWEN_0_5B = {
+    "vocab_size": 151936,
+    "hidden_size": 896,
+    "intermediate_size": 4864,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 14,
+    "num_key_value_heads": 2,
+}
+# Its weights are large, since at the usual scale even wrong positions go unseen.
+TINY = {
+    "vocab_size": 512,
+    "hidden_size": 128,
+    "intermediate_size": 192,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "initializer_range": 0.1,
+}
+
+
+def save_random_model(folder: Path, sizes: dict[str, Any], dtype: torch.dtype) -> str:
+    torch.manual_seed(0)
+    ends = {"bos_token_id": 0, "eos_token_id": 0, "pad_token_id": 0}
+    config = transformers.AutoConfig.for_model(
+        "qwen2", tie_word_embeddings=True, max_position_embeddings=32768, **ends, **sizes
+    )
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).save_pretrained(folder)
+    _tokenizer(sizes["vocab_size"]).save_pretrained(folder)
+    return str(folder)
+
+
+def _tokenizer(size: int) -> Any:
+    """Byte-level BPE, which is what Qwen2's tokenizer class reads. Each word is a space and some letters."""
+    vocabulary = {
+        token: index
+        for index, token in enumerate(["<|endoftext|>", *sorted(pre_tokenizers.ByteLevel.alphabet())])
+    }
+    merges, stems = list[tuple[str, str]](), ["Ġ"]
+    for stem in stems:
+        for letter in "abcdefghijklmnopqrstuvwxyz"[: size - len(vocabulary)]:
+            merges.append((stem, letter))
+            stems.append(stem + letter)
+            vocabulary[stem + letter] = len(vocabulary)
+    core = Tokenizer(models.BPE(vocabulary, merges))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, eos_token="<|endoftext|>", pad_token="<|endoftext|>"
+    )

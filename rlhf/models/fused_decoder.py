@@ -1,0 +1,114 @@
+"""A faster pass for the decoder layer that Llama, Mistral and Qwen share, on the stock layer's own weights.
+
+Any other layer keeps its stock pass, with only its linear layers replaced.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from rlhf.models.attention import ATTENTION_NAME, Attend, AttentionLayer, layer_windows
+from rlhf.models.elementwise import rms_norm, rotate
+from rlhf.models.fast_paths import agrees, noise, with_gradients
+from rlhf.models.linear_layers import LinearLayer, Linears, linear_layers, replace_pass
+from rlhf.models.tree import build_tree
+from rlhf.models.tree_attention import TreeAttention
+
+# By name, since a relative may differ only where a probe would not look, as at late positions.
+KNOWN_MODELS = ("llama", "mistral", "qwen2", "qwen3")
+_BY_INPUT = (
+    ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+    ("self_attn.o_proj",),
+    ("mlp.gate_proj", "mlp.up_proj"),
+    ("mlp.down_proj",),
+)
+_PROBE_TOKENS = 12
+Combine = Callable[[list[LinearLayer]], Linears]
+
+
+def fuse(model: PreTrainedModel, combine: Combine, differentiable: bool) -> None:
+    """Replaces every pass that it can. `combine` makes one operation of layers with the same input."""
+    decoder_layers, inside = list(model.base_model.layers) if _is_known(model, differentiable) else [], set()
+    passes = [_FusedLayer(layer, combine) for layer in decoder_layers]
+    if passes and _is_exact(model, decoder_layers[0], passes[0], differentiable):
+        for layer, fused in zip(decoder_layers, passes, strict=True):
+            layer.forward = fused
+            inside |= {*layer.modules()}
+    for each in linear_layers(model):
+        if each.module not in inside and (each.is_frozen or not differentiable):
+            replace_pass(each, combine([each]))
+
+
+class _FusedLayer:
+    def __init__(self, layer: Any, combine: Combine) -> None:
+        self._layer = layer
+        self._qkv, self._output, self._gate_and_up, self._down = map(combine, _linears_of(layer))
+
+    def __call__(
+        self,
+        hidden_states: Tensor,
+        *,
+        position_embeddings: tuple[Tensor, Tensor],
+        attend: Attend,
+        windows: list[int | None],
+        **_: Any,
+    ) -> Tensor:
+        """hidden_states: [1, tokens, width]."""
+        layer, hidden = self._layer, hidden_states.squeeze(0)
+        attention, (cos, sin) = layer.self_attn, position_embeddings
+        index, dim = attention.layer_idx, attention.head_dim
+        angles = cos[0, :, None], sin[0, :, None, : dim // 2]
+        projected = self._qkv(_norm(layer.input_layernorm, hidden))
+        query, key, value = (each.view(each.shape[0], -1, dim).contiguous() for each in projected)
+        if hasattr(attention, "q_norm"):
+            query, key = _norm(attention.q_norm, query), _norm(attention.k_norm, key)
+        settings = AttentionLayer(index, windows[index], attention.scaling, None)
+        attended = attend(settings, rotate(query, *angles), rotate(key, *angles), value, None)
+        hidden = hidden + self._output(attended.flatten(1))[0]
+        gate, up = self._gate_and_up(_norm(layer.post_attention_layernorm, hidden))
+        return (hidden + self._down(up, gate)[0]).unsqueeze(0)
+
+
+def _norm(module: Any, inputs: Tensor) -> Tensor:
+    return rms_norm(inputs, module.weight, module.variance_epsilon)
+
+
+def _linears_of(layer: Any) -> list[Any]:
+    return [[LinearLayer.of(layer.get_submodule(name)) for name in names] for names in _BY_INPUT]
+
+
+def _is_known(model: PreTrainedModel, differentiable: bool) -> bool:
+    config = model.config
+    is_stock = type(model).__module__.startswith("transformers.models.") and config.model_type in KNOWN_MODELS
+    if not (is_stock and config.hidden_act == "silu" and config._attn_implementation == ATTENTION_NAME):
+        return False
+    return all(
+        all(map(all, _linears_of(layer)))
+        and not (differentiable and layer.input_layernorm.weight.requires_grad)
+        for layer in model.base_model.layers
+    )
+
+
+def _is_exact(model: PreTrainedModel, stock: Any, fused: _FusedLayer, differentiable: bool) -> bool:
+    tree = build_tree([np.arange(_PROBE_TOKENS, dtype=np.int32)])
+    hidden = noise(stock.input_layernorm.weight, 1, _PROBE_TOKENS, model.config.hidden_size)
+    depth = torch.tensor(tree.depth, device=model.device)[None]
+    context = {
+        "position_embeddings": model.base_model.rotary_emb(hidden, depth),
+        "attend": TreeAttention(tree, model.device),
+        "windows": layer_windows(model.config),
+    }
+
+    @torch.no_grad()
+    def probe(forward: Callable[..., Tensor]) -> list[Tensor]:
+        def change(hidden: Tensor) -> Tensor:
+            return forward(hidden, **context)
+
+        return with_gradients(change, hidden) if differentiable else [change(hidden)]
+
+    return agrees("the fused decoder layer", partial(probe, fused), partial(probe, stock), model.dtype)

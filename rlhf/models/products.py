@@ -1,0 +1,75 @@
+"""Matrix products without gradients, each in the form that is fastest where it runs.
+
+torch's default library is at its best on Intel's processors, and oneDNN is up to twice as fast on AMD's.
+The choice goes by the maker and not by a timing, so that a run rounds the same way every time.
+"""
+
+import math
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from rlhf.models.fast_paths import agrees
+
+_TYPICAL_ROWS = 32
+_FEW_ROWS = range(4, 129)
+
+
+def product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """inputs: [rows, in]; weight: [out, in], plain or packed. The result may be stored column by column."""
+    if not _is_cpu_fp32(inputs):
+        return linear(inputs, weight, bias)
+    if uses_onednn():
+        return _onednn_product(inputs, weight, bias)
+    if inputs.shape[0] not in _FEW_ROWS or not weight.is_contiguous():
+        return linear(inputs, weight, bias)
+    # Each thread reads its own part of the weight, once. In the usual order the library would copy it first.
+    (width, depth), parts = weight.shape, math.gcd(weight.shape[0], torch.get_num_threads())
+    outputs = torch.bmm(weight.view(parts, -1, depth), inputs.T.expand(parts, -1, -1)).view(width, -1).T
+    return outputs if bias is None else outputs.add_(bias)
+
+
+def add_product(total: Tensor, inputs: Tensor, weight: Tensor) -> Tensor:
+    """In place."""
+    if _is_cpu_fp32(inputs) and uses_onednn():
+        return total.add_(_onednn_product(inputs, weight))
+    return total.addmm_(inputs, weight.T)
+
+
+def pack(weight: Tensor) -> Tensor:
+    """The layout that is fastest for a few rows at a time. It may be `weight` itself."""
+    return _onednn_pack(weight) if uses_onednn() else weight
+
+
+@cache
+def uses_onednn() -> bool:
+    """Its operators are private to torch, so they are tried first."""
+    weight, inputs = torch.arange(12.0).view(3, 4), torch.arange(8.0).view(2, 4)
+
+    def in_each_layout() -> list[Tensor]:
+        layouts = (weight, weight.T.contiguous().T, _onednn_pack(weight))
+        return [_onednn_product(inputs, layout) for layout in layouts]
+
+    return is_amd() and agrees("oneDNN", in_each_layout, lambda: [inputs @ weight.T] * 3)
+
+
+def is_amd() -> bool:
+    with suppress(OSError):
+        return "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
+    return False
+
+
+def _is_cpu_fp32(inputs: Tensor) -> bool:
+    return inputs.is_cpu and inputs.dtype == torch.float32
+
+
+def _onednn_product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], "")
+
+
+def _onednn_pack(weight: Tensor) -> Tensor:
+    return torch.ops.mkldnn._reorder_linear_weight(weight.detach().contiguous(), _TYPICAL_ROWS)
