@@ -12,9 +12,10 @@ from rlhf.generation.interface import Sampling
 from rlhf.generation.native import cached_attention, sparse_attention, tree_batch
 from rlhf.generation.native.sampling import pick_tokens
 from rlhf.learning.microbatches import split_by_tokens
-from rlhf.models import flex_attention, fused_decoder, products, small_attention, tree_attention
+from rlhf.models import flex_attention, fused_decoder, products, tree_attention
 from rlhf.models.attention import AttentionLayer
 from rlhf.models.backbone import Backbone
+from rlhf.models.blocks import as_bias, attend_blocks
 from rlhf.models.fast_paths import with_gradients
 from rlhf.models.flex_attention import TILE, FlexTreeAttention
 from rlhf.models.tree import build_tree
@@ -98,7 +99,11 @@ def broken(*_, **__):
         ("models.head.product", broken, "fused log-probability.*no such kernel"),
         ("models.products._onednn_pack", broken, "oneDNN.*no such kernel"),
         ("generation.native.sparse_attention.embedding_bag", broken, "sparse attention.*no such kernel"),
-        ("generation.native.graphs._attend_rows", lambda _, query, *__: query, "CUDA graphs.*differs"),
+        (
+            "generation.native.graphs.attend_in_batches",
+            lambda *arguments: arguments[2],
+            "CUDA graphs.*differs",
+        ),
     ],
 )
 def test_a_fast_path_that_fails_is_left_out_with_a_message(
@@ -147,18 +152,25 @@ def random_heads(tree):
     return [torch.randn(len(tree.end), heads, 8) for heads in (4, 2, 2)]
 
 
-@pytest.mark.parametrize("window", [None, 200])
-def test_small_attention_and_kept_masks_change_no_gradient(monkeypatch, window):
-    tree, layer = random_tree(0), AttentionLayer(0, window, 0.3, None)
-    parts = random_heads(tree)
-
-    def result():
-        return with_gradients(lambda *each: TreeAttention(tree, CPU)(layer, *each, None), *parts)
-
-    fast = result()
-    monkeypatch.setattr(small_attention, "_MOST_KEYS", 0)
-    monkeypatch.setattr(tree_attention, "_KEPT_MASK_VALUES", 0)
-    torch.testing.assert_close(fast, result(), atol=1e-4, rtol=1e-4)
+@pytest.mark.parametrize("most_kept", [0, 99])
+@pytest.mark.parametrize(("window", "softcap", "sinks"), [(None, None, None), (200, 1.5, torch.arange(4.0))])
+def test_batches_of_blocks_give_the_gradient_of_one_whole_mask(
+    monkeypatch, most_kept, window, softcap, sinks
+):
+    monkeypatch.setattr(tree_attention, "MOST_KEPT", most_kept)
+    tree, layer = random_tree(0), AttentionLayer(0, window, 0.3, softcap)
+    parts, places, depth = random_heads(tree), np.arange(len(tree.end)), tree.depth
+    mask = (
+        (places <= places[:, None])
+        & (places[:, None] < tree.end)
+        & (depth[:, None] - depth < (window or 9999))
+    )
+    bias = as_bias(torch.tensor(mask), torch.float32)[None]
+    actual = with_gradients(lambda *each: TreeAttention(tree, CPU)(layer, *each, sinks), *parts)
+    expected = with_gradients(
+        lambda *each: attend_blocks(layer, *(x[None] for x in each), sinks, bias)[0], *parts
+    )
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -28,8 +28,8 @@ def test_each_token_appears_once_and_sees_exactly_its_prefix(seed):
     ]
     tree, window = build_tree(sequences), [None, 3, 11][seed % 3]
     assert len(tree.token_ids) == len({tuple(ids[: n + 1]) for ids in sequences for n in range(len(ids))})
-    blocks = TreeAttention(tree, torch.device("cpu")).blocks(window, torch.float32)
-    seen = [keys[row == 0].tolist() for _, keys, mask in blocks for row in mask]
+    blocks = TreeAttention(tree, torch.device("cpu")).blocks(window)
+    seen = [keys[row].tolist() for keys, mask in blocks for row in mask]
     for sequence, path in zip(sequences, tree.paths, strict=True):
         assert np.array_equal(tree.token_ids[path], sequence)
         for depth, token in enumerate(path):
@@ -46,7 +46,7 @@ def test_attention_keeps_nothing_quadratic():
     ):
         attend(AttentionLayer(0, None, 1.0, None), query, query, query, None)
     assert sum(saved) == 3 * query.numel() and not attend._kept
-    assert max(mask.numel() for _, _, mask in attend.blocks(None, torch.float32)) <= 64 * (4000 + 64)
+    assert max(mask.numel() for _, mask in attend.blocks(None)) <= 64 * (4000 + 64)
 
 
 @pytest.mark.parametrize("share", [True, False])

@@ -16,7 +16,7 @@ from torch.nn.functional import linear
 from rlhf.models.fast_paths import agrees
 
 _TYPICAL_ROWS = 32
-_FEW_ROWS = range(4, 129)
+_FEW_ROWS = range(4, 65)
 
 
 def product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -1,62 +1,65 @@
-"""Differentiable attention over a token tree, one block of consecutive queries at a time.
+"""Differentiable attention over a token tree, in blocks of consecutive queries.
 
 A block sees its own tokens and the ancestors of its first token, so its mask is block by depth.
-Only short trees keep their masks, and the backward pass gathers the keys again. So memory is linear
-in the tokens, however long the replies are and however little they share.
+A shallow tree in fp32 keeps its masks and gathered keys for the backward pass; any other makes them again.
+So memory is linear in the tokens, however long the replies are and however little they share.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from rlhf.models import small_attention
-from rlhf.models.attention import AttentionLayer, as_bias, attend_block, is_small, plain_block
+from rlhf.models.attention import AttentionLayer
+from rlhf.models.blocks import Block, BlockBatch, attend_in_batches, in_batches
 from rlhf.models.tree import TokenTree
 
 # Small blocks waste less on masked pairs; a GPU needs large ones to stay busy.
 BLOCK_QUERIES = {"cpu": 64, "cuda": 512}
-_KEPT_MASK_VALUES = 2**22
-Block = tuple[slice, Tensor, Tensor]
+MOST_KEPT = 6  # gathered keys and values, in multiples of the queries' size
 
 
 class TreeAttention:
     def __init__(self, tree: TokenTree, device: torch.device) -> None:
         self._tree, self._device = tree, device
-        self._depth, self._end = (
-            torch.tensor(tree.depth, device=device),
-            torch.tensor(tree.end, device=device),
-        )
-        self._keys_by_window: dict[int | None, list[tuple[slice, Tensor]]] = {}
-        self._kept: dict[int | None, list[Block]] = {}
+        self._depth, self._end = (torch.tensor(each, device=device) for each in (tree.depth, tree.end))
+        self._keys_by_window: dict[int | None, list[tuple[int, Tensor]]] = {}
+        self._kept: dict[int | None, list[BlockBatch]] = {}
 
     def __call__(
         self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None
     ) -> Tensor:
-        return _BlockwiseAttention.apply(self, layer, query, key, value, sinks)
+        gathered = sum(len(keys) for _, keys in self._keys(layer.window))
+        is_deep = 2 * gathered * key.shape[1] > MOST_KEPT * len(query) * query.shape[1]
+        if is_deep or query.dtype != torch.float32:
+            return _Recomputed.apply(self, layer, query, key, value, sinks)
+        if layer.window not in self._kept:
+            self._kept[layer.window] = list(in_batches(self.blocks(layer.window), query.dtype))
+        return attend_in_batches(self._kept[layer.window], layer, query, key, value, sinks)
 
-    def blocks(self, window: int | None, dtype: torch.dtype) -> Iterable[Block]:
-        """Each block's queries, the indices of the keys that it may see, and its mask as a bias."""
-        if window not in self._keys_by_window:
-            found = self._keys_by_window[window] = list(self._find_keys(window))
-            if (
-                sum((queries.stop - queries.start) * len(keys) for queries, keys in found)
-                <= _KEPT_MASK_VALUES
-            ):
-                self._kept[window] = list(self._make_blocks(window, dtype))
-        return self._kept.get(window) or self._make_blocks(window, dtype)
-
-    def _make_blocks(self, window: int | None, dtype: torch.dtype) -> Iterator[Block]:
-        for queries, keys in self._keys_by_window[window]:
-            own = keys[queries.start - queries.stop :, None]
+    def blocks(self, window: int | None) -> Iterator[Block]:
+        for queries, keys in self._keys(window):
+            own = keys[-queries:, None]
             mask = (keys <= own) & (own < self._end[keys])
             if window is not None:
                 mask &= self._depth[own] - self._depth[keys] < window
-            yield queries, keys, as_bias(mask, dtype)
+            yield keys, mask
 
-    def _find_keys(self, window: int | None) -> Iterator[tuple[slice, Tensor]]:
+    def batches(self, window: int | None, dtype: torch.dtype) -> Iterator[tuple[slice, BlockBatch]]:
+        """Each with the place of its queries."""
+        stop = 0
+        for batch in in_batches(self.blocks(window), dtype):
+            yield slice(stop, stop := stop + batch.size), batch
+
+    def _keys(self, window: int | None) -> list[tuple[int, Tensor]]:
+        """For each block, the number of its queries and the indices of its keys."""
+        if window not in self._keys_by_window:
+            self._keys_by_window[window] = list(self._find_keys(window))
+        return self._keys_by_window[window]
+
+    def _find_keys(self, window: int | None) -> Iterator[tuple[int, Tensor]]:
         depth, end, block = self._tree.depth, self._tree.end, BLOCK_QUERIES[self._device.type]
         for start in range(0, len(depth), block):
             stop = min(start + block, len(depth))
@@ -64,10 +67,10 @@ class TreeAttention:
             if window is not None:
                 ancestors = ancestors[depth[ancestors] > depth[start:stop].min() - window]
             keys = np.concatenate([ancestors, np.arange(start, stop)])
-            yield slice(start, stop), torch.tensor(keys, device=self._device)
+            yield stop - start, torch.tensor(keys, device=self._device)
 
 
-class _BlockwiseAttention(torch.autograd.Function):
+class _Recomputed(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
@@ -81,9 +84,8 @@ class _BlockwiseAttention(torch.autograd.Function):
         ctx.tree, ctx.layer = tree, layer
         ctx.save_for_backward(query, key, value, sinks)
         output = query.new_empty(*query.shape[:2], value.shape[-1])
-        for queries, keys, bias in tree.blocks(layer.window, query.dtype):
-            seen = key.index_select(0, keys), value.index_select(0, keys)
-            output[queries] = attend_block(layer, query[queries], *seen, sinks, bias)
+        for queries, batch in tree.batches(layer.window, query.dtype):
+            output[queries] = attend_in_batches([batch], layer, query[queries], key, value, sinks)
         return output
 
     @staticmethod
@@ -94,30 +96,14 @@ class _BlockwiseAttention(torch.autograd.Function):
         key_grad, value_grad = (part.new_zeros(part.shape, dtype=torch.float32) for part in (key, value))
         if sinks is not None:
             sinks = sinks.detach().float().requires_grad_()
-        for queries, keys, bias in ctx.tree.blocks(ctx.layer.window, query.dtype):
-            parts = query[queries], key.index_select(0, keys), value.index_select(0, keys)
-            query_grad[queries], *seen = _block_gradients(
-                ctx.layer, *parts, sinks, bias, output_grad[queries]
+        for queries, batch in ctx.tree.batches(ctx.layer.window, query.dtype):
+            q, k, v = (
+                part.detach().requires_grad_()
+                for part in (query[queries], batch.gather(key), batch.gather(value))
             )
-            for total, grad in zip((key_grad, value_grad), seen, strict=True):
-                # With whole rows it takes a faster route.
-                total.flatten(1).index_add_(0, keys, grad.flatten(1).float())
+            with torch.enable_grad():
+                batch.attend(ctx.layer, q, k, v, sinks).backward(output_grad[queries])
+            query_grad[queries] = q.grad
+            key_grad.index_add_(0, batch.keys.flatten(), k.grad.float())
+            value_grad.index_add_(0, batch.keys.flatten(), v.grad.float())
         return None, None, query_grad, key_grad, value_grad, None if sinks is None else sinks.grad
-
-
-def _block_gradients(
-    layer: AttentionLayer,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    sinks: Tensor | None,
-    bias: Tensor,
-    output_grad: Tensor,
-) -> Any:
-    """Those of the query, the key and the value. That of `sinks` adds up in its `grad`."""
-    if is_small(layer, key, sinks):
-        return small_attention.backward(layer.scale, query, key, value, bias, output_grad)
-    query, key, value = (part.detach().requires_grad_() for part in (query, key, value))
-    with torch.enable_grad():
-        plain_block(layer, query, key, value, sinks, bias).backward(output_grad)
-    return query.grad, key.grad, value.grad

@@ -9,13 +9,14 @@ from torch import Tensor
 from rlhf.generation.native.scheduler import Span
 from rlhf.generation.native.slot_store import SlotStore
 from rlhf.generation.native.sparse_attention import SparseAttention
-from rlhf.models.attention import AttentionLayer, as_bias, attend_block
+from rlhf.models.attention import AttentionLayer
+from rlhf.models.blocks import Block, BlockBatch, attend_in_batches, in_batches
 
 # A block attends to the union of its spans' slots, which reads a prefix that they share once.
 # The price is arithmetic on the pairs that are masked, so a block holds few spans.
 BLOCK_SPANS = {"cpu": 8, "cuda": 64}
 BLOCK_QUERIES = 256
-SPARSE_PAIR_COST = 2.0  # of one query and one key, against a pair in a block
+SPARSE_PAIR_COST = 1.7  # of one query and one key, against a pair in a block
 
 
 class CachedAttention:
@@ -28,6 +29,7 @@ class CachedAttention:
             np.concatenate([span.path[_new_depths(span)] for span in spans]), device=device
         )
         self._blocks = [_Block(block, device) for block in _group(spans, BLOCK_SPANS[device.type])]
+        self._batches: dict[int | None, list[BlockBatch]] = {}
         self._sparse = SparseAttention(spans) if sparse and self._shares_little(spans) else None
 
     def __call__(
@@ -36,14 +38,10 @@ class CachedAttention:
         keys, values = self._store.write_layer(layer.index, self.slots, key, value)
         if self._sparse is not None and layer.softcap is None and sinks is None:
             return self._sparse(layer, query, keys, values)
-        outputs = []
-        for block, queries in zip(
-            self._blocks, query.split([block.size for block in self._blocks]), strict=True
-        ):
-            slots, bias = block.visible(layer.window, query.dtype)
-            seen_keys, seen_values = keys.index_select(0, slots), values.index_select(0, slots)
-            outputs.append(attend_block(layer, queries, seen_keys, seen_values, sinks, bias))
-        return torch.cat(outputs)
+        if layer.window not in self._batches:  # layers with one window share them
+            blocks = (block.visible(layer.window) for block in self._blocks)
+            self._batches[layer.window] = list(in_batches(blocks, query.dtype))
+        return attend_in_batches(self._batches[layer.window], layer, query, keys, values, sinks)
 
     def _shares_little(self, spans: list[Span]) -> bool:
         if len(self.token_ids) > len(spans):
@@ -56,19 +54,12 @@ class _Block:
     def __init__(self, spans: list[Span], device: torch.device) -> None:
         self._spans, self._device = spans, device
         self.size = sum(len(span.token_ids) for span in spans)
-        self._by_window: dict[int | None, tuple[Tensor, Tensor]] = {}
 
     def pairs(self) -> int:
         return self.size * len(np.unique(np.concatenate([span.path for span in self._spans])))
 
-    def visible(self, window: int | None, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        """The slots that any query sees, and the bias [queries, slots]. Layers with one window share them."""
-        if window not in self._by_window:
-            slots, mask = self._find_visible(window or max(len(span.path) for span in self._spans))
-            self._by_window[window] = slots, as_bias(mask, dtype)
-        return self._by_window[window]
-
-    def _find_visible(self, window: int) -> tuple[Tensor, Tensor]:
+    def visible(self, window: int | None) -> Block:
+        window = window or max(len(span.path) for span in self._spans)
         reaches = [span.path[-(len(span.token_ids) + window - 1) :] for span in self._spans]
         slots = np.unique(np.concatenate(reaches))
         mask = np.zeros((self.size, len(slots)), dtype=np.bool_)

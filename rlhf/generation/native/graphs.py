@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 from transformers import PreTrainedModel
 
 from rlhf.generation.native.scheduler import Span, padded_paths
 from rlhf.generation.native.slot_store import SlotStore
-from rlhf.models.attention import AttentionLayer, as_bias, plain_block
+from rlhf.models.attention import AttentionLayer
+from rlhf.models.blocks import BlockBatch, as_bias, attend_in_batches
 from rlhf.models.decoder import packed_states
 
 _FEWEST_ROWS, _SHORTEST_PATH = 8, 128
@@ -56,16 +56,16 @@ class GraphedDecoder:
         token_ids, depth, paths = inputs[:, 0], inputs[:, 1], inputs[:, 2:].contiguous()
         slots = paths.gather(1, depth[:, None])[:, 0]
         distance = depth[:, None] - torch.arange(paths.shape[1], device=paths.device)
-        biases: dict[int | None, Tensor] = {}
+        batches: dict[int | None, list[BlockBatch]] = {}
 
         def attend(
             layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None
         ) -> Tensor:
             keys, values = self._store.write_layer(layer.index, slots, key, value)
-            if layer.window not in biases:
+            if layer.window not in batches:
                 mask = (distance >= 0) & (distance < (layer.window or paths.shape[1]))
-                biases[layer.window] = as_bias(mask, query.dtype)
-            return _attend_rows(layer, query, keys[paths], values[paths], sinks, biases[layer.window])
+                batches[layer.window] = [BlockBatch(paths, as_bias(mask[:, None], query.dtype))]
+            return attend_in_batches(batches[layer.window], layer, query, keys, values, sinks)
 
         self._store.write("hidden", slots, packed_states(self._model, token_ids, depth, attend))
 
@@ -88,18 +88,3 @@ class GraphedDecoder:
 def _shape(spans: list[Span]) -> tuple[int, int]:
     rows, width = max(len(spans), _FEWEST_ROWS), max(_SHORTEST_PATH, *(len(span.path) for span in spans))
     return 1 << (rows - 1).bit_length(), 1 << (width - 1).bit_length()
-
-
-def _attend_rows(
-    layer: AttentionLayer, query: Tensor, keys: Tensor, values: Tensor, sinks: Tensor | None, bias: Tensor
-) -> Tensor:
-    """query: [rows, heads, dim]; keys, values: [rows, width, kv_heads, dim]; bias: [rows, width]."""
-    if layer.softcap is not None or sinks is not None:
-        one_row = torch.vmap(lambda q, k, v, b: plain_block(layer, q[None], k, v, sinks, b[None])[0])
-        return one_row(query, keys, values, bias)
-    # The query heads that share a key-value head stand in as its queries.
-    folded = query.unflatten(1, (keys.shape[2], -1))
-    keys, values = keys.transpose(1, 2), values.transpose(1, 2)
-    return scaled_dot_product_attention(folded, keys, values, bias[:, None, None], scale=layer.scale).flatten(
-        1, 2
-    )

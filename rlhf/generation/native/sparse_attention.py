@@ -13,7 +13,8 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag
 
 from rlhf.generation.native.scheduler import Span, padded_paths
-from rlhf.models.attention import AttentionLayer, as_bias, plain_block
+from rlhf.models.attention import AttentionLayer
+from rlhf.models.blocks import as_bias, attend_blocks
 from rlhf.models.fast_paths import agrees, noise
 
 
@@ -62,5 +63,5 @@ def sparse_is_exact() -> bool:
     return agrees(
         "sparse attention",
         lambda: [SparseAttention([Span(path, [0]) for path in paths])(layer, query, keys, values)],
-        lambda: [plain_block(layer, query, keys, values, None, bias)],
+        lambda: [attend_blocks(layer, query[None], keys[None], values[None], None, bias[None])[0]],
     )

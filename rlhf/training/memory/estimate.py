@@ -8,6 +8,7 @@ from rlhf.learning.zero.config import BUCKET_VALUES
 from rlhf.models.head import CHUNK_LOGITS
 from rlhf.models.products import is_amd
 from rlhf.models.role import RoleSpec
+from rlhf.models.tree_attention import MOST_KEPT
 from rlhf.recipe.cluster import LearnerSettings
 from rlhf.training.layout import GENERATOR
 from rlhf.training.memory.sizes import Sizes, value_bytes
@@ -109,6 +110,7 @@ def _learner(plan: Plan, specs: list[RoleSpec], sizes: Sizes, tokens: Tokens, on
     layer = sizes.kept_per_layer + (2 * sizes.width if is_whole else 0)
     is_fused = not (is_whole or first.model.quantization or group in layout.zero)
     layer -= sizes.spared_by_fusing * is_fused
+    layer += 0 if on_gpu else MOST_KEPT // 2 * sizes.queries  # gathered keys, by the shape of the tree
     kept = sizes.layers * (sizes.width if train.activation_checkpointing else layer) if trained else 0
     count = tokens.in_pass(train.microbatch_tokens, workers)
     passing = count * (kept + 2 * layer) * each

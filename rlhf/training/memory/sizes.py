@@ -30,6 +30,7 @@ class Sizes:
     vocabulary: int
     kept_per_layer: int  # for one token's backward pass, with frozen weights
     spared_by_fusing: int  # of those
+    queries: int  # of one token
     cached_per_token: int  # keys and values, in all layers
 
     @classmethod
@@ -80,6 +81,7 @@ class Sizes:
             # Two norms' inputs and outputs; attention's inputs and output; the gated layer's four products.
             kept_per_layer=4 * width + 2 * (queries + keys) + 4 * inner,
             spared_by_fusing=2 * inner * (settings.fast_paths and config.model_type in KNOWN_MODELS),
+            queries=queries,
             cached_per_token=2 * keys * layers,
         )
 
