@@ -58,7 +58,7 @@ def main() -> None:
             cells = compare(
                 Path(scratch), arguments.model, SHAPES[name], arguments.steps, arguments.trl_steps
             )
-        print_row(f"{name}, {SHAPES[name].prompt_tokens} + {SHAPES[name].response_tokens}", *cells)
+            print_row(f"{name}, {SHAPES[name].prompt_tokens} + {SHAPES[name].response_tokens}", *cells)
 
 
 if __name__ == "__main__":
