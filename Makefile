@@ -3,7 +3,7 @@ PINS := -c constraints.txt
 
 .PHONY: install quickstart pipeline agent test test-cluster test-faults test-vllm lint benchmark benchmark-roles benchmark-sparse benchmark-planner
 .PHONY: reference benchmark-streaming benchmark-soak benchmark-controller benchmark-prompts
-.PHONY: gpu-check benchmark-quickstart benchmark-turns benchmark-scaling
+.PHONY: gpu-check benchmark-quickstart benchmark-turns benchmark-scaling methods benchmark-methods
 
 install: .venv/installed
 
@@ -23,6 +23,22 @@ agent: .venv/installed
 	.venv/bin/python recipes/apps/make_calls.py
 	.venv/bin/rlhf train recipes/apps/sft.yaml $(ARGS)
 	.venv/bin/rlhf train recipes/apps/loop.yaml $(ARGS)
+
+# Pretrains a tiny model, and makes the samples and critics that the recipes in recipes/methods/ need.
+SAMPLE := .venv/bin/rlhf sample recipes/methods/grpo.yaml --local rollout.prompts_per_step=64
+methods: runs/methods/success_model/final
+runs/methods/success_model/final: | .venv/installed
+	rm -f recipes/methods/data/*.jsonl
+	.venv/bin/python recipes/methods/make_start.py
+	.venv/bin/rlhf train recipes/methods/pretrain.yaml --local
+	$(SAMPLE) -o recipes/methods/data/samples.jsonl --limit 512
+	$(SAMPLE) -o recipes/methods/data/branches.jsonl --limit 512 rollout.samples_per_prompt=2 \
+		algorithm.branch.at=lines algorithm.branch.count=2
+	.venv/bin/rlhf train recipes/methods/value_model.yaml --local
+	.venv/bin/rlhf train recipes/methods/success_model.yaml --local
+
+benchmark-methods: methods
+	OMP_NUM_THREADS=1 .venv/bin/python -m benchmarks.methods $(ARGS)
 
 # The models are tiny, so more processes help and more threads do not.
 test: .venv/installed

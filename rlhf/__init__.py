@@ -3,24 +3,42 @@
 import os
 import sys
 from collections.abc import Iterable
+from importlib import import_module
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from rlhf.agents.policy import LimitReached, Policy, Turn
-from rlhf.episode import Episode, Task, TokenSequence
+from rlhf.episode import Episode, Task, TokenSequence, by_group
 from rlhf.errors import InputError, RunError, Unavailable
 
+if TYPE_CHECKING:
+    from rlhf.algorithms.replay import Replay
+    from rlhf.recipe.algorithm import AlgorithmSettings
+
+# Imported when asked for, since every reward process imports this package.
+_LATE = {"AlgorithmSettings": "rlhf.recipe.algorithm", "Replay": "rlhf.algorithms.replay"}
+
 __all__ = [
+    "AlgorithmSettings",
     "Episode",
     "InputError",
     "LimitReached",
     "Policy",
+    "Replay",
     "RunError",
     "Task",
     "TokenSequence",
     "Turn",
     "Unavailable",
+    "by_group",
     "train",
 ]
+
+
+def __getattr__(name: str) -> object:
+    if name not in _LATE:
+        raise AttributeError(f"module 'rlhf' has no attribute '{name}'")
+    return getattr(import_module(_LATE[name]), name)
 
 
 def train(recipe: str | os.PathLike[str], overrides: Iterable[str] = (), *, local: bool = False) -> Path:

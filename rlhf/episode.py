@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 Tokens = NDArray[np.int32]
 Floats = NDArray[np.float32]
@@ -93,12 +93,14 @@ class Episode:
     source: str = ""  # its task's
     turn_ends: list[int] = field(default_factory=list)  # the number of actions up to each turn's end
     action_limit: int | None = None  # the most that it could have sampled
+    inherited: int = 0  # the tokens that a branch took over from another reply; they are context
     counts: dict[str, int] = field(default_factory=dict)  # tool_turns, malformed, tool_errors, failed
 
     # Scoring. An episode whose reward is None stays out of every baseline and loss.
     reward: float | None = None
     components: dict[str, float] = field(default_factory=dict)
     turn_rewards: dict[int, float] = field(default_factory=dict)  # by turn; they are part of `reward`
+    line_scores: list[float] | None = None  # for each line of the reply; they are no part of `reward`
     error: str | None = None
     baseline: "Episode | None" = None  # the greedy attempt at this task, which is never trained on
 
@@ -111,8 +113,10 @@ class Episode:
     reference_logprobs: Floats | None = None
     values: Floats | None = None  # the critic's, of the context just before each action
     returns: Floats | None = None  # what the critic should have said
+    shaping: Floats | None = None  # rewards that a method adds
     advantages: Floats | None = None
     uncorrected: bool = False  # replayed as if the present policy had sampled it
+    notes: dict[str, Any] = field(default_factory=dict)  # what a method passes to its own loss
 
     def add_turn(self, context: Tokens, reply: Reply) -> None:
         """Record that `reply` was sampled after exactly `context`.
@@ -130,6 +134,11 @@ class Episode:
             self.sequences.append(TokenSequence.of_turn(context, reply))
         self.turn_ends.append(len(reply.token_ids) + (self.turn_ends[-1] if self.turn_ends else 0))
         self.finish = reply.finish
+
+    def add_shaping(self, actions: list[int], rewards: ArrayLike) -> None:
+        if self.shaping is None:
+            self.shaping = np.zeros(self.action_count, np.float32)
+        np.add.at(self.shaping, np.array(actions, int), rewards)
 
     @property
     def inputs(self) -> list[Tokens]:

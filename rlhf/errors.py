@@ -1,8 +1,12 @@
 """The ways a command ends early. Each message names the cause and the fix."""
 
+import asyncio
 import difflib
-from collections.abc import Iterable, Iterator
+from collections.abc import Coroutine, Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any, TypeVar
+
+Result = TypeVar("Result")
 
 
 class InputError(Exception):
@@ -36,6 +40,14 @@ def first_error() -> Iterator[None]:
         yield
     except ExceptionGroup as errors:
         raise errors.exceptions[0] from None
+
+
+async def all_of(work: Iterable[Coroutine[Any, Any, Result]]) -> list[Result]:
+    """As `asyncio.gather`, but the first failure cancels the rest."""
+    with first_error():
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(each) for each in work]
+    return [task.result() for task in tasks]
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

@@ -12,6 +12,10 @@ from typing import Any
 from rlhf.errors import InputError, describe, suggest
 
 
+def is_reference(value: str | None) -> bool:
+    return ".py:" in (value or "")
+
+
 def check_reference(reference: str | None, built_in: tuple[str, ...] = (), what: str = "NAME") -> None:
     """Checks only the form, and raises ValueError, as a recipe's validators do."""
     if reference is None or reference in built_in:

@@ -27,7 +27,7 @@ from rlhf.errors import RunError
 from rlhf.generation.interface import Sampling
 from rlhf.recipe.agent import AgentSettings
 from rlhf.recipe.data import TemplateSettings
-from rlhf.recipe.presets import ONLINE
+from rlhf.recipe.presets import METHODS, ONLINE
 from rlhf.rewards.scorer import Scorer
 from rlhf.tracking.metrics import rollout_metrics
 from rlhf.user_code import load_named
@@ -377,7 +377,7 @@ ON_COUNTING = (
 )
 
 
-@pytest.mark.parametrize("name", sorted(ONLINE.keys() - {"dvpo"}))
+@pytest.mark.parametrize("name", [*sorted(ONLINE.keys() - {"dvpo", *METHODS}), "ma_rlhf", "esrl", "recap"])
 def test_every_algorithm_trains_on_several_turns(recipe, code, name):
     agent = f"agent={{environment: '{code}:Counting', options: {{turns: 2}}, max_turns: 2}}"
     learns = name in ("loop", "ppo", "remax")

@@ -10,13 +10,13 @@ import torch
 from rlhf.cli import main
 from rlhf.data.chat import Renderer
 from rlhf.data.columns import Table
-from rlhf.data.examples import Needs, load_examples
+from rlhf.data.examples import load_examples
 from rlhf.data.limits import Limits
+from rlhf.data.needs import Needs
 from rlhf.data.transcripts import Transcriber
 from rlhf.errors import InputError
 from rlhf.recipe.data import DataSettings
 from rlhf.recipe.loading import load_recipe
-from rlhf.recipe.presets import OFFLINE
 from rlhf.training.plan import make_plan
 from tests import tiny
 from tests.helpers import (
@@ -219,7 +219,7 @@ def test_a_value_model_can_take_its_targets_from_rewards(recipe):
     assert lines[0]["eval/test/value/loss"] == pytest.approx(0.5) and lines[-1]["eval/test/value/loss"] < 0.1
 
 
-@pytest.mark.parametrize("name", OFFLINE)
+@pytest.mark.parametrize("name", ["sft", "reward_model", "hydra_sft", "value_model", "dpo"])
 def test_neither_a_resume_nor_the_token_budget_changes_a_stage(recipe, tmp_path, pairs, name):
     settings = [f"algorithm={name}", f"data={pairs}", "rewards=[]", "eval=null"]
     whole = train(recipe, *settings, f"output_dir={tmp_path}/unbroken")

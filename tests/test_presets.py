@@ -5,10 +5,10 @@ import pytest
 
 from rlhf.errors import RunError
 from rlhf.generation.generator import Generator
-from rlhf.recipe.presets import ONLINE
+from rlhf.recipe.presets import METHODS, ONLINE
 from tests.helpers import assert_same_run, episodes_of, train
 
-TESTED_ELSEWHERE = ("grpo", "rloo", "dvpo", "loop", "arpo", "spear")
+TESTED_ELSEWHERE = ("grpo", "rloo", "dvpo", "loop", "arpo", "spear", *METHODS)
 VARIANTS = {name: [f"algorithm={name}"] for name in ONLINE if name not in TESTED_ELSEWHERE} | {
     "remax": ["algorithm=remax", "algorithm.kl_coef=0.005"],
     "joint": ["algorithm=ppo", "critic.placement=joint", "critic.joint_weight=0.2"],

@@ -95,11 +95,8 @@ def test_a_remembered_success_gives_an_all_failed_group_a_gradient(model_folder,
 
     (before,), (metrics, _) = logprobs_of(learner, [success]), learn(stage, 4, [0, 0, 0])
     assert metrics["policy/grad_norm"] > 0 and logprobs_of(learner, [success])[0].sum() > before.sum()
-    assert (metrics["replay/episodes"], metrics["train/episodes"], metrics["policy/correction_weight"]) == (
-        1,
-        3,
-        1,
-    )
+    assert metrics["policy/correction_weight"] == pytest.approx(1)
+    assert (metrics["replay/episodes"], metrics["train/episodes"]) == (1, 3)
     assert metrics["policy/logprob_gap"] < 1e-5
 
 

@@ -6,7 +6,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from rlhf.algorithms.minibatches import critic_objective
+from rlhf.algorithms.critics import critic_objective
 from rlhf.algorithms.objective import Minibatch
 from rlhf.cli import main
 from rlhf.learning.learner import Learner

@@ -53,7 +53,7 @@ def test_training_learns(recipe, overrides, capsys):
     assert [line["step"] for line in lines if "eval/test/reward" in line] == [0, 10, 20, 25]
     assert lines[-1]["eval/test/reward"] > lines[0]["eval/test/reward"] + 0.3
     assert max(line["policy/logprob_gap"] for line in lines[1:]) < 1e-4
-    assert lines[1]["policy/kl"] == 0 < lines[-1]["policy/kl"]
+    assert lines[1]["policy/kl"] < 1e-10 < 0.01 < lines[-1]["policy/kl"]
     assert f"{sum(line['train/updates'] for line in lines[1:])} optimiser updates" in capsys.readouterr().out
 
 

@@ -35,6 +35,6 @@ def plain_step_seconds(path: str, shape: Shape, dtype: torch.dtype, device: torc
             rewards = torch.rand(shape.samples, 1, device=device)
             (-(rewards - rewards.mean()) / rewards.std() * logprobs).mean().div(shape.prompts).backward()
         adam.step()
-        float(torch.nn.utils.get_total_norm([each.grad for each in adam.state]))  # waits for the device
+        float(next(iter(adam.state)).detach().sum())  # waits for the device
         adam.zero_grad()
     return time.perf_counter() - start

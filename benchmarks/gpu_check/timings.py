@@ -70,7 +70,7 @@ def long_update(model: str, tokens: int) -> tuple[float, Backbone]:
 
 def tree_over_rows(backbone: Backbone, rows: int, length: int) -> float:
     """Tree attention's time over that of torch's causal kernel, with gradients, on unrelated rows."""
-    config, like = backbone.model.config, backbone.head.projection.weight
+    config, like = backbone.model.config, torch.empty(0, device=backbone.device, dtype=backbone.model.dtype)
     dim, tree = (
         config.hidden_size // config.num_attention_heads,
         build_tree(list(np.arange(rows * length, dtype=np.int32).reshape(rows, -1))),

@@ -46,11 +46,20 @@ class Recorder:
         self._requests: list[asyncio.Task[Reply]] = []
         self._opening: list[Message] = []
 
-    async def answer_once(self, prompt: Prompt) -> None:
-        """For a task without an agent."""
-        reply = await self.generate(self._request(prompt.token_ids, self.sampling), self.episode.group)
-        spoken = self._record(prompt.token_ids, reply)
-        content = self.renderer.decode(spoken) if reply.text is None else reply.text
+    async def answer_once(self, prompt: Prompt, opening: Tokens | None = None) -> None:
+        """For a task without an agent. An `opening` begins the reply, and is context."""
+        context = prompt.token_ids if opening is None else np.concatenate([prompt.token_ids, opening])
+        self.episode.inherited = inherited = len(context) - len(prompt.token_ids)
+        sampling = self.sampling
+        if inherited:
+            sampling = dataclasses.replace(sampling, max_new_tokens=sampling.max_new_tokens - inherited)
+        reply = await self.generate(self._request(context, sampling), self.episode.group)
+        spoken, content = self._record(context, reply), reply.text
+        if inherited:
+            whole = np.concatenate([context[-inherited:], reply.token_ids])
+            self.raw_response = self.renderer.decode(whole, keep_special=True)
+            spoken, content = whole[: inherited + len(spoken)], None
+        content = self.renderer.decode(spoken) if content is None else content
         self.episode.messages = [*prompt.task.messages, {"role": "assistant", "content": content}]
 
     async def ask(self, question: Question, limits: AgentSettings) -> Turn | Finish:

@@ -5,18 +5,21 @@ import dataclasses
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, nullcontext
 from functools import partial
+from itertools import count
 
 from rlhf.agents.policy import Ask, Outcome
 from rlhf.agents.recorder import Recorder
+from rlhf.algorithms.methods.base import Branch
 from rlhf.data.chat import Renderer
 from rlhf.data.prompts import Prompt
-from rlhf.episode import AGENT, Episode, Reply, Task
-from rlhf.errors import first_error
+from rlhf.episode import AGENT, Episode, Reply, Task, Tokens, by_group
+from rlhf.errors import all_of
 from rlhf.generation.interface import Request, Sampling
 from rlhf.recipe.agent import AgentSettings, agent_for
 from rlhf.rewards.scorer import Scorer
 
 PlayWith = Callable[[int, Task, Ask], Awaitable[Outcome]]  # the agent of that index, wherever it runs
+Revise = Callable[[list[Episode], Branch], Awaitable[list[Episode]]]
 _TRIES = 3
 
 
@@ -61,32 +64,52 @@ class EpisodeRunner:
         sampling: Sampling,
         seed: tuple[int, ...],
         greedy_baseline: bool = False,
+        revise: Revise | None = None,
     ) -> list[Episode]:
         """`prompts` are keyed by group id. Episodes come back in that order, whichever finished first.
 
         A greedy baseline is one more member of its group, so it shares the batch and the prompt's tokens.
+        With `revise`, scoring waits until all have ended, and covers the episodes that it returns.
         """
         ways = [sampling] * samples_per_prompt + [
             dataclasses.replace(sampling, temperature=0)
         ] * greedy_baseline
-        with first_error():
-            async with asyncio.TaskGroup() as tasks:
-                playing = {
-                    group: [
-                        tasks.create_task(self._sample(each, group, n, way, seed))
-                        for n, way in enumerate(ways)
-                    ]
-                    for group, each in prompts.items()
-                }
-        groups = {group: [each.result() for each in members] for group, members in playing.items()}
-        await self.scorer.finish({e: prompts[e.group].task for members in groups.values() for e in members})
-        for members in groups.values() if greedy_baseline else ():
+        responses: dict[Episode, str] = {}
+        numbers = {group: count() for group in prompts}
+
+        async def score(episode: Episode) -> None:
+            if episode.error is None:
+                await self.scorer.call_functions(episode, prompts[episode.group].task, responses[episode])
+
+        async def play(group: int, way: Sampling, opening: Tokens | None = None) -> Episode:
+            recorder = await self._sample(prompts[group], group, next(numbers[group]), way, seed, opening)
+            responses[recorder.episode] = recorder.raw_response
+            if revise is None:
+                await score(recorder.episode)
+            return recorder.episode
+
+        episodes = scored = await all_of(play(group, way) for group in prompts for way in ways)
+        if revise is not None:
+            scored = await revise(
+                episodes, lambda parent, kept: play(parent.group, sampling, parent.action_ids[:kept])
+            )
+            await all_of(map(score, scored))
+            episodes = list(dict.fromkeys(episodes + scored))
+        await self.scorer.finish({each: prompts[each.group].task for each in scored})
+        groups = by_group(episodes)
+        for members in groups if greedy_baseline else ():
             _attach_baseline(members.pop(), members)
-        return [episode for members in groups.values() for episode in members]
+        return [episode for members in groups for episode in members]
 
     async def _sample(
-        self, prompt: Prompt, group: int, sample: int, sampling: Sampling, seed: tuple[int, ...]
-    ) -> Episode:
+        self,
+        prompt: Prompt,
+        group: int,
+        sample: int,
+        sampling: Sampling,
+        seed: tuple[int, ...],
+        opening: Tokens | None,
+    ) -> Recorder:
         task, index = prompt.task, agent_for(self.agents, prompt.task.source)
         for number in range(1, _TRIES + 1):
             episode = Episode(
@@ -96,14 +119,12 @@ class EpisodeRunner:
                 episode, self.renderer, self.generate, sampling, seed, self.max_episode_tokens
             )
             if index is None:
-                await recorder.answer_once(prompt)
+                await recorder.answer_once(prompt, opening)
                 break
             async with self._quarantine.for_group(group) if number == _TRIES else nullcontext():
                 if not (await self._play(recorder, task, index)).was_lost:
                     break
-        if episode.error is None:
-            await self.scorer.call_functions(episode, task, recorder.raw_response)
-        return episode
+        return recorder
 
     async def _play(self, recorder: Recorder, task: Task, index: int) -> Outcome:
         agent = self.agents[index]

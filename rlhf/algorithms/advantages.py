@@ -1,20 +1,24 @@
 """Advantage estimators: how much better each action did than its baseline.
 
-An estimator takes a step's episodes and gives one array for each, with a value per action.
+An estimator takes a step's episodes and gives one array for each, with a value per action,
+or None for an episode that is not to be trained on.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
 
+from rlhf.algorithms.methods.archer import left_to_the_critic
+from rlhf.algorithms.methods.macro_actions import macro_gae
+from rlhf.algorithms.methods.oreal import oreal
+from rlhf.algorithms.own_parts import own_estimator
 from rlhf.algorithms.returns import discounted, gae, whiten
-from rlhf.algorithms.shaping import Scores, kl_penalties, shaped_score, token_rewards
+from rlhf.algorithms.shaping import Score, Scores, dense_rewards, kl_penalties, shaped_score, token_rewards
 from rlhf.episode import Episode, by_group
 from rlhf.recipe.algorithm import AlgorithmSettings
 
-Score = Callable[[Episode], float]
-Estimator = Callable[[list[Episode], Score, AlgorithmSettings], list[Scores]]
+Estimator = Callable[[list[Episode], Score, AlgorithmSettings], Sequence[Scores | None]]
 
 GROUP_RULES: dict[str, Callable[[Scores], Scores]] = {
     "grpo": lambda scores: (scores - scores.mean()) / (scores.std(ddof=1) + 1e-6),
@@ -37,7 +41,7 @@ def _against_own_group(episodes: list[Episode], score: Score, rule: str) -> dict
 
 def group_baseline(episodes: list[Episode], score: Score, settings: AlgorithmSettings) -> list[Scores]:
     def total(episode: Episode) -> float:
-        return score(episode) + float(kl_penalties(episode, settings).sum())
+        return score(episode) + float(dense_rewards(episode, settings).sum())
 
     advantages = _against_own_group(episodes, total, settings.advantage)
     return [np.full(episode.action_count, advantages[episode]) for episode in episodes]
@@ -87,6 +91,10 @@ ESTIMATORS: dict[str, Estimator] = {
     "remax": remax,
     "gae": critic_baseline,
     "dvpo": dvpo,
+    "macro_gae": macro_gae,
+    "oreal": oreal,
+    "oreal_unweighted": oreal,
+    "archer": left_to_the_critic,
 }
 
 
@@ -99,6 +107,8 @@ def assign_advantages(episodes: list[Episode], settings: AlgorithmSettings, max_
     if not episodes:
         return
     score = partial(shaped_score, settings=settings, max_length=max_length)
-    advantages = ESTIMATORS[settings.advantage](episodes, score, settings)
-    for episode, row in zip(episodes, whiten(advantages) if settings.whiten else advantages, strict=True):
+    estimates = ESTIMATORS.get(settings.advantage, own_estimator)(episodes, score, settings)
+    found = {episode: row for episode, row in zip(episodes, estimates, strict=True) if row is not None}
+    rows = whiten([*found.values()]) if settings.whiten else found.values()
+    for episode, row in zip(found, rows, strict=True):
         episode.advantages = row.astype(np.float32)

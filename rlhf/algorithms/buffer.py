@@ -8,6 +8,11 @@ import numpy as np
 from rlhf.episode import Episode
 from rlhf.recipe.algorithm import AlgorithmSettings
 
+PLAIN_FIELDS = (
+    *("task", "group", "sample", "finish", "source", "turn_ends"),
+    *("action_limit", "inherited", "counts", "reward"),
+)
+
 
 @dataclass(frozen=True, eq=False)
 class Entry:
@@ -58,7 +63,4 @@ class ReplayBuffer:
 
 def remembered(episode: Episode) -> Episode:
     """Only what is needed to train on it again."""
-    kept = ("sequences", "finish", "source", "turn_ends", "action_limit", "counts", "reward", "turn_rewards")
-    return Episode(
-        episode.task, episode.group, episode.sample, **{key: getattr(episode, key) for key in kept}
-    )
+    return Episode(**{key: getattr(episode, key) for key in (*PLAIN_FIELDS, "sequences", "turn_rewards")})

@@ -8,6 +8,7 @@ from torch import Tensor
 from rlhf.algorithms.correction import mismatch_weights
 from rlhf.algorithms.kl import bounded_exp, estimate_kl
 from rlhf.algorithms.objective import Forward, Loss
+from rlhf.algorithms.own_parts import own_loss
 from rlhf.episode import Episode
 from rlhf.recipe.algorithm import AlgorithmSettings
 
@@ -78,7 +79,7 @@ def policy_loss(forward: Forward, settings: AlgorithmSettings) -> Loss:
     if settings.kl_coef > 0 and settings.kl_in == "advantage":
         advantages = advantages - kl_penalty(old)
     if settings.ratio_per == "token":
-        surrogate, clipped = SURROGATES[settings.loss](logprobs, old, advantages, settings)
+        surrogate, clipped = SURROGATES.get(settings.loss, own_loss)(logprobs, old, advantages, settings)
     else:
         ends = episode.turn_ends if settings.ratio_per == "turn" else [len(logprobs)]
         surrogate, clipped = clip_units(logprobs, old, advantages, ends, settings)

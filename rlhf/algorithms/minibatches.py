@@ -6,11 +6,10 @@ from functools import partial
 import numpy as np
 
 from rlhf.algorithms.aggregation import episode_weights
-from rlhf.algorithms.losses import can_change_gradient, policy_loss, value_loss
+from rlhf.algorithms.losses import can_change_gradient, policy_loss
 from rlhf.algorithms.objective import Objective, Output
 from rlhf.episode import Episode, by_group
 from rlhf.recipe.algorithm import Aggregation, AlgorithmSettings
-from rlhf.recipe.models import CriticSettings
 
 
 def split_for_updates(
@@ -62,18 +61,3 @@ def replay_objective(
         return None
     weights = {example: settings.replay_weight * weight for example, weight in objective.weights.items()}
     return replace(objective, name="replay", weights=weights)
-
-
-def critic_objective(
-    episodes: list[Episode], settings: AlgorithmSettings, critic: CriticSettings
-) -> Objective | None:
-    weights = weigh(episodes, "token_mean", 0, settings.truncated == "mask")
-    if not weights:
-        return None
-    scale = critic.joint_weight if critic.placement == "joint" else 1.0
-    return Objective(
-        "critic",
-        frozenset({"values"}),
-        partial(value_loss, value_clip=critic.value_clip),
-        {(episode,): scale * weight for episode, weight in weights.items()},
-    )

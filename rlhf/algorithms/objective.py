@@ -8,9 +8,18 @@ from typing import Literal
 from torch import Tensor
 
 from rlhf.episode import Episode
+from rlhf.recipe.algorithm import Aggregation
 
-# Each is [actions], except for the score, which is [1].
-Output = Literal["logprobs", "entropies", "values", "score"]
+Output = Literal[
+    "logprobs",  # [actions], as are the next three
+    "entropies",
+    "top_probabilities",
+    "values",
+    "score",  # [1], at the transcript's last token
+    "head",  # [actions, head's width], just before each action
+    "head_after",  # the same, at the action itself
+    "hidden",  # [actions, model's width], just before each action
+]
 Example = tuple[Episode, ...]  # one episode, or a chosen and a rejected one
 
 
@@ -34,17 +43,42 @@ class Objective:
     reads: frozenset[Output]
     loss: Callable[..., Loss]  # takes a `Forward` for each episode of an example
     weights: dict[Example, float]  # fixed before the batch is split, so no split changes the gradient
+    is_written: bool = False  # its text was not sampled, so it is read at a temperature of 1
+
+
+def _only_output(outputs: Tensor) -> Tensor:
+    return outputs[:, 0]
+
+
+@dataclass(frozen=True)
+class Head:
+    """A linear layer on the final hidden state."""
+
+    width: int = 1
+    to_value: Callable[[Tensor], Tensor] = _only_output  # from [actions, width] to [actions]
+    after_update: Callable[[Tensor], Tensor] | None = None  # from its weight to a new one
+
+
+@dataclass(frozen=True)
+class CriticDesign:
+    reads: frozenset[Output]
+    loss: Callable[[Forward], Loss]
+    head: Head = Head()
+    aggregation: Aggregation = "token_mean"
 
 
 @dataclass(frozen=True)
 class Minibatch:
-    """One optimiser update. Its objectives are summed, and share one forward pass."""
+    """One optimiser update. Its objectives are summed. Those of one `part` share a forward pass."""
 
     objectives: list[Objective]
 
     @property
     def reads(self) -> frozenset[Output]:
         return frozenset(output for objective in self.objectives for output in objective.reads)
+
+    def part(self, is_written: bool) -> "Minibatch":
+        return Minibatch([each for each in self.objectives if each.is_written == is_written])
 
     @property
     def examples(self) -> list[Example]:

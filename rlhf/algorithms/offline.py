@@ -3,8 +3,10 @@
 from functools import partial
 
 import numpy as np
-from torch.nn.functional import logsigmoid
+import torch
+from torch.nn.functional import binary_cross_entropy_with_logits, logsigmoid
 
+from rlhf.algorithms.methods.base import OfflineMethod
 from rlhf.algorithms.minibatches import weigh
 from rlhf.algorithms.objective import Example, Forward, Loss, Objective
 from rlhf.algorithms.returns import gae
@@ -45,6 +47,17 @@ def value_regression(forward: Forward, settings: AlgorithmSettings) -> Loss:
     return Loss((values - values.detach().new_tensor(returns)).square().sum() / 2)
 
 
+def success_loss(forward: Forward) -> Loss:
+    logits, reward = forward.outputs["head"][:, 0], forward.episode.reward
+    assert reward is not None
+    return Loss(binary_cross_entropy_with_logits(logits, torch.full_like(logits, reward), reduction="sum"))
+
+
+class Supervised(OfflineMethod):
+    async def objectives(self, episodes: list[Episode]) -> tuple[list[Objective], list[Objective]]:
+        return offline_objectives(episodes, self.tools.settings, self.tools.max_length), []
+
+
 def offline_objectives(
     episodes: list[Episode], settings: AlgorithmSettings, max_length: int
 ) -> list[Objective]:
@@ -73,6 +86,8 @@ def offline_objectives(
             return [imitation(), ranking(settings.ranking_weight)]
         case "dpo":
             return [Objective("dpo", frozenset({"logprobs"}), partial(dpo, settings=settings), per_pair(1.0))]
+        case "success_model":
+            return [Objective("success", frozenset({"head"}), success_loss, per_token(episodes))]
     scored = [episode for episode in episodes if episode.reward is not None]
     loss = partial(value_regression, settings=settings)
     return [Objective("value", frozenset({"values"}), loss, per_token(scored))]

@@ -33,17 +33,25 @@ class Replay:
         """Episodes with advantages of their own, for a second loss."""
         return []
 
+    def keep(self, episodes: list[Episode], step: int, priority: float = 1.0) -> None:
+        """Adds them to the buffer as one entry."""
+        self.buffer.add([Entry(list(map(remembered, episodes)), step, priority)])
+
+    def draw(self, count: int, random: Generator) -> list[Episode]:
+        """The episodes of up to that many entries, which stay in the buffer."""
+        return [each for entry in self.buffer.draw(self.buffer.entries, count, random) for each in entry]
+
 
 class Groups(Replay):
     """Earlier groups join the batch whole. The mismatch correction weighs them against their sampler."""
 
     def before_advantages(self, fresh: list[Episode], step: int, random: Generator) -> list[Episode]:
         count = math.ceil(self.buffer.settings.replay_share * len(by_group(fresh)))
-        earlier = self.buffer.draw(self.buffer.entries, count, random)
+        earlier = self.draw(count, random)
         self.buffer.add(
             [Entry(list(map(remembered, each)), step, _rewards(each).std()) for each in mixed_groups(fresh)]
         )
-        return fresh + [episode for group in earlier for episode in group]
+        return fresh + earlier
 
 
 class Rescue(Replay):
@@ -88,7 +96,21 @@ class Imitate(Replay):
         return drawn
 
 
-RULES: dict[str | None, type[Replay]] = {None: Replay, "groups": Groups, "rescue": Rescue, "imitate": Imitate}
+class Turns(Replay):
+    """Keeps every episode, for a critic that draws turns from the buffer."""
+
+    def before_advantages(self, fresh: list[Episode], step: int, random: Generator) -> list[Episode]:
+        self.buffer.add([Entry([remembered(each)], step, 1.0) for each in fresh])
+        return fresh
+
+
+RULES: dict[str | None, type[Replay]] = {
+    None: Replay,
+    "groups": Groups,
+    "rescue": Rescue,
+    "imitate": Imitate,
+    "turns": Turns,
+}
 
 
 def _rewards(episodes: list[Episode]) -> np.ndarray:

@@ -1,5 +1,7 @@
 """From an episode's reward to what is maximised: rules for length and tools, and the KL penalty."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -9,6 +11,7 @@ from rlhf.episode import Episode
 from rlhf.recipe.algorithm import AlgorithmSettings
 
 Scores = NDArray[np.float64]
+Score = Callable[[Episode], float]
 _TURNS_FOR_FULL_BONUS = 10
 
 
@@ -16,20 +19,29 @@ def shaped_score(episode: Episode, settings: AlgorithmSettings, max_length: int)
     """The overlong penalty rises from 0 to its full size over the last share of `max_length`."""
     assert episode.reward is not None
     score = 0.0 if settings.truncated == "zero" and episode.finish != "stop" else episode.reward
+    if settings.reward_clip is not None:
+        score = min(max(score, -settings.reward_clip), settings.reward_clip)
     score += settings.tool_bonus * min(1, episode.counts.get("tool_turns", 0) / _TURNS_FOR_FULL_BONUS)
     score -= settings.malformed_penalty * bool(episode.counts.get("malformed"))
     max_length = episode.action_limit or max_length
     buffer = settings.overlong_share * max_length
-    return score - settings.overlong_penalty * max(0.0, episode.action_count - (max_length - buffer)) / buffer
+    excess = episode.inherited + episode.action_count - (max_length - buffer)
+    return score - settings.overlong_penalty * max(0.0, excess) / buffer
 
 
 def token_rewards(episode: Episode, score: float, settings: AlgorithmSettings) -> Scores:
     """One reward per action. A turn's part of the score is on its last action, and the rest at the end."""
-    rewards = kl_penalties(episode, settings)
+    rewards = dense_rewards(episode, settings)
     for turn, reward in episode.turn_rewards.items():
         rewards[episode.turn_ends[turn] - 1] += reward
     rewards[-1] += score - sum(episode.turn_rewards.values())
     return rewards
+
+
+def dense_rewards(episode: Episode, settings: AlgorithmSettings) -> Scores:
+    """What each action earns beside the score."""
+    penalties = kl_penalties(episode, settings)
+    return penalties if episode.shaping is None else penalties + episode.shaping
 
 
 def kl_penalties(episode: Episode, settings: AlgorithmSettings) -> Scores:

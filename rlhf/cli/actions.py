@@ -50,6 +50,15 @@ def run_train(arguments: argparse.Namespace) -> None:
     train(arguments.recipe, arguments.overrides, local=arguments.local)
 
 
+def run_sample(arguments: argparse.Namespace) -> None:
+    from rlhf.recipe.loading import load_recipe
+
+    recipe = load_recipe(arguments.recipe, arguments.overrides)
+    from rlhf.training.sample import sample
+
+    sample(recipe, arguments.output, arguments.greedy, arguments.limit, arguments.local)
+
+
 def run_play(arguments: argparse.Namespace) -> None:
     from rlhf.recipe.loading import load_recipe
 
@@ -89,9 +98,14 @@ def run_stop(arguments: argparse.Namespace) -> int:
 def run_export(arguments: argparse.Namespace) -> None:
     from rlhf.training.export import export
 
-    export(
-        arguments.source, arguments.destination, arguments.merge, arguments.dtype, arguments.trust_remote_code
+    form = (
+        arguments.merge,
+        arguments.dtype,
+        arguments.trust_remote_code,
+        arguments.average,
+        arguments.adaptive,
     )
+    export(arguments.source, arguments.destination, *form)
     print(printable(f"Wrote {arguments.destination}"))
 
 

@@ -21,7 +21,8 @@ def make_parser() -> argparse.ArgumentParser:
     train = commands.add_parser("train", help="run a recipe, or resume it")
     train.set_defaults(run=actions.run_train)
     evaluate = _add_eval(commands)
-    for command in (check, train, evaluate):
+    sample = _add_sample(commands)
+    for command in (check, train, evaluate, sample):
         command.add_argument(
             "--local", action="store_true", help="run every role in this process, without Ray"
         )
@@ -30,7 +31,7 @@ def make_parser() -> argparse.ArgumentParser:
     play.add_argument("--source", metavar="NAME", help="the part of data.mix")
     play.set_defaults(run=actions.run_play)
     submit = _add_job_commands(commands)
-    for command in (check, train, evaluate, play, submit):
+    for command in (check, train, evaluate, sample, play, submit):
         command.add_argument("recipe", help="a YAML file" + ", or a run's folder" * (command is evaluate))
         command.add_argument(
             "overrides", nargs="*", default=[], metavar="key=value", help="as in train.steps=5"
@@ -45,15 +46,7 @@ def make_parser() -> argparse.ArgumentParser:
     )
     data.set_defaults(run=actions.run_data)
 
-    export = commands.add_parser("export", help="write a trained adapter, or merge it into its base")
-    export.add_argument("source", type=Path, help="a run's folder, its final/, or one of its checkpoints")
-    export.add_argument("destination", type=Path, help="a new folder")
-    export.add_argument("--merge", action="store_true", help="write a whole model that needs no peft")
-    export.add_argument(
-        "--dtype", choices=("float32", "bfloat16"), default="float32", help="of a whole model"
-    )
-    export.add_argument("--trust-remote-code", action="store_true", help="run the base model's own code")
-    export.set_defaults(run=actions.run_export)
+    _add_export(commands)
 
     report = commands.add_parser("report", help="write one HTML page with runs' curves and episodes")
     report.add_argument("runs", nargs="+", metavar="RUN", help="a run's folder")
@@ -78,6 +71,33 @@ def _add_eval(commands: Any) -> argparse.ArgumentParser:
     evaluate.add_argument("--json", action="store_true", help="print the results as one JSON object")
     evaluate.set_defaults(run=actions.run_eval)
     return evaluate
+
+
+def _add_sample(commands: Any) -> argparse.ArgumentParser:
+    sample = commands.add_parser("sample", help="save the starting model's scored episodes, for offline RL")
+    sample.add_argument("-o", "--output", type=Path, required=True, metavar="FILE", help="a new .jsonl file")
+    sample.add_argument("--greedy", action="store_true", help="one likeliest reply to each task")
+    sample.add_argument("--limit", type=int, metavar="N", help="only the first so many tasks")
+    sample.set_defaults(run=actions.run_sample)
+    return sample
+
+
+def _add_export(commands: Any) -> None:
+    export = commands.add_parser("export", help="write a trained adapter, or merge it into its base")
+    export.add_argument("source", type=Path, help="a run's folder, its final/, or one of its checkpoints")
+    export.add_argument("destination", type=Path, help="a new folder")
+    export.add_argument("--merge", action="store_true", help="write a whole model that needs no peft")
+    export.add_argument(
+        "--dtype", choices=("float32", "bfloat16"), default="float32", help="of a whole model"
+    )
+    export.add_argument(
+        "--average", type=float, metavar="SHARE", help="merge, and mix in this share of the starting weights"
+    )
+    export.add_argument(
+        "--adaptive", action="store_true", help="learn how --average is spread over the layers"
+    )
+    export.add_argument("--trust-remote-code", action="store_true", help="run the base model's own code")
+    export.set_defaults(run=actions.run_export)
 
 
 def _add_job_commands(commands: Any) -> argparse.ArgumentParser:

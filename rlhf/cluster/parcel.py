@@ -32,8 +32,8 @@ def pack(recipe: Recipe, extra: list[Path], folder: Path) -> list[str]:
     shipped = {Path(os.path.normpath(file)) for file in code}
     if (room := MOST_BYTES - sum(file.stat().st_size for file in shipped)) < 0:
         raise InputError(
-            f"The code beside the rewards and agents, with --include, is over {MOST_BYTES // 2**20} MiB. "
-            "Give them a folder of their own, and put large files on the cluster."
+            f"The code in the folders that the recipe names, with --include, is over "
+            f"{MOST_BYTES // 2**20} MiB. Give it a folder of its own, and put large files on the cluster."
         )
     sent = set()
     for *_, path, _ in named:

@@ -5,23 +5,24 @@ import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 
+from rlhf.data.chat import Renderer
 from rlhf.data.columns import Table
 from rlhf.data.layouts import Columns
 from rlhf.data.limits import Limits
+from rlhf.data.needs import Needs
 from rlhf.data.replies import Demonstration, read_demonstrations, reply_columns
+from rlhf.data.scored import (
+    check_tokenizer,
+    holds_saved_episodes,
+    only_scored,
+    read_score,
+    saved_episode,
+    score_column,
+)
 from rlhf.data.transcripts import Transcriber
 from rlhf.episode import Episode, Task
 from rlhf.errors import InputError
-from rlhf.recipe.data import DataSettings
-
-
-@dataclass(frozen=True)
-class Needs:
-    """What a stage takes from a row."""
-
-    sides: int  # replies; 2 is a chosen and a rejected one
-    actions: bool
-    transcripts: bool
+from rlhf.recipe.data import ReadSettings
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,16 +69,21 @@ class ExampleSet:
 
 
 def load_examples(
-    table: Table, settings: DataSettings, needs: Needs, transcriber: Transcriber, limits: Limits
+    table: Table, settings: ReadSettings, needs: Needs, transcriber: Transcriber, limits: Limits
 ) -> ExampleSet:
     table = dataclasses.replace(table, settings=table.settings.with_defaults(settings))
-    columns, chats = reply_columns(table), transcriber.renderer.template is not None
-    demonstrations, left_out = read_demonstrations(table, chats)
-    if len(columns) < needs.sides:
-        raise InputError(
-            f"{table.path} has no preference pairs. Give it the columns 'chosen' and 'rejected'."
-        )
-    rows = [_encode(each, needs, transcriber) for each in demonstrations]
+    size, table = len(table.rows), only_scored(table) if needs.scored else table
+    columns = reply_columns(table)
+    if needs.scored and holds_saved_episodes(table):
+        rows, left_out = _saved_rows(table, transcriber.renderer), dict[str, int]()
+    else:
+        demonstrations, left_out = read_demonstrations(table, transcriber.renderer.template is not None)
+        if len(columns) < needs.sides:
+            raise InputError(
+                f"{table.path} has no preference pairs. Give it the columns 'chosen' and 'rejected'."
+            )
+        scores = score_column(table) if needs.scored else None
+        rows = [_encode(each, group, needs, transcriber, scores) for group, each in enumerate(demonstrations)]
     distinct = [row for row in rows if not _is_tie(row.episodes)]
     if not distinct:
         raise InputError(
@@ -85,11 +91,27 @@ def load_examples(
         )
     inputs = [[tokens for episode in row.episodes for tokens in episode.inputs] for row in distinct]
     kept = [distinct[index] for index in limits.select([row.task for row in distinct], inputs, "example")]
-    left_out |= {"ties": len(rows) - len(distinct), "too long": len(distinct) - len(kept)}
+    left_out |= {
+        "ties": len(rows) - len(distinct),
+        "too long": len(distinct) - len(kept),
+        "unscored": size - len(table.rows),
+    }
     return ExampleSet(table.path, Columns.of(table).prompt, columns[: needs.sides], kept, left_out)
 
 
-def _encode(demonstration: Demonstration, needs: Needs, transcriber: Transcriber) -> Row:
+def _saved_rows(table: Table, renderer: Renderer) -> list[Row]:
+    rows, column = [], score_column(table)
+    for group, (origin, row) in enumerate(table.rows):
+        task, episode = saved_episode(row, origin, column)
+        if group == 0 or origin.endswith(" line 1"):  # each file may come from another run
+            check_tokenizer(row, task, episode, renderer)
+        rows.append(Row(task, [dataclasses.replace(episode, group=group)]))
+    return rows
+
+
+def _encode(
+    demonstration: Demonstration, group: int, needs: Needs, transcriber: Transcriber, scores: str | None
+) -> Row:
     task, episodes = demonstration.task, []
     if demonstration.is_bare_text and transcriber.renderer.template is not None:
         raise InputError(
@@ -97,9 +119,11 @@ def _encode(demonstration: Demonstration, needs: Needs, transcriber: Transcriber
             "Add one, or set data.chat_template=false to train on plain text."
         )
     for side, turns in enumerate(demonstration.replies[: needs.sides]):
-        episode = Episode(task.id, 0, side, [*task.messages, *turns], margin=demonstration.margin)
+        episode = Episode(task.id, group, side, [*task.messages, *turns], margin=demonstration.margin)
         if needs.sides == 2:
             episode.reward = -1.0 if side else 1.0
+        elif scores is not None:
+            episode.reward = read_score(task.row, task.origin, scores)
         # Beside a ranking loss, only the chosen reply is imitated.
         if needs.actions and not (needs.transcripts and side):
             transcriber.replay(episode, task, turns)

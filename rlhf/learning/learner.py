@@ -10,6 +10,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -25,7 +26,7 @@ from rlhf.learning.state_files import state_reader, write_state
 from rlhf.learning.tally import Tally
 from rlhf.models.backbone import Backbone
 from rlhf.models.backend import Trained
-from rlhf.models.role import Role, RoleSpec
+from rlhf.models.role import HEAD, Role, RoleSpec
 from rlhf.models.saving import as_saved, with_system_errors
 from rlhf.models.shards import count_weights, full_shape
 from rlhf.models.weights import Weights, into_buckets, whole_copies
@@ -96,7 +97,7 @@ class Learner:
 
     def summary(self) -> Summary:
         backbone, roles = self.backbone, self.roles.values()
-        heads = sum(backbone.width for role in roles if role.scalar_head is not None)
+        heads = sum(backbone.width * role.spec.head.width for role in roles if role.scalar_head is not None)
         trained = sum(full_shape(weight).numel() for role in roles for weight in role.trainable.values())
         precision = str(backbone.model.dtype).removeprefix("torch.")
         precision += f" on {backbone.quantization} weights" if backbone.quantization else ""
@@ -112,9 +113,8 @@ class Learner:
             return []
 
         examples: list[Example] = [(episode,) for episode in episodes]
-        self._budget.fit(
-            partial(self._run, role, examples, frozenset({output}), keep), examples, self._backend.recover
-        )
+        passes = partial(self._passes, role, examples, frozenset({output}), self._temperature, keep)
+        self._budget.fit(lambda: self._run(passes()), examples, self._backend.recover)
         return [found[episode].cpu().numpy() for episode in episodes]
 
     @torch.no_grad()
@@ -123,26 +123,41 @@ class Learner:
 
     def update(self, role: str, minibatch: Minibatch, learning_rate: float) -> Update:
         update = self.accumulate_gradient(role, minibatch)
-        return dataclasses.replace(update, grad_norm=self.optimizers[role].step(learning_rate))
+        grad_norm = self.optimizers[role].step(learning_rate)
+        if change := self.roles[role].spec.head.after_update:
+            self.optimizers[role].rewrite(HEAD, change)
+        return dataclasses.replace(update, grad_norm=grad_norm)
 
     def accumulate_gradient(self, role: str, minibatch: Minibatch) -> Update:
         def attempt() -> Update:
-            tally = Tally(minibatch)
-            self._run(role, minibatch.examples, minibatch.reads, tally.add)
+            tally, passes = Tally(minibatch), []
+            for part, temperature in (
+                (minibatch.part(False), self._temperature),
+                (minibatch.part(True), 1.0),
+            ):
+                if part.objectives:
+                    passes += self._passes(role, part.examples, part.reads, temperature, tally.add)
+            self._run(passes)
             return Update(tally.metrics(self._backend.is_first), tally.logprobs())
 
         return self._budget.fit(attempt, minibatch.examples, self._backend.recover)
 
-    def _run(self, role: str, examples: list[Example], reads: frozenset[Output], use: _Use) -> None:
+    def _passes(
+        self, role: str, examples: list[Example], reads: frozenset[Output], temperature: float, use: _Use
+    ) -> list[Callable[[], Tensor]]:
+        """As many on every rank."""
         microbatches = split_by_tokens(examples, self._budget.tokens, self.backbone.uses_tree)
-        passes = self._backend.agree_on_passes(len(microbatches))
-        microbatches += [[]] * (passes - len(microbatches))
-        for number, microbatch in enumerate(microbatches, 1):
-            episodes = [episode for example in microbatch for episode in example]
-            self._backend.run(partial(self._pass, role, episodes, reads, use), is_last=number == passes)
+        microbatches += [[]] * (self._backend.agree_on_passes(len(microbatches)) - len(microbatches))
+        return [partial(self._pass, role, [*chain(*each)], reads, temperature, use) for each in microbatches]
 
-    def _pass(self, role: str, episodes: list[Episode], reads: frozenset[Output], use: _Use) -> Tensor:
-        forwards = self.roles[role].forward(episodes or [filler()], reads, self._temperature)
+    def _run(self, passes: list[Callable[[], Tensor]]) -> None:
+        for number, one in enumerate(passes, 1):
+            self._backend.run(one, is_last=number == len(passes))
+
+    def _pass(
+        self, role: str, episodes: list[Episode], reads: frozenset[Output], temperature: float, use: _Use
+    ) -> Tensor:
+        forwards = self.roles[role].forward(episodes or [filler()], reads, temperature)
         losses = use(dict(zip(episodes, forwards, strict=True))) if episodes else []
         # These add nothing, but take every rank's backward pass through the same modules.
         nothing = [forwards[0].outputs[name][:0].sum() for name in sorted(reads)]

@@ -74,6 +74,10 @@ class Optimizer:
             tensor.copy_(read(key))
         self._publish()
 
+    @torch.no_grad()
+    def rewrite(self, name: str, change: Callable[[Tensor], Tensor]) -> None:
+        self._parameters[name].copy_(self._masters[name].copy_(change(self._masters[name])))
+
     def _publish(self) -> None:
         for name, parameter in self._parameters.items():
             if self._masters[name] is not parameter:

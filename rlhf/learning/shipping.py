@@ -14,11 +14,12 @@ import numpy as np
 from rlhf.algorithms.objective import Minibatch, Objective
 from rlhf.episode import Episode, TokenSequence
 
-_LEFT_BEHIND = ("messages", "components", "baseline", "sequences")
+_LEFT_BEHIND = ("messages", "components", "baseline", "sequences", "line_scores", "shaping")
 # A loss on an output is given the annotations that go with it.
 _ANNOTATIONS = {
     "logprobs": ("old_logprobs", "reference_logprobs", "advantages"),
     "values": ("values", "returns"),
+    "head": ("returns",),
 }
 _Rows = tuple[np.ndarray, list[int | None]]  # joined, and each one's length
 
@@ -33,9 +34,7 @@ class ToRead(list[Episode]):
 class ToTrain(Minibatch):
     def __reduce__(self) -> tuple[Any, ...]:
         places = {episode: index for index, episode in enumerate(self.episodes)}
-        unread = [
-            name for output, names in _ANNOTATIONS.items() if output not in self.reads for name in names
-        ]
+        unread = {*chain(*_ANNOTATIONS.values())}.difference(*(_ANNOTATIONS.get(e, ()) for e in self.reads))
         fields = [
             each.name for each in dataclasses.fields(Episode) if each.name not in (*_LEFT_BEHIND, *unread)
         ]

@@ -33,6 +33,9 @@ class RoleOptimizer(Protocol):
     def restore(self, read: Callable[[str], Tensor]) -> None:
         """`read` gives the saved tensor for each key of `state`, one at a time."""
 
+    def rewrite(self, name: str, change: Callable[[Tensor], Tensor]) -> None:
+        """Changes that weight, and leaves its moments."""
+
 
 class Backend(Protocol):
     """All ranks of a group make the same calls, in the same order."""

@@ -43,7 +43,8 @@ class FlexTreeAttention:
         parts = [pad(part, (0, 0, 0, 0, 0, self._spare)).contiguous() for part in (query, key, value)]
         if torch.is_grad_enabled():  # or the first layers, with fewer gradients, would be compiled anew
             parts = [part.requires_grad_() for part in parts]
-        result = (_compiled() if query.is_cuda else flex_attention)(
+        kernel: Any = _compiled() if query.is_cuda else flex_attention
+        result = kernel(
             *(part.transpose(0, 1)[None] for part in parts),
             score_mod=None if layer.softcap is None else _soft_cap(layer.softcap),
             block_mask=self._masks[layer.window],

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
 
 from rlhf.models.attention import ATTENTION_NAME, Attend, AttentionLayer, layer_windows
 from rlhf.models.elementwise import rms_norm, rotate
@@ -31,7 +30,7 @@ _PROBE_TOKENS = 12
 Combine = Callable[[list[LinearLayer]], Linears]
 
 
-def fuse(model: PreTrainedModel, combine: Combine, differentiable: bool) -> None:
+def fuse(model: Any, combine: Combine, differentiable: bool) -> None:
     """Replaces every pass that it can. `combine` makes one operation of layers with the same input."""
     decoder_layers, inside = list(model.base_model.layers) if _is_known(model, differentiable) else [], set()
     passes = [_FusedLayer(layer, combine) for layer in decoder_layers]
@@ -82,7 +81,7 @@ def _linears_of(layer: Any) -> list[Any]:
     return [[LinearLayer.of(layer.get_submodule(name)) for name in names] for names in _BY_INPUT]
 
 
-def _is_known(model: PreTrainedModel, differentiable: bool) -> bool:
+def _is_known(model: Any, differentiable: bool) -> bool:
     config = model.config
     is_stock = type(model).__module__.startswith("transformers.models.") and config.model_type in KNOWN_MODELS
     if not (is_stock and config.hidden_act == "silu" and config._attn_implementation == ATTENTION_NAME):
@@ -94,7 +93,7 @@ def _is_known(model: PreTrainedModel, differentiable: bool) -> bool:
     )
 
 
-def _is_exact(model: PreTrainedModel, stock: Any, fused: _FusedLayer, differentiable: bool) -> bool:
+def _is_exact(model: Any, stock: Any, fused: _FusedLayer, differentiable: bool) -> bool:
     tree = build_tree([np.arange(_PROBE_TOKENS, dtype=np.int32)])
     hidden = noise(stock.input_layernorm.weight, 1, _PROBE_TOKENS, model.config.hidden_size)
     depth = torch.tensor(tree.depth, device=model.device)[None]

@@ -65,9 +65,9 @@ class LanguageHead:
             return self._in_chunks(_plain, hidden, targets, temperature)
         return self._in_chunks(_differentiated_at_once, hidden, targets, temperature)
 
-    def logprobs_and_entropies(self, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:
-        """As `logprobs`, but returns [rows, 2]."""
-        return self._in_chunks(_recomputed(_with_entropies), hidden, targets, temperature)
+    def statistics(self, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:
+        """As `logprobs`, but returns [rows, 3]: beside each, the entropy and the largest probability."""
+        return self._in_chunks(_recomputed(_statistics), hidden, targets, temperature)
 
     def _in_chunks(self, read: _Read, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:
         """One call of the module for all chunks: ZeRO-3 gathers per call, and ranks differ in chunks."""
@@ -92,10 +92,10 @@ def _plain(logits: Callable[[Tensor], Tensor], hidden: Tensor, targets: Tensor) 
     return logits(hidden).log_softmax(-1).gather(-1, targets[:, None])[:, 0]
 
 
-def _with_entropies(logits: Callable[[Tensor], Tensor], hidden: Tensor, targets: Tensor) -> Tensor:
+def _statistics(logits: Callable[[Tensor], Tensor], hidden: Tensor, targets: Tensor) -> Tensor:
     logprobs = logits(hidden).log_softmax(-1)
-    entropies = -(logprobs.exp() * logprobs).sum(-1, keepdim=True)
-    return torch.cat([logprobs.gather(-1, targets[:, None]), entropies], dim=1)
+    chosen, probabilities = logprobs.gather(-1, targets[:, None])[:, 0], logprobs.exp()
+    return torch.stack([chosen, -(probabilities * logprobs).sum(-1), probabilities.detach().amax(-1)], dim=1)
 
 
 def _differentiated_at_once(logits: Callable[[Tensor], Tensor], hidden: Tensor, targets: Tensor) -> Tensor:

@@ -2,14 +2,14 @@
 
 import shutil
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rlhf.algorithms.objective import Forward, Output
+from rlhf.algorithms.objective import Forward, Head, Output
 from rlhf.episode import Episode
 from rlhf.errors import InputError
 from rlhf.models.backbone import Backbone
@@ -22,6 +22,8 @@ from rlhf.recipe.models import ModelSettings
 from rlhf.recipe.train import TrainSettings
 
 HEAD = "score.weight"
+_OF_TOKENS: tuple[Output, ...] = ("logprobs", "entropies", "top_probabilities")
+_WIDE_HEAD_SPREAD = 0.01  # its outputs must not all start alike
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class RoleSpec:
     outputs: tuple[Output, ...]
     training: TrainSettings | None = None  # None for a frozen role
     head_from: ModelSettings | None = None  # if the scalar head starts elsewhere than the rest
+    head: Head = field(default_factory=Head)
 
     @property
     def predicts_tokens(self) -> bool:
@@ -56,14 +59,17 @@ class Role:
         elif spec.training:
             (backbone.model if spec.predicts_tokens else backbone.model.base_model).requires_grad_(True)
             self.body = {name: each for name, each in backbone.model.named_parameters() if each.requires_grad}
-        self.scalar_head = self._start_head(source) if {"values", "score"} & set(spec.outputs) else None
+        self.scalar_head = None if spec.outputs == ("logprobs",) else self._start_head(source, seed)
         loaded += [] if self.scalar_head is None else [self.scalar_head]
         self.start_fingerprint = "".join([*backbone.fingerprints.values(), fingerprint(loaded)])
         self.trainable = dict(self.body)
         if spec.training and self.scalar_head is not None:
             self.trainable[HEAD] = self.scalar_head
 
-    def _start_head(self, source: Source) -> nn.Parameter:
+    def _start_head(self, source: Source, seed: int) -> nn.Parameter:
+        if (width := self.spec.head.width) > 1:
+            noise = torch.randn(width, self.backbone.width, generator=torch.Generator().manual_seed(seed))
+            return nn.Parameter(_WIDE_HEAD_SPREAD * noise.to(self.backbone.device))
         if origin := self.spec.head_from:
             source = find_source(origin.path, origin.revision)
         saved, shape = source.scalar_head(), (1, self.backbone.width)
@@ -82,23 +88,26 @@ class Role:
     def forward(self, episodes: list[Episode], reads: frozenset[Output], temperature: float) -> list[Forward]:
         """One pass. Finish its backward pass before any other role of this backbone runs."""
         self.activate()
-        # An action's log-probability and its value are both read at the token before it.
         acting = [s for episode in episodes for s in episode.sequences if s.action_mask.any()]
-        acting = acting if reads - {"score"} else []
+        # An action's log-probability and its value are both read at the token before it.
+        before = [(s.token_ids, np.flatnonzero(s.action_mask) - 1) for s in acting if reads - {"score"}]
+        after = [(tokens, places + 1) for tokens, places in before if "head_after" in reads]
         judged = [e.transcript for e in episodes if e.transcript is not None and "score" in reads]
-        states = self.backbone.states(
-            [sequence.token_ids for sequence in acting] + judged,
-            [np.flatnonzero(s.action_mask) - 1 for s in acting] + [np.array([len(t) - 1]) for t in judged],
-        )
-        before_actions, at_ends = np.split(states.rows, [len(states.rows) - len(judged)])
+        wanted = before + after + [(tokens, np.array([len(tokens) - 1])) for tokens in judged]
+        states = self.backbone.states([tokens for tokens, _ in wanted], [places for _, places in wanted])
+        ends = [sum(len(places) for _, places in before), len(states.rows) - len(judged)]
+        before_actions, at_actions, at_ends = np.split(states.rows, ends)
 
         found: dict[Output, Tensor] = {}
-        if "logprobs" in reads:
+        if not reads.isdisjoint(_OF_TOKENS):
             targets = np.concatenate([sequence.token_ids[sequence.action_mask] for sequence in acting])
             found |= self._read_tokens(States(states.hidden, before_actions), targets, reads, temperature)
+        if "hidden" in reads:
+            found["hidden"] = states.select(before_actions).float()
         if self.scalar_head is not None:
-            scalars = states.hidden.float() @ self.scalar_head[0].float()
-            found |= {"values": scalars[before_actions], "score": scalars[at_ends]}
+            outputs = states.hidden.float() @ self.scalar_head.float().T
+            found |= {"head": outputs[before_actions], "head_after": outputs[at_actions]}
+            found |= {"values": self.spec.head.to_value(found["head"]), "score": outputs[at_ends, 0]}
 
         forwards, counts = [Forward(each, {}) for each in episodes], [each.action_count for each in episodes]
         for name in reads:
@@ -116,10 +125,9 @@ class Role:
         head, device = self.backbone.head, self.backbone.device
         arguments = states.select(rows), torch.tensor(targets, device=device), temperature
         repeated = torch.tensor(repeats.ravel(), device=device)
-        if "entropies" not in reads:
+        if reads.isdisjoint(_OF_TOKENS[1:]):
             return {"logprobs": head.logprobs(*arguments).index_select(0, repeated)}
-        logprobs, entropies = head.logprobs_and_entropies(*arguments).index_select(0, repeated).unbind(1)
-        return {"logprobs": logprobs, "entropies": entropies}
+        return dict(zip(_OF_TOKENS, head.statistics(*arguments).index_select(0, repeated).T, strict=True))
 
     def save(
         self, folder: Path | None, chat_template: str | bool, template_kwargs: dict[str, object]

@@ -51,11 +51,9 @@ class Arrivals:
 
     def admit(self, bucket: Weights) -> None:
         if zlib.crc32(bucket.payload.data) != bucket.checksum:
-            raise Unsound(
-                f"The weights of version {bucket.version} were damaged on their way. Resume the run."
-            )
+            raise Unsound(f"The weights of version {bucket.version} were damaged on their way.")
         if bucket.index > 0 and (bucket.version, bucket.index) != self._expected:
-            raise Unsound(f"A part of the weights of version {bucket.version} was lost. Resume the run.")
+            raise Unsound(f"A part of the weights of version {bucket.version} was lost.")
         self._expected = bucket.version, bucket.index + 1
         self.complete = bucket.version if bucket.is_last else None
 

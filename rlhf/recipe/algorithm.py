@@ -1,28 +1,36 @@
 """The recipe's `algorithm` section: the parts, and which of them go together."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from rlhf.errors import suggest
+from rlhf.recipe.combinations import GROUP_ADVANTAGES, OREAL_ADVANTAGES, conflicts, unused_keys
+from rlhf.recipe.methods import BranchSettings, ProcessSettings, ReweightSettings, TextMixSettings
 from rlhf.recipe.presets import OFFLINE, PRESETS
-from rlhf.recipe.section import Count, NonNegative, Positive, Section, Share, Whole
+from rlhf.recipe.section import Count, Decay, NonNegative, Positive, Section, Share, Whole
+from rlhf.user_code import check_reference, is_reference
 
 Advantage = Literal[
-    "grpo", "dr_grpo", "rloo", "reinforce_pp", "reinforce_pp_baseline", "remax", "gae", "dvpo"
-]
+    "grpo", "dr_grpo", "rloo", "reinforce_pp", "reinforce_pp_baseline", "remax", "gae", "dvpo",
+    "macro_gae", "oreal", "oreal_unweighted", "archer",
+]  # fmt: skip
+PolicyLoss = Literal["clip", "gspo", "cispo", "reinforce"]
+ReplayRule = Literal["groups", "rescue", "imitate", "turns"]
+OwnPart = Annotated[str, Field(pattern=r"\.py:\w+$")]
 Aggregation = Literal["token_mean", "seq_mean_token_mean", "seq_mean_token_sum", "fixed_length"]
 KlEstimator = Literal["k1", "k2", "k3"]
 Correction = Literal["token_truncated", "sequence_truncated", "token_masked", "sequence_masked", "none"]
 
-CRITIC_ADVANTAGES = ("gae", "dvpo")
-_GROUP_ADVANTAGES = ("grpo", "dr_grpo", "rloo", "reinforce_pp_baseline")
-_KEYS_OF_OFFLINE_STAGES = {
-    "sft": {"aggregation"},
-    "reward_model": {"margin", "center_coef"},
-    "hydra_sft": {"aggregation", "margin", "center_coef", "ranking_weight"},
-    "value_model": {"aggregation", "gamma", "lam"},
-    "dpo": {"beta", "label_smoothing"},
+BUILT_IN_PARTS = {
+    "advantage": get_args(Advantage),
+    "loss": get_args(PolicyLoss),
+    "replay": get_args(ReplayRule),
+}
+# By the advantage, or by the name of an offline stage.
+CRITIC_KINDS: dict[str, Literal["trained", "frozen"]] = {
+    **dict.fromkeys(("gae", "macro_gae", "oreal", "archer", "dqo"), "trained"),
+    **dict.fromkeys(("dvpo", "alol", "direct_advantage"), "frozen"),
 }
 
 
@@ -34,21 +42,36 @@ class AlgorithmSettings(Section):
     name: Annotated[str, Field(json_schema_extra={"enum": [*PRESETS]})]
     """The preset, or an offline stage."""
 
-    advantage: Advantage = "grpo"
-    """How rewards become [advantages](algorithms.md#advantages)."""
+    advantage: Advantage | OwnPart = "grpo"
+    """The [estimator](algorithms.md#advantages), or [your own](extending.md) `FILE.py:NAME`."""
     whiten: bool = False
     """Gives the step's advantages mean 0 and variance 1."""
     gamma: Share = 1.0
-    """The discount per token."""
+    """The discount per token; in `macro_gae` per run of tokens, and in `archer` per turn."""
     lam: Share = 0.95
     """GAE's lambda."""
     baseline_clip: Positive = 5.0
     """For `remax`: the bound on a score's lead over the greedy one."""
     final_value: Literal["last", "zero"] = "last"
     """For `dvpo`: the value after the last token is the `last` one before it, or `zero`."""
+    macro_tokens: Count = 5
+    """For `macro_gae`: the tokens of one macro action."""
+    macro_pooling: Literal["mean", "sum"] = "mean"
+    """For `macro_gae`: a macro action's reward is the `mean` of its tokens', or their `sum`, which is the
+    default with an agent."""
+    correct_above: float = 0.5
+    """For `oreal`: a reply is right if it scores above this."""
+    negative_weight: NonNegative = 0.5
+    """For `oreal`: the weight of the wrong replies' loss."""
+    critic_updates: Count = 50
+    """For `archer`: the critic's updates in a step."""
+    policy_updates: Count = 3
+    """For `archer`: the policy's updates in a step."""
+    turns_per_update: Count = 32
+    """For `archer`: the turns that each update draws from the buffer."""
 
-    loss: Literal["clip", "gspo", "cispo", "reinforce"] = "clip"
-    """The [policy loss](algorithms.md#loss)."""
+    loss: PolicyLoss | OwnPart = "clip"
+    """The [policy loss](algorithms.md#loss), or your own `FILE.py:NAME`."""
     aggregation: Aggregation = "token_mean"
     """How the tokens' losses [become one number](algorithms.md#aggregation)."""
     ratio_per: Literal["token", "turn", "episode"] = "token"
@@ -84,6 +107,8 @@ class AlgorithmSettings(Section):
     truncated: Literal["keep", "zero", "mask"] = "keep"
     """An episode that ends at a limit is scored as it stands (`keep`), scores 0 (`zero`), or carries no loss
     while its score stays in the baseline (`mask`)."""
+    reward_clip: Positive | None = None
+    """Rewards are clipped to this size, before any penalty."""
     overlong_penalty: NonNegative = 0.0
     """A penalty that rises to this size over the last tokens that an episode may sample."""
     overlong_share: Annotated[float, Field(gt=0, le=1)] = 0.2
@@ -102,9 +127,19 @@ class AlgorithmSettings(Section):
     """Episodes whose advantage is smaller in size leave the batch."""
     select_tasks: Whole = 0
     """Samples of each task before the first step. Above 0, only tasks with a success are trained on."""
+    drop_confident: Decay = 0.0
+    """This share of the replies, the most confident, is [not scored or trained on](methods.md#esrl)."""
+    branch: BranchSettings | None = None
+    """Adds replies that begin as a sampled one did: see [CURE](methods.md#cure)."""
+    process: ProcessSettings | None = None
+    """Adds [rewards for the lines](methods.md#process-rewards) of a reply."""
+    text_mix: TextMixSettings | None = None
+    """Text that every update also learns to predict, [against forgetting](methods.md#against-forgetting)."""
+    reweight: ReweightSettings | None = None
+    """[Shifts weight](methods.md#against-forgetting) among the rewards and the text mix."""
 
-    replay: Literal["groups", "rescue", "imitate"] | None = None
-    """The rule for [replay](algorithms.md#replay) of earlier episodes."""
+    replay: ReplayRule | OwnPart | None = None
+    """The rule for [replay](algorithms.md#replay) of earlier episodes, or your own `FILE.py:NAME`."""
     replay_tokens: Count = 10_000_000
     """The most tokens in the buffer."""
     replay_age: Count | None = None
@@ -130,7 +165,8 @@ class AlgorithmSettings(Section):
     """For the masked corrections: the largest ratio that is kept."""
 
     beta: Positive = 0.1
-    """For `dpo`: the factor on the log-ratios. A higher one holds the policy closer to the reference."""
+    """For `dpo`, `dqo` and `direct_advantage`: the factor on the log-ratios. A higher one holds the policy
+    closer to the reference."""
     label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] = 0.0
     """For `dpo`: the share of pairs that is taken to be labelled the wrong way round."""
     margin: NonNegative = 0.0
@@ -139,6 +175,22 @@ class AlgorithmSettings(Section):
     """For `reward_model` and `hydra_sft`: the weight of a term that centres scores on 0."""
     ranking_weight: Positive = 0.1
     """For `hydra_sft`: the weight of the reward model's loss."""
+    weight_per: Literal["episode", "token", "none"] = "episode"
+    """For `alol`: an importance weight for each `episode`, for each `token`, or `none`."""
+    weight_clip: Share = 0.9
+    """For `alol`: the weight stays within this distance of 1."""
+    min_spread: NonNegative = 0.1
+    """For `direct_advantage`: rival lines are left out unless their values differ by this much."""
+
+    options: dict[str, Any] = {}
+    """Anything, for [your own parts](extending.md) to read."""
+
+    @field_validator(*BUILT_IN_PARTS, mode="before")
+    @classmethod
+    def _check_part(cls, value: Any, info: ValidationInfo) -> Any:
+        if value is not None or info.field_name != "replay":
+            check_reference(str(value), BUILT_IN_PARTS[str(info.field_name)])
+        return value
 
     @field_validator("name")
     @classmethod
@@ -150,7 +202,7 @@ class AlgorithmSettings(Section):
     @model_validator(mode="after")
     def _check_parts(self) -> Self:
         preset = PRESETS[self.name]["algorithm"]
-        for key in sorted(self._unused_keys()):
+        for key in sorted(unused_keys(self)):
             if getattr(self, key) not in (type(self).model_fields[key].default, preset.get(key)):
                 parts = (
                     ""
@@ -158,44 +210,15 @@ class AlgorithmSettings(Section):
                     else f" with advantage {self.advantage}, loss {self.loss} and kl_coef {self.kl_coef:g}"
                 )
                 raise ValueError(f"'{key}' has no effect in {self.name}{parts}. Remove it.")
-        if self.kl_in == "loss" and self.kl_estimator == "k1":
-            raise ValueError("k1 has no expected gradient in a loss. Use k2 or k3, or 'kl_in: reward'.")
-        if self.advantage == "remax" and self.kl_in == "reward":
-            raise ValueError("remax's greedy baseline has no KL term. Use 'kl_in: advantage' or 'loss'.")
-        if self.replay and self.advantage not in _GROUP_ADVANTAGES:
-            raise ValueError(f"replay needs an advantage out of {_GROUP_ADVANTAGES}. Remove it.")
-        if self.replay == "rescue" and self.dynamic_sampling:
-            raise ValueError("dynamic sampling discards the groups that replay would rescue. Remove one.")
-        if self.replay == "groups" and self.correction == "none":
-            raise ValueError("replayed groups would be taken for fresh ones. Remove 'correction'.")
+        if conflict := next(conflicts(self), None):
+            raise ValueError(conflict)
         return self
 
-    def _unused_keys(self) -> set[str]:
-        if self.is_offline:
-            return set(type(self).model_fields) - {"name"} - _KEYS_OF_OFFLINE_STAGES[self.name]
-        in_use = {
-            ("beta", "label_smoothing", "margin", "center_coef", "ranking_weight"): False,
-            ("gamma",): self.advantage not in ("grpo", "dr_grpo", "rloo"),
-            ("lam",): self.has_critic,
-            ("baseline_clip",): self.advantage == "remax",
-            ("final_value",): self.advantage == "dvpo",
-            ("overlong_penalty", "malformed_penalty", "tool_bonus"): self.advantage != "dvpo",
-            ("truncated",): self.advantage != "dvpo" or self.truncated == "mask",
-            ("kl_target",): self.kl_coef > 0,
-            ("clip_low", "clip_high", "dual_clip"): self.loss in ("clip", "gspo"),
-            ("weight_min", "weight_max"): self.loss == "cispo",
-            ("ratio_per", "covariance_clip"): self.loss == "clip",
-            ("min_advantage",): not self.has_critic,
-            ("ramp_steps",): self.tool_bonus > 0 or self.replay == "imitate",
-            ("replay_tokens", "replay_age", "replay_per_task", "replay_prioritised"): self.replay is not None,
-            ("replay_share",): self.replay == "groups",
-            ("replay_episodes", "replay_weight"): self.replay == "imitate",
-        }
-        return {key for keys, used in in_use.items() if not used for key in keys}
-
     def departures_from_preset(self) -> dict[str, Any]:
-        preset = AlgorithmSettings(name=self.name, **PRESETS[self.name]["algorithm"])
-        return {key: value for key, value in self if value != getattr(preset, key)}
+        defaults = {key: field.default for key, field in type(self).model_fields.items()}
+        usual = defaults | PRESETS[self.name]["algorithm"] | {"name": self.name}
+        stated = defaults | self.model_dump(exclude_defaults=True)
+        return {key: value for key, value in stated.items() if value != usual[key]}
 
     @property
     def estimator(self) -> KlEstimator:
@@ -207,7 +230,8 @@ class AlgorithmSettings(Section):
 
     @property
     def compares_samples(self) -> bool:
-        return not self.is_offline and (self.advantage in _GROUP_ADVANTAGES or self.dynamic_sampling)
+        has_groups = self.advantage in (*GROUP_ADVANTAGES, *OREAL_ADVANTAGES) or self.dynamic_sampling
+        return has_groups and not self.is_offline
 
     @property
     def needs_old_logprobs_early(self) -> bool:
@@ -216,9 +240,17 @@ class AlgorithmSettings(Section):
         return in_reward or self.covariance_clip > 0 or self.replay == "imitate"
 
     @property
-    def has_critic(self) -> bool:
-        return self.advantage in CRITIC_ADVANTAGES
+    def critic_kind(self) -> Literal["trained", "frozen"] | None:
+        return CRITIC_KINDS.get(self.name if self.is_offline else self.advantage)
+
+    @property
+    def is_anchored(self) -> bool:
+        return self.text_mix is not None and self.text_mix.anchor_weight > 0
 
     @property
     def has_reference(self) -> bool:
-        return self.kl_coef > 0 or self.name == "dpo"
+        return self.kl_coef > 0 or self.is_anchored or self.name in ("dpo", "alol", "dqo", "direct_advantage")
+
+    @property
+    def own_parts(self) -> list[str]:
+        return [part for part in (self.advantage, self.loss, self.replay) if part and is_reference(part)]

@@ -34,6 +34,8 @@ class ReadSettings(Section):
     """The column of the preferred reply. By default `chosen`."""
     rejected_key: Text | None = None
     """The column of the other reply. By default `rejected`."""
+    reward_key: Text | None = None
+    """The column of a reply's score, in the stages that learn from scores. By default `reward` or `score`."""
 
     @field_validator("encoding")
     @classmethod

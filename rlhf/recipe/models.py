@@ -84,8 +84,14 @@ class CriticSettings(Section):
     """The critic's gradient is clipped to this norm. null turns clipping off."""
     warmup_steps: Whole = 0
     """Steps at the start in which only the critic is trained. The policy's schedule begins after them."""
+    loss: Literal["squared", "hl_gauss"] = "squared"
+    """The value's `squared` error, or [`hl_gauss`](methods.md#hl-gauss), which classifies it into bins."""
+    bins: Annotated[int, Field(ge=8)] = 101
+    """For `hl_gauss`."""
+    value_range: Annotated[list[float], Field(min_length=2, max_length=2)] = [-1.0, 1.0]
+    """For `hl_gauss`: the lowest and the highest return that can occur."""
     value_clip: Positive | None = 0.5
-    """The value loss is clipped at this distance from the values before the step. null turns it off."""
+    """The squared error is clipped at this distance from the values before the step. null turns it off."""
     joint_weight: Positive = 0.1
     """The value loss's weight when `placement` is `joint`, where `critic.lora` and `critic.max_grad_norm` do
     not apply."""
@@ -97,3 +103,22 @@ class CriticSettings(Section):
                 "a joint critic is trained with the policy, so remove its 'warmup_steps' and 'learning_rate'."
             )
         return self
+
+    @model_validator(mode="after")
+    def _check_loss(self) -> Self:
+        fields = type(self).model_fields
+        for key in ("bins", "value_range") if self.loss == "squared" else ():
+            if getattr(self, key) != fields[key].default:
+                raise ValueError(
+                    f"'{key}' has no effect on the squared error. Remove it, or set 'loss: hl_gauss'."
+                )
+        if self.loss == "hl_gauss" and self.clips_otherwise:
+            raise ValueError("hl_gauss clips no values. Set 'value_clip: null'.")
+        if self.value_range[0] >= self.value_range[1]:
+            raise ValueError("'value_range' should be the lowest return and then the highest, as in [0, 1].")
+        return self
+
+    @property
+    def clips_otherwise(self) -> bool:
+        """Than by default."""
+        return self.value_clip not in (None, type(self).model_fields["value_clip"].default)

@@ -10,6 +10,7 @@ from typing import Any
 from rlhf.errors import InputError
 from rlhf.recipe.agent import PYTHON_TOOL, SUITES
 from rlhf.storage import is_url
+from rlhf.user_code import is_reference
 
 SEEDS = "seeds:"  # in place of a file, as in seeds:0..999
 
@@ -55,6 +56,10 @@ def _data(path: str, folder: Path) -> str:
     return path if path.startswith(SEEDS) or is_hub_data(path, folder) else absolute(path, folder)
 
 
+def _if_own(part: str, folder: Path) -> str:
+    return absolute(part, folder) if is_reference(part) else part
+
+
 _AGENT_KEYS = {
     "function": absolute,
     "environment": _unless(*SUITES),
@@ -64,6 +69,7 @@ _AGENT_KEYS = {
 # `*` is any key or index, and `#` any index. A job takes the files under the first two tables with it.
 CODE_KEYS: dict[str, Callable[[str, Path], str]] = {
     "rewards.*.function": absolute,
+    **{f"algorithm.{part}": _if_own for part in ("advantage", "loss", "replay")},
     **{f"{agent}.{key}": how for agent in ("agent", "agent.#") for key, how in _AGENT_KEYS.items()},
 }
 DATA_KEYS: dict[str, Callable[[str, Path], str]] = {
@@ -72,6 +78,7 @@ DATA_KEYS: dict[str, Callable[[str, Path], str]] = {
     "eval.sets.*.path": _data,
     "data.train": _data,
     "data.mix.*.path": _data,
+    "algorithm.text_mix.path": _data,
 }
 _PATH_KEYS: dict[str, Callable[[str, Path], str]] = {
     **CODE_KEYS,
@@ -91,6 +98,7 @@ SHORTHANDS = {
     "data.mix.*": "path",
     "eval.sets.*": "path",
     "algorithm": "name",
+    "algorithm.text_mix": "path",
 }
 
 

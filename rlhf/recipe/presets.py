@@ -16,9 +16,9 @@ def _online(samples_per_prompt: int, **parts: Any) -> dict[str, Any]:
     return {"algorithm": parts, "rollout": {"samples_per_prompt": samples_per_prompt}}
 
 
-def _offline(learning_rate: float) -> dict[str, Any]:
+def _offline(learning_rate: float, **parts: Any) -> dict[str, Any]:
     return {
-        "algorithm": {},
+        "algorithm": parts,
         "rollout": {"prompts_per_step": 32, "samples_per_prompt": 1},
         "train": {"learning_rate": learning_rate},
     }
@@ -76,11 +76,39 @@ ONLINE: dict[str, dict[str, Any]] = {
         replay_age=5,
     ),
 }
+
+
+def _variant(base: str, **parts: Any) -> dict[str, Any]:
+    return merge(ONLINE[base], {"algorithm": parts})
+
+
+METHODS: dict[str, dict[str, Any]] = {
+    "ma_rlhf": _online(1, advantage="macro_gae", kl_in="reward", kl_coef=0.05, reward_clip=2.5)
+    | {"critic": {"value_clip": 0.2}},
+    "hl_gauss": ONLINE["ppo"] | {"critic": {"loss": "hl_gauss"}},
+    "process_ppo": _variant("ppo", process={}),
+    "oreal": _online(16, advantage="oreal", loss="reinforce", kl_coef=0.01)
+    | {"critic": {"warmup_steps": 10}},
+    "archer": _online(
+        1, advantage="archer", loss="reinforce", aggregation="seq_mean_token_sum", gamma=0.95, replay="turns"
+    )
+    | {"critic": {"warmup_steps": 20}},
+    "cure": _variant("dapo", branch={}) | {"rollout": {"samples_per_prompt": 4}},
+    "esrl": _variant("ppo", drop_confident=0.3),
+    "text_mix": _variant("grpo", text_mix={}),
+    "gere": _variant("grpo", text_mix={"anchor_weight": 100.0}),
+    "recap": _variant("grpo", kl_coef=0.0, reweight={}),
+}
+ONLINE |= METHODS
 OFFLINE: dict[str, dict[str, Any]] = {
     "sft": _offline(1e-4),
     "reward_model": _offline(1e-4),
     "hydra_sft": _offline(1e-4),
     "value_model": _offline(1e-4),
+    "success_model": _offline(1e-4),
     "dpo": _offline(1e-5),
+    "alol": _offline(1e-5),
+    "dqo": _offline(1e-5, beta=0.03, lam=1.0),
+    "direct_advantage": _offline(1e-5, beta=0.02),
 }
 PRESETS = ONLINE | OFFLINE

@@ -7,7 +7,7 @@ from pydantic import Field, field_validator, model_validator
 
 from rlhf.episode import AGENT
 from rlhf.recipe.agent import AgentSettings
-from rlhf.recipe.algorithm import CRITIC_ADVANTAGES, AlgorithmSettings
+from rlhf.recipe.algorithm import CRITIC_KINDS, AlgorithmSettings
 from rlhf.recipe.cluster import ClusterSettings
 from rlhf.recipe.data import DataSettings, EvalSettings
 from rlhf.recipe.models import CriticSettings, ModelSettings, ReferenceSettings
@@ -31,9 +31,9 @@ class Recipe(Section):
     algorithm: AlgorithmSettings
     """How episodes, or rows of data, become a loss."""
     reference: ReferenceSettings = ReferenceSettings()
-    """The frozen model that the KL term and `dpo` compare the policy with."""
+    """The frozen model that the KL term, `dpo` and some [methods](methods.md) compare the policy with."""
     critic: CriticSettings | None = None
-    """The value model. Only the advantages `gae` and `dvpo` have one, and they get it unasked."""
+    """The value model. The algorithms that have one get it unasked."""
     agent: list[AgentSettings] | None = None
     """What plays an episode of several turns: one section, or a list of them."""
     eval: EvalSettings = EvalSettings()
@@ -69,19 +69,21 @@ class Recipe(Section):
         name, lora = str(algorithm.get("name")), model.get("lora", {})
         defaults = PRESETS.get(name, {})
         if lora is None:
-            rate = 1e-5 if name in OFFLINE and name != "dpo" else 1e-6
+            rate = round(OFFLINE[name]["train"]["learning_rate"] / 10, 12) if name in OFFLINE else 1e-6
             defaults = merge(defaults, {"train": {"learning_rate": rate}})
         needs_own_copy = (
             values.get("cluster") or rollout.get("max_staleness") or rollout.get("engine") == "vllm"
         )
         if name == "loop" and not needs_own_copy:
             defaults = merge(defaults, {"rollout": {"one_copy": True}})
-        if (defaults.get("algorithm", {}) | algorithm).get("advantage") in CRITIC_ADVANTAGES:
-            defaults, values = (
-                defaults | {"critic": {"lora": lora}},
-                values | {"critic": values.get("critic") or {}},
-            )
-        return merge(defaults, values)
+        advantage = str((defaults.get("algorithm", {}) | algorithm).get("advantage"))
+        if advantage == "macro_gae" and values.get("agent"):  # a mean would dilute a turn's reward
+            defaults = merge(defaults, {"algorithm": {"macro_pooling": "sum"}})
+        if (name if name in OFFLINE else advantage) not in CRITIC_KINDS:
+            return merge({key: each for key, each in defaults.items() if key != "critic"}, values)
+        return merge(
+            merge(defaults, {"critic": {"lora": lora}}), values | {"critic": values.get("critic") or {}}
+        )
 
     @field_validator(
         "agent", mode="before", json_schema_input_type=AgentSettings | list[AgentSettings] | None
@@ -102,11 +104,15 @@ class Recipe(Section):
             raise ValueError("cluster.agent has no agent to run. Remove it.")
         if self.algorithm.replay == "imitate" and not self.agents:
             raise ValueError("only episodes that used a tool are imitated. Add an 'agent'.")
+        if self.algorithm.branch and self.agents:
+            raise ValueError(
+                "an agent cannot be put back to the middle of an episode. Set algorithm.branch=null."
+            )
         return self
 
     @model_validator(mode="after")
     def _check_roles(self) -> Self:
-        algorithm, critic = self.algorithm, self.critic
+        algorithm = self.algorithm
         scores_episodes = algorithm.advantage != "dvpo" or algorithm.dynamic_sampling or self.eval.sets
         has_rewards = self.rewards or any(each.gives_rewards for each in self.agents)
         if not has_rewards and not algorithm.is_offline and scores_episodes:
@@ -115,17 +121,41 @@ class Recipe(Section):
             raise ValueError("reward_model learns from preference pairs alone. Set 'rewards: []'.")
         if self.reference.path is not None and not algorithm.has_reference:
             raise ValueError("nothing is compared with the reference. Remove it, or set algorithm.kl_coef.")
-        if critic is not None and critic.warmup_steps >= self.train.steps:
-            raise ValueError("critic.warmup_steps leaves no step for the policy. Raise train.steps.")
-        if critic is not None and not algorithm.has_critic:
+        if self.reference.path is not None and algorithm.is_anchored:
+            raise ValueError(
+                "the text mix's anchor holds the policy to its own start. Remove reference.path."
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _check_critic(self) -> Self:
+        if (critic := self.critic) is None:
+            return self
+        algorithm = self.algorithm
+        user = algorithm.name if algorithm.is_offline else algorithm.advantage
+        is_ppos = user in ("gae", "macro_gae")
+        if algorithm.critic_kind is None:
             raise ValueError(f"{algorithm.name} has no critic. Set 'critic: null'.")
-        if critic is not None and algorithm.advantage == "dvpo":
+        if critic.warmup_steps >= self.train.steps:
+            raise ValueError(
+                "critic.warmup_steps leaves no step for the policy. Lower it, or raise train.steps."
+            )
+        if algorithm.critic_kind == "frozen":
+            stage = "success_model" if user == "direct_advantage" else "value_model"
             if critic.path is None:
-                raise ValueError("dvpo needs a value model. Set critic.path to a value_model run's final/.")
+                raise ValueError(f"{user} needs a value model. Set critic.path to a {stage} run's final/.")
             if critic.placement == "joint" or critic.warmup_steps or critic.learning_rate is not None:
                 raise ValueError(
-                    "dvpo's critic is frozen. Keep only its 'path' and 'placement', not 'joint'."
+                    f"{user}'s critic is frozen. Keep only its 'path' and 'placement', not 'joint'."
                 )
+        if not is_ppos and (
+            critic.placement == "joint" or critic.loss != "squared" or critic.clips_otherwise
+        ):
+            raise ValueError(
+                f"{user} has a critic of its own kind. Remove its 'loss', 'value_clip' and 'joint'."
+            )
+        if algorithm.is_offline and critic.warmup_steps:
+            raise ValueError(f"{user} trains its critic and the policy together. Remove critic.warmup_steps.")
         return self
 
     @model_validator(mode="after")
@@ -139,6 +169,11 @@ class Recipe(Section):
             raise ValueError(
                 f"{self.algorithm.name} makes one update from each step's rollout.prompts_per_step rows. "
                 "Remove train.epochs and train.minibatch_episodes; raise train.steps for more passes."
+            )
+        if self.algorithm.advantage == "archer" and (self.train.epochs > 1 or self.train.minibatch_episodes):
+            raise ValueError(
+                "archer draws its updates from the buffer. Remove train.epochs and train.minibatch_episodes; "
+                "set algorithm.policy_updates and algorithm.turns_per_update."
             )
         size, preset = self.train.minibatch_episodes, PRESETS[self.algorithm.name].get("train", {})
         if (size or 0) > self.rollout.episodes_per_step and size != preset.get("minibatch_episodes"):

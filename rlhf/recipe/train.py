@@ -9,8 +9,8 @@ class TrainSettings(Section):
     steps: Count = 100
     """The length of the run. A step is one batch and all the optimiser updates made from it."""
     learning_rate: NonNegative = 3e-5
-    """Without LoRA the default is 1e-6. Offline it is 1e-4, or 1e-5 without LoRA; for `dpo`, 1e-5 and
-    1e-6."""
+    """Without LoRA the default is 1e-6. Offline it is 1e-4, or 1e-5 in the stages that have a reference, and
+    a tenth of that without LoRA."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     """`constant`, or `linear` or `cosine`, which decay over `steps`. Raising `steps` later moves the rest of
     the curve."""

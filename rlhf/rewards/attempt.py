@@ -55,11 +55,18 @@ class Attempt:
         if self.run.renderer is None or not self.episode.sequences:
             return self.response
         last_turn_starts = [0, 0, *self.episode.turn_ends][-2]
-        return self.run.renderer.decode(self.episode.action_ids[last_turn_starts:], keep_special=True)
+        return self.run.renderer.decode(self._reply_ids[last_turn_starts:], keep_special=True)
 
     @property
     def token_ids(self) -> Tokens | None:
-        return self.episode.action_ids if self.episode.sequences else None
+        return self._reply_ids if self.episode.sequences else None
+
+    @property
+    def _reply_ids(self) -> Tokens:
+        episode = self.episode
+        if episode.inherited:
+            return episode.sequences[0].token_ids[-episode.inherited - episode.action_count :]
+        return episode.action_ids
 
     @property
     def turns(self) -> list[Message]:
@@ -76,7 +83,8 @@ class Attempt:
         if self.run.renderer is None or not self.episode.sequences:
             return "".join(f"{each.get('content') or ''}\n" for each in self.task.messages)
         last = self.episode.sequences[-1]
-        return self.run.renderer.decode(last.token_ids[: last.action_mask.argmax()], keep_special=True)
+        length = last.action_mask.argmax() - self.episode.inherited
+        return self.run.renderer.decode(last.token_ids[:length], keep_special=True)
 
     @property
     def whole_text(self) -> str:

@@ -13,6 +13,7 @@ class Score:
     value: float | None = None  # None where the reward does not apply
     extras: dict[str, float] = field(default_factory=dict)  # logged, and no part of the reward
     failure: str | None = None
+    lines: list[float] | None = None  # for process rewards
 
 
 @dataclass
@@ -75,7 +76,15 @@ def _score(result: Any, logged: dict[str, Any]) -> Score:
     if value is not None and not math.isfinite(value):
         return Score(failure=f"returned {value}")
     numbers = {re.sub(r"[^\w./-]", "_", str(name)): _number(each) for name, each in logged.items()}
-    return Score(value, {name: n for name, n in numbers.items() if n is not None and math.isfinite(n)})
+    extras = {name: n for name, n in numbers.items() if n is not None and math.isfinite(n)}
+    return Score(value, extras, lines=_finite_numbers(logged.get("lines")))
+
+
+def _finite_numbers(values: Any) -> list[float] | None:
+    if not isinstance(values := _plain(values), list | tuple):
+        return None
+    numbers = [n for n in map(_number, values) if n is not None and math.isfinite(n)]
+    return numbers if len(numbers) == len(values) else None
 
 
 def _plain(value: Any) -> Any:

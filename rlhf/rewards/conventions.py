@@ -70,7 +70,7 @@ _OPENRLHF: Values = {
 ON_REQUEST: Values = {
     "raw_response": _OURS["raw_response"],
     "prefill": lambda each: each.run.prefill,
-    "response_tokens": lambda each: each.episode.action_count if each.episode.sequences else None,
+    "response_tokens": lambda each: None if (ids := each.token_ids) is None else len(ids),
     "episode": lambda each: each.episode,
 }
 # For a required parameter that is no column of the row.

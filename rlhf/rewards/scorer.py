@@ -102,6 +102,8 @@ class Scorer:
             elif score.value is not None:
                 episode.components[title] = score.value
             episode.components |= {f"{title}/{name}": value for name, value in score.extras.items()}
+            if score.lines is not None:
+                episode.line_scores = score.lines
 
     async def _call_model(self, title: str, tasks: dict[Episode, Task]) -> None:
         model, readings = self._models[title], {}

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from rlhf.agents.runner import EpisodeRunner, PlayWith
 from rlhf.agents.worker import AgentWorker
+from rlhf.algorithms.methods.choice import offline_method, online_methods
 from rlhf.algorithms.window import Window
 from rlhf.cluster.faults import Allowance
 from rlhf.cluster.group import Runtime
@@ -24,7 +25,6 @@ from rlhf.training.curriculum import Curriculum
 from rlhf.training.loop import Loop
 from rlhf.training.offline import OfflineStage
 from rlhf.training.online import OnlineStage
-from rlhf.training.placement import REFERENCE
 from rlhf.training.plan import Plan
 from rlhf.training.resuming import check_starting_points
 from rlhf.training.roles import Roles, keep, start_roles
@@ -33,6 +33,7 @@ from rlhf.training.run_folder import RunFolder
 from rlhf.training.stage import Stage
 from rlhf.training.stopping import StopSignal
 from rlhf.training.stream import Stream
+from rlhf.training.toolkit import make_toolkit
 from rlhf.training.workloads import Workload
 
 
@@ -95,7 +96,9 @@ class Assembly:
             int(plan.layout.cluster.bucket_mib * 2**20),
             saved_form=plan.layout.engine == "vllm" and policy.spec.model.lora is None,
         )
-        return Rollouts(router, runner, transfer, roles.turns, recipe.seed, roles.scoring_batch(plan))
+        rollouts = Rollouts(router, runner, transfer, roles.turns, recipe.seed, roles.scoring_batch(plan))
+        rollouts.methods = online_methods(make_toolkit(plan, roles, rollouts))
+        return rollouts
 
     def stage(self, roles: Roles, rollouts: Rollouts | None, scorer: Scorer, start: Position) -> Stage:
         plan, recipe = self.plan, self.plan.recipe
@@ -108,20 +111,18 @@ class Assembly:
             stream = Stream(rollouts, curriculum, window, algorithm, start, train.steps)
             self.stack.push_async_callback(stream.close)
             return OnlineStage(
-                stream, roles.by_name, algorithm, recipe.critic, train, recipe.max_actions, recipe.seed
+                stream,
+                roles.by_name,
+                algorithm,
+                recipe.critic,
+                train,
+                recipe.max_actions,
+                recipe.seed,
+                rollouts.methods,
             )
         targets = scorer if algorithm.name == "value_model" and plan.rewards else None
-        learners = roles.main, roles.by_name.get(REFERENCE)
-        return OfflineStage(
-            plan.training,
-            plan.measured_sets,
-            *learners,
-            targets,
-            algorithm,
-            *order,
-            rollout.max_new_tokens,
-            start,
-        )
+        method = offline_method(make_toolkit(plan, roles, rollouts))
+        return OfflineStage(plan.training, plan.measured_sets, roles.by_name, targets, method, *order, start)
 
     async def _agents(self) -> PlayWith:
         if (seats := self.plan.layout.agent_seats) is None:

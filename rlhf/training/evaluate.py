@@ -70,7 +70,8 @@ def _for_evaluation(recipe: Recipe, path: str) -> Recipe:
     """Without the roles and the optimiser state that only training needs."""
     own = recipe.model
     model = own if path == own.path else own.model_copy(update={"path": path, "revision": None})
-    if recipe.algorithm.is_offline:  # its loss may compare with the model that the run began from
+    # An offline loss may compare with the model that the run began from. A trained critic is not kept.
+    if recipe.algorithm.is_offline and recipe.algorithm.critic_kind != "trained":
         start = {"path": own.path, "revision": own.revision} if recipe.reference.path is None else {}
         return recipe.model_copy(
             update={"model": model, "reference": recipe.reference.model_copy(update=start)}

@@ -11,9 +11,11 @@ import torch
 from rlhf.errors import InputError
 from rlhf.models.backbone import Backbone
 from rlhf.models.role import Role, RoleSpec
+from rlhf.models.saving import with_system_errors
 from rlhf.models.source import find_source
 from rlhf.recipe.models import ModelSettings
 from rlhf.recipe.schema import Recipe
+from rlhf.training.averaging import Averaging
 from rlhf.training.checkpoints import read_checkpoint
 from rlhf.training.placement import main_role
 from rlhf.training.resuming import check_starting_points
@@ -21,8 +23,18 @@ from rlhf.training.resuming import check_starting_points
 Dtype = Literal["float32", "bfloat16"]
 
 
-def export(source: Path, destination: Path, merge: bool, dtype: Dtype, trust_remote_code: bool) -> None:
-    """`destination` appears whole or not at all."""
+def export(
+    source: Path,
+    destination: Path,
+    merge: bool,
+    dtype: Dtype,
+    trust_remote_code: bool,
+    average: float | None = None,
+    adaptive: bool = False,
+) -> None:
+    """`destination` appears whole or not at all. `average` is the share of the starting weights."""
+    if (adaptive and average is None) or (average is not None and not 0 < average < 1):
+        raise InputError("Give --average the share of the starting weights, between 0 and 1, as in 0.2.")
     source = source.absolute()
     if destination.exists() and not (destination.is_dir() and not any(destination.iterdir())):
         raise InputError(f"{destination} already exists. Choose a new folder.")
@@ -37,12 +49,13 @@ def export(source: Path, destination: Path, merge: bool, dtype: Dtype, trust_rem
         raise InputError(
             f"Cannot write to {destination.parent}: {error.strerror}. Choose another folder."
         ) from None
-    with scratch as folder:
+    with scratch as folder, with_system_errors(destination):
+        averaging = None if average is None else Averaging.of(source, average, adaptive)
         if (source / "state.json").is_file():
             source = _from_checkpoint(source, Path(folder) / "trained", trust_remote_code)
         result = Path(folder) / "result"
-        if merge or find_source(str(source), None).adapter is None:
-            _write_whole(source, result, dtype, trust_remote_code)
+        if merge or averaging or find_source(str(source), None).adapter is None:
+            _write_whole(source, result, dtype, trust_remote_code, averaging)
         elif dtype != "float32":
             raise InputError("An adapter stays in float32. Add --merge, or leave out --dtype.")
         else:
@@ -68,7 +81,9 @@ def _from_checkpoint(path: Path, folder: Path, trust_remote_code: bool) -> Path:
     return folder
 
 
-def _write_whole(source: Path, folder: Path, dtype: Dtype, trust_remote_code: bool) -> None:
+def _write_whole(
+    source: Path, folder: Path, dtype: Dtype, trust_remote_code: bool, averaging: Averaging | None
+) -> None:
     if (record := find_source(str(source), None).record) is None:
         raise InputError(
             f"{source} was not written by rlhf. Name a run's folder, its final/, or a checkpoint."
@@ -79,6 +94,8 @@ def _write_whole(source: Path, folder: Path, dtype: Dtype, trust_remote_code: bo
     )
     spec = RoleSpec("exported", settings, tuple(record.outputs))
     role = Role(Backbone(settings, spec.predicts_tokens), spec, seed=0)
+    if averaging is not None:
+        averaging.apply(role)
     role.backbone.model.to(getattr(torch, dtype))
     folder.mkdir()
     role.save(folder, record.chat_template, record.template_kwargs)

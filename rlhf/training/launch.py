@@ -26,7 +26,7 @@ Result = TypeVar("Result")
 
 def train(recipe: Recipe, local: bool) -> Path:
     plan, display = make_plan(recipe, local), Display()
-    fingerprint = plan.data.fingerprint()
+    fingerprint = plan.data_fingerprint()
     folder, stop = RunFolder(recipe, fingerprint), StopSignal()
     with folder.claim.held(), _explaining_a_full_disk(folder):
         start = find_start(recipe, folder, fingerprint)
@@ -70,7 +70,7 @@ def runtime_for(plan: Plan, local: bool, display: Display) -> AbstractContextMan
 def check(recipe: Recipe) -> None:
     """All that `train` does before it loads weights, writing nothing."""
     plan = make_plan(recipe)
-    fingerprint = plan.data.fingerprint()
+    fingerprint = plan.data_fingerprint()
     folder = RunFolder(recipe, fingerprint)
     try:
         start = _describe_start(recipe, folder, find_start(recipe, folder, fingerprint))

@@ -7,11 +7,12 @@ from typing import Literal
 
 import torch
 
+from rlhf.algorithms.methods.base import CRITIC, REFERENCE
 from rlhf.cluster.group import THIS_MACHINE, Seats
 from rlhf.errors import InputError
 from rlhf.recipe.cluster import ClusterSettings, LearnerSettings, PoolSettings
 from rlhf.recipe.schema import Recipe
-from rlhf.training.placement import CRITIC, REFERENCE, Placement, reward_role
+from rlhf.training.placement import Placement, reward_role
 
 GENERATOR = "generator"
 _DEFAULT_STAGE = 2

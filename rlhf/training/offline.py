@@ -1,15 +1,17 @@
-"""The stages that learn from replies in a file: SFT, DPO, and reward and value models."""
+"""The stages that learn from replies in a file: SFT, DPO, reward and value models, and offline RL."""
 
 import asyncio
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
+
+from rlhf.algorithms.methods.base import CRITIC, REFERENCE, OfflineMethod
 from rlhf.algorithms.objective import Minibatch
-from rlhf.algorithms.offline import offline_objectives
 from rlhf.data.examples import ExampleSet, Row
 from rlhf.data.order import take
 from rlhf.episode import Episode
-from rlhf.recipe.algorithm import AlgorithmSettings
+from rlhf.errors import InputError
 from rlhf.rewards.scorer import Scorer
 from rlhf.tracking.metrics import Metrics, reward_metrics
 from rlhf.training.checkpoints import Position
@@ -22,34 +24,43 @@ from rlhf.training.update_metrics import objective_metrics, step_metrics, update
 class OfflineStage:
     examples: ExampleSet
     held_out: dict[str, ExampleSet]
-    trained: RemoteRole
-    reference: RemoteRole | None
-    scorer: Scorer | None  # gives a value model its targets, in place of 1 for chosen and -1 for rejected
-    algorithm: AlgorithmSettings
+    roles: dict[str, RemoteRole]  # the first is the one that the run is for
+    scorer: Scorer | None  # gives a value model its targets, in place of those in the file
+    method: OfflineMethod
     rows_per_step: int
     shuffle_seed: int | None
-    max_length: int
     position: Position
     state: dict[str, float] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        self._trained = next(iter(self.roles.values()))
+        self._rows: list[Row] = []
+        self._odds: np.ndarray | None = None
+
     async def collect(self, step: int) -> Batch:
-        used = self.position.rows_used
-        episodes = await self._episodes(take(self.examples.rows, used, self.rows_per_step, self.shuffle_seed))
-        self.position = Position(used + self.rows_per_step)
+        if not self._rows:
+            if not (rows := await self._select(self.examples)):
+                raise InputError(self.method.if_none_selected)
+            self._rows, self._odds = rows, self.method.odds([row.episodes for row in rows])
+        episodes = await self._episodes(self._next_rows(self.position.rows_used))
+        self.position = Position(self.position.rows_used + self.rows_per_step)
         return Batch(episodes, episodes, self.position, reward_metrics(episodes) if self.scorer else {})
 
     async def learn(self, episodes: list[Episode], step: int) -> Metrics:
-        minibatch = await self._minibatch(episodes)
-        updates = [await self.trained.update(minibatch, step)] if minibatch.examples else []
-        counts = step_metrics(self.trained.learning_rate(step), [minibatch], updates)
-        return counts | update_metrics(self.trained.spec.name, updates)
+        metrics = Metrics()
+        for role, minibatch in await self._minibatches(episodes):
+            updates = [await role.update(minibatch, step)] if minibatch.examples else []
+            counts = step_metrics(role.learning_rate(step), [minibatch], updates)
+            metrics = counts | update_metrics(role.spec.name, updates) | metrics
+        return metrics
 
     async def evaluate(self) -> Metrics:
         metrics = Metrics()
         for name, examples in self.held_out.items():
-            minibatch = await self._minibatch(await self._episodes(dict(enumerate(examples.rows))))
-            found = objective_metrics([await self.trained.measure(minibatch)] if minibatch.examples else [])
-            metrics |= {f"eval/{name}/{key}": value for key, value in found.items()}
+            episodes = await self._episodes(dict(enumerate(await self._select(examples))))
+            for role, minibatch in await self._minibatches(episodes) if episodes else ():
+                found = objective_metrics([await role.measure(minibatch)] if minibatch.examples else [])
+                metrics |= {f"eval/{name}/{key}": value for key, value in found.items()}
         return metrics
 
     def save(self, folder: Path) -> None:
@@ -60,6 +71,20 @@ class OfflineStage:
 
     async def close(self) -> None:
         pass
+
+    async def _select(self, examples: ExampleSet) -> list[Row]:
+        groups = [row.episodes for row in examples.rows]
+        if (selected := await self.method.select(groups)) is groups:
+            return examples.rows
+        tasks = {task.id: task for task in examples.tasks}
+        return [Row(tasks[group[0].task], group) for group in selected]
+
+    def _next_rows(self, used: int) -> dict[int, Row]:
+        if self._odds is None:
+            return take(self._rows, used, self.rows_per_step, self.shuffle_seed)
+        random = np.random.default_rng([self.shuffle_seed or 0, used])
+        chosen = random.choice(len(self._rows), self.rows_per_step, p=self._odds / self._odds.sum())
+        return {group: self._rows[index] for group, index in enumerate(chosen, used)}
 
     async def _episodes(self, rows: dict[int, Row]) -> list[Episode]:
         tasks = {episode: row.task for group, row in rows.items() for episode in row.as_group(group)}
@@ -73,10 +98,9 @@ class OfflineStage:
             await self.scorer.finish(tasks)
         return list(tasks)
 
-    async def _minibatch(self, episodes: list[Episode]) -> Minibatch:
-        if self.reference is not None:
-            for episode, logprobs in zip(
-                episodes, await self.reference.read(episodes, "logprobs"), strict=True
-            ):
-                episode.reference_logprobs = logprobs
-        return Minibatch(offline_objectives(episodes, self.algorithm, self.max_length))
+    async def _minibatches(self, episodes: list[Episode]) -> list[tuple[RemoteRole, Minibatch]]:
+        if REFERENCE in self.roles:
+            await self.roles[REFERENCE].annotate(episodes, "logprobs", "reference_logprobs")
+        own, of_critic = await self.method.objectives(episodes)
+        critic = [(self.roles[CRITIC], Minibatch(of_critic))] if of_critic else []
+        return [(self._trained, Minibatch(own)), *critic]

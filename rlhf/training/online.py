@@ -1,6 +1,7 @@
 """The stage that learns from its own samples: roll out, replay, annotate, compute advantages, update."""
 
 import asyncio
+import json
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -10,34 +11,31 @@ import numpy as np
 from rlhf.algorithms.advantages import assign_advantages, can_be_judged
 from rlhf.algorithms.buffer import ReplayBuffer
 from rlhf.algorithms.covariance import clip_by_covariance
+from rlhf.algorithms.critics import critic_objective
 from rlhf.algorithms.filters import with_enough_advantage
 from rlhf.algorithms.kl import adapted_kl_coef
-from rlhf.algorithms.minibatches import (
-    critic_objective,
-    policy_objective,
-    replay_objective,
-    split_for_updates,
-)
-from rlhf.algorithms.objective import Minibatch, Objective
-from rlhf.algorithms.replay import RULES
+from rlhf.algorithms.methods.base import CRITIC, POLICY, REFERENCE, Method, Step, Updates
+from rlhf.algorithms.minibatches import policy_objective, replay_objective, split_for_updates
+from rlhf.algorithms.objective import Objective
+from rlhf.algorithms.own_parts import replay_rule
 from rlhf.algorithms.schedules import at_step
 from rlhf.algorithms.shaping import shaped_score
 from rlhf.episode import Episode, Tokens
 from rlhf.errors import first_error
-from rlhf.learning.learner import Update
 from rlhf.recipe.algorithm import AlgorithmSettings
 from rlhf.recipe.models import CriticSettings
 from rlhf.recipe.train import TrainSettings
 from rlhf.tracking.metrics import Metrics
-from rlhf.training.placement import CRITIC, POLICY, REFERENCE
 from rlhf.training.remote_role import RemoteRole
 from rlhf.training.replay_files import read_replay, write_replay
 from rlhf.training.rollouts import opening
 from rlhf.training.stage import Batch
 from rlhf.training.stream import Stream
-from rlhf.training.update_metrics import critic_metrics, drift_metrics, step_metrics, update_metrics
+from rlhf.training.update_metrics import critic_metrics, drift_metrics
+from rlhf.training.updates import fill_old_logprobs, update_critic, update_policy
 
 _SHUFFLING = 3  # a random stream apart from those of the rollouts
+_METHODS_FILE = "methods.json"
 
 
 @dataclass
@@ -49,10 +47,11 @@ class OnlineStage:
     train: TrainSettings
     max_length: int
     seed: int
+    methods: list[Method] = field(default_factory=list)
     state: dict[str, float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.replay = RULES[self.algorithm.replay](ReplayBuffer(self.algorithm))
+        self.replay = replay_rule(self.algorithm)(ReplayBuffer(self.algorithm))
         self._recent_text: Tokens | None = None
 
     async def collect(self, step: int) -> Batch:
@@ -74,43 +73,45 @@ class OnlineStage:
         self.stream.curriculum.save(folder)
         if self.algorithm.replay:
             write_replay(self.replay, folder)
+        if self.methods:
+            (folder / _METHODS_FILE).write_text(json.dumps({each.name: each.state for each in self.methods}))
 
     def load(self, folder: Path) -> None:
         self.stream.curriculum.load(folder)
         if self.algorithm.replay:
             read_replay(self.replay, folder)
+        for method in self.methods:
+            method.state = json.loads((folder / _METHODS_FILE).read_text()).get(method.name, {})
 
     async def learn(self, episodes: list[Episode], step: int) -> Metrics:
         algorithm = at_step(self.algorithm, step).model_copy(update=self.state)
-        random = np.random.default_rng([self.seed, _SHUFFLING, step])
-        judged, imitated = await self._judge(episodes, algorithm, step, random)
+        now = Step(step, algorithm, np.random.default_rng([self.seed, _SHUFFLING, step]), self.replay.buffer)
+        judged, imitated = await self._judge(episodes, now)
         trained = with_enough_advantage(judged, algorithm.min_advantage)
-        parts = split_for_updates(trained, self.train.epochs, self.train.minibatch_episodes, random)
+        parts = split_for_updates(trained, self.train.epochs, self.train.minibatch_episodes, now.random)
+        now.metrics.update(critic_metrics(judged))
 
-        metrics = critic_metrics(judged)
+        of_critic = await self._critic_updates(parts, now)
+        if CRITIC in self.roles:
+            now.metrics.update(await update_critic(self.roles[CRITIC], of_critic, step))
         policy_step = step - (self.critic.warmup_steps if self.critic else 0)
-        objectives = [
-            [] if policy_step < 1 else [policy_objective(p, algorithm, self.max_length)] for p in parts
-        ]
-        if imitated:
-            first = objectives[0] if objectives else []
-            objectives[:1] = [[*first, replay_objective(imitated, algorithm, self.max_length)]]
-        if self.critic is not None and algorithm.advantage == "gae":
-            of_critic = [[critic_objective(part, algorithm, self.critic)] for part in parts]
-            if CRITIC in self.roles:
-                updates = [await self.roles[CRITIC].update(each, step) for each in _minibatches(of_critic)]
-                metrics |= update_metrics(CRITIC, updates)
-            else:
-                objectives = [own + joint for own, joint in zip(objectives, of_critic, strict=True)]
-        metrics |= await self._update_policy(_minibatches(objectives), episodes, policy_step)
+        of_policy = await self._policy_updates(parts, imitated, now) if policy_step > 0 else []
+        if of_critic and CRITIC not in self.roles:
+            of_policy = [own + joint for own, joint in zip(of_policy, of_critic, strict=True)]
+        now.metrics.update(
+            await update_policy(self.roles[POLICY], of_policy, episodes, self.methods, now, policy_step)
+        )
+
         if algorithm.kl_target is not None:
-            measured = [each for each in episodes if each.reference_logprobs is not None]
-            metrics["policy/kl_coef"] = algorithm.kl_coef
-            self.state = {"kl_coef": adapted_kl_coef(measured, algorithm)}
+            now.metrics["policy/kl_coef"] = algorithm.kl_coef
+            self.state = {"kl_coef": adapted_kl_coef(episodes, algorithm)}
         if algorithm.replay:
-            metrics["replay/episodes"] = len({*judged, *imitated} - {*episodes})
-            metrics["replay/tokens"] = sum(entry.tokens for entry in self.replay.buffer.entries)
-        return metrics | drift_metrics(episodes, version=step - 1)
+            now.metrics["replay/episodes"] = len({*judged, *imitated} - {*episodes})
+            now.metrics["replay/tokens"] = sum(entry.tokens for entry in self.replay.buffer.entries)
+        now.metrics.update(drift_metrics(episodes, version=step - 1))
+        for method in self.methods:
+            method.after_step(now)
+        return now.metrics
 
     async def _probe(self, step: int) -> Metrics:
         """A stale batch may have no token from the present weights, and so cannot show that they arrived."""
@@ -120,63 +121,53 @@ class OnlineStage:
         probe = await self.stream.rollouts.probe(self._recent_text, temperature, step)
         return {"policy/logprob_gap": await self.roles[POLICY].gap(probe)}
 
-    async def _judge(
-        self, episodes: list[Episode], algorithm: AlgorithmSettings, step: int, random: np.random.Generator
-    ) -> tuple[list[Episode], list[Episode]]:
+    async def _judge(self, episodes: list[Episode], step: Step) -> tuple[list[Episode], list[Episode]]:
         """Gives advantages to the step's batch, and to any episodes that are replayed beside it."""
-        self.replay.buffer.expire(step)
+        algorithm, random = step.settings, step.random
+        self.replay.buffer.expire(step.number)
         fresh = [episode for episode in episodes if can_be_judged(episode, algorithm)]
-        judged = self.replay.before_advantages(fresh, step, random)
+        for method in self.methods:
+            method.before_advantages(fresh, step)
+        judged = self.replay.before_advantages(fresh, step.number, random)
         await self._annotate(judged)
         assign_advantages(judged, algorithm, self.max_length)
         score = partial(shaped_score, settings=algorithm, max_length=self.max_length)
-        imitated = self.replay.after_advantages(judged, score, step, random)
+        imitated = self.replay.after_advantages(judged, score, step.number, random)
         if algorithm.covariance_clip:
-            clip_by_covariance(judged, [np.array(e.old_logprobs) for e in judged], algorithm, random)
+            trained = with_enough_advantage(judged, 0)
+            clip_by_covariance(trained, [np.array(e.old_logprobs) for e in trained], algorithm, random)
             clip_by_covariance(
                 imitated, await self.roles[POLICY].read(imitated, "logprobs"), algorithm, random
             )
         return judged, imitated
 
     async def _annotate(self, episodes: list[Episode]) -> None:
-        if REFERENCE in self.roles:
-            for episode, logprobs in zip(
-                episodes, await self.roles[REFERENCE].read(episodes, "logprobs"), strict=True
-            ):
-                episode.reference_logprobs = logprobs
+        if self.algorithm.kl_coef > 0:
+            await self.roles[REFERENCE].annotate(episodes, "logprobs", "reference_logprobs")
         if self.algorithm.needs_old_logprobs_early:
-            await self._fill_old_logprobs(episodes)
+            await fill_old_logprobs(self.roles[POLICY], episodes)
         if self.critic is not None:
-            critic = self.roles.get(CRITIC, self.roles[POLICY])
-            for episode, values in zip(episodes, await critic.read(episodes, "values"), strict=True):
-                episode.values = values
+            await self.roles.get(CRITIC, self.roles[POLICY]).annotate(episodes, "values", "values")
 
-    async def _update_policy(self, minibatches: list[Minibatch], fresh: list[Episode], step: int) -> Metrics:
-        # The first update's forward pass gives its episodes' old log-probabilities. The rest need one now.
-        first = set(minibatches[0].episodes) if minibatches else set()
-        later = [episode for batch in minibatches[1:] for episode in batch.episodes if episode not in first]
-        # Even when no fresh episode is trained, one is measured, so that the sampler is always checked.
-        if not {*first, *later} & {*fresh}:
-            later += [episode for episode in fresh if episode.action_count][:1]
-        await self._fill_old_logprobs(later)
-        policy = self.roles[POLICY]
-        updates: list[Update] = []
-        for minibatch in minibatches:
-            updates.append(await policy.update(minibatch, step))
-            for episode, logprobs in zip(minibatch.episodes, updates[-1].logprobs, strict=True):
-                if episode.old_logprobs is None:
-                    episode.old_logprobs = logprobs
-        return step_metrics(
-            policy.learning_rate(step) if step > 0 else 0.0, minibatches, updates
-        ) | update_metrics(POLICY, updates)
+    async def _critic_updates(self, parts: list[list[Episode]], step: Step) -> Updates:
+        if self.critic is None or self.algorithm.critic_kind != "trained":
+            return []
+        planned = [_present(critic_objective(part, step.settings, self.critic)) for part in parts]
+        for method in self.methods:
+            planned = await method.critic_updates(planned, step)
+        return planned
 
-    async def _fill_old_logprobs(self, episodes: list[Episode]) -> None:
-        lacking = [episode for episode in dict.fromkeys(episodes) if episode.old_logprobs is None]
-        for episode, logprobs in zip(
-            lacking, await self.roles[POLICY].read(lacking, "logprobs"), strict=True
-        ):
-            episode.old_logprobs = logprobs
+    async def _policy_updates(
+        self, parts: list[list[Episode]], imitated: list[Episode], step: Step
+    ) -> Updates:
+        planned = [_present(policy_objective(part, step.settings, self.max_length)) for part in parts]
+        if imitated:
+            planned = planned or [[]]
+            planned[0] += _present(replay_objective(imitated, step.settings, self.max_length))
+        for method in self.methods:
+            planned = await method.policy_updates(planned, step)
+        return planned
 
 
-def _minibatches(objectives: list[list[Objective | None]]) -> list[Minibatch]:
-    return [Minibatch(present) for each in objectives if (present := list(filter(None, each)))]
+def _present(objective: Objective | None) -> list[Objective]:
+    return [] if objective is None else [objective]

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from rlhf.algorithms.critics import critic_design
+from rlhf.algorithms.methods.base import CRITIC, POLICY, REFERENCE
 from rlhf.algorithms.objective import Output
 from rlhf.errors import InputError
 from rlhf.models.adapters import check_plain, check_targets
@@ -12,11 +14,11 @@ from rlhf.recipe.models import CriticSettings, ModelSettings, ReferenceSettings
 from rlhf.recipe.schema import Recipe
 from rlhf.rewards.reward_model import RewardModel
 
-POLICY, REFERENCE, CRITIC = "policy", "reference", "critic"
 # The role that a stage trains, where that is not a plain policy.
 _TRAINED: dict[str, tuple[str, tuple[Output, ...]]] = {
     "reward_model": ("reward_model", ("score",)),
     "value_model": ("value_model", ("values",)),
+    "success_model": ("success_model", ("head",)),
     "hydra_sft": (POLICY, ("logprobs", "score")),
 }
 
@@ -47,9 +49,8 @@ def reward_role(reward: RewardModel) -> str:
 def main_role(recipe: Recipe) -> RoleSpec:
     critic = recipe.critic
     if critic is not None and critic.placement == "joint":
-        return RoleSpec(
-            POLICY, recipe.model, ("logprobs", "values"), recipe.train, _start_of(critic, recipe.model)
-        )
+        start, head = _start_of(critic, recipe.model), critic_design(recipe.algorithm, critic).head
+        return RoleSpec(POLICY, recipe.model, ("logprobs", "values"), recipe.train, start, head)
     name, outputs = _TRAINED.get(recipe.algorithm.name, (POLICY, ("logprobs",)))
     # The policy's schedule begins when the critic has warmed up.
     steps = recipe.train.steps - (critic.warmup_steps if critic else 0)
@@ -114,14 +115,14 @@ def _start_of(role: ReferenceSettings | CriticSettings, policy: ModelSettings) -
 
 def _critic(recipe: Recipe, critic: CriticSettings) -> RoleSpec:
     model = _start_of(critic, recipe.model)
-    if recipe.algorithm.advantage == "dvpo":
-        return RoleSpec(CRITIC, model, ("values",))
+    if recipe.algorithm.critic_kind == "frozen":
+        return RoleSpec(CRITIC, model, ("head" if recipe.algorithm.name == "direct_advantage" else "values",))
     model = model.model_copy(
         update={"lora": critic.lora, "quantization": model.quantization if critic.lora else None}
     )
     rate = recipe.train.learning_rate if critic.learning_rate is None else critic.learning_rate
     training = recipe.train.model_copy(update={"learning_rate": rate, "max_grad_norm": critic.max_grad_norm})
-    return RoleSpec(CRITIC, model, ("values",), training)
+    return RoleSpec(CRITIC, model, ("values",), training, head=critic_design(recipe.algorithm, critic).head)
 
 
 def _check_start(spec: RoleSpec, model: ModelDescription, section: str) -> None:
@@ -133,10 +134,9 @@ def _check_start(spec: RoleSpec, model: ModelDescription, section: str) -> None:
         raise InputError(
             f"{section}: '{path}' was trained to score text, not to write it. Name a language model."
         )
-    if spec.outputs == ("values",) and spec.training is None and "values" not in trained_for:
-        raise InputError(
-            f"{section}: '{path}' has no trained value head. Name the final/ of a value_model run."
-        )
+    if spec.name == CRITIC and spec.training is None and spec.outputs[0] not in trained_for:
+        stage = next(name for name, (_, outputs) in _TRAINED.items() if outputs == spec.outputs)
+        raise InputError(f"{section}: '{path}' has no trained value head. Name the final/ of a {stage} run.")
     if source.adapter is not None:
         check_plain(source)
     elif spec.training and spec.model.lora and spec.model.lora.target_modules:

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from rlhf.agents.agent import Agent, check_agents, gives_rewards
+from rlhf.algorithms.own_parts import load_own_parts
 from rlhf.data.chat import Renderer
 from rlhf.data.examples import ExampleSet
 from rlhf.data.prompts import PromptMix, PromptSet
@@ -34,11 +35,15 @@ class Plan:
     training: Workload | ExampleSet
     sampled_sets: dict[str, Workload]
     measured_sets: dict[str, ExampleSet]  # an offline stage's own loss is taken on these
+    mixed_texts: ExampleSet | None
     notes: list[str]  # on the data: what was guessed or skipped, repeats and overlap
 
     @property
     def data(self) -> PromptSet | PromptMix | ExampleSet:
         return self.training.prompts if isinstance(self.training, Workload) else self.training
+
+    def data_fingerprint(self) -> str:
+        return "".join(each.fingerprint() for each in (self.data, self.mixed_texts) if each is not None)
 
     @property
     def workloads(self) -> list[Workload]:
@@ -67,6 +72,7 @@ class Plan:
         recipe, rollout, train = self.recipe, self.recipe.rollout, self.recipe.train
         episodes = rollout.episodes_per_step
         updates = train.epochs * math.ceil(episodes / (train.minibatch_episodes or episodes))
+        updates = recipe.algorithm.policy_updates if recipe.algorithm.advantage == "archer" else updates
         passes = train.steps * rollout.prompts_per_step / len(self.data)
         rewards = [AGENT] * any(each.gives_rewards for each in recipe.agents)
         rewards += [f"{reward.settings.weight:g} x {reward.settings.title}" for reward in self.rewards]
@@ -76,7 +82,7 @@ class Plan:
             each_step = (
                 f"{rollout.prompts_per_step} prompts x {rollout.samples_per_prompt} samples = "
                 f"{episodes} episodes of up to {recipe.max_actions} new tokens"
-            )
+            ) + ", and their branches" * bool(recipe.algorithm.branch)
         at_least = "at least " if recipe.algorithm.dynamic_sampling else ""
         rows = [
             ("model", f"{recipe.model.path}, {self._describe_tuning()}"),
@@ -85,6 +91,7 @@ class Plan:
             ("template", "none, prompts are raw text" if self.renderer.template is None else "chat"),
             *(("agent", each) for each in self.agents),
             ("train", self.data),
+            *([("text mix", self.mixed_texts)] if self.mixed_texts else []),
             *((f"eval {name}", examples) for name, examples in self.measured_sets.items()),
             *((f"eval {name}", workload.prompts) for name, workload in self.sampled_sets.items()),
             *(("note", note) for note in self.notes),
@@ -114,6 +121,7 @@ class Plan:
 
 def make_plan(recipe: Recipe, local: bool = False) -> Plan:
     recipe = recipe.model_copy(update={"cluster": None}) if local else recipe
+    load_own_parts(recipe.algorithm)
     rewards = [Reward.load(settings) for settings in recipe.rewards]
     agents, model = [Agent(settings) for settings in recipe.agents], describe_model(recipe.model)
     renderer = model.renderer(recipe.data)
@@ -130,6 +138,7 @@ def make_plan(recipe: Recipe, local: bool = False) -> Plan:
     loader = DataLoader(recipe, model, renderer, placement.context_length)
     with collector_paused():
         training = loader.training_examples() if recipe.algorithm.is_offline else loader.training_prompts()
+        texts = loader.mixed_texts()
         sets = {name: loader.evaluation(settings, rewards) for name, settings in recipe.eval.sets.items()}
     measured = {name: examples for name, (examples, _) in sets.items() if examples is not None}
     sampled = {name: workload for name, (_, workload) in sets.items() if workload is not None}
@@ -163,5 +172,6 @@ def make_plan(recipe: Recipe, local: bool = False) -> Plan:
         training,
         sampled,
         measured,
+        texts,
         [*dict.fromkeys(loader.notes), *repeats],
     )

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 import numpy as np
 
@@ -22,6 +22,7 @@ from rlhf.rewards.classifier import Classifier
 
 Worker = TypeVar("Worker")
 Value = TypeVar("Value")
+_Annotation = Literal["old_logprobs", "reference_logprobs", "values"]
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,10 @@ class RemoteRole:
         return await _for_each(
             episodes, self.workers, self.turns, lambda one, share: one.call(Learner.read, name, share, output)
         )
+
+    async def annotate(self, episodes: list[Episode], output: Output, name: _Annotation) -> None:
+        for episode, row in zip(episodes, await self.read(episodes, output), strict=True):
+            setattr(episode, name, row)
 
     async def gap(self, episode: Episode) -> float:
         """By how much its log-probabilities differ from the sampler's, per token."""

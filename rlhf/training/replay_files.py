@@ -7,13 +7,12 @@ from pathlib import Path
 import numpy as np
 import safetensors.numpy
 
-from rlhf.algorithms.buffer import Entry
+from rlhf.algorithms.buffer import PLAIN_FIELDS, Entry
 from rlhf.algorithms.replay import Replay
 from rlhf.episode import Episode, TokenSequence
 
 _ARRAYS, _RECORD = "replay.safetensors", "replay.json"
 _FIELDS = [each.name for each in dataclasses.fields(TokenSequence)]
-_PLAIN = ("task", "group", "sample", "finish", "source", "turn_ends", "action_limit", "counts", "reward")
 
 
 def write_replay(replay: Replay, folder: Path) -> None:
@@ -32,7 +31,7 @@ def write_replay(replay: Replay, folder: Path) -> None:
 
 
 def _describe(episode: Episode) -> dict[str, object]:
-    return {key: getattr(episode, key) for key in _PLAIN} | {
+    return {key: getattr(episode, key) for key in PLAIN_FIELDS} | {
         "turn_rewards": list(episode.turn_rewards.items()),
         "lengths": list(map(len, episode.sequences)),
         "has_old_logprobs": episode.old_logprobs is not None,
@@ -51,7 +50,9 @@ def read_replay(replay: Replay, folder: Path) -> None:
     for entry in record["entries"]:
         episodes = []
         for saved in entry["episodes"]:
-            episode = Episode(**{key: saved[key] for key in _PLAIN}, turn_rewards=dict(saved["turn_rewards"]))
+            episode = Episode(
+                **{key: saved[key] for key in PLAIN_FIELDS}, turn_rewards=dict(saved["turn_rewards"])
+            )
             episode.sequences = [TokenSequence(*(take(f, n) for f in _FIELDS)) for n in saved["lengths"]]
             if saved["has_old_logprobs"]:
                 episode.old_logprobs = take("old_logprobs", episode.action_count)

@@ -16,6 +16,8 @@ MAY_CHANGE = (
     "output_dir",
     "data.train",
     "data.mix.*.path",
+    "algorithm.text_mix.path",
+    "model.fast_paths",
     "agent.*.max_running",
     "agent.*timeout_seconds",
     "*.sandbox.url",

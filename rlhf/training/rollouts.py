@@ -2,22 +2,24 @@
 
 import asyncio
 import math
-from dataclasses import dataclass, replace
+import zlib
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from rlhf.agents.runner import EpisodeRunner
+from rlhf.agents.runner import EpisodeRunner, Revise
+from rlhf.algorithms.methods.base import Branch, Method
 from rlhf.cluster.router import Router
 from rlhf.cluster.transfer import Transfer
 from rlhf.cluster.turns import Turns
 from rlhf.data.prompts import Prompt
-from rlhf.episode import Episode, Tokens
-from rlhf.errors import RunError
+from rlhf.episode import Episode, Reply, Tokens
+from rlhf.errors import RunError, all_of
 from rlhf.generation.interface import Request, Sampling
 from rlhf.training.workloads import Workload
 
 # Keeps the random streams apart.
-_TRAINING, _EVALUATION, _SELECTION, _PROBE = 1, 2, 4, 5
+_TRAINING, _EVALUATION, _SELECTION, _PROBE, _REVISION = 1, 2, 4, 5, 6
 _PROBE_TOKENS = 16
 _PARTING_SECONDS = 15
 
@@ -30,30 +32,55 @@ class Rollouts:
     turns: Turns
     seed: int
     scoring_batch: int | None  # the episodes that are scored together, or None for all that start together
+    methods: list[Method] = field(default_factory=list)
     _open_runs: int = 0
 
     def scored_together(self, groups: list[int], workload: Workload) -> list[list[int]]:
         """Fixed when they start, since a reward model's rounding depends on its batch."""
-        size = (
-            math.ceil(self.scoring_batch / workload.samples_per_prompt) if self.scoring_batch else len(groups)
-        )
+        if not self.scoring_batch or any(each.needs_whole_batch for each in self.methods):
+            return [groups]
+        size = math.ceil(self.scoring_batch / workload.samples_per_prompt)
         return [groups[start : start + size] for start in range(0, len(groups), size)]
 
     async def for_training(
         self, workload: Workload, prompts: dict[int, Prompt], step: int, greedy_baseline: bool
     ) -> list[Episode]:
-        return await self._run(workload, prompts, (self.seed, _TRAINING, step), greedy_baseline)
+        revising = [each for each in self.methods if each.needs_whole_batch]
+
+        async def revise(episodes: list[Episode], branch: Branch) -> list[Episode]:
+            random = np.random.default_rng([self.seed, _REVISION, step, min(prompts)])
+            for method in revising:
+                episodes = await method.before_scoring(episodes, branch, random)
+            return episodes
+
+        seed = self.seed, _TRAINING, step
+        episodes = await self._run(workload, prompts, seed, greedy_baseline, revise if revising else None)
+        for method in self.methods:
+            method.after_scoring(episodes)
+        return episodes
+
+    async def reply_to(
+        self, sampling: Sampling, contexts: list[Tokens], random: np.random.Generator
+    ) -> list[Reply]:
+        """One turn after each context, outside any episode."""
+
+        async def reply(context: Tokens, seed: int) -> Reply:
+            length = min(sampling.max_new_tokens, self.runner.max_episode_tokens - len(context))
+            request = Request(context, replace(sampling, max_new_tokens=length), seed, urgent=True)
+            return await self.router.generate_in_turn(request, zlib.crc32(context.tobytes()))
+
+        return await all_of(map(reply, contexts, random.integers(2**63, size=len(contexts)).tolist()))
 
     async def for_evaluation(self, workload: Workload) -> list[Episode]:
         """Every evaluation makes the same random draws, so only the policy can change its score."""
         prompts = dict(enumerate(workload.prompts.prompts))
-        return await self._run(workload, prompts, (self.seed, _EVALUATION, 0), greedy_baseline=False)
+        return await self._run(workload, prompts, (self.seed, _EVALUATION, 0))
 
     async def for_selection(
         self, workload: Workload, prompts: dict[int, Prompt], samples: int
     ) -> list[Episode]:
         workload = replace(workload, samples_per_prompt=samples)
-        return await self._run(workload, prompts, (self.seed, _SELECTION, 0), greedy_baseline=False)
+        return await self._run(workload, prompts, (self.seed, _SELECTION, 0))
 
     async def probe(self, text: Tokens, temperature: float, step: int) -> Episode:
         """One token from the present weights after each of the text's last prefixes, all in one pass."""
@@ -85,12 +112,17 @@ class Rollouts:
             await self.turns.give_up_generators()
 
     async def _run(
-        self, workload: Workload, prompts: dict[int, Prompt], seed: tuple[int, ...], greedy_baseline: bool
+        self,
+        workload: Workload,
+        prompts: dict[int, Prompt],
+        seed: tuple[int, ...],
+        greedy_baseline: bool = False,
+        revise: Revise | None = None,
     ) -> list[Episode]:
         self._open_runs += 1
         try:
             episodes = await self.runner.run(
-                prompts, workload.samples_per_prompt, workload.sampling, seed, greedy_baseline
+                prompts, workload.samples_per_prompt, workload.sampling, seed, greedy_baseline, revise
             )
         finally:
             self._open_runs -= 1

@@ -7,29 +7,23 @@ from pathlib import Path
 
 from rlhf.data.chat import Renderer
 from rlhf.data.columns import Table, read_training_table
-from rlhf.data.examples import ExampleSet, Needs, load_examples
+from rlhf.data.examples import ExampleSet, load_examples
 from rlhf.data.held_out import HeldOut
 from rlhf.data.layouts import Columns, read_tasks
 from rlhf.data.limits import Limits
+from rlhf.data.needs import Needs, needs_of
 from rlhf.data.prompts import PromptMix, PromptSet, encode_prompts
 from rlhf.data.replies import read_demonstrations, reply_columns
+from rlhf.data.scored import has_scores, only_scored
 from rlhf.data.transcripts import Transcriber
 from rlhf.episode import Task
 from rlhf.errors import InputError
 from rlhf.generation.interface import Sampling
 from rlhf.models.description import ModelDescription
 from rlhf.recipe.agent import agent_for
-from rlhf.recipe.data import EvalSet
+from rlhf.recipe.data import EvalSet, ReadSettings, TemplateSettings
 from rlhf.recipe.schema import Recipe
 from rlhf.rewards.scorer import Reward
-
-_NEEDS = {
-    "sft": Needs(sides=1, actions=True, transcripts=False),
-    "dpo": Needs(sides=2, actions=True, transcripts=False),
-    "value_model": Needs(sides=2, actions=True, transcripts=False),
-    "reward_model": Needs(sides=2, actions=False, transcripts=True),
-    "hydra_sft": Needs(sides=2, actions=True, transcripts=True),
-}
 
 
 @dataclass(frozen=True)
@@ -66,12 +60,23 @@ class DataLoader:
     def training_examples(self) -> ExampleSet:
         table = read_training_table(self.recipe.data, None)
         if self._held_out_share:
+            table = only_scored(table) if self._needs(table).scored else table
             tasks = [each.task for each in read_demonstrations(table, self._chats)[0]]
             self._hold_out(None, table, tasks)
             held = {id(row) for _, row in self._held_out[None].table.rows}
             table = table.with_rows([each for each in table.rows if id(each[1]) not in held])
         self.notes.extend(table.notes)
         return self._examples(table)
+
+    def mixed_texts(self) -> ExampleSet | None:
+        if (mix := self.recipe.algorithm.text_mix) is None:
+            return None
+        settings = ReadSettings(encoding=self.recipe.data.encoding)
+        table, renderer = Table.read(Path(mix.path), settings), self.renderer
+        if Columns.of(table).prompt is None:
+            renderer = Renderer(renderer.tokenizer, TemplateSettings(chat_template=False))
+        self.notes.extend(table.notes)
+        return self._load(table, settings, needs_of("sft", table), renderer)
 
     def evaluation(
         self, settings: EvalSet, rewards: list[Reward]
@@ -102,8 +107,16 @@ class DataLoader:
     ) -> tuple[ExampleSet | None, tuple[list[Task], Columns] | None]:
         """Offline, a set gives a loss if it has replies, and is sampled if a reward applies to it."""
         algorithm = self.recipe.algorithm
-        can_sample = bool(rewards or self.recipe.agents) and algorithm.name != "value_model"
-        if not algorithm.is_offline or (can_sample and len(reply_columns(table)) < self._needs(table).sides):
+        if not algorithm.is_offline:
+            return None, self._tasks(table, source)
+        can_sample = bool(rewards or self.recipe.agents) and algorithm.name not in (
+            "value_model",
+            "success_model",
+        )
+        needs = self._needs(table)
+        if can_sample and (
+            len(reply_columns(table)) < needs.sides or (needs.scored and not has_scores(table))
+        ):
             return None, self._tasks(table, source)
         examples = self._examples(table)
         tasks, columns = examples.tasks, Columns.of(table)
@@ -111,6 +124,8 @@ class DataLoader:
         if not (can_sample and applies and all(task.prompt for task in tasks)):
             return examples, None
         is_conversation = examples.columns == [columns.prompt]  # whose last turn is the answer
+        if is_conversation and needs.scored:  # that turn may be a wrong one
+            return examples, None
         return examples, self._tasks(table, source) if is_conversation else (tasks, columns)
 
     @property
@@ -132,18 +147,22 @@ class DataLoader:
         return PromptMix({name: (mix[name].weight, parts[name]) for name in mix}) if mix else parts[None]
 
     def _needs(self, table: Table) -> Needs:
-        needs = _NEEDS[self.recipe.algorithm.name]
-        if self.recipe.algorithm.name == "value_model" and self.recipe.rewards:  # which score any reply
-            return dataclasses.replace(needs, sides=len(reply_columns(table)))
-        return needs
+        return needs_of(self.recipe.algorithm.name, table, has_rewards=bool(self.recipe.rewards))
 
     def _examples(self, table: Table) -> ExampleSet:
+        examples = self._load(table, self.recipe.data, self._needs(table), self.renderer)
+        for row in examples.rows if self.recipe.algorithm.name == "success_model" else ():
+            if not 0 <= (row.episodes[0].reward or 0) <= 1:
+                raise InputError(f"{row.task.origin}: success_model needs scores from 0 to 1. Rescale them.")
+        return examples
+
+    def _load(self, table: Table, settings: ReadSettings, needs: Needs, renderer: Renderer) -> ExampleSet:
         limits = [
             (self.context_length, "That is the model's context. Shorten the row"),
             (self.recipe.rollout.max_episode_tokens, "Raise rollout.max_episode_tokens"),
         ]
-        transcriber = Transcriber(self.renderer, self._stop_ids())
-        return load_examples(table, self.recipe.data, self._needs(table), transcriber, self._tightest(limits))
+        transcriber = Transcriber(renderer, self._stop_ids())
+        return load_examples(table, settings, needs, transcriber, self._tightest(limits))
 
     def _tasks(self, table: Table, source: str | None) -> tuple[list[Task], Columns]:
         agents = self.recipe.agents

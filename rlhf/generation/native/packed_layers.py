@@ -36,7 +36,7 @@ class PackedLinears:
         self._weight: Tensor = pack(merged)
         # Where the copy needs no other layout, the next merge writes over it: fresh memory is slow.
         self._scratch = merged if self._weight is merged else None
-        biases = [layer.base.bias for layer in self._layers]
+        biases: list[Tensor] = [layer.base.bias for layer in self._layers]
         self._bias = None if biases[0] is None else torch.cat(biases)
 
     def _merged(self) -> Tensor:

@@ -108,7 +108,7 @@ class VllmEngine:
         await self._updates.load(bucket)
         if bucket.is_last:
             if not await self._llm.reset_prefix_cache():
-                raise Unsound("vLLM kept prefixes that were computed with older weights. Resume the run.")
+                raise Unsound("vLLM kept prefixes that were computed with older weights.")
             if self._is_paused:
                 await self._llm.resume_generation()
             self._version, self._is_paused = bucket.version, False

@@ -39,7 +39,7 @@ class AdapterUpdates:
             shutil.rmtree(old.lora_path)
         await self._llm.add_lora(self.adapter)
         if set(await self._llm.list_loras()) != {number}:
-            raise Unsound(f"vLLM did not take the adapter of version {bucket.version}. Resume the run.")
+            raise Unsound(f"vLLM did not take the adapter of version {bucket.version}.")
 
 
 class WholeUpdates:

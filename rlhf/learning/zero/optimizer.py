@@ -75,19 +75,30 @@ class ZeroOptimizer:
     @torch.no_grad()
     def restore(self, read: Callable[[str], Tensor]) -> None:
         for name, weight in self.trained.weights.items():
+            _set_weight(weight, read(name))
             if is_sharded(weight):
-                # `safe_set_full_*` fails at stage 3 where the ranks do not divide a weight evenly.
-                utils.safe_set_local_fp32_param(weight, _own_part(read(name)))
                 for moment in MOMENTS:
                     utils.safe_set_local_optimizer_state(weight, _own_part(read(f"{name}/{moment}")), moment)
             else:
-                utils.safe_set_full_fp32_param(weight, read(name))
                 for moment in MOMENTS:
                     utils.safe_set_full_optimizer_state(weight, read(f"{name}/{moment}"), moment)
         steps = read(f"{next(iter(self.trained.weights))}/step")
         for state in self.adam.states_of[self.role]:
             state["step"].copy_(steps)
         self.publish()
+
+    @torch.no_grad()
+    def rewrite(self, name: str, change: Callable[[Tensor], Tensor]) -> None:
+        weight = self.trained.weights[name]
+        _set_weight(weight, change(utils.safe_get_full_fp32_param(weight)))
+        self.publish()
+
+
+def _set_weight(weight: nn.Parameter, whole: Tensor) -> None:
+    if is_sharded(weight):  # `safe_set_full_*` fails at stage 3 where the ranks do not divide a weight evenly
+        utils.safe_set_local_fp32_param(weight, _own_part(whole))
+    else:
+        utils.safe_set_full_fp32_param(weight, whole)
 
 
 def _own_part(whole: Tensor) -> Tensor:

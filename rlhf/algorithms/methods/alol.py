@@ -1,0 +1,50 @@
+"""A-LoL (arXiv 2305.14718): an offline policy gradient on the replies that beat the reference's value."""
+
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+
+from rlhf.algorithms.kl import bounded_exp
+from rlhf.algorithms.methods.base import CRITIC, OfflineMethod
+from rlhf.algorithms.methods.parts import as_episode, excerpt
+from rlhf.algorithms.objective import Forward, Loss, Objective
+from rlhf.episode import Episode
+from rlhf.recipe.algorithm import AlgorithmSettings
+
+
+def alol_loss(forward: Forward, settings: AlgorithmSettings) -> Loss:
+    logprobs, episode = forward.outputs["logprobs"], forward.episode
+    constant = logprobs.detach().new_tensor
+    gains = logprobs.detach() - constant(episode.reference_logprobs)
+    log_ratios = {"episode": gains.sum(), "token": gains, "none": torch.zeros_like(gains)}[
+        settings.weight_per
+    ]
+    weights = bounded_exp(log_ratios).clamp(1 - settings.weight_clip, 1 + settings.weight_clip)
+    return Loss(-(constant(episode.advantages) * weights * logprobs).sum(), {"weight": weights})
+
+
+class LeftoverLunch(OfflineMethod):
+    if_none_selected = (
+        "No reply scores above the critic's value of its prompt. Check the critic, or the rewards."
+    )
+
+    async def select(self, groups: list[list[Episode]]) -> list[list[Episode]]:
+        episodes = [episode for (episode,) in groups]
+        prompts = [as_episode(each, excerpt(each, 0, 1)) for each in episodes]
+        values = np.concatenate(await self.tools.read(CRITIC, prompts, "values"))
+        leads = np.array([each.reward for each in episodes], np.float32) - values
+        pairs = zip(episodes, leads, strict=True)
+        return [
+            [replace(each, advantages=np.full(each.action_count, lead))] for each, lead in pairs if lead > 0
+        ]
+
+    def odds(self, groups: list[list[Episode]]) -> np.ndarray:
+        return np.array([np.array(episode.advantages)[0] for (episode,) in groups], float)
+
+    async def objectives(self, episodes: list[Episode]) -> tuple[list[Objective], list[Objective]]:
+        loss = partial(alol_loss, settings=self.tools.settings)
+        return [
+            Objective("alol", frozenset({"logprobs"}), loss, {(e,): 1 / len(episodes) for e in episodes})
+        ], []

@@ -1,0 +1,102 @@
+"""ArCHer (arXiv 2402.19446): a critic of whole turns learns from the replay buffer, and guides the policy.
+
+A transition is packed as one episode of three turns, which the token tree computes on one context s:
+
+    a fresh turn after s,    the turn that was taken after s,    the first token after s', unless it ended
+"""
+
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlhf.algorithms.methods.base import CRITIC, Method, Step, Updates
+from rlhf.algorithms.methods.parts import as_episode, excerpt
+from rlhf.algorithms.minibatches import policy_objective
+from rlhf.algorithms.objective import CriticDesign, Forward, Head, Loss, Objective, Output
+from rlhf.episode import Episode, Reply, Tokens
+from rlhf.recipe.models import CriticSettings
+
+Q, V, Q_TARGET, V_TARGET = (slice(start, start + 2) for start in range(0, 8, 2))  # the head's outputs
+TARGET_RATE = 0.1
+_READS = frozenset[Output]({"head", "head_after"})
+
+
+def transition_loss(forward: Forward, gamma: float) -> Loss:
+    before, after, episode = forward.outputs["head"], forward.outputs["head_after"], forward.episode
+    fresh, taken, *goes_on = episode.turn_ends
+    assert episode.reward is not None
+    target = episode.reward + (gamma * before[taken, V_TARGET].detach() if goes_on else 0)
+    errors = torch.cat([after[taken - 1, Q] - target, before[0, V] - after[fresh - 1, Q_TARGET].detach()])
+    return Loss(errors.square().sum(), {"value": before[0, V]})
+
+
+def move_targets(head: Tensor) -> Tensor:
+    """head: [8, width]."""
+    online, targets = head.chunk(2)
+    return torch.cat([online, targets.lerp(online, TARGET_RATE)])
+
+
+def _least_value(outputs: Tensor) -> Tensor:
+    return outputs[:, V].amin(1)
+
+
+def critic(_: CriticSettings) -> CriticDesign:
+    return CriticDesign(_READS, partial(transition_loss, gamma=1.0), Head(8, _least_value, move_targets))
+
+
+def left_to_the_critic(episodes: list[Episode], *_: object) -> list[None]:
+    """The episodes themselves are not trained on."""
+    return [None] * len(episodes)
+
+
+def turn_reward(episode: Episode, turn: int) -> float:
+    assert episode.reward is not None
+    rest = episode.reward - sum(episode.turn_rewards.values())
+    return episode.turn_rewards.get(turn, 0.0) + (rest if turn == len(episode.turn_ends) - 1 else 0)
+
+
+class TurnCritic(Method):
+    name = "archer"
+
+    async def critic_updates(self, planned: Updates, step: Step) -> Updates:
+        transitions = []
+        for episode, turn, fresh in await self._draw(step.settings.critic_updates, step):
+            start, stop = [0, *episode.turn_ends][turn : turn + 2]
+            following = [excerpt(episode, stop, stop + 1)] if stop < episode.action_count else []
+            transitions.append(as_episode(episode, fresh, excerpt(episode, start, stop), *following))
+            transitions[-1].reward = turn_reward(episode, turn)
+        loss = partial(transition_loss, gamma=step.settings.gamma)
+        batches = _in_batches(transitions, step.settings.turns_per_update)
+        return [[Objective("critic", _READS, loss, {(e,): 1 / len(each) for e in each})] for each in batches]
+
+    async def policy_updates(self, planned: Updates, step: Step) -> Updates:
+        drawn = await self._draw(step.settings.policy_updates, step)
+        turns = [as_episode(episode, fresh) for episode, _, fresh in drawn]
+        values, outputs = [await self.tools.read(CRITIC, turns, name) for name in ("values", "head_after")]
+        for turn, value, after in zip(turns, values, outputs, strict=True):
+            turn.advantages = np.full(turn.action_count, after[-1, Q].min() - value[0], np.float32)
+        batches = _in_batches(turns, step.settings.turns_per_update)
+        objectives = (policy_objective(each, step.settings, self.tools.max_length) for each in batches)
+        return [[each] for each in objectives if each]
+
+    async def _draw(self, updates: int, step: Step) -> list[tuple[Episode, int, tuple[Tokens, Reply]]]:
+        """Turns of the buffer, each with a fresh one on its context."""
+        episodes = [episode for entry in step.buffer.entries for episode in entry.episodes]
+        if not episodes:
+            return []
+        counts = np.array([len(each.turn_ends) for each in episodes])
+        chosen = step.random.choice(
+            len(episodes), updates * step.settings.turns_per_update, p=counts / counts.sum()
+        )
+        turns = [(episodes[index], int(step.random.integers(counts[index]))) for index in chosen]
+        contexts = [
+            excerpt(episode, start := [0, *episode.turn_ends][turn], start + 1)[0] for episode, turn in turns
+        ]
+        fresh = zip(contexts, await self.tools.reply_to(contexts, step.random), strict=True)
+        return [(*each, turn) for each, turn in zip(turns, fresh, strict=True)]
+
+
+def _in_batches(episodes: list[Episode], size: int) -> list[list[Episode]]:
+    return [episodes[start : start + size] for start in range(0, len(episodes), size)]

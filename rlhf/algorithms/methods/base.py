@@ -1,0 +1,105 @@
+"""The moments at which a method may act, and what it is given.
+
+    sample ─> before_scoring ─> score ─> after_scoring ─> before_advantages ─> advantages
+                                                                                   │
+    after_step <─ policy's updates, each with extra_objectives <─ policy_updates <─ critic_updates
+
+A method that only estimates advantages, or only has a loss, needs none of this: it is an entry in
+`ESTIMATORS`, `SURROGATES` or `CRITICS`.
+"""
+
+from collections.abc import Awaitable, Callable, Coroutine
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.random import Generator
+
+from rlhf.algorithms.buffer import ReplayBuffer
+from rlhf.algorithms.objective import Objective, Output
+from rlhf.episode import Episode, Floats, Reply, Tokens
+from rlhf.recipe.algorithm import AlgorithmSettings
+
+POLICY, REFERENCE, CRITIC = "policy", "reference", "critic"
+Updates = list[list[Objective]]  # each inner list is summed into one optimiser update
+# From an episode and how many of its actions to keep as context, to a new member of its group.
+Branch = Callable[[Episode, int], Coroutine[Any, Any, Episode]]
+
+
+@dataclass(frozen=True)
+class Toolkit:
+    settings: AlgorithmSettings
+    max_length: int  # the most actions in an episode
+    read: Callable[[str, list[Episode], Output], Awaitable[list[Floats]]]  # by role; no gradient
+    reply_to: Callable[[list[Tokens], Generator], Awaitable[list[Reply]]]  # a turn after each context
+    text_of: Callable[[int], str]  # of a token; "" for a special one
+    texts: list[Episode] = field(default_factory=list)  # of `algorithm.text_mix`
+    reward_weights: dict[str, float] = field(default_factory=dict)  # by component
+
+
+@dataclass(frozen=True)
+class Step:
+    number: int
+    settings: AlgorithmSettings  # with its schedules applied
+    random: Generator
+    buffer: ReplayBuffer
+    loss_weights: dict[str, float] = field(default_factory=dict)  # further factors on extra objectives
+    metrics: dict[str, float] = field(default_factory=dict)
+
+
+class Method:
+    """For a run that samples. It does nothing, and a subclass overrides the moments that it needs."""
+
+    name: ClassVar[str]  # of its state in a checkpoint
+    needs_whole_batch: ClassVar[bool] = False  # `before_scoring` is called only if this is set
+
+    def __init__(self, tools: Toolkit) -> None:
+        self.tools = tools
+        self.state: dict[str, Any] = {}  # saved in checkpoints, as JSON
+
+    async def before_scoring(
+        self, episodes: list[Episode], branch: Branch, random: Generator
+    ) -> list[Episode]:
+        """The episodes to score. The others are logged, and not trained on."""
+        return episodes
+
+    def after_scoring(self, episodes: list[Episode]) -> None:
+        """Takes whole groups."""
+
+    def before_advantages(self, episodes: list[Episode], step: Step) -> None:
+        """Takes the step's scored episodes."""
+
+    async def critic_updates(self, planned: Updates, step: Step) -> Updates:
+        return planned
+
+    async def policy_updates(self, planned: Updates, step: Step) -> Updates:
+        """A critic of its own has made its updates by now."""
+        return planned
+
+    async def extra_objectives(self, step: Step) -> list[Objective]:
+        """Called just before each of the policy's updates, which they join."""
+        return []
+
+    def after_step(self, step: Step) -> None:
+        """`step.metrics` are complete."""
+
+
+class OfflineMethod:
+    """For a run that learns from a file. A group is the episodes of one row, or what `select` made."""
+
+    if_none_selected: ClassVar[str] = ""  # the cause and the fix
+
+    def __init__(self, tools: Toolkit) -> None:
+        self.tools = tools
+
+    async def select(self, groups: list[list[Episode]]) -> list[list[Episode]]:
+        """What to train on. Called again on a resume, so it must read only frozen roles."""
+        return groups
+
+    def odds(self, groups: list[list[Episode]]) -> np.ndarray | None:
+        """To draw each step's groups by. With None they take turns."""
+        return None
+
+    async def objectives(self, episodes: list[Episode]) -> tuple[list[Objective], list[Objective]]:
+        """The trained role's and the critic's. The episodes have the reference's log-probabilities."""
+        raise NotImplementedError

@@ -1,0 +1,38 @@
+"""Which methods a recipe asks for."""
+
+from rlhf.algorithms.methods.alol import LeftoverLunch
+from rlhf.algorithms.methods.archer import TurnCritic
+from rlhf.algorithms.methods.base import Method, OfflineMethod, Toolkit
+from rlhf.algorithms.methods.branching import Branching
+from rlhf.algorithms.methods.direct_advantage import DirectAdvantage
+from rlhf.algorithms.methods.dqo import DirectQ
+from rlhf.algorithms.methods.esrl import DropConfident
+from rlhf.algorithms.methods.gere import Gere
+from rlhf.algorithms.methods.process_rewards import ProcessRewards
+from rlhf.algorithms.methods.recap import Reweighting
+from rlhf.algorithms.methods.text_mix import TextMix
+from rlhf.algorithms.offline import Supervised
+
+_OFFLINE: dict[str, type[OfflineMethod]] = {
+    "alol": LeftoverLunch,
+    "dqo": DirectQ,
+    "direct_advantage": DirectAdvantage,
+}
+
+
+def online_methods(tools: Toolkit) -> list[Method]:
+    """In the order in which they act."""
+    settings = tools.settings
+    asked: dict[type[Method], object] = {
+        Branching: settings.branch,
+        DropConfident: settings.drop_confident,
+        ProcessRewards: settings.process,
+        Reweighting: settings.reweight,
+        TurnCritic: settings.advantage == "archer",
+        Gere if settings.is_anchored else TextMix: settings.text_mix,
+    }
+    return [method(tools) for method, is_asked in asked.items() if is_asked]
+
+
+def offline_method(tools: Toolkit) -> OfflineMethod:
+    return _OFFLINE.get(tools.settings.name, Supervised)(tools)

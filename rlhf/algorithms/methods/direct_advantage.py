@@ -1,0 +1,54 @@
+"""Direct Advantage Policy Optimization (arXiv 2412.18279), which is unrelated to the preset `dapo`.
+
+Each line's log-ratio is regressed on its advantage over the other lines that followed the same text.
+"""
+
+from collections import defaultdict
+from functools import partial
+from itertools import pairwise
+
+import numpy as np
+
+from rlhf.algorithms.methods.base import CRITIC, OfflineMethod
+from rlhf.algorithms.methods.parts import as_episode, excerpt, line_ends
+from rlhf.algorithms.objective import Forward, Loss, Objective
+from rlhf.episode import Episode
+
+
+def line_loss(forward: Forward, beta: float) -> Loss:
+    logprobs, episode = forward.outputs["logprobs"], forward.episode
+    assert episode.advantages is not None
+    gain = (logprobs - logprobs.detach().new_tensor(episode.reference_logprobs)).sum()
+    return Loss((float(episode.advantages[0]) / beta - gain).square() / 2)
+
+
+class DirectAdvantage(OfflineMethod):
+    if_none_selected = (
+        "No text in the data is followed by several lines that differ in value by algorithm.min_spread. "
+        "Make the data with `rlhf sample` and algorithm.branch.at=lines."
+    )
+
+    async def select(self, groups: list[list[Episode]]) -> list[list[Episode]]:
+        episodes = [episode for (episode,) in groups]
+        rivals = defaultdict[bytes, dict[Episode, float]](dict)  # by the text before them, with their values
+        for episode, logits in zip(episodes, await self.tools.read(CRITIC, episodes, "head"), strict=True):
+            # Once the reply is over, its value is its score.
+            values = np.array([*(1 + np.tanh(logits[:, 0] / 2)) / 2, episode.reward], float)
+            ends = {0, *line_ends(episode.action_ids, self.tools.text_of), *episode.turn_ends}
+            for start, stop in pairwise(sorted(ends)):
+                context, line = excerpt(episode, start, stop)
+                rivals[context.tobytes()][as_episode(episode, (context, line))] = values[stop]
+        kept = [
+            each for each in rivals.values() if np.ptp([*each.values()]) >= self.tools.settings.min_spread
+        ]
+        for lines in kept:
+            mean = np.mean([*lines.values()])
+            for candidate, value in lines.items():
+                candidate.advantages = np.full(candidate.action_count, value - mean, np.float32)
+        return [list(lines) for lines in kept]
+
+    async def objectives(self, episodes: list[Episode]) -> tuple[list[Objective], list[Objective]]:
+        loss = partial(line_loss, beta=self.tools.settings.beta)
+        return [
+            Objective("lines", frozenset({"logprobs"}), loss, {(e,): 1 / len(episodes) for e in episodes})
+        ], []

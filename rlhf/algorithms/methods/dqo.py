@@ -1,0 +1,55 @@
+"""DQO (arXiv 2410.09302): offline soft Q-learning, where Q is the critic's V plus the policy's log-ratio."""
+
+from functools import partial
+
+import numpy as np
+
+from rlhf.algorithms.kl import MAX_LOG_RATIO
+from rlhf.algorithms.methods.base import CRITIC, POLICY, OfflineMethod
+from rlhf.algorithms.objective import Example, Forward, Loss, Objective
+from rlhf.algorithms.returns import discounted
+from rlhf.algorithms.shaping import token_rewards
+from rlhf.episode import Episode, Floats
+from rlhf.recipe.algorithm import AlgorithmSettings
+
+_WEIGHT_BOUNDS = 0.1, 10.0
+
+
+def set_targets(episode: Episode, logprobs: Floats, values: Floats, settings: AlgorithmSettings) -> float:
+    """Sets `returns` to Y and `advantages` to Y - V. Returns the episode's importance weight."""
+    assert episode.reward is not None and episode.reference_logprobs is not None
+    rewards = token_rewards(episode, episode.reward, settings) - settings.beta * (
+        logprobs - episode.reference_logprobs
+    )
+    targets = discounted(rewards + (1 - settings.lam) * np.append(values[1:], 0), settings.lam)
+    episode.returns, episode.advantages = targets.astype(np.float32), (targets - values).astype(np.float32)
+    was_sampled = episode.sampler_versions.min() >= 0
+    behaviour = episode.sampler_logprobs if was_sampled else episode.reference_logprobs
+    return float(np.clip(np.exp(min((logprobs - behaviour).sum(), MAX_LOG_RATIO)), *_WEIGHT_BOUNDS))
+
+
+def q_loss(forward: Forward, beta: float) -> Loss:
+    """Y has the log-ratio taken off already, so it enters Q with its gradient and no value."""
+    logprobs = forward.outputs["logprobs"]
+    errors = beta * (logprobs - logprobs.detach()) - logprobs.detach().new_tensor(forward.episode.advantages)
+    return Loss(errors.square().sum())
+
+
+def v_loss(forward: Forward) -> Loss:
+    values = forward.outputs["values"]
+    return Loss((values - values.detach().new_tensor(forward.episode.returns)).square().sum())
+
+
+class DirectQ(OfflineMethod):
+    async def objectives(self, episodes: list[Episode]) -> tuple[list[Objective], list[Objective]]:
+        settings, tokens = self.tools.settings, sum(each.action_count for each in episodes)
+        logprobs, values = (
+            await self.tools.read(POLICY, episodes, "logprobs"),
+            await self.tools.read(CRITIC, episodes, "values"),
+        )
+        weights: dict[Example, float] = {
+            (episode,): set_targets(episode, own_logprobs, own_values, settings) / tokens
+            for episode, own_logprobs, own_values in zip(episodes, logprobs, values, strict=True)
+        }
+        of_policy = Objective("dqo", frozenset({"logprobs"}), partial(q_loss, beta=settings.beta), weights)
+        return [of_policy], [Objective("critic", frozenset({"values"}), v_loss, weights)]

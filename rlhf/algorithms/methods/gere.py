@@ -1,0 +1,60 @@
+"""GeRe (arXiv 2508.04676): on the text mix, each final activation also keeps to the band that it began in.
+
+The bands of a dimension are below, within and above a standard deviation from its mean. Where the texts
+began is read from the reference at each update, so that no activations are stored.
+"""
+
+import numpy as np
+from torch import Tensor
+
+from rlhf.algorithms.methods.base import POLICY, REFERENCE, Toolkit
+from rlhf.algorithms.methods.text_mix import TextMix
+from rlhf.algorithms.objective import Forward, Loss, Objective
+from rlhf.episode import Episode, Floats
+
+_TEXTS_AT_ONCE = 32
+
+
+def band_limits(start: Floats, low: Floats, high: Floats) -> Floats:
+    """start: [actions, width]. Returns the floor and the ceiling of each activation's band."""
+    is_below, is_above = start <= low, start >= high
+    floor = np.where(is_below, -np.inf, np.where(is_above, high, low))
+    ceiling = np.where(is_below, low, np.where(is_above, np.inf, high))
+    return np.stack([floor, ceiling], dtype=np.float32)
+
+
+def margin_loss(forward: Forward) -> Loss:
+    hidden: Tensor = forward.outputs["hidden"]
+    floor, ceiling = hidden.detach().new_tensor(forward.episode.notes["band"])
+    excess = (hidden - ceiling).relu() + (floor - hidden).relu()
+    return Loss(excess.sum(), {"strayed_share": (excess > 0).float().mean(1)})
+
+
+class Gere(TextMix):
+    def __init__(self, tools: Toolkit) -> None:
+        super().__init__(tools)
+        assert tools.settings.text_mix is not None
+        self._settings, self._thresholds = tools.settings.text_mix, list[Floats]()
+
+    async def objectives_for(self, texts: list[Episode], weight: float) -> list[Objective]:
+        self._thresholds = self._thresholds or await self._find_thresholds()
+        starts, present = [await self.tools.read(role, texts, "hidden") for role in (REFERENCE, POLICY)]
+        strayed = 0  # counted first, so that no split of the batch changes the gradient
+        for text, start, hidden in zip(texts, starts, present, strict=True):
+            floor, ceiling = text.notes["band"] = band_limits(start, *self._thresholds)
+            strayed += int(((hidden < floor) | (hidden > ceiling)).sum())
+        factor = weight * self._settings.anchor_weight / strayed if strayed else 0.0
+        anchor = Objective(
+            "anchor", frozenset({"hidden"}), margin_loss, {(each,): factor for each in texts}, is_written=True
+        )
+        return [*await super().objectives_for(texts, weight), anchor]
+
+    async def _find_thresholds(self) -> list[Floats]:
+        texts, sums = self.tools.texts[: self._settings.anchor_texts], []
+        for start in range(0, len(texts), _TEXTS_AT_ONCE):
+            rows = await self.tools.read(REFERENCE, texts[start : start + _TEXTS_AT_ONCE], "hidden")
+            hidden = np.concatenate(rows, dtype=float)
+            sums.append([hidden.sum(0), np.square(hidden).sum(0)])
+        mean, square = np.sum(sums, axis=0) / sum(each.action_count for each in texts)
+        spread = np.sqrt(np.maximum(square - mean**2, 0))
+        return [(mean + side * spread).astype(np.float32) for side in (-1, 1)]

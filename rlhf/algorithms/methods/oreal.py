@@ -1,0 +1,50 @@
+"""OREAL (arXiv 2502.06781): one right and one wrong reply of a group, with tokens weighed by a scorer.
+
+Its two losses have the gradient of `reinforce`, so all of their factors go into the advantages.
+"""
+
+import numpy as np
+import torch
+from torch.nn.functional import binary_cross_entropy_with_logits
+
+from rlhf.algorithms.objective import CriticDesign, Forward, Loss
+from rlhf.algorithms.shaping import Score, Scores
+from rlhf.episode import Episode, by_group
+from rlhf.recipe.algorithm import AlgorithmSettings
+from rlhf.recipe.models import CriticSettings
+
+
+def token_weights(episode: Episode, is_right: bool) -> Scores:
+    """How sure the scorer is by each token that the reply ends as it did. Without a scorer, 1."""
+    if episode.values is None:
+        return np.ones(episode.action_count)
+    running_mean = episode.values.cumsum(dtype=float) / np.arange(1, len(episode.values) + 1)
+    lean = np.tanh(running_mean / 2)  # 2 * sigmoid - 1
+    return np.maximum(lean if is_right else -lean, 0)
+
+
+def oreal(episodes: list[Episode], score: Score, settings: AlgorithmSettings) -> list[Scores | None]:
+    leads: dict[Episode, float] = {}
+    for group in by_group(episodes):
+        signs = np.array([1 if score(each) > settings.correct_above else -1 for each in group])
+        # Samples are drawn alike, so the first of each kind is a random one.
+        for index in (signs.argmax(), signs.argmin()) if signs.max() > signs.min() else ():
+            leads[group[index]] = (signs[index] - signs.mean()) * len(group) / (len(group) - 1)
+    tokens = {side: sum(e.action_count for e in leads if (leads[e] > 0) == side) for side in (True, False)}
+    found = {}
+    for episode, lead in leads.items():
+        episode.notes["is_right"] = is_right = bool(lead > 0)
+        # The loss is a mean over both sides' tokens, and each side should count its own.
+        factor = (1 if is_right else settings.negative_weight) * sum(tokens.values()) / tokens[is_right]
+        found[episode] = factor * lead * token_weights(episode, is_right)
+    return [found.get(episode) for episode in episodes]
+
+
+def scorer_loss(forward: Forward) -> Loss:
+    logit, is_right = forward.outputs["values"].mean(), forward.episode.notes["is_right"]
+    loss = binary_cross_entropy_with_logits(logit, torch.full_like(logit, is_right))
+    return Loss(loss, {"accuracy": (logit > 0) == is_right})
+
+
+def critic(_: CriticSettings) -> CriticDesign:
+    return CriticDesign(frozenset({"values"}), scorer_loss, aggregation="seq_mean_token_sum")

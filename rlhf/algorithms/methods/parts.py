@@ -1,0 +1,38 @@
+"""Cuts an episode's actions into lines and turns."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from rlhf.episode import Episode, Reply, Tokens
+
+
+def line_ends(tokens: Tokens, text_of: Callable[[int], str]) -> list[int]:
+    """For each line that is not blank, the number of tokens up to its end. The last may lack its break."""
+    ends, has_text = [], False
+    for count, token in enumerate(tokens.tolist(), 1):
+        *finished, rest = text_of(token).split("\n")
+        for piece in finished:
+            ends += [count] * (has_text or bool(piece.strip()))
+            has_text = False
+        has_text |= bool(rest.strip())
+    return ends + [len(tokens)] * has_text
+
+
+def excerpt(episode: Episode, start: int, stop: int) -> tuple[Tokens, Reply]:
+    """Those actions, which lie in one turn, and the context that they were sampled on."""
+    for sequence in episode.sequences:
+        places = np.flatnonzero(sequence.action_mask)
+        if start < len(places):
+            own = places[start:stop]
+            reply = Reply(sequence.token_ids[own], sequence.logprobs[own], sequence.versions[own], "stop")
+            return sequence.token_ids[: own[0]], reply
+        start, stop = start - len(places), stop - len(places)
+    raise IndexError("the episode has fewer actions")
+
+
+def as_episode(origin: Episode, *turns: tuple[Tokens, Reply]) -> Episode:
+    episode = Episode(origin.task, origin.group, origin.sample)
+    for context, reply in turns:
+        episode.add_turn(context, reply)
+    return episode

@@ -1,0 +1,33 @@
+"""The pretraining mix: every update of the policy also predicts some ordinary text."""
+
+from dataclasses import replace
+
+from rlhf.algorithms.methods.base import Method, Step
+from rlhf.algorithms.objective import Forward, Loss, Objective
+from rlhf.episode import Episode
+
+TEXT = "text"
+
+
+def text_loss(forward: Forward) -> Loss:
+    surprises = -forward.outputs["logprobs"]
+    return Loss(surprises.sum(), {"cross_entropy": surprises})
+
+
+class TextMix(Method):
+    name = "text_mix"
+
+    async def extra_objectives(self, step: Step) -> list[Objective]:
+        settings, texts = step.settings.text_mix, self.tools.texts
+        assert settings is not None
+        texts = texts[: settings.anchor_texts] if settings.anchor_weight else texts
+        chosen = step.random.choice(len(texts), min(settings.texts_per_update, len(texts)), replace=False)
+        return await self.objectives_for(
+            [replace(texts[index], notes={}) for index in chosen], settings.weight
+        )
+
+    async def objectives_for(self, texts: list[Episode], weight: float) -> list[Objective]:
+        share = weight / sum(each.action_count for each in texts)
+        return [
+            Objective(TEXT, frozenset({"logprobs"}), text_loss, {(e,): share for e in texts}, is_written=True)
+        ]

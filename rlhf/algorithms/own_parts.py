@@ -1,0 +1,79 @@
+"""Calls the parts that a recipe names as FILE.py:NAME, and checks what they return."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlhf.algorithms.replay import RULES, Replay
+from rlhf.algorithms.shaping import Score, Scores, dense_rewards
+from rlhf.episode import Episode
+from rlhf.errors import InputError
+from rlhf.recipe.algorithm import AlgorithmSettings
+from rlhf.user_code import explain, load_named
+
+
+@cache  # so that editing the file does not change a run that is under way
+def _load(reference: str) -> Callable[..., Any]:
+    return load_named(reference, "algorithm")
+
+
+def load_own_parts(settings: AlgorithmSettings) -> None:
+    _load.cache_clear()
+    for reference in settings.own_parts:
+        _load(reference)
+    replay_rule(settings)
+
+
+def own_estimator(episodes: list[Episode], score: Score, settings: AlgorithmSettings) -> list[Scores | None]:
+    def whole_score(episode: Episode) -> float:
+        return score(episode) + float(dense_rewards(episode, settings).sum())
+
+    with _blamed(settings.advantage):
+        found = list(_load(settings.advantage)(episodes, whole_score, settings))
+        if len(found) != len(episodes):
+            raise ValueError(f"it returned {len(found)} advantages for {len(episodes)} episodes")
+        return [None if row is None else _per_action(row, e) for e, row in zip(episodes, found, strict=True)]
+
+
+def _per_action(advantage: Any, episode: Episode) -> Scores:
+    row, count = np.asarray(advantage, float), episode.action_count
+    if row.shape not in ((), (count,)) or not np.isfinite(row).all():
+        raise ValueError(f"an advantage should be a finite number or {count} of them, not {advantage!r:.60}")
+    return np.full(count, row)
+
+
+def own_loss(
+    new: Tensor, old: Tensor, advantages: Tensor, settings: AlgorithmSettings
+) -> tuple[Tensor, Tensor]:
+    with _blamed(settings.loss):
+        losses = _load(settings.loss)(new, old, advantages, settings)
+        if not isinstance(losses, Tensor) or losses.shape != new.shape:
+            raise ValueError(f"it should return a tensor with a loss for each action, not {losses!r:.60}")
+        if new.requires_grad and not losses.requires_grad:
+            raise ValueError("its result has no gradient")
+    return losses, torch.zeros_like(new, dtype=torch.bool)
+
+
+def replay_rule(settings: AlgorithmSettings) -> type[Replay]:
+    rule = RULES.get(settings.replay) or _load(settings.replay)
+    if not (isinstance(rule, type) and issubclass(rule, Replay)):
+        raise InputError(f"algorithm.replay: {settings.replay} is no subclass of rlhf.Replay. Make it one.")
+    return rule
+
+
+@contextmanager
+def _blamed(reference: str) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        raise InputError(
+            f"{reference} failed: {explain(error, Path(reference.rpartition(':')[0]))}. Fix it."
+        ) from error

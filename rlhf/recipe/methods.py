@@ -1,0 +1,48 @@
+"""The sections under `algorithm` that each switch on one method."""
+
+from typing import Literal
+
+from rlhf.recipe.section import Count, NonNegative, Positive, Section, Share, Text
+
+
+class ProcessSettings(Section):
+    clip: bool = True
+    """A line can only lose reward, by how far its score is under the threshold."""
+    threshold: float | None = None
+    """For `clip`. By default, the mean score of the group's lines."""
+    delta: bool = True
+    """A line gets its score less the next one's, so that the sum does not grow with their number."""
+    weight: Positive = 1.0
+    """The factor on the lines' rewards."""
+
+
+class BranchSettings(Section):
+    at: Literal["uncertain", "lines"] = "uncertain"
+    """At one of the reply's most `uncertain` words, or after each of its `lines`."""
+    count: Count = 3
+    """Replies from each such place."""
+    candidates: Count = 20
+    """For `uncertain`: the place is drawn from this many."""
+
+
+class TextMixSettings(Section):
+    path: Text
+    """A file with a `text` column, which is read without the chat template, or with anything that `sft`
+    takes."""
+    weight: Positive = 0.05
+    """The factor on its mean cross-entropy, and on the anchor."""
+    texts_per_update: Count = 8
+    """Drawn at random."""
+    anchor_weight: NonNegative = 0.0
+    """Above 0, GeRe's loss holds the texts' final activations near where they began."""
+    anchor_texts: Count = 1000
+    """With an anchor, only this many of the file's first texts are used."""
+
+
+class ReweightSettings(Section):
+    window: Count = 10
+    """The last so many steps are compared with as many before them."""
+    temperature: Positive = 5.0
+    """A lower one shifts more weight."""
+    decline_share: Share = 0.5
+    """The share of the weight that follows decline. The rest follows unsteadiness."""

@@ -1,0 +1,69 @@
+"""Runs the code of docs/extending.md."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+import yaml
+
+import rlhf
+from rlhf.cluster.parcel import pack
+from rlhf.recipe.loading import load_recipe
+from tests.helpers import assert_same_run, episodes_of, refusal, train
+
+PAGE = (Path(__file__).parents[1] / "docs/extending.md").read_text()
+
+
+@pytest.fixture
+def own(recipe):
+    code, keys = (re.search(f"```{kind}\n(.*?)```", PAGE, re.S)[1] for kind in ("python", "yaml"))
+    recipe.with_name("parts.py").write_text(code)
+    recipe.write_text(yaml.dump(yaml.safe_load(recipe.read_text()) | yaml.safe_load(keys)))
+    return recipe
+
+
+def test_the_pages_parts_learn(own):
+    lines = train(own, "train.steps=16", "eval.every=0", "train.checkpoint_every=0")
+    assert lines[-1]["eval/test/reward"] > lines[0]["eval/test/reward"] + 0.2
+    assert [line["replay/episodes"] for line in lines[1:4]] == [0, 4, 4]
+    rewards = np.array([each["reward"] for each in episodes_of(own, 1)]).reshape(3, 4)
+    leads = (rewards - np.median(rewards, axis=1, keepdims=True)).ravel()
+    assert [each["advantage"] for each in episodes_of(own, 1)] == pytest.approx(leads, abs=1e-6)
+
+
+def test_they_resume_and_are_sent_with_a_job(own, tmp_path):
+    train(own, f"output_dir={tmp_path}/unbroken")
+    train(own, "train.steps=2")
+    train(own)
+    assert_same_run(tmp_path / "run", tmp_path / "unbroken")
+    (tmp_path / "job").mkdir()
+    pack(load_recipe(own), [], tmp_path / "job")
+    sent = Path(load_recipe(tmp_path / "job/recipe.yaml").algorithm.loss.removesuffix(":soft_clip"))
+    assert sent.is_file() and sent.is_relative_to(tmp_path / "job")
+
+
+@pytest.mark.parametrize(
+    ("part", "body", "words"),
+    [
+        ("advantage", "[1.0]", "1 advantages for 12 episodes"),
+        ("advantage", "[float('nan')] * 12", "a finite number"),
+        ("advantage", "[[0] * 99] * 12", "a finite number"),
+        ("advantage", "1 / 0", r"ZeroDivisionError.*bad.py, line 1"),
+        ("loss", "first.sum()", "a loss for each action"),
+        ("loss", "first.detach()", "no gradient"),
+        ("replay", "first", "no subclass of rlhf.Replay"),
+    ],
+)
+def test_a_part_that_returns_nonsense_stops_the_run(recipe, tmp_path, part, body, words):
+    (tmp_path / "bad.py").write_text(f"def part(first, *_): return {body}")
+    with pytest.raises(rlhf.InputError, match=words):
+        train(recipe, f"algorithm.{part}={tmp_path}/bad.py:part", "eval=null")
+
+
+def test_a_misspelt_part_is_found_before_the_run(own, tmp_path):
+    assert "Did you mean 'soft_clip'" in refusal(own, f"algorithm.loss={tmp_path}/parts.py:softclip")
+
+
+def test_the_public_names_exist():
+    assert all(getattr(rlhf, name) for name in rlhf.__all__)

@@ -1,0 +1,97 @@
+"""Every recipe for a CPU runs two steps, in a copy of recipes/ and with tiny models for those of the hub."""
+
+import runpy
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from rlhf.cli import main
+from rlhf.recipe.loading import load_recipe
+from tests import tiny
+from tests.helpers import read_lines, train
+
+RECIPES = Path(__file__).parents[1] / "recipes"
+HUB_MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2")
+CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+# A model that has had two steps solves nothing, and some recipes need right and wrong replies.
+BY_CHANCE = """
+def score(response, episode):
+    lines = [0.5 for line in response.split("\\n") if line.strip()]
+    return {"score": int(episode.action_ids.sum()) % 2, "lines": lines}
+"""
+SHORT = "train.steps=2", "tracking.wandb=disabled", "rollout.prompts_per_step=2"
+SAMPLE = "sample methods/grpo.yaml --local --limit 4 -o methods/data/"
+MADE_FIRST = ("pretrain", "value_model", "success_model")
+# Scripts, commands and recipes, each after what it needs.
+CHAINS = {
+    "arithmetic": [
+        "quickstart.yaml output_dir=../runs/quickstart",
+        "arithmetic/make_pairs.py ../runs/quickstart",
+        *("arithmetic/value_model.yaml", "arithmetic/dvpo.yaml"),
+    ],
+    "sentiment": ["sentiment/remax.yaml", "sentiment/ppo.yaml"],
+    "apps": ["apps/make_calls.py", "apps/sft.yaml", "apps/loop.yaml algorithm.min_advantage=0"],
+    "pipeline": [
+        "pipeline/make_data.py",
+        *(
+            f"pipeline/{name}.yaml"
+            for name in ("sft", "reward_model", "hydra_ppo", "dpo", "value_model", "dvpo")
+        ),
+    ],
+    "methods": [
+        *("methods/make_start.py", "methods/pretrain.yaml", f"{SAMPLE}samples.jsonl"),
+        *(f"{SAMPLE}branches.jsonl algorithm.branch.at=lines"),
+        *("methods/value_model.yaml", "methods/success_model.yaml"),
+        *(f"methods/{e.name}" for e in sorted(RECIPES.glob("methods/*.yaml")) if e.stem not in MADE_FIRST),
+    ],
+}
+
+
+@pytest.fixture
+def copy(tmp_path, monkeypatch):
+    made = shutil.ignore_patterns("data", "pairs.jsonl", "calls.jsonl")
+    folder = shutil.copytree(RECIPES, tmp_path / "recipes", ignore=made)
+    model = tiny.save_model("llama", tmp_path / "model", max_position_embeddings=1024)
+    classifier = tiny.save_classifier(
+        tmp_path / "classifier", "bert", id2label={0: "NEGATIVE", 1: "POSITIVE"}
+    )
+    for file in folder.rglob("*.yaml"):
+        text = (
+            file.read_text()
+            .replace(CLASSIFIER, str(classifier))
+            .replace("warmup_steps: 10", "warmup_steps: 1")
+        )
+        for name in HUB_MODELS:
+            text = text.replace(name, str(model))
+        file.write_text(text + "critic: {warmup_steps: 1}\n" * (file.stem == "oreal"))
+    for name in ("arithmetic/reward.py", "methods/chains.py"):
+        (folder / name).write_text((folder / name).read_text() + BY_CHANCE)
+    monkeypatch.chdir(folder)
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    return folder
+
+
+def test_no_recipe_is_left_out():
+    shipped = {
+        str(each.relative_to(RECIPES)) for each in RECIPES.rglob("*.yaml") if each.parent.name != "cluster"
+    }
+    assert shipped <= {line.split()[0] for chain in CHAINS.values() for line in chain}
+
+
+@pytest.mark.parametrize("chain", CHAINS)
+def test_each_recipe_runs_two_steps(copy, monkeypatch, chain):
+    for first, *rest in map(str.split, CHAINS[chain]):
+        if first.endswith(".py"):
+            monkeypatch.setattr(sys, "argv", [first, *rest])
+            sys.path.append(str((copy / first).parent))
+            runpy.run_path(first, run_name="__main__")
+            for file in copy.glob("methods/data/*.jsonl"):
+                file.write_text("".join(file.read_text().splitlines(keepends=True)[:64]))
+        elif first.endswith(".yaml"):
+            few = [f"eval.sets.{name}.limit=2" for name in load_recipe(first).eval.sets]
+            lines = [line for line in train(first, *SHORT, *few, *rest) if line["step"]]
+            assert [line["train/updates"] > 0 for line in lines][1:] == [True], first
+        else:
+            assert main([first, *rest]) == 0 and read_lines(Path(rest[rest.index("-o") + 1]))
