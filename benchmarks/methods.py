@@ -1,4 +1,4 @@
-"""Each published method beside its baseline, on the recipes of recipes/methods/. Run `make methods` first."""
+"""Each published method beside its baseline, on the recipes of recipes/methods/."""
 
 import argparse
 import json
@@ -6,7 +6,7 @@ import os
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stdout
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from io import StringIO
 from multiprocessing import get_context
 from pathlib import Path
@@ -19,18 +19,21 @@ from rlhf.training.evaluate import evaluate
 from rlhf.training.export import export
 
 RECIPES = Path(__file__).parents[1] / "recipes/methods"
-BASELINES = {
-    "ppo": ("ma_rlhf", "hl_gauss", "process_ppo", "esrl"),
-    "ppo_in_turns": ("archer",),
-    "grpo": ("oreal", "cure", "text_mix", "gere", "recap"),
-    "sft": ("alol", "dqo", "direct_advantage"),
-}
-AVERAGES = {"grpo, --average 0.2": False, "grpo, --average 0.2 --adaptive": True}
+# Each baseline is followed by its methods. A recipe's name may be followed by overrides.
+RUNS = (
+    *("ppo", "ma_rlhf", "hl_gauss", "process_ppo", "esrl"),
+    *("ppo_in_turns", "archer"),
+    *("grpo", "oreal", "cure"),
+    *("brevity", "text_mix", "gere", "gere algorithm.text_mix.anchor_weight=1", "recap"),
+    *("sft", "alol", "dqo", "dqo algorithm.beta=0.03", "direct_advantage"),
+)
+AVERAGES = {"brevity, --average 0.2": False, "brevity, --average 0.2 --adaptive": True}
 SUCCESSES = "sft, on the right samples only"
 
 
 @dataclass(frozen=True)
 class Result:
+    before: float
     reward: float
     story_loss: float
 
@@ -39,17 +42,18 @@ def story_loss(model: Path) -> float:
     return evaluate(str(RECIPES / "pretrain.yaml"), [], str(model), 1, True, Display())["stories"]["sft/loss"]
 
 
-def measure(model: Path, seed: int) -> Result:
-    found = evaluate(str(RECIPES / "grpo.yaml"), [f"seed={seed}"], str(model), 1, True, Display())
-    return Result(found["test"]["reward"], story_loss(model))
+def measure(model: Path, seed: int, before: float) -> Result:
+    found = evaluate(str(RECIPES / "brevity.yaml"), [f"seed={seed}"], str(model), 1, True, Display())
+    return Result(before, found["test"]["reward"], story_loss(model))
 
 
 def train(name: str, seed: int, output: Path, *overrides: str) -> Result:
+    name, *own = name.split()
     final = rlhf.train(
-        RECIPES / f"{name}.yaml", [f"seed={seed}", f"output_dir={output}", *overrides], local=True
+        RECIPES / f"{name}.yaml", [f"seed={seed}", f"output_dir={output}", *own, *overrides], local=True
     )
-    last = json.loads(final.with_name("metrics.jsonl").read_text().splitlines()[-1])
-    return Result(last["eval/test/reward"], story_loss(final))
+    first, *_, last = map(json.loads, final.with_name("metrics.jsonl").read_text().splitlines())
+    return Result(first["eval/test/reward"], last["eval/test/reward"], story_loss(final))
 
 
 def run(name: str, seed: int) -> dict[str, Result]:
@@ -57,8 +61,7 @@ def run(name: str, seed: int) -> dict[str, Result]:
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(StringIO()):
         scratch = Path(folder)
         found = {name: train(name, seed, scratch / "run")}
-        if name == "grpo":
-            found["the start"] = measure(RECIPES.parents[1] / "runs/methods/pretrain/final", seed)
+        if name == "brevity":
             for title, adaptive in AVERAGES.items():
                 export(
                     scratch / "run",
@@ -69,7 +72,7 @@ def run(name: str, seed: int) -> dict[str, Result]:
                     0.2,
                     adaptive,
                 )
-                found[title] = measure(averaged, seed)
+                found[title] = measure(averaged, seed, found[name].before)
         if name == "sft":
             lines = (RECIPES / "data/samples.jsonl").read_text().splitlines(keepends=True)
             (scratch / "right.jsonl").write_text(
@@ -80,22 +83,22 @@ def run(name: str, seed: int) -> dict[str, Result]:
 
 
 def main() -> None:
-    every = [name for baseline, methods in BASELINES.items() for name in (baseline, *methods)]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--recipes", nargs="+", choices=every, default=every)
+    parser.add_argument("--runs", nargs="+", default=RUNS)
     arguments = parser.parse_args()
-    print_row("Recipe", "Reward", "By seed", "Loss on stories", is_header=True)
+    print_row("Recipe", "Before", "After", "By seed", "Loss on stories", is_header=True)
     with ProcessPoolExecutor(min(os.cpu_count() or 1, 4), get_context("spawn")) as pool:
-        pending = [[pool.submit(run, name, seed) for seed in arguments.seeds] for name in arguments.recipes]
+        pending = [[pool.submit(run, name, seed) for seed in arguments.seeds] for name in arguments.runs]
         for futures in pending:
             by_seed = [each.result() for each in futures]
             for title in by_seed[0]:
-                rewards = [each[title].reward for each in by_seed]
-                loss = fmean(each[title].story_loss for each in by_seed)
-                print_row(
-                    title, f"{fmean(rewards):.2f}", ", ".join(f"{n:.2f}" for n in rewards), f"{loss:.3f}"
+                before, rewards, losses = zip(*(astuple(each[title]) for each in by_seed), strict=True)
+                means, spelled = (
+                    (f"{fmean(row):.2f}" for row in (before, rewards)),
+                    (f"{n:.2f}" for n in rewards),
                 )
+                print_row(title, *means, ", ".join(spelled), f"{fmean(losses):.3f}")
 
 
 if __name__ == "__main__":

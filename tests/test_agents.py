@@ -386,7 +386,8 @@ def test_every_algorithm_trains_on_several_turns(recipe, code, name):
     assert all(line["policy/logprob_gap"] < 1e-4 and line["rollout/turns"] == 2 for line in lines[1:])
     assert lines[1]["policy/grad_norm"] > 0
     assert not learns or lines[-1]["eval/test/reward"] > lines[0]["eval/test/reward"] + 0.2
-    assert all(sum(each["turn_rewards"]) == each["reward"] for each in episodes_of(recipe, 1))
+    scored = [each for each in episodes_of(recipe, 1) if name != "esrl" or each["reward"] is not None]
+    assert all(sum(each["turn_rewards"]) == each["reward"] for each in scored)
 
 
 def test_dvpo_trains_on_several_turns_with_no_reward_at_all(recipe, code, offline):

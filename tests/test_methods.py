@@ -45,12 +45,12 @@ ONLINE = {
     "process_ppo": ["algorithm.process.threshold=0.5"],
     "oreal": [
         "critic.warmup_steps=1",
-        "algorithm={correct_above: 0.3, negative_weight: 1}",
-        "rollout.samples_per_prompt=16",
+        "algorithm.correct_above=0.4",
+        "rollout={samples_per_prompt: 16, prompts_per_step: 6}",
     ],
     "archer": [
         "critic.warmup_steps=1",
-        "algorithm={critic_updates: 3, policy_updates: 1, turns_per_update: 24}",
+        "algorithm={critic_updates: 8, policy_updates: 1, turns_per_update: 16}",
     ],
     "cure": ["algorithm={overlong_penalty: 0, dynamic_sampling: false, branch: {count: 1}}"],
     "esrl": [],

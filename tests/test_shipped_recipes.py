@@ -42,7 +42,7 @@ CHAINS = {
     ],
     "methods": [
         *("methods/make_start.py", "methods/pretrain.yaml", f"{SAMPLE}samples.jsonl"),
-        *(f"{SAMPLE}branches.jsonl algorithm.branch.at=lines"),
+        f"{SAMPLE}branches.jsonl algorithm.branch.at=lines",
         *("methods/value_model.yaml", "methods/success_model.yaml"),
         *(f"methods/{e.name}" for e in sorted(RECIPES.glob("methods/*.yaml")) if e.stem not in MADE_FIRST),
     ],

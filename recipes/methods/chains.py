@@ -37,8 +37,8 @@ def score(prompt: str, response: str, answer: str, finish: str) -> dict[str, obj
     return {"score": float(finish == "stop" and bool(lines) and number == answer), "lines": follows}
 
 
-def well_formed(response: str) -> float:
-    return float([len(line.split()) for line in response.splitlines()] == [5] * LENGTH)
+def brevity(response_tokens: int) -> float:
+    return 1 - response_tokens / 20
 
 
 async def in_turns(task: rlhf.Task, policy: rlhf.Policy) -> float:

@@ -1,4 +1,4 @@
-# Soft Q-learning on all the samples, right or wrong.
+# Soft Q-learning on all the samples, right or wrong. With the preset's beta it drifts from them.
 extends: sft.yaml
-algorithm: dqo
+algorithm: {name: dqo, beta: 0.3}
 output_dir: ../../runs/methods/dqo

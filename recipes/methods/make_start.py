@@ -46,7 +46,7 @@ def story() -> str:
 
 
 def save_model(folder: Path) -> None:
-    words = ["<s>", "</s>", "<unk>", "\n", "is", "gives", *NUMBERS, *OPERATIONS, *STORY_WORDS]
+    words = ["<s>", "</s>", "<unk>", "\n", "is", "gives", "story", *NUMBERS, *OPERATIONS, *STORY_WORDS]
     core = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, unk_token="<unk>"))
     core.pre_tokenizer = pre_tokenizers.Split(Regex(" +"), "removed")
     core.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
@@ -75,9 +75,10 @@ def main() -> None:
     for name, prompts in (("test", test), ("train", train)):
         write(name, ({"prompt": p, "answer": reduce(apply, steps_of(p)[1], p.split()[0])} for p in prompts))
     texts = [worked(prompt, in_turns=index % 3 == 0) for index, prompt in enumerate(seen * 3)]
-    write("pretraining", ({"text": text} for text in texts + [story() for _ in range(6000)]))
-    write("stories-train", ({"text": story()} for _ in range(1000)))
-    write("stories-test", ({"text": story()} for _ in range(256)))
+    write("pretraining", ({"text": text} for text in texts + [f"story gives {story()}" for _ in range(6000)]))
+    write("stories-train", ({"prompt": "story", "completion": story()} for _ in range(1000)))
+    # pretrain.yaml reads these, and it uses no template.
+    write("stories-test", ({"prompt": "story gives ", "completion": story()} for _ in range(256)))
 
 
 if __name__ == "__main__":

@@ -31,7 +31,7 @@ _COLUMNS = {
     "dpo/accuracy": "accuracy {:4.0%}",
     "ranking/loss": "ranking loss {:6.3f}",
     "ranking/accuracy": "accuracy {:4.0%}",
-    "value/loss": "loss {:6.3f}",
+    **{f"{name}/loss": "loss {:6.3f}" for name in ("value", "success", "alol", "dqo", "lines")},
     "rollout/response_tokens": "tokens {:5.1f}",
     "rollout/truncated_share": "cut {:4.0%}",
     "policy/grad_norm": "grad {:7.2e}",

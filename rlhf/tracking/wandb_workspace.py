@@ -33,7 +33,7 @@ _CHARTS = {
         "Critic's explained variance": "critic/explained_variance",
     },
     "Offline stages": {
-        "Loss": f"({_EVALUATION})?(sft|dpo|ranking|value)/loss",
+        "Loss": f"({_EVALUATION})?(sft|dpo|ranking|value|success|alol|dqo|lines)/loss",
         "Accuracy": f"({_EVALUATION})?(dpo|ranking)/accuracy",
     },
     "Time": {

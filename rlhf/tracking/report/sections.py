@@ -6,8 +6,8 @@ import re
 _KEY_METRICS = (
     "reward/mean",
     "eval/[^/]+/reward",
-    "(sft|dpo|ranking|value)/(loss|accuracy)",
-    "eval/[^/]+/(sft|dpo|ranking|value)/(loss|accuracy)",
+    "(sft|dpo|ranking|value|success|alol|dqo|lines)/(loss|accuracy)",
+    "eval/[^/]+/(sft|dpo|ranking|value|success|alol|dqo|lines)/(loss|accuracy)",
     "rollout/response_tokens",
     "policy/entropy",
     "[^/]+/grad_norm",
