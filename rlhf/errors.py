@@ -1,12 +1,7 @@
 """The ways a command ends early. Each message names the cause and the fix."""
 
-import asyncio
 import difflib
-from collections.abc import Coroutine, Iterable, Iterator
-from contextlib import contextmanager
-from typing import Any, TypeVar
-
-Result = TypeVar("Result")
+from collections.abc import Iterable
 
 
 class InputError(Exception):
@@ -21,6 +16,10 @@ class Unsound(RunError):
     """A worker has found that its own state is wrong. On Ray it is replaced, like one that died."""
 
 
+class Unhealthy(RunError):
+    """Raised between steps, so what was learnt until then can be saved."""
+
+
 class Unavailable(Exception):
     """Raised by a tool for a failure that the model did not cause. The episode is removed and counted."""
 
@@ -31,23 +30,6 @@ class Interrupted(KeyboardInterrupt):
     def __init__(self, message: str, signal_number: int) -> None:
         super().__init__(message)
         self.signal_number = signal_number
-
-
-@contextmanager
-def first_error() -> Iterator[None]:
-    """Around a task group, whose first failure is the cause that callers expect."""
-    try:
-        yield
-    except ExceptionGroup as errors:
-        raise errors.exceptions[0] from None
-
-
-async def all_of(work: Iterable[Coroutine[Any, Any, Result]]) -> list[Result]:
-    """As `asyncio.gather`, but the first failure cancels the rest."""
-    with first_error():
-        async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(each) for each in work]
-    return [task.result() for task in tasks]
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

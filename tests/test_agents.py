@@ -23,7 +23,7 @@ from rlhf.data.layouts import read_tasks
 from rlhf.data.order import take_mixed
 from rlhf.data.prompts import Prompt
 from rlhf.episode import Task
-from rlhf.errors import RunError
+from rlhf.errors import InputError, RunError
 from rlhf.generation.interface import Sampling
 from rlhf.recipe.agent import AgentSettings
 from rlhf.recipe.data import TemplateSettings
@@ -377,7 +377,7 @@ ON_COUNTING = (
 )
 
 
-@pytest.mark.parametrize("name", [*sorted(ONLINE.keys() - {"dvpo", *METHODS}), "ma_rlhf", "esrl", "recap"])
+@pytest.mark.parametrize("name", [*sorted(ONLINE.keys() - {"dvpo", *METHODS}), "ma_rlhf", "esrl"])
 def test_every_algorithm_trains_on_several_turns(recipe, code, name):
     agent = f"agent={{environment: '{code}:Counting', options: {{turns: 2}}, max_turns: 2}}"
     learns = name in ("loop", "ppo", "remax")
@@ -500,3 +500,31 @@ def test_the_phones_demonstrations_are_well_formed_but_seldom_right_and_one_call
         assert not any(info for *_, info in steps) and phone.answer not in steps[0][0]
         right.append(steps[-1][1])
     assert 0.1 < np.mean(right) < 0.3
+
+
+def test_archer_trains_on_turns_unless_the_agent_limits_them_itself(recipe, code, tmp_path):
+    settings = [
+        *ON_COUNTING,
+        "algorithm={name: archer, critic_updates: 2}",
+        "critic.warmup_steps=0",
+        "train.steps=2",
+    ]
+    asks = "await policy.chat([{'role': 'user', 'content': 'a'}], stop=['.'])"
+    (tmp_path / "short.py").write_text(f"async def play(task, policy): {asks}; return 1")
+    with pytest.raises(InputError, match=r"rollout\.stop"):
+        train(recipe, *settings, f"agent.function={tmp_path}/short.py:play", f"output_dir={tmp_path}/refused")
+    last = train(recipe, *settings, f"agent={{environment: '{code}:Counting', options: {{turns: 2}}}}")[-1]
+    assert last["train/updates"] == 3 and last["policy/logprob_gap"] < 1e-4 < last["critic/grad_norm"]
+
+
+def test_a_recipes_tool_has_the_recipes_deadline(recipe, tmp_path, monkeypatch, capsys):
+    (tmp_path / "slow.py").write_text("import asyncio\nasync def wait(): await asyncio.sleep(60)")
+    replies = iter(["[wait()]", "1"])
+    monkeypatch.setattr("builtins.input", lambda _: next(replies))
+    assert (
+        main(
+            ["play", str(recipe), f"agent={{tools: ['{tmp_path}/slow.py:wait'], tool_timeout_seconds: 0.1}}"]
+        )
+        == 0
+    )
+    assert "wait took more than 0.1 seconds" in capsys.readouterr().out

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 import rlhf
-from rlhf.errors import InputError, RunError
+from rlhf.errors import InputError, RunError, Unhealthy
 from rlhf.recipe.safety import GuardSettings
 from rlhf.recipe.train import TrainSettings
 from rlhf.storage import as_path
-from rlhf.tracking.health import Health, Unhealthy
+from rlhf.tracking.health import Health
 from rlhf.training import claim
 from rlhf.training.claim import Claim
 from rlhf.training.retention import steps_to_keep

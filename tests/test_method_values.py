@@ -307,7 +307,7 @@ def test_adaptive_shares():
     ("per", "weights"), [("episode", [math.exp(0.5)] * 2), ("token", [1.9, math.exp(-0.5)]), ("none", [1, 1])]
 )
 def test_a_lol(per, weights):
-    method = alol.LeftoverLunch(tools_for(preset("alol", weight_per=per), lambda *_: [0.25]))
+    method = alol.LeftoverLunch(tools_for(preset("alol", importance_per=per), lambda *_: [0.25]))
     rows = [[reply([2, 3], reward, reference_logprobs=[-2, -1])] for reward in (1.0, 0.25, 0.0, 0.5)]
     selected = run(method.select(rows))
     assert method.odds(selected) == approx([0.75, 0.25])
@@ -350,3 +350,16 @@ def test_direct_advantage():
 def test_the_success_model():
     loss = success_loss(Forward(reply([2, 3], 1.0), {"head": torch.tensor([[0.0], [math.log(3)]])}))
     assert loss.total.item() == approx(-math.log(1 / 2) - math.log(3 / 4))
+
+
+def test_the_methods_own_keys():
+    episodes = [reply([2], 0.3), reply([2], 0.1)]
+    assign_advantages(
+        episodes, preset("oreal", advantage="oreal_unweighted", correct_above=0.2, negative_weight=0.25), 8
+    )
+    assert [each.advantages[0] for each in episodes] == [4, -1]
+    assert shaped_score(reply([2], -9.0), preset("grpo", reward_clip=2.0), 8) == -2
+    lone = Forward(reply([2], advantages=[1], reference_logprobs=[-9]), {"logprobs": torch.tensor([-1.0])})
+    assert alol.alol_loss(lone, preset("alol", importance_clip=0.25)).total == 1.25
+    picky = DirectAdvantage(tools_for(preset("direct_advantage", min_spread=0.5), lambda *_: [[0]]))
+    assert [len(run(picky.select([[reply([2], 0.0)], [reply([3], best)]]))) for best in (0.4, 0.5)] == [0, 1]

@@ -183,12 +183,49 @@ def test_process_rewards_without_scores_for_the_lines_stop_the_run(recipe):
         train(recipe, "algorithm=process_ppo", "eval=null")
 
 
-def test_archers_targets_follow_its_heads(recipe, tmp_path, method):
-    train(recipe, *method("archer"), "algorithm.critic_updates=25", "critic.learning_rate=0", "train.steps=2")
-    online, targets = load_file(tmp_path / "run/checkpoints/step-000002/critic.safetensors")[
-        "critic/score.weight"
-    ].chunk(2)
-    assert (targets - online).norm() < 0.02 * online.norm()
+def test_archers_targets_start_as_its_heads_and_follow_them(recipe, tmp_path, method):
+    train(recipe, *method("archer"), "algorithm.critic_updates=1", "train={steps: 2, checkpoint_every: 1}")
+    files = sorted(tmp_path.glob("run/checkpoints/*/critic.safetensors"))
+    (online, targets), (later, moved) = (load_file(each)["critic/score.weight"].chunk(2) for each in files)
+    assert (online - targets).abs().max() == pytest.approx(
+        0.9 * 0.01, rel=1e-3
+    )  # Adam's first step is its rate
+    torch.testing.assert_close(moved, 0.9 * targets + 0.1 * later)
+
+
+def test_returns_outside_the_bins_are_called_out(recipe, capsys):
+    train(recipe, "algorithm=hl_gauss", "critic.value_range=[5, 6]", "train.steps=1", "eval=null")
+    assert "100% of the returns lie outside critic.value_range" in capsys.readouterr().out
+
+
+def test_a_negative_reward_stops_recap_after_a_save(recipe, tmp_path, method):
+    settings = method("recap")
+    recipe.with_name("reward.py").write_text("def score(episode): return 3 - episode.group")
+    with pytest.raises(rlhf.RunError, match="'score' is not"):
+        train(recipe, *settings, "eval=null")
+    assert (tmp_path / "run/checkpoints/step-000001/manifest.json").exists()
+
+
+def test_a_scored_reply_is_never_taken_for_the_answer_nor_dropped_for_its_label(recipe, tmp_path):
+    rows = [{"prompt": "a", "completion": "b", "label": 1}, {"prompt": "c", "completion": "d", "label": 0}]
+    settings = (
+        "algorithm=dqo",
+        f"data={write_lines(tmp_path / 'labels.jsonl', *rows)}",
+        "data.reward_key=label",
+    )
+    stars = write_lines(tmp_path / "stars.jsonl", {"prompt": "a", "response": "b", "label": 0})
+    plan = make_plan(
+        load_recipe(recipe, [*settings, f"eval.sets.stars={{path: {stars}, answer_key: response}}"])
+    )
+    assert [row.episodes[0].reward for row in plan.training.rows] == [1, 0]
+    assert ([*plan.measured_sets], [*plan.sampled_sets]) == (["stars"], ["test"])
+
+
+def test_averaging_refuses_a_start_that_has_changed(recipe, tmp_path, capsys):
+    train(recipe, f"model={tiny.save_model('llama', tmp_path / 'start')}", "model.lora=null", "train.steps=1")
+    tiny.save_model("llama", tmp_path / "start", initializer_range=0.1)
+    assert main(["export", str(tmp_path / "run"), str(tmp_path / "blend"), "--average", "0.2"]) == 2
+    assert "have changed since" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("name", ["alol", "dqo", "direct_advantage"])
@@ -248,7 +285,7 @@ def test_sampling_overwrites_nothing_and_can_be_greedy(recipe, tmp_path, capsys)
         and read_lines(file) == lines
     )
     file.unlink()
-    assert main([*arguments, "--greedy", "--limit", "5", "seed=1"]) == 0
+    assert main([*arguments, "--greedy", "--limit", "5", "seed=1", "algorithm=cure"]) == 0
     assert [each["messages"] for each in read_lines(file)] == [each["messages"] for each in lines]
 
 
@@ -299,6 +336,9 @@ def test_averaging(recipe, tmp_path, model_folder, lora, capsys):
         ({"algorithm": "archer", "critic": {"warmup_steps": 0}, "train": {"epochs": 2}}, "policy_updates"),
         ({"algorithm": "ppo", "critic": {"bins": 11}}, "'bins' has no effect"),
         ({"algorithm": "hl_gauss", "critic": {"value_range": [1, 0]}}, "the lowest return"),
+        ({"algorithm": "recap"}, "only one objective"),
+        ({"algorithm": {"name": "grpo", "advantage": "archer", "replay": "turns"}}, "no KL term"),
+        ({"algorithm": {"name": "cure", "branch": {"at": "lines", "candidates": 3}}}, "no effect at lines"),
         ({"algorithm": "alol"}, "value_model run"),
         ({"algorithm": "dqo", "critic": {"warmup_steps": 1}}, "Remove critic.warmup_steps"),
     ],

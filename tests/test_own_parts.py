@@ -61,6 +61,36 @@ def test_a_part_that_returns_nonsense_stops_the_run(recipe, tmp_path, part, body
         train(recipe, f"algorithm.{part}={tmp_path}/bad.py:part", "eval=null")
 
 
+@pytest.mark.parametrize(
+    ("body", "words"),
+    [
+        ("def before_advantages(self, fresh, *_): pass", "a list of scored episodes"),
+        ("def before_advantages(self, fresh, *_): return 1 / 0", r"bad.py, line 3"),
+        ("def after_advantages(self, fresh, *_): return fresh", "no fresh episode"),
+        (
+            "def after_advantages(self, new, _, n, dice): self.keep(new, n); return self.draw(1, dice)",
+            "a finite number",
+        ),
+    ],
+)
+def test_so_does_a_replay_rule(recipe, tmp_path, body, words):
+    (tmp_path / "bad.py").write_text(f"import rlhf\nclass Rule(rlhf.Replay):\n    {body}")
+    with pytest.raises(rlhf.InputError, match=words):
+        train(recipe, f"algorithm.replay={tmp_path}/bad.py:Rule", "eval=null")
+
+
+def test_a_loss_sees_episodes_without_an_advantage(recipe, tmp_path):
+    recipe.with_name("reward.py").write_text("def score(): return 1")
+    (tmp_path / "mine.py").write_text("def likelihood(logprobs, *_): return -logprobs")
+    (line,) = train(
+        recipe,
+        f"algorithm={{name: dr_grpo, truncated: keep, loss: '{tmp_path}/mine.py:likelihood'}}",
+        "eval=null",
+        "train.steps=1",
+    )
+    assert line["train/episodes"] == 12 and line["policy/grad_norm"] > 0
+
+
 def test_a_misspelt_part_is_found_before_the_run(own, tmp_path):
     assert "Did you mean 'soft_clip'" in refusal(own, f"algorithm.loss={tmp_path}/parts.py:softclip")
 

@@ -103,3 +103,8 @@ def test_a_run_that_cannot_fit_is_told_what_to_change_and_is_not_refused(check, 
 )
 def test_layouts_that_cannot_work_are_refused(check, mistake, message):
     assert message in check("replies_16k", "7B", *re.split(r" (?=\S+=)", mistake), status=2)
+
+
+def test_the_size_of_a_gpu_can_be_stated(check):
+    printed = check("ppo_7b_8_gpus", "7B", "cluster.gpu_memory_gib=16")
+    assert "each GPU of 16 GiB" in printed and "will not fit" in printed

@@ -14,7 +14,7 @@ import pytest
 
 import rlhf
 from tests import tiny
-from tests.helpers import assert_same_run, need, read_lines, rlhf_command, run_command
+from tests.helpers import assert_same_run, need, read_lines, rlhf_command, run_command, write_lines
 
 SLOW_REWARD = """
 import os, pathlib, time
@@ -210,3 +210,17 @@ def test_actors_have_the_real_home_and_all_cores_and_their_failures_are_named():
     assert all(
         words in result.stdout for words in ("ZeroDivision", "did not finish hang in 1 s", "died in die")
     )
+
+
+def test_methods_and_own_parts_give_the_same_run_on_ray(recipe, tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "def plain(logprobs, old, advantages, _): return -advantages * logprobs"
+    )
+    texts = write_lines(tmp_path / "texts.jsonl", {"text": "the cat sat"}, {"text": "on a mat"})
+    parts = {"name": "hl_gauss", "loss": f"{tmp_path}/mine.py:plain", "branch": {"count": 1}, "reweight": {}}
+    parts["text_mix"] = {"path": str(texts), "anchor_weight": 1}
+    settings = [f"algorithm={json.dumps(parts)}", "train.steps=2", "eval=null"]
+    result = run_command(rlhf_command("train", recipe, *settings))
+    assert result.returncode == 0, result.stdout + result.stderr
+    rlhf.train(recipe, [*settings, f"output_dir={tmp_path}/local"], local=True)
+    assert_same_run(tmp_path / "run", tmp_path / "local")

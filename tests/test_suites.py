@@ -4,7 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from rlhf.agents.suites import ReasoningGym, TextArena
+from rlhf.agents.suites.reasoning_gym import ReasoningGym
+from rlhf.agents.suites.textarena import TextArena
 from rlhf.errors import InputError
 
 SCORED_BY_RUNNING = [

@@ -93,7 +93,8 @@ def _load(settings: AgentSettings) -> Play:
 def _environment_class(name: str) -> Callable[..., Any]:
     if name not in SUITES:
         return load_named(name, "environment")
-    from rlhf.agents.suites import ReasoningGym, TextArena
+    from rlhf.agents.suites.reasoning_gym import ReasoningGym
+    from rlhf.agents.suites.textarena import TextArena
 
     return TextArena if name == "textarena" else ReasoningGym
 

@@ -10,7 +10,7 @@ from rlhf.agents.calling import OwnThread
 from rlhf.agents.policy import LimitReached, Policy
 from rlhf.episode import Message, Task
 from rlhf.errors import InputError
-from rlhf.rewards.functions import Signature
+from rlhf.rewards.signature import Signature
 
 _CLOSING_SECONDS = 30
 

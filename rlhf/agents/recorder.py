@@ -77,6 +77,10 @@ class Recorder:
             max_new_tokens=min(self.sampling.max_new_tokens, max(question.max_tokens or self.max_tokens, 1)),
             stop_strings=(*self.sampling.stop_strings, *filter(None, question.stop)),
         )
+        if sampling.max_new_tokens < self.sampling.max_new_tokens or {*sampling.stop_strings} != {
+            *self.sampling.stop_strings
+        }:
+            self.episode.notes["has_own_limits"] = True
         request = asyncio.ensure_future(self.generate(self._request(context, sampling), self.episode.group))
         self._requests.append(request)
         await asyncio.wait([request])  # an agent that stops waiting does not cancel it

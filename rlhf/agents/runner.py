@@ -10,10 +10,10 @@ from itertools import count
 from rlhf.agents.policy import Ask, Outcome
 from rlhf.agents.recorder import Recorder
 from rlhf.algorithms.methods.base import Branch
+from rlhf.concurrency import all_of
 from rlhf.data.chat import Renderer
 from rlhf.data.prompts import Prompt
 from rlhf.episode import AGENT, Episode, Reply, Task, Tokens, by_group
-from rlhf.errors import all_of
 from rlhf.generation.interface import Request, Sampling
 from rlhf.recipe.agent import AgentSettings, agent_for
 from rlhf.rewards.scorer import Scorer

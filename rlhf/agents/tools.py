@@ -15,8 +15,9 @@ from pydantic_core import to_jsonable_python
 
 from rlhf.agents.calling import OwnThread
 from rlhf.agents.policy import Policy, Schema
+from rlhf.concurrency import all_of
 from rlhf.episode import Message, Task
-from rlhf.errors import InputError, Unavailable, describe, first_error
+from rlhf.errors import InputError, Unavailable, describe
 
 _SECTION = re.compile(r"^(Args|Arguments|Parameters|Returns|Yields|Raises|Examples?|Notes?):$", re.MULTILINE)
 _ARGUMENT = re.compile(r"(\w+)\s*(?:\(.*?\))?:(.*)")
@@ -42,10 +43,8 @@ def tool_agent(
     async def agent(task: Task, policy: Policy) -> None:
         messages = task.messages
         while (turn := await policy.chat(messages, schemas)).tool_calls or turn.problems:
-            with first_error():
-                async with asyncio.TaskGroup() as group:
-                    answers = [group.create_task(answer(call, task, policy)) for call in turn.tool_calls]
-            messages += [turn.message, *(each.result() for each in answers)]
+            answers = await all_of(answer(call, task, policy) for call in turn.tool_calls)
+            messages += [turn.message, *answers]
             # Some templates refuse a tool message without its call, and others two user turns in a row.
             feedback = "\n".join(f"Error: {problem}" for problem in turn.problems)
             if feedback and answers:

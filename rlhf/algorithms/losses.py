@@ -63,7 +63,8 @@ SURROGATES: dict[str, Surrogate] = {"clip": clip, "gspo": gspo, "cispo": cispo, 
 def can_change_gradient(episode: Episode, settings: AlgorithmSettings) -> bool:
     assert episode.advantages is not None
     has_kl_term = settings.kl_coef > 0 and settings.kl_in != "reward"
-    return has_kl_term or settings.entropy_coef > 0 or bool(episode.advantages.any())
+    has_other_terms = has_kl_term or settings.entropy_coef > 0 or settings.loss not in SURROGATES
+    return has_other_terms or bool(episode.advantages.any())
 
 
 def policy_loss(forward: Forward, settings: AlgorithmSettings) -> Loss:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
+import torch
 from torch import Tensor
 
 from rlhf.episode import Episode
@@ -57,6 +58,7 @@ class Head:
     width: int = 1
     to_value: Callable[[Tensor], Tensor] = _only_output  # from [actions, width] to [actions]
     after_update: Callable[[Tensor], Tensor] | None = None  # from its weight to a new one
+    at_start: Callable[[Tensor], Tensor] = torch.clone  # the same, for a wide head's random weight
 
 
 @dataclass(frozen=True)

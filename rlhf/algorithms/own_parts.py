@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.random import Generator
 from torch import Tensor
 
 from rlhf.algorithms.replay import RULES, Replay
@@ -61,10 +62,43 @@ def own_loss(
 
 
 def replay_rule(settings: AlgorithmSettings) -> type[Replay]:
-    rule = RULES.get(settings.replay) or _load(settings.replay)
+    if settings.replay in RULES:
+        return RULES[settings.replay]
+    rule: Any = _load(reference := str(settings.replay))
     if not (isinstance(rule, type) and issubclass(rule, Replay)):
-        raise InputError(f"algorithm.replay: {settings.replay} is no subclass of rlhf.Replay. Make it one.")
-    return rule
+        raise InputError(f"algorithm.replay: {reference} is no subclass of rlhf.Replay. Make it one.")
+    return type(rule.__name__, (_Checked, rule), {"reference": reference})
+
+
+class _Checked(Replay):
+    """Goes before a user's rule among the bases of a class."""
+
+    reference: str
+
+    def before_advantages(self, fresh: list[Episode], step: int, random: Generator) -> list[Episode]:
+        with _blamed(self.reference):
+            return _scored(super().before_advantages(fresh, step, random))
+
+    def after_advantages(
+        self, fresh: list[Episode], score: Score, step: int, random: Generator
+    ) -> list[Episode]:
+        with _blamed(self.reference):
+            extra = _scored(super().after_advantages(fresh, score, step, random))
+            if {*extra} & {*fresh}:
+                raise ValueError(
+                    "after_advantages should return copies, as draw() gives, and no fresh episode"
+                )
+            for episode in extra:
+                episode.advantages = _per_action(episode.advantages, episode).astype(np.float32)
+            return extra
+
+
+def _scored(episodes: Any) -> list[Episode]:
+    if not isinstance(episodes, list) or not all(
+        isinstance(e, Episode) and e.reward is not None for e in episodes
+    ):
+        raise ValueError(f"a replay rule should return a list of scored episodes, not {episodes!r:.60}")
+    return episodes
 
 
 @contextmanager

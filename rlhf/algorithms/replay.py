@@ -8,7 +8,7 @@ import numpy as np
 from numpy.random import Generator
 
 from rlhf.algorithms.buffer import Entry, ReplayBuffer, remembered
-from rlhf.algorithms.filters import mixed_groups
+from rlhf.algorithms.filters import mixed_groups, with_enough_advantage
 from rlhf.episode import Episode, by_group
 
 SUCCESS = 0.1  # a reward above this counts as one
@@ -18,10 +18,10 @@ _BASELINE_GROUPS, _FULL = 10240, 1.5
 
 @dataclass
 class Replay:
-    """The rule that replays nothing. The others override one of its two moments."""
+    """The rule that replays nothing. The others override one of its two moments. Its fields are internal."""
 
     buffer: ReplayBuffer
-    group_means: list[float] = field(default_factory=list)
+    group_means: list[float] = field(default_factory=list, init=False)
 
     def before_advantages(self, fresh: list[Episode], step: int, random: Generator) -> list[Episode]:
         """The episodes whose advantages are estimated together."""
@@ -80,7 +80,7 @@ class Imitate(Replay):
         means = [float(np.mean([score(each) for each in group])) for group in by_group(fresh)]
         self.group_means = (self.group_means + means)[-_BASELINE_GROUPS:]
         new = []
-        for episode in fresh:
+        for episode in with_enough_advantage(fresh, 0):
             if (lead := float(np.array(episode.advantages).mean())) > 0 and episode.counts.get("tool_turns"):
                 kept = replace(remembered(episode), reward=score(episode), old_logprobs=episode.old_logprobs)
                 new.append(Entry([kept], step, lead))

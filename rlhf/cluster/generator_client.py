@@ -6,8 +6,8 @@ import itertools
 from rlhf.cluster.group import WorkerGroup
 from rlhf.cluster.keeper import Keeper
 from rlhf.cluster.turns import Turns
+from rlhf.concurrency import first_error
 from rlhf.episode import Reply
-from rlhf.errors import first_error
 from rlhf.generation.generator import Generator
 from rlhf.generation.interface import Request
 

@@ -10,8 +10,9 @@ from rlhf.agents.policy import Ask, Outcome, Question
 from rlhf.agents.worker import AgentWorker, Answer
 from rlhf.cluster.group import WorkerGroup
 from rlhf.cluster.keeper import Keeper, Replaced
+from rlhf.concurrency import first_error
 from rlhf.episode import Task
-from rlhf.errors import RunError, describe, first_error
+from rlhf.errors import RunError, describe
 
 _CLEANING_SECONDS = 30
 

@@ -26,7 +26,7 @@ from rlhf.recipe.data import ReadSettings
 
 
 @dataclass(frozen=True, slots=True)
-class Row:
+class EncodedRow:
     task: Task
     episodes: list[Episode]
 
@@ -40,7 +40,7 @@ class ExampleSet:
     path: Path
     prompt_column: str | None
     columns: list[str]
-    rows: list[Row]
+    rows: list[EncodedRow]
     left_out: dict[str, int]  # by reason
 
     def __len__(self) -> int:
@@ -77,13 +77,18 @@ def load_examples(
     if needs.scored and holds_saved_episodes(table):
         rows, left_out = _saved_rows(table, transcriber.renderer), dict[str, int]()
     else:
-        demonstrations, left_out = read_demonstrations(table, transcriber.renderer.template is not None)
+        demonstrations, left_out = read_demonstrations(
+            table, transcriber.renderer.template is not None, needs.scored
+        )
         if len(columns) < needs.sides:
             raise InputError(
                 f"{table.path} has no preference pairs. Give it the columns 'chosen' and 'rejected'."
             )
         scores = score_column(table) if needs.scored else None
         rows = [_encode(each, group, needs, transcriber, scores) for group, each in enumerate(demonstrations)]
+    for row in rows if needs.chances else ():
+        if not 0 <= (row.episodes[0].reward or 0) <= 1:
+            raise InputError(f"{row.task.origin}: this stage needs scores from 0 to 1. Rescale them.")
     distinct = [row for row in rows if not _is_tie(row.episodes)]
     if not distinct:
         raise InputError(
@@ -99,19 +104,19 @@ def load_examples(
     return ExampleSet(table.path, Columns.of(table).prompt, columns[: needs.sides], kept, left_out)
 
 
-def _saved_rows(table: Table, renderer: Renderer) -> list[Row]:
+def _saved_rows(table: Table, renderer: Renderer) -> list[EncodedRow]:
     rows, column = [], score_column(table)
     for group, (origin, row) in enumerate(table.rows):
         task, episode = saved_episode(row, origin, column)
         if group == 0 or origin.endswith(" line 1"):  # each file may come from another run
             check_tokenizer(row, task, episode, renderer)
-        rows.append(Row(task, [dataclasses.replace(episode, group=group)]))
+        rows.append(EncodedRow(task, [dataclasses.replace(episode, group=group)]))
     return rows
 
 
 def _encode(
     demonstration: Demonstration, group: int, needs: Needs, transcriber: Transcriber, scores: str | None
-) -> Row:
+) -> EncodedRow:
     task, episodes = demonstration.task, []
     if demonstration.is_bare_text and transcriber.renderer.template is not None:
         raise InputError(
@@ -130,7 +135,7 @@ def _encode(
         if needs.transcripts:
             episode.transcript = transcriber.transcript(task, turns)
         episodes.append(episode)
-    return Row(task, episodes)
+    return EncodedRow(task, episodes)
 
 
 def _is_tie(episodes: list[Episode]) -> bool:

@@ -13,6 +13,7 @@ class Needs:
     actions: bool = True
     transcripts: bool = False
     scored: bool = False
+    chances: bool = False  # the scores lie between 0 and 1
 
 
 _SCORED = Needs(sides=1, scored=True)
@@ -22,7 +23,8 @@ _NEEDS = {
     "value_model": Needs(sides=2),
     "reward_model": Needs(sides=2, actions=False, transcripts=True),
     "hydra_sft": Needs(sides=2, transcripts=True),
-    **dict.fromkeys(("success_model", "alol", "dqo", "direct_advantage"), _SCORED),
+    **dict.fromkeys(("alol", "dqo"), _SCORED),
+    **dict.fromkeys(("success_model", "direct_advantage"), replace(_SCORED, chances=True)),
 }
 
 

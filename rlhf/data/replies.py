@@ -45,7 +45,9 @@ def _is_conversation(table: Table, column: str | None) -> bool:
     return False
 
 
-def read_demonstrations(table: Table, chats: bool = True) -> tuple[list[Demonstration], dict[str, int]]:
+def read_demonstrations(
+    table: Table, chats: bool = True, keeps_bad: bool = False
+) -> tuple[list[Demonstration], dict[str, int]]:
     """Also counts the rows that were left out, by reason. Unless `chats`, a transcript stays text."""
     columns, sides = Columns.of(table), reply_columns(table)
     if not sides:
@@ -56,7 +58,7 @@ def read_demonstrations(table: Table, chats: bool = True) -> tuple[list[Demonstr
     has_prompt = columns.prompt is not None and columns.prompt not in sides
     demonstrations, left_out = [], Counter[str]()
     for origin, row in table.rows:
-        if columns.verdict and not _is_good(row, origin, columns.verdict):
+        if columns.verdict and not keeps_bad and not _is_good(row, origin, columns.verdict):
             left_out[f"bad examples by their '{columns.verdict}'"] += 1
             continue
         prompt = read_prompt(row, origin, columns) if has_prompt else None

@@ -47,20 +47,16 @@ class Adapters:
         """A copy of a saved adapter. PEFT itself would pass over weights that do not fit."""
         assert source.adapter is not None
         check_plain(source)
-        misfit = (
-            f"The adapter '{source.own.path}' does not fit '{self._base.path}', "
-            "so it was made for another base. Correct base_model_name_or_path in its adapter_config.json."
-        )
         try:
             name = self._add(copy.deepcopy(source.adapter), seed=0)
         except ValueError:
-            raise InputError(misfit) from None
+            raise source.misfit(self._base) from None
         saved = {key: weight for key, weight in source.adapter_weights().items() if key != _HEAD_KEY}
         shapes = [
             {key: weight.shape for key, weight in side.items()} for side in (saved, self._weights(name))
         ]
         if shapes[0] != shapes[1]:
-            raise InputError(misfit)
+            raise source.misfit(self._base)
         set_peft_model_state_dict(self._peft, saved, adapter_name=name)
         return name
 

@@ -69,7 +69,7 @@ class Role:
     def _start_head(self, source: Source, seed: int) -> nn.Parameter:
         if (width := self.spec.head.width) > 1:
             noise = torch.randn(width, self.backbone.width, generator=torch.Generator().manual_seed(seed))
-            return nn.Parameter(_WIDE_HEAD_SPREAD * noise.to(self.backbone.device))
+            return nn.Parameter(self.spec.head.at_start(_WIDE_HEAD_SPREAD * noise).to(self.backbone.device))
         if origin := self.spec.head_from:
             source = find_source(origin.path, origin.revision)
         saved, shape = source.scalar_head(), (1, self.backbone.width)

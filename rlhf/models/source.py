@@ -22,12 +22,10 @@ FORMAT_VERSION = 1
 class Record:
     """What rlhf notes beside a model that it saves."""
 
-    outputs: list[Output]  # what it was trained to give: "logprobs", "score" or "values"
+    outputs: list[Output]  # what it was trained to give: "logprobs", "score", "values" or "head"
     chat_template: bool
     template_kwargs: dict[str, Any]
-    base_fingerprints: dict[
-        str, str
-    ]  # of the base as it was loaded, and of the parts that are never quantized
+    base_fingerprints: dict[str, str]  # of the base as it was loaded, and of its unquantized parts
 
     def write(self, folder: Path) -> None:
         values = {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
@@ -63,6 +61,12 @@ class Source:
     @property
     def tokenizer(self) -> Location:
         return self.own if self.adapter is None or self.own.find("tokenizer_config.json") else self.base
+
+    def misfit(self, base: Location) -> InputError:
+        return InputError(
+            f"The adapter '{self.own.path}' does not fit '{base.path}', so it was made for another base. "
+            "Correct base_model_name_or_path in its adapter_config.json."
+        )
 
     def adapter_weights(self) -> dict[str, Tensor]:
         return self._read(ADAPTER_WEIGHTS, "")

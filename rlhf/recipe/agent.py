@@ -77,9 +77,9 @@ class AgentSettings(Section):
             "sandbox": PYTHON_TOOL in self.tools,
             "tool_timeout_seconds": self.tools,
         }
-        for key, used in in_use.items():
-            if not used and getattr(self, key) != type(self).model_fields[key].default:
-                raise ValueError(f"'{key}' has no effect on this kind of agent. Remove it.")
+        self.refuse_changed(
+            *(key for key, used in in_use.items() if not used), because="on this kind of agent"
+        )
         check_reference(self.function)
         check_reference(self.environment, SUITES)
         for tool in self.tools:

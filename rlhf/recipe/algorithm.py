@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal, Self, get_args
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from rlhf.errors import suggest
-from rlhf.recipe.combinations import GROUP_ADVANTAGES, OREAL_ADVANTAGES, conflicts, unused_keys
+from rlhf.recipe.algorithm_conflicts import GROUP_ADVANTAGES, OREAL_ADVANTAGES, conflicts, unused_keys
 from rlhf.recipe.methods import BranchSettings, ProcessSettings, ReweightSettings, TextMixSettings
-from rlhf.recipe.presets import OFFLINE, PRESETS
+from rlhf.recipe.presets import CRITIC_KINDS, OFFLINE, PRESETS
 from rlhf.recipe.section import Count, Decay, NonNegative, Positive, Section, Share, Whole
 from rlhf.user_code import check_reference, is_reference
 
@@ -26,11 +26,6 @@ BUILT_IN_PARTS = {
     "advantage": get_args(Advantage),
     "loss": get_args(PolicyLoss),
     "replay": get_args(ReplayRule),
-}
-# By the advantage, or by the name of an offline stage.
-CRITIC_KINDS: dict[str, Literal["trained", "frozen"]] = {
-    **dict.fromkeys(("gae", "macro_gae", "oreal", "archer", "dqo"), "trained"),
-    **dict.fromkeys(("dvpo", "alol", "direct_advantage"), "frozen"),
 }
 
 
@@ -175,9 +170,9 @@ class AlgorithmSettings(Section):
     """For `reward_model` and `hydra_sft`: the weight of a term that centres scores on 0."""
     ranking_weight: Positive = 0.1
     """For `hydra_sft`: the weight of the reward model's loss."""
-    weight_per: Literal["episode", "token", "none"] = "episode"
+    importance_per: Literal["episode", "token", "none"] = "episode"
     """For `alol`: an importance weight for each `episode`, for each `token`, or `none`."""
-    weight_clip: Share = 0.9
+    importance_clip: Share = 0.9
     """For `alol`: the weight stays within this distance of 1."""
     min_spread: NonNegative = 0.1
     """For `direct_advantage`: rival lines are left out unless their values differ by this much."""

@@ -1,6 +1,8 @@
 """The sections under `algorithm` that each switch on one method."""
 
-from typing import Literal
+from typing import Literal, Self
+
+from pydantic import model_validator
 
 from rlhf.recipe.section import Count, NonNegative, Positive, Section, Share, Text
 
@@ -15,6 +17,12 @@ class ProcessSettings(Section):
     weight: Positive = 1.0
     """The factor on the lines' rewards."""
 
+    @model_validator(mode="after")
+    def _check_keys_in_use(self) -> Self:
+        if not self.clip:
+            self.refuse_changed("threshold", because="without 'clip'")
+        return self
+
 
 class BranchSettings(Section):
     at: Literal["uncertain", "lines"] = "uncertain"
@@ -23,6 +31,12 @@ class BranchSettings(Section):
     """Replies from each such place."""
     candidates: Count = 20
     """For `uncertain`: the place is drawn from this many."""
+
+    @model_validator(mode="after")
+    def _check_keys_in_use(self) -> Self:
+        if self.at == "lines":
+            self.refuse_changed("candidates", because="at lines")
+        return self
 
 
 class TextMixSettings(Section):
@@ -37,6 +51,12 @@ class TextMixSettings(Section):
     """Above 0, GeRe's loss holds the texts' final activations near where they began."""
     anchor_texts: Count = 1000
     """With an anchor, only this many of the file's first texts are used."""
+
+    @model_validator(mode="after")
+    def _check_keys_in_use(self) -> Self:
+        if not self.anchor_weight:
+            self.refuse_changed("anchor_texts", because="without an 'anchor_weight'")
+        return self
 
 
 class ReweightSettings(Section):

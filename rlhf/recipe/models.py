@@ -71,7 +71,7 @@ class CriticSettings(Section):
 
     path: Text | None = None
     """Where the critic starts; by default, the model. It takes over a scalar head that it finds there, and
-    otherwise starts at 0."""
+    otherwise starts at 0. `hl_gauss` and `archer` always start a new head."""
     revision: Text | None = None
     """The hub branch, tag or commit. Without `path`, the model's."""
     placement: Literal[Placement, "joint"] = "auto"
@@ -106,14 +106,14 @@ class CriticSettings(Section):
 
     @model_validator(mode="after")
     def _check_loss(self) -> Self:
-        fields = type(self).model_fields
-        for key in ("bins", "value_range") if self.loss == "squared" else ():
-            if getattr(self, key) != fields[key].default:
-                raise ValueError(
-                    f"'{key}' has no effect on the squared error. Remove it, or set 'loss: hl_gauss'."
-                )
+        if self.loss == "squared":
+            self.refuse_changed("bins", "value_range", because="on the squared error")
         if self.loss == "hl_gauss" and self.clips_otherwise:
             raise ValueError("hl_gauss clips no values. Set 'value_clip: null'.")
+        if self.loss == "hl_gauss" and self.placement == "joint" and self.path:
+            raise ValueError(
+                "a joint critic takes only a head from 'path', and hl_gauss needs a new one. Remove it."
+            )
         if self.value_range[0] >= self.value_range[1]:
             raise ValueError("'value_range' should be the lowest return and then the highest, as in [0, 1].")
         return self

@@ -1,6 +1,6 @@
 """An algorithm's name stands for these settings. Whatever the recipe states wins."""
 
-from typing import Any
+from typing import Any, Literal
 
 
 def merge(base: dict[str, Any], override: dict[str, Any]) -> dict[str, Any]:
@@ -112,3 +112,30 @@ OFFLINE: dict[str, dict[str, Any]] = {
     "direct_advantage": _offline(1e-5, beta=0.02),
 }
 PRESETS = ONLINE | OFFLINE
+# By the advantage, or by the name of an offline stage.
+CRITIC_KINDS: dict[str, Literal["trained", "frozen"]] = {
+    **dict.fromkeys(("gae", "macro_gae", "oreal", "archer", "dqo"), "trained"),
+    **dict.fromkeys(("dvpo", "alol", "direct_advantage"), "frozen"),
+}
+
+
+def with_preset(values: dict[str, Any]) -> dict[str, Any]:
+    """A recipe as it is written, over the defaults that its algorithm and its other keys imply."""
+    algorithm, model, rollout = (
+        section if isinstance(section := values.get(name), dict) else {}
+        for name in ("algorithm", "model", "rollout")
+    )
+    name, lora = str(algorithm.get("name")), model.get("lora", {})
+    defaults = PRESETS.get(name, {})
+    if lora is None:
+        rate = round(OFFLINE[name]["train"]["learning_rate"] / 10, 12) if name in OFFLINE else 1e-6
+        defaults = merge(defaults, {"train": {"learning_rate": rate}})
+    needs_own_copy = values.get("cluster") or rollout.get("max_staleness") or rollout.get("engine") == "vllm"
+    if name == "loop" and not needs_own_copy:
+        defaults = merge(defaults, {"rollout": {"one_copy": True}})
+    advantage = str((defaults.get("algorithm", {}) | algorithm).get("advantage"))
+    if advantage == "macro_gae" and values.get("agent"):  # a mean would dilute a turn's reward
+        defaults = merge(defaults, {"algorithm": {"macro_pooling": "sum"}})
+    if (name if name in OFFLINE else advantage) not in CRITIC_KINDS:
+        return merge({key: each for key, each in defaults.items() if key != "critic"}, values)
+    return merge(merge(defaults, {"critic": {"lora": lora}}), values | {"critic": values.get("critic") or {}})

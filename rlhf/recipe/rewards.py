@@ -131,9 +131,8 @@ class RewardSettings(Section):
             raise ValueError("a judge needs the 'url' of its server, and a 'prompt' with {response} in it.")
         if sum(getattr(self, kind) is not None for kind in _KINDS if kind != "judge") != 1:
             raise ValueError(f"give one of {', '.join(map(repr, _KINDS))}, as in 'name: math'.")
-        for key, kinds in _KINDS_OF_KEY.items():
-            if self.kind not in kinds and getattr(self, key) != type(self).model_fields[key].default:
-                raise ValueError(f"'{key}' has no effect on this kind of reward. Remove it.")
+        unused = (key for key, kinds in _KINDS_OF_KEY.items() if self.kind not in kinds)
+        self.refuse_changed(*unused, because="on this kind of reward")
         if self.name != "unit_tests" and self.sandbox != SandboxSettings():
             raise ValueError("'sandbox' is only for 'name: unit_tests'. Remove it.")
         if self.scale[0] >= self.scale[1]:

@@ -1,4 +1,4 @@
-"""A whole recipe: its sections, and the combinations of them that are refused."""
+"""A whole recipe, by its sections."""
 
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -7,15 +7,16 @@ from pydantic import Field, field_validator, model_validator
 
 from rlhf.episode import AGENT
 from rlhf.recipe.agent import AgentSettings
-from rlhf.recipe.algorithm import CRITIC_KINDS, AlgorithmSettings
+from rlhf.recipe.algorithm import AlgorithmSettings
 from rlhf.recipe.cluster import ClusterSettings
 from rlhf.recipe.data import DataSettings, EvalSettings
 from rlhf.recipe.models import CriticSettings, ModelSettings, ReferenceSettings
-from rlhf.recipe.presets import OFFLINE, PRESETS, merge
+from rlhf.recipe.presets import with_preset
 from rlhf.recipe.rewards import RewardSettings
 from rlhf.recipe.rollout import RolloutSettings
 from rlhf.recipe.safety import GuardSettings, RecoverySettings
 from rlhf.recipe.section import Section, Text
+from rlhf.recipe.section_conflicts import conflicts
 from rlhf.recipe.tracking import TrackingSettings
 from rlhf.recipe.train import TrainSettings
 from rlhf.storage import as_path
@@ -60,30 +61,7 @@ class Recipe(Section):
     @model_validator(mode="before")
     @classmethod
     def _apply_preset(cls, values: Any) -> Any:
-        if not isinstance(values, dict):
-            return values
-        algorithm, model, rollout = (
-            section if isinstance(section := values.get(name), dict) else {}
-            for name in ("algorithm", "model", "rollout")
-        )
-        name, lora = str(algorithm.get("name")), model.get("lora", {})
-        defaults = PRESETS.get(name, {})
-        if lora is None:
-            rate = round(OFFLINE[name]["train"]["learning_rate"] / 10, 12) if name in OFFLINE else 1e-6
-            defaults = merge(defaults, {"train": {"learning_rate": rate}})
-        needs_own_copy = (
-            values.get("cluster") or rollout.get("max_staleness") or rollout.get("engine") == "vllm"
-        )
-        if name == "loop" and not needs_own_copy:
-            defaults = merge(defaults, {"rollout": {"one_copy": True}})
-        advantage = str((defaults.get("algorithm", {}) | algorithm).get("advantage"))
-        if advantage == "macro_gae" and values.get("agent"):  # a mean would dilute a turn's reward
-            defaults = merge(defaults, {"algorithm": {"macro_pooling": "sum"}})
-        if (name if name in OFFLINE else advantage) not in CRITIC_KINDS:
-            return merge({key: each for key, each in defaults.items() if key != "critic"}, values)
-        return merge(
-            merge(defaults, {"critic": {"lora": lora}}), values | {"critic": values.get("critic") or {}}
-        )
+        return with_preset(values) if isinstance(values, dict) else values
 
     @field_validator(
         "agent", mode="before", json_schema_input_type=AgentSettings | list[AgentSettings] | None
@@ -95,102 +73,9 @@ class Recipe(Section):
         return [value] if isinstance(value, dict) else value
 
     @model_validator(mode="after")
-    def _check_agents(self) -> Self:
-        if self.algorithm.is_offline and self.data.mix:
-            raise ValueError(f"{self.algorithm.name} reads one file. Use data.train in place of data.mix.")
-        if any(each.sources is None for each in self.agents[:-1]):
-            raise ValueError("an agent without 'sources' takes every task, so put it last.")
-        if self.cluster and self.cluster.agent and not self.agents:
-            raise ValueError("cluster.agent has no agent to run. Remove it.")
-        if self.algorithm.replay == "imitate" and not self.agents:
-            raise ValueError("only episodes that used a tool are imitated. Add an 'agent'.")
-        if self.algorithm.branch and self.agents:
-            raise ValueError(
-                "an agent cannot be put back to the middle of an episode. Set algorithm.branch=null."
-            )
-        return self
-
-    @model_validator(mode="after")
-    def _check_roles(self) -> Self:
-        algorithm = self.algorithm
-        scores_episodes = algorithm.advantage != "dvpo" or algorithm.dynamic_sampling or self.eval.sets
-        has_rewards = self.rewards or any(each.gives_rewards for each in self.agents)
-        if not has_rewards and not algorithm.is_offline and scores_episodes:
-            raise ValueError("'rewards' is missing. Add at least one, as in 'rewards: [{name: math}]'.")
-        if self.rewards and algorithm.name == "reward_model":
-            raise ValueError("reward_model learns from preference pairs alone. Set 'rewards: []'.")
-        if self.reference.path is not None and not algorithm.has_reference:
-            raise ValueError("nothing is compared with the reference. Remove it, or set algorithm.kl_coef.")
-        if self.reference.path is not None and algorithm.is_anchored:
-            raise ValueError(
-                "the text mix's anchor holds the policy to its own start. Remove reference.path."
-            )
-        return self
-
-    @model_validator(mode="after")
-    def _check_critic(self) -> Self:
-        if (critic := self.critic) is None:
-            return self
-        algorithm = self.algorithm
-        user = algorithm.name if algorithm.is_offline else algorithm.advantage
-        is_ppos = user in ("gae", "macro_gae")
-        if algorithm.critic_kind is None:
-            raise ValueError(f"{algorithm.name} has no critic. Set 'critic: null'.")
-        if critic.warmup_steps >= self.train.steps:
-            raise ValueError(
-                "critic.warmup_steps leaves no step for the policy. Lower it, or raise train.steps."
-            )
-        if algorithm.critic_kind == "frozen":
-            stage = "success_model" if user == "direct_advantage" else "value_model"
-            if critic.path is None:
-                raise ValueError(f"{user} needs a value model. Set critic.path to a {stage} run's final/.")
-            if critic.placement == "joint" or critic.warmup_steps or critic.learning_rate is not None:
-                raise ValueError(
-                    f"{user}'s critic is frozen. Keep only its 'path' and 'placement', not 'joint'."
-                )
-        if not is_ppos and (
-            critic.placement == "joint" or critic.loss != "squared" or critic.clips_otherwise
-        ):
-            raise ValueError(
-                f"{user} has a critic of its own kind. Remove its 'loss', 'value_clip' and 'joint'."
-            )
-        if algorithm.is_offline and critic.warmup_steps:
-            raise ValueError(f"{user} trains its critic and the policy together. Remove critic.warmup_steps.")
-        return self
-
-    @model_validator(mode="after")
-    def _check_batches(self) -> Self:
-        if self.algorithm.compares_samples and self.rollout.samples_per_prompt < 2:
-            raise ValueError(
-                f"{self.algorithm.name} compares the samples of one prompt with each other, "
-                "so rollout.samples_per_prompt must be at least 2."
-            )
-        if self.algorithm.is_offline and (self.train.epochs > 1 or self.train.minibatch_episodes):
-            raise ValueError(
-                f"{self.algorithm.name} makes one update from each step's rollout.prompts_per_step rows. "
-                "Remove train.epochs and train.minibatch_episodes; raise train.steps for more passes."
-            )
-        if self.algorithm.advantage == "archer" and (self.train.epochs > 1 or self.train.minibatch_episodes):
-            raise ValueError(
-                "archer draws its updates from the buffer. Remove train.epochs and train.minibatch_episodes; "
-                "set algorithm.policy_updates and algorithm.turns_per_update."
-            )
-        size, preset = self.train.minibatch_episodes, PRESETS[self.algorithm.name].get("train", {})
-        if (size or 0) > self.rollout.episodes_per_step and size != preset.get("minibatch_episodes"):
-            raise ValueError(
-                f"train.minibatch_episodes is more than the {self.rollout.episodes_per_step} episodes "
-                "of a step. Lower it, or leave it out for one update per epoch."
-            )
-        return self
-
-    @model_validator(mode="after")
-    def _check_staleness(self) -> Self:
-        if self.rollout.max_staleness and self.algorithm.is_offline:
-            raise ValueError(
-                f"{self.algorithm.name} samples nothing to learn from. Remove rollout.max_staleness."
-            )
-        if self.rollout.max_staleness and self.algorithm.correction == "none":
-            raise ValueError("stale tokens would be taken for fresh ones. Remove algorithm.correction.")
+    def _check_sections_together(self) -> Self:
+        if conflict := next(conflicts(self), None):
+            raise ValueError(conflict)
         return self
 
     @field_validator("rewards")

@@ -30,3 +30,8 @@ class Section(BaseModel):
     @classmethod
     def _advice_for_unknown(cls, key: str) -> str:
         return suggest(key, cls.model_fields)
+
+    def refuse_changed(self, *keys: str, because: str) -> None:
+        for key in keys:
+            if getattr(self, key) != type(self).model_fields[key].default:
+                raise ValueError(f"'{key}' has no effect {because}. Remove it.")

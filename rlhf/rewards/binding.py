@@ -14,7 +14,8 @@ from rlhf.rewards import conventions
 from rlhf.rewards.attempt import Attempt
 from rlhf.rewards.call import Call
 from rlhf.rewards.conventions import ON_REQUEST, STAND_INS, Convention
-from rlhf.rewards.functions import RewardFunction, Signature
+from rlhf.rewards.functions import RewardFunction
+from rlhf.rewards.signature import Signature
 
 _OF_THE_TRAINER = ("trainer_state", "log_extra", "log_metric")  # TRL's; one for the call, not a list
 _NOT_COLUMNS_IN_TRL = ("prompt", "completion")

@@ -48,23 +48,19 @@ class Classifier:
         backend.start(self._model, {})
 
     def _apply_adapter(self, source: Source) -> None:
-        misfit = InputError(
-            f"The adapter '{source.own.path}' does not fit '{source.base.path}', so it was made for another "
-            "base. Correct base_model_name_or_path in its adapter_config.json."
-        )
         try:
             adapted = PeftModel.from_pretrained(
                 self._model, source.own.path, revision=source.own.revision
             ).eval()
         except (ValueError, RuntimeError):
-            raise misfit from None
+            raise source.misfit(source.base) from None
         # PEFT passes over layers that only one side has.
         layers = [
             {key.partition(".lora_")[0] for key in keys if ".lora_" in key}
             for keys in (source.adapter_weights(), adapted.state_dict())
         ]
         if layers[0] != layers[1]:
-            raise misfit
+            raise source.misfit(source.base)
 
     def summary(self) -> str:
         model = self._model

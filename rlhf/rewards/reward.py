@@ -9,8 +9,9 @@ from rlhf.errors import InputError, suggest
 from rlhf.recipe.rewards import RewardSettings
 from rlhf.rewards import conventions, judge
 from rlhf.rewards.binding import Binding
-from rlhf.rewards.functions import Signature, load_function
+from rlhf.rewards.functions import load_function
 from rlhf.rewards.servers import read_key
+from rlhf.rewards.signature import Signature
 
 
 @dataclass(frozen=True)

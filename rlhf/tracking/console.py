@@ -21,17 +21,15 @@ from rich.progress import (
 from rich.text import Text
 
 from rlhf.episode import Episode, Message
-from rlhf.tracking.metrics import Metrics
+from rlhf.tracking.metrics import OFFLINE_OBJECTIVES, Metrics
 from rlhf.tracking.text import excerpt, printable
 
 _COLUMNS = {
     "reward/mean": "reward {:6.3f}",
-    "sft/loss": "loss {:6.3f}",
-    "dpo/loss": "loss {:6.3f}",
+    **{f"{name}/loss": "loss {:6.3f}" for name in OFFLINE_OBJECTIVES if name != "ranking"},
     "dpo/accuracy": "accuracy {:4.0%}",
     "ranking/loss": "ranking loss {:6.3f}",
     "ranking/accuracy": "accuracy {:4.0%}",
-    **{f"{name}/loss": "loss {:6.3f}" for name in ("value", "success", "alol", "dqo", "lines")},
     "rollout/response_tokens": "tokens {:5.1f}",
     "rollout/truncated_share": "cut {:4.0%}",
     "policy/grad_norm": "grad {:7.2e}",

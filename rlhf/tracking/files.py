@@ -9,15 +9,19 @@ from rlhf import storage
 from rlhf.tracking.metrics import Metrics
 
 
+def whole_lines(file: Path) -> Iterator[bytes]:
+    """What follows the last newline is a line that is being written, or that a kill cut short."""
+    with file.open("rb") as stream:
+        yield from (line for line in stream if line.endswith(b"\n"))
+
+
 class RunLog:
     def __init__(self, folder: Path) -> None:
         self._metrics, self._episodes = folder / "metrics.jsonl", folder / "episodes"
 
     def read_metrics(self) -> Iterator[Metrics]:
         if self._metrics.exists():
-            with self._metrics.open("rb") as file:
-                # A line without its newline is one that a kill cut short.
-                yield from (json.loads(line) for line in file if line.endswith(b"\n") and line.strip())
+            yield from (json.loads(line) for line in whole_lines(self._metrics) if line.strip())
 
     def episode_files(self) -> dict[int, Path]:
         """By step, in order."""

@@ -8,7 +8,7 @@ from itertools import islice
 from statistics import fmean
 
 from rlhf.episode import Episode
-from rlhf.errors import RunError
+from rlhf.errors import Unhealthy
 from rlhf.recipe.safety import Guard, GuardSettings
 from rlhf.tracking.metrics import Metrics
 
@@ -16,11 +16,8 @@ _GAP, _ENTROPY = "policy/logprob_gap", "policy/entropy"
 _EXACT_GAP, _ROUGH_GAP = 1e-3, 0.1  # rounding alone stays well below these
 _GAP_GROWTH, _NEARING = 5, 0.3  # over the first steps' gap, and of the limit
 _FIRST_STEPS, _STEPS_BETWEEN_REPEATS = 3, 10
+_MOST_OUT_OF_RANGE = 0.02
 _BY_CHANCE = ("constant", "truncated", "entropy")  # one step may trip these in a healthy run
-
-
-class Unhealthy(RunError):
-    """Raised between steps, so what was learnt until then can be saved."""
 
 
 @dataclass
@@ -38,6 +35,10 @@ class Health:
 
     def check_step(self, step: int, metrics: Metrics, episodes: list[Episode]) -> None:
         self.check_scored(step, "training", episodes)
+        if (share := metrics.get("critic/out_of_range_share", 0)) > _MOST_OUT_OF_RANGE:
+            self._once_in_a_while(
+                step, "range", f"{share:.0%} of the returns lie outside critic.value_range. Widen it."
+            )
         problems = dict(self._problems(metrics, episodes))
         self._first = [*self._first, metrics][:_FIRST_STEPS]
         self._streaks = Counter({guard: self._streaks[guard] + 1 for guard in problems})

@@ -11,6 +11,8 @@ import numpy as np
 from rlhf.episode import Episode, by_group
 
 Metrics = dict[str, float]
+OFFLINE_OBJECTIVES = ("sft", "dpo", "ranking", "value", "success", "alol", "dqo", "lines")
+ANY_OFFLINE_OBJECTIVE = f"({'|'.join(OFFLINE_OBJECTIVES)})"
 
 
 def reward_metrics(episodes: list[Episode]) -> Metrics:

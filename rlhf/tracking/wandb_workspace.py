@@ -4,6 +4,7 @@ import os
 from typing import Any
 
 from rlhf.errors import InputError, RunError, describe
+from rlhf.tracking.metrics import ANY_OFFLINE_OBJECTIVE
 from rlhf.tracking.wandb_sink import has_login
 
 _EVALUATION = "eval/[^/]+/"
@@ -33,7 +34,7 @@ _CHARTS = {
         "Critic's explained variance": "critic/explained_variance",
     },
     "Offline stages": {
-        "Loss": f"({_EVALUATION})?(sft|dpo|ranking|value|success|alol|dqo|lines)/loss",
+        "Loss": f"({_EVALUATION})?{ANY_OFFLINE_OBJECTIVE}/loss",
         "Accuracy": f"({_EVALUATION})?(dpo|ranking)/accuracy",
     },
     "Time": {

@@ -17,10 +17,9 @@ from rlhf.errors import InputError
 from rlhf.learning.microbatches import split_by_tokens
 from rlhf.models.backbone import Backbone
 from rlhf.models.role import Role, RoleSpec
-from rlhf.recipe.loading import load_recipe
-from rlhf.recipe.models import ModelSettings
 from rlhf.recipe.schema import Recipe
-from rlhf.training.checkpoints import read_checkpoint
+from rlhf.tracking.files import RunLog, whole_lines
+from rlhf.training.checkpoints import Checkpoint, complete_checkpoints, read_checkpoint
 from rlhf.training.placement import main_role
 from rlhf.training.run_folder import final_step
 
@@ -30,7 +29,7 @@ _UPDATES, _EPISODES_PER_UPDATE, _RATE, _PASS_TOKENS = 60, 16, 0.1, 1024
 
 @dataclass(frozen=True)
 class Averaging:
-    start: ModelSettings
+    checkpoint: Checkpoint  # any of the run's, which says where it began
     share: float
     episodes: list[Episode]  # that each layer's own share is learnt from, if any
 
@@ -39,35 +38,31 @@ class Averaging:
         """`source` is a run's final/ or one of its checkpoints."""
         if (source / "state.json").is_file():
             checkpoint = read_checkpoint(source)
-            run, step, recipe = (
-                source.parents[1],
-                checkpoint.progress.step,
-                Recipe.model_validate(checkpoint.recipe),
-            )
-        elif source.name == "final" and (file := source.with_name("recipe.yaml")).is_file():
-            run, step, recipe = source.parent, final_step(source) or 0, load_recipe(file)
+            run, step = source.parents[1], checkpoint.progress.step
+        elif source.name == "final" and (saved := complete_checkpoints(source.with_name("checkpoints"))):
+            checkpoint, run, step = read_checkpoint(saved[-1]), source.parent, final_step(source) or 0
         else:
             raise InputError(f"--average needs to know where {source} began. Name its run's folder.")
-        if not main_role(recipe).predicts_tokens:
+        if not main_role(Recipe.model_validate(checkpoint.recipe)).predicts_tokens:
             raise InputError(
-                f"A {recipe.algorithm.name} has no earlier head to go back to. Leave out --average."
+                f"{source} scores text, and has no earlier head to go back to. Leave out --average."
             )
-        return cls(recipe.model, share, best_episodes(run, step) if adaptive else [])
+        return cls(checkpoint, share, best_episodes(run, step) if adaptive else [])
 
     def apply(self, trained: Role) -> None:
-        where = {"path": self.start.path, "revision": self.start.revision}
-        settings = trained.spec.model.model_copy(update=where)
+        start = Recipe.model_validate(self.checkpoint.recipe).model
+        settings = trained.spec.model.model_copy(update={"path": start.path, "revision": start.revision})
         blend = Blend(trained, Role(Backbone(settings), RoleSpec("start", settings, ("logprobs",)), seed=0))
         blend.apply(self.share, blend.learn_shares(self.share, self.episodes) if self.episodes else None)
 
 
 def best_episodes(run: Path, step: int) -> list[Episode]:
     """Those of the last steps up to that one whose reward is at least their mean, the best first."""
-    files = [each for each in sorted(run.glob("episodes/step-*.jsonl")) if int(each.stem[5:]) <= step]
+    files = [file for number, file in RunLog(run).episode_files().items() if number <= step]
     rows = [
         (json.loads(line), f"{file.name} line {number}")
         for file in files[-_LAST_STEPS:]
-        for number, line in enumerate(file.read_bytes().splitlines(), 1)
+        for number, line in enumerate(whole_lines(file), 1)
     ]
     episodes = [
         saved_episode(row, origin)[1]

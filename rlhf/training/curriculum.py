@@ -8,7 +8,8 @@ from pathlib import Path
 from rlhf.algorithms.replay import SUCCESS
 from rlhf.data.order import take_mixed
 from rlhf.data.prompts import Prompt
-from rlhf.tracking.health import Unhealthy, unscored_because
+from rlhf.errors import Unhealthy
+from rlhf.tracking.health import unscored_because
 from rlhf.tracking.metrics import Metrics
 from rlhf.training.rollouts import Rollouts
 from rlhf.training.workloads import Workload

@@ -49,7 +49,7 @@ def evaluate(
         if is_checkpoint:
             export(Path(path), Path(scratch, "model"), False, "float32", recipe.model.trust_remote_code)
             path = f"{scratch}/model"
-        plan = make_plan(_for_evaluation(recipe, path), local)
+        plan = _without_unknown_losses(make_plan(_for_evaluation(recipe, path), local), display)
         results = with_workers(plan, local, display, lambda parts: _evaluate(parts, success))
     display.say("\n".join(_describe(name, result, success) for name, result in results.items()))
     return results
@@ -70,8 +70,7 @@ def _for_evaluation(recipe: Recipe, path: str) -> Recipe:
     """Without the roles and the optimiser state that only training needs."""
     own = recipe.model
     model = own if path == own.path else own.model_copy(update={"path": path, "revision": None})
-    # An offline loss may compare with the model that the run began from. A trained critic is not kept.
-    if recipe.algorithm.is_offline and recipe.algorithm.critic_kind != "trained":
+    if recipe.algorithm.is_offline:  # its loss may compare with the model that the run began from
         start = {"path": own.path, "revision": own.revision} if recipe.reference.path is None else {}
         return recipe.model_copy(
             update={"model": model, "reference": recipe.reference.model_copy(update=start)}
@@ -88,6 +87,16 @@ def _for_evaluation(recipe: Recipe, path: str) -> Recipe:
         "cluster": cluster,
     }
     return recipe.model_copy(update=changes)
+
+
+def _without_unknown_losses(plan: Plan, display: Display) -> Plan:
+    if plan.recipe.algorithm.critic_kind != "trained" or not plan.measured_sets:
+        return plan
+    reason = f"The loss of {plan.recipe.algorithm.name} needs the critic, which a saved model lacks."
+    if not plan.sampled_sets:
+        raise InputError(f"{reason} Add rewards, and an evaluation set of prompts.")
+    display.warn(f"{reason} It is left out.")
+    return dataclasses.replace(plan, measured_sets={})
 
 
 async def _evaluate(parts: Assembly, success: float) -> Results:

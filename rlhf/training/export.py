@@ -16,7 +16,7 @@ from rlhf.models.source import find_source
 from rlhf.recipe.models import ModelSettings
 from rlhf.recipe.schema import Recipe
 from rlhf.training.averaging import Averaging
-from rlhf.training.checkpoints import read_checkpoint
+from rlhf.training.checkpoints import Checkpoint, read_checkpoint
 from rlhf.training.placement import main_role
 from rlhf.training.resuming import check_starting_points
 
@@ -53,6 +53,8 @@ def export(
         averaging = None if average is None else Averaging.of(source, average, adaptive)
         if (source / "state.json").is_file():
             source = _from_checkpoint(source, Path(folder) / "trained", trust_remote_code)
+        elif averaging is not None:
+            _starting_role(averaging.checkpoint, trust_remote_code)
         result = Path(folder) / "result"
         if merge or averaging or find_source(str(source), None).adapter is None:
             _write_whole(source, result, dtype, trust_remote_code, averaging)
@@ -63,8 +65,8 @@ def export(
         result.replace(destination)
 
 
-def _from_checkpoint(path: Path, folder: Path, trust_remote_code: bool) -> Path:
-    checkpoint = read_checkpoint(path)
+def _starting_role(checkpoint: Checkpoint, trust_remote_code: bool) -> Role:
+    """Refuses weights that have changed since the run began."""
     recipe = Recipe.model_validate(checkpoint.recipe)
     recipe.model.trust_remote_code = trust_remote_code
     if recipe.model.lora is None:
@@ -72,11 +74,18 @@ def _from_checkpoint(path: Path, folder: Path, trust_remote_code: bool) -> Path:
     spec = main_role(recipe)
     role = Role(Backbone(spec.model, spec.predicts_tokens), spec, recipe.seed)
     check_starting_points(checkpoint, {spec.name: role.start_fingerprint})
+    return role
+
+
+def _from_checkpoint(path: Path, folder: Path, trust_remote_code: bool) -> Path:
+    checkpoint = read_checkpoint(path)
+    role = _starting_role(checkpoint, trust_remote_code)
+    spec = role.spec
     with safetensors.safe_open(path / f"{spec.name}.safetensors", framework="pt") as file, torch.no_grad():
         for name, weight in role.trainable.items():
             weight.copy_(file.get_tensor(f"{spec.name}/{name}"))
     folder.mkdir()
-    renderer = role.backbone.description.renderer(recipe.data)
+    renderer = role.backbone.description.renderer(Recipe.model_validate(checkpoint.recipe).data)
     role.save(folder, renderer.saved_template, renderer.template_kwargs)
     return folder
 

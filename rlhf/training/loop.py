@@ -15,7 +15,7 @@ import dataclasses
 import math
 import time
 
-from rlhf.tracking.health import Unhealthy
+from rlhf.errors import Unhealthy
 from rlhf.tracking.metrics import Metrics, Stopwatch, evaluation_metrics
 from rlhf.tracking.tracker import Tracker
 from rlhf.training.checkpoints import Progress

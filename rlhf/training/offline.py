@@ -8,7 +8,7 @@ import numpy as np
 
 from rlhf.algorithms.methods.base import CRITIC, REFERENCE, OfflineMethod
 from rlhf.algorithms.objective import Minibatch
-from rlhf.data.examples import ExampleSet, Row
+from rlhf.data.examples import EncodedRow, ExampleSet
 from rlhf.data.order import take
 from rlhf.episode import Episode
 from rlhf.errors import InputError
@@ -34,7 +34,7 @@ class OfflineStage:
 
     def __post_init__(self) -> None:
         self._trained = next(iter(self.roles.values()))
-        self._rows: list[Row] = []
+        self._rows: list[EncodedRow] = []
         self._odds: np.ndarray | None = None
 
     async def collect(self, step: int) -> Batch:
@@ -72,21 +72,21 @@ class OfflineStage:
     async def close(self) -> None:
         pass
 
-    async def _select(self, examples: ExampleSet) -> list[Row]:
+    async def _select(self, examples: ExampleSet) -> list[EncodedRow]:
         groups = [row.episodes for row in examples.rows]
         if (selected := await self.method.select(groups)) is groups:
             return examples.rows
         tasks = {task.id: task for task in examples.tasks}
-        return [Row(tasks[group[0].task], group) for group in selected]
+        return [EncodedRow(tasks[group[0].task], group) for group in selected]
 
-    def _next_rows(self, used: int) -> dict[int, Row]:
+    def _next_rows(self, used: int) -> dict[int, EncodedRow]:
         if self._odds is None:
             return take(self._rows, used, self.rows_per_step, self.shuffle_seed)
         random = np.random.default_rng([self.shuffle_seed or 0, used])
         chosen = random.choice(len(self._rows), self.rows_per_step, p=self._odds / self._odds.sum())
         return {group: self._rows[index] for group, index in enumerate(chosen, used)}
 
-    async def _episodes(self, rows: dict[int, Row]) -> list[Episode]:
+    async def _episodes(self, rows: dict[int, EncodedRow]) -> list[Episode]:
         tasks = {episode: row.task for group, row in rows.items() for episode in row.as_group(group)}
         if self.scorer is not None:
             await asyncio.gather(

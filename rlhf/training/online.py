@@ -20,8 +20,8 @@ from rlhf.algorithms.objective import Objective
 from rlhf.algorithms.own_parts import replay_rule
 from rlhf.algorithms.schedules import at_step
 from rlhf.algorithms.shaping import shaped_score
+from rlhf.concurrency import first_error
 from rlhf.episode import Episode, Tokens
-from rlhf.errors import first_error
 from rlhf.recipe.algorithm import AlgorithmSettings
 from rlhf.recipe.models import CriticSettings
 from rlhf.recipe.train import TrainSettings
@@ -135,6 +135,7 @@ class OnlineStage:
         imitated = self.replay.after_advantages(judged, score, step.number, random)
         if algorithm.covariance_clip:
             trained = with_enough_advantage(judged, 0)
+            await fill_old_logprobs(self.roles[POLICY], imitated)
             clip_by_covariance(trained, [np.array(e.old_logprobs) for e in trained], algorithm, random)
             clip_by_covariance(
                 imitated, await self.roles[POLICY].read(imitated, "logprobs"), algorithm, random

@@ -11,8 +11,9 @@ from rlhf.cluster.faults import Allowance
 from rlhf.cluster.group import Runtime, WorkerGroup
 from rlhf.cluster.keeper import Keeper
 from rlhf.cluster.turns import Turns
+from rlhf.concurrency import first_error
 from rlhf.episode import Episode
-from rlhf.errors import RunError, first_error
+from rlhf.errors import RunError
 from rlhf.generation.generator import Generator, generator_on_learner, load_generator
 from rlhf.learning.backends import make_backend
 from rlhf.learning.learner import Learner

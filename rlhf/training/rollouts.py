@@ -12,9 +12,10 @@ from rlhf.algorithms.methods.base import Branch, Method
 from rlhf.cluster.router import Router
 from rlhf.cluster.transfer import Transfer
 from rlhf.cluster.turns import Turns
+from rlhf.concurrency import all_of
 from rlhf.data.prompts import Prompt
 from rlhf.episode import Episode, Reply, Tokens
-from rlhf.errors import RunError, all_of
+from rlhf.errors import RunError
 from rlhf.generation.interface import Request, Sampling
 from rlhf.training.workloads import Workload
 

@@ -1,6 +1,8 @@
 """`rlhf sample`: plays each training task with the starting model, and saves the scored episodes."""
 
 import dataclasses
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from statistics import fmean
 from typing import TextIO
@@ -21,28 +23,35 @@ def sample(recipe: Recipe, file: Path, greedy: bool, limit: int | None, local: b
         raise InputError(f"{recipe.algorithm.name} samples nothing. Add algorithm=grpo, and rewards.")
     if limit is not None and limit < 1:
         raise InputError("--limit should be at least 1.")
+    # Of the methods, only branching makes data. The others would leave episodes unscored.
+    plain = {"drop_confident": 0.0, "process": None, "branch": None if greedy else recipe.algorithm.branch}
+    recipe = recipe.model_copy(update={"algorithm": recipe.algorithm.model_copy(update=plain)})
     plan, display = make_plan(recipe, local), Display()
     workload = plan.training
     assert isinstance(workload, Workload)
     if greedy:
         workload = Workload(workload.prompts, 1, dataclasses.replace(workload.sampling, temperature=0))
-    with _create(file) as output:
-        try:
-            rewards = with_workers(plan, local, display, lambda parts: _play(parts, workload, limit, output))
-        finally:
-            if not output.tell():
-                file.unlink()
+    with _created(file) as output:
+        rewards = with_workers(plan, local, display, lambda parts: _play(parts, workload, limit, output))
     if not rewards:
         raise RunError(f"No episode could be scored. Their 'error' in {file} says why.")
     display.say(f"Wrote {len(rewards)} scored episodes to {file}, with a mean reward of {fmean(rewards):.3g}")
 
 
-def _create(file: Path) -> TextIO:
+@contextmanager
+def _created(file: Path) -> Iterator[TextIO]:
+    """It gets its name once it is whole, since a part would pass for a data set."""
+    if file.exists():
+        raise InputError(f"{file} already exists. Choose another file.")
+    partial = file.with_name(f"{file.name}.partial")
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
-        return file.open("x", encoding="utf-8")
+        output = partial.open("w", encoding="utf-8")
     except OSError as error:
         raise InputError(f"Cannot create {file}: {error.strerror}. Choose another file.") from None
+    with output:
+        yield output
+    partial.rename(file)
 
 
 async def _play(parts: Assembly, workload: Workload, limit: int | None, output: TextIO) -> list[float]:

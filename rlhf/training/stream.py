@@ -14,9 +14,9 @@ from dataclasses import dataclass
 from rlhf.algorithms.filters import mixed_groups
 from rlhf.algorithms.window import Window
 from rlhf.episode import Episode, by_group
-from rlhf.errors import RunError
+from rlhf.errors import RunError, Unhealthy
 from rlhf.recipe.algorithm import AlgorithmSettings
-from rlhf.tracking.health import Unhealthy, unscored_because
+from rlhf.tracking.health import unscored_because
 from rlhf.tracking.metrics import rollout_metrics, staleness_metrics
 from rlhf.training.checkpoints import Position
 from rlhf.training.curriculum import Curriculum

@@ -1,7 +1,6 @@
 """Reads a recipe's data files into prompts to sample for, and examples to learn from."""
 
 import dataclasses
-import math
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -10,7 +9,6 @@ from rlhf.data.columns import Table, read_training_table
 from rlhf.data.examples import ExampleSet, load_examples
 from rlhf.data.held_out import HeldOut
 from rlhf.data.layouts import Columns, read_tasks
-from rlhf.data.limits import Limits
 from rlhf.data.needs import Needs, needs_of
 from rlhf.data.prompts import PromptMix, PromptSet, encode_prompts
 from rlhf.data.replies import read_demonstrations, reply_columns
@@ -24,6 +22,7 @@ from rlhf.recipe.agent import agent_for
 from rlhf.recipe.data import EvalSet, ReadSettings, TemplateSettings
 from rlhf.recipe.schema import Recipe
 from rlhf.rewards.scorer import Reward
+from rlhf.training.length_limits import LengthLimits
 
 
 @dataclass(frozen=True)
@@ -61,7 +60,9 @@ class DataLoader:
         table = read_training_table(self.recipe.data, None)
         if self._held_out_share:
             table = only_scored(table) if self._needs(table).scored else table
-            tasks = [each.task for each in read_demonstrations(table, self._chats)[0]]
+            tasks = [
+                each.task for each in read_demonstrations(table, self._chats, self._needs(table).scored)[0]
+            ]
             self._hold_out(None, table, tasks)
             held = {id(row) for _, row in self._held_out[None].table.rows}
             table = table.with_rows([each for each in table.rows if id(each[1]) not in held])
@@ -124,13 +125,17 @@ class DataLoader:
         if not (can_sample and applies and all(task.prompt for task in tasks)):
             return examples, None
         is_conversation = examples.columns == [columns.prompt]  # whose last turn is the answer
-        if is_conversation and needs.scored:  # that turn may be a wrong one
-            return examples, None
+        if needs.scored and (is_conversation or columns.answer in examples.columns):
+            return examples, None  # a scored reply may be wrong, so it cannot serve as the answer
         return examples, self._tasks(table, source) if is_conversation else (tasks, columns)
 
     @property
     def _held_out_share(self) -> float:
         return max((each.held_out or 0 for each in self.recipe.eval.sets.values()), default=0)
+
+    @property
+    def _limits(self) -> LengthLimits:
+        return LengthLimits(self.recipe, self.context_length, self.model.embedding_count)
 
     @property
     def _chats(self) -> bool:
@@ -150,19 +155,11 @@ class DataLoader:
         return needs_of(self.recipe.algorithm.name, table, has_rewards=bool(self.recipe.rewards))
 
     def _examples(self, table: Table) -> ExampleSet:
-        examples = self._load(table, self.recipe.data, self._needs(table), self.renderer)
-        for row in examples.rows if self.recipe.algorithm.name == "success_model" else ():
-            if not 0 <= (row.episodes[0].reward or 0) <= 1:
-                raise InputError(f"{row.task.origin}: success_model needs scores from 0 to 1. Rescale them.")
-        return examples
+        return self._load(table, self.recipe.data, self._needs(table), self.renderer)
 
     def _load(self, table: Table, settings: ReadSettings, needs: Needs, renderer: Renderer) -> ExampleSet:
-        limits = [
-            (self.context_length, "That is the model's context. Shorten the row"),
-            (self.recipe.rollout.max_episode_tokens, "Raise rollout.max_episode_tokens"),
-        ]
         transcriber = Transcriber(renderer, self._stop_ids())
-        return load_examples(table, settings, needs, transcriber, self._tightest(limits))
+        return load_examples(table, settings, needs, transcriber, self._limits.of_examples())
 
     def _tasks(self, table: Table, source: str | None) -> tuple[list[Task], Columns]:
         agents = self.recipe.agents
@@ -174,7 +171,7 @@ class DataLoader:
         return read_tasks(table, source, needs_prompt, self._chats)
 
     def _prompts(self, table: Table, tasks: list[Task], columns: Columns, sampling: Sampling) -> PromptSet:
-        limits = self._prompt_limits(sampling.max_new_tokens)
+        limits = self._limits.of_prompts(sampling.max_new_tokens)
         return encode_prompts(table.path, tasks, columns, self.renderer, limits)
 
     def _sampling(self) -> Sampling:
@@ -187,22 +184,3 @@ class DataLoader:
         if unknown := [token for token in added if token >= size]:
             raise InputError(f"rollout.stop_token_ids: {unknown[0]} is past the model's {size} ids.")
         return self.model.stop_ids | frozenset(added)
-
-    def _prompt_limits(self, max_new_tokens: int) -> Limits:
-        rollout = self.recipe.rollout
-        limits = [(rollout.max_prompt_tokens, "Raise rollout.max_prompt_tokens")]
-        if rollout.max_episode_tokens is not None:
-            limits.append((rollout.max_episode_tokens - 1, "Raise rollout.max_episode_tokens"))
-        capacities = {
-            "The model's context": (self.context_length, "Shorten the prompt, lower max_new_tokens"),
-            "The generator's cache": (rollout.cache_tokens, "Raise rollout.cache_tokens"),
-        }
-        for name, (capacity, fix) in capacities.items():
-            if capacity is not None and (rollout.max_episode_tokens or math.inf) > capacity:
-                reason = f"{name} holds {capacity} tokens, and max_new_tokens takes {max_new_tokens} of them."
-                limits.append((max(capacity - max_new_tokens, 0), f"{reason} {fix}"))
-        return self._tightest(limits)
-
-    def _tightest(self, limits: list[tuple[int | None, str]]) -> Limits:
-        tokens, reason = min((math.inf if count is None else count, reason) for count, reason in limits)
-        return Limits(tokens, reason, self.recipe.data.overlong == "drop", self.model.embedding_count)

@@ -10,7 +10,9 @@ import torch
 from safetensors.torch import load_file
 
 from rlhf.algorithms.losses import value_loss
-from rlhf.algorithms.objective import Minibatch, Objective
+from rlhf.algorithms.methods import archer
+from rlhf.algorithms.methods.text_mix import text_loss
+from rlhf.algorithms.objective import Head, Minibatch, Objective
 from rlhf.algorithms.offline import offline_objectives
 from rlhf.cluster.group import Seats
 from rlhf.cluster.local import LocalGroup
@@ -64,7 +66,7 @@ def build(_, specs, train, zero):
     return learner
 
 
-def twins(ranks, folder, zero, hydra=False, lora=True, dtype="auto", heads=(), **train):
+def twins(ranks, folder, zero, hydra=False, lora=True, dtype="auto", heads=(), wide=None, **train):
     """The same roles on one rank of plain torch, and on all of `ranks`."""
     # A larger epsilon keeps Adam from magnifying the rounding of gradients near 0.
     train = TrainSettings(
@@ -73,7 +75,7 @@ def twins(ranks, folder, zero, hydra=False, lora=True, dtype="auto", heads=(), *
     model = model_settings(folder, lora, dtype)
     if isinstance(lora, list):
         model = model.model_copy(update={"lora": LoraSettings(rank=4, target_modules=lora)})
-    specs = [RoleSpec("policy", model, ("logprobs", *heads), train)]
+    specs = [RoleSpec("policy", model, ("logprobs", *heads), train, head=wide or Head())]
     if hydra:
         critic = train.model_copy(update={"max_grad_norm": 0.3, "learning_rate": 0.003})
         specs += [RoleSpec("critic", model, ("values",), critic), RoleSpec("reference", model, ("logprobs",))]
@@ -366,3 +368,21 @@ def test_under_zero_3_the_model_is_never_whole(ranks, tmp_path):
         ranks.call(watch_whole_weights, tiny.save_model("llama", tmp_path, num_hidden_layers=6))
     )
     assert 0 < share < 0.15 and views == 0
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_written_text_and_a_head_with_targets_are_the_same(ranks, model_folder, stage):
+    wide = archer.critic(None).head
+    one, many = twins(ranks, model_folder(), {"zero_stage": stage}, heads=["values"], wide=wide)
+    *sampled, text = branching_episodes()
+    mix = Objective("text", frozenset({"logprobs"}), text_loss, {(text,): 0.3}, is_written=True)
+    batch = Minibatch(
+        [mix, *critic_batch(sampled).objectives, *policy_batch(sampled, correction="none").objectives]
+    )
+    assert_same_training(one, many, {"policy": batch})
+    before = weights(many["policy"])["score.weight"]
+    for side in (one, many):
+        run(side["policy"].update(batch, 1))
+    after = weights(many["policy"])["score.weight"]
+    torch.testing.assert_close(after, weights(one["policy"])["score.weight"], atol=1e-4, rtol=0)
+    torch.testing.assert_close(after[4:], before[4:].lerp(after[:4], 0.1), atol=1e-3, rtol=0)

@@ -19,9 +19,9 @@ def alol_loss(forward: Forward, settings: AlgorithmSettings) -> Loss:
     constant = logprobs.detach().new_tensor
     gains = logprobs.detach() - constant(episode.reference_logprobs)
     log_ratios = {"episode": gains.sum(), "token": gains, "none": torch.zeros_like(gains)}[
-        settings.weight_per
+        settings.importance_per
     ]
-    weights = bounded_exp(log_ratios).clamp(1 - settings.weight_clip, 1 + settings.weight_clip)
+    weights = bounded_exp(log_ratios).clamp(1 - settings.importance_clip, 1 + settings.importance_clip)
     return Loss(-(constant(episode.advantages) * weights * logprobs).sum(), {"weight": weights})
 
 

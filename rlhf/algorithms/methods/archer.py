@@ -16,10 +16,10 @@ from rlhf.algorithms.methods.parts import as_episode, excerpt
 from rlhf.algorithms.minibatches import policy_objective
 from rlhf.algorithms.objective import CriticDesign, Forward, Head, Loss, Objective, Output
 from rlhf.episode import Episode, Reply, Tokens
+from rlhf.errors import InputError
 from rlhf.recipe.models import CriticSettings
 
 Q, V, Q_TARGET, V_TARGET = (slice(start, start + 2) for start in range(0, 8, 2))  # the head's outputs
-TARGET_RATE = 0.1
 _READS = frozenset[Output]({"head", "head_after"})
 
 
@@ -32,10 +32,10 @@ def transition_loss(forward: Forward, gamma: float) -> Loss:
     return Loss(errors.square().sum(), {"value": before[0, V]})
 
 
-def move_targets(head: Tensor) -> Tensor:
+def move_targets(head: Tensor, rate: float = 0.1) -> Tensor:
     """head: [8, width]."""
     online, targets = head.chunk(2)
-    return torch.cat([online, targets.lerp(online, TARGET_RATE)])
+    return torch.cat([online, targets.lerp(online, rate)])
 
 
 def _least_value(outputs: Tensor) -> Tensor:
@@ -43,7 +43,11 @@ def _least_value(outputs: Tensor) -> Tensor:
 
 
 def critic(_: CriticSettings) -> CriticDesign:
-    return CriticDesign(_READS, partial(transition_loss, gamma=1.0), Head(8, _least_value, move_targets))
+    return CriticDesign(
+        _READS,
+        partial(transition_loss, gamma=1.0),
+        Head(8, _least_value, move_targets, partial(move_targets, rate=1.0)),
+    )
 
 
 def left_to_the_critic(episodes: list[Episode], *_: object) -> list[None]:
@@ -59,6 +63,13 @@ def turn_reward(episode: Episode, turn: int) -> float:
 
 class TurnCritic(Method):
     name = "archer"
+
+    def before_advantages(self, episodes: list[Episode], step: Step) -> None:
+        if any(each.notes.get("has_own_limits") for each in episodes):
+            raise InputError(
+                "archer samples turns without the agent, so the agent's own 'stop' and 'max_tokens' would be "
+                "missed. Give the same as rollout.stop and rollout.max_new_tokens."
+            )
 
     async def critic_updates(self, planned: Updates, step: Step) -> Updates:
         transitions = []

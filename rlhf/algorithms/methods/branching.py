@@ -8,8 +8,8 @@ from numpy.random import Generator
 
 from rlhf.algorithms.methods.base import POLICY, Branch, Method
 from rlhf.algorithms.methods.parts import line_ends
+from rlhf.concurrency import all_of
 from rlhf.episode import Episode, Floats
-from rlhf.errors import all_of
 
 _SHORTEST_WORD = 2
 

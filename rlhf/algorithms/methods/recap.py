@@ -7,7 +7,7 @@ import numpy as np
 from rlhf.algorithms.methods.base import Method, Step
 from rlhf.algorithms.methods.text_mix import TEXT
 from rlhf.episode import Episode
-from rlhf.errors import InputError
+from rlhf.errors import Unhealthy
 from rlhf.recipe.methods import ReweightSettings
 
 _TINY, _MOST_DECLINE = 1e-15, 10.0
@@ -41,8 +41,8 @@ class Reweighting(Method):
         assert settings is not None
         values = {name: [e.components[name] for e in episodes if name in e.components] for name in stated}
         means = {name: fmean(each) for name, each in values.items() if each and stated[name]}
-        if negative := [name for name in means if min(values[name]) < 0 or stated[name] < 0]:
-            raise InputError(
+        if negative := [name for name in means if min(values[name]) < 0]:
+            raise Unhealthy(
                 f"algorithm.reweight needs rewards of 0 or more, and '{negative[0]}' is not. Shift it."
             )
         for name in [*means, *[_TEXT_LOSS] * bool(step.settings.text_mix)]:

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from rlhf.errors import InputError, describe
-from rlhf.tracking.report.runs import finite, whole_lines
+from rlhf.tracking.files import whole_lines
+from rlhf.tracking.report.runs import finite
 from rlhf.tracking.text import conversation, printable, shortened
 
 _MOST_STEPS, _MOST_TOKENS, _TEXT_LENGTH = 32, 16_384, 20_000

@@ -4,7 +4,6 @@ import json
 import math
 import os
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ from typing import Any
 from rlhf import storage
 from rlhf.errors import InputError, describe
 from rlhf.recipe.yaml_text import parse_yaml
-from rlhf.tracking.files import RunLog
+from rlhf.tracking.files import RunLog, whole_lines
 from rlhf.tracking.text import printable
 
 Series = dict[int, float | None]  # by step, in order; None is a value that was not finite
@@ -32,12 +31,6 @@ def open_runs(locations: list[str]) -> list[Run]:
     # Symbolic links are not followed: their names may be the ones that tell runs apart.
     whole = [each.rstrip("/") if storage.is_url(each) else os.path.abspath(each) for each in locations]  # noqa: PTH100
     return [_open(location, name) for location, name in _names(whole).items()]
-
-
-def whole_lines(file: Path) -> Iterator[bytes]:
-    """What follows the last newline is a line that is being written, or that a kill cut short."""
-    with file.open("rb") as stream:
-        yield from (line for line in stream if line.endswith(b"\n"))
 
 
 def finite(value: Any) -> float | None:

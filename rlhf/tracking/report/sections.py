@@ -2,12 +2,14 @@
 
 import re
 
+from rlhf.tracking.metrics import ANY_OFFLINE_OBJECTIVE
+
 # What says whether a run learns, and whether it is sound.
 _KEY_METRICS = (
     "reward/mean",
     "eval/[^/]+/reward",
-    "(sft|dpo|ranking|value|success|alol|dqo|lines)/(loss|accuracy)",
-    "eval/[^/]+/(sft|dpo|ranking|value|success|alol|dqo|lines)/(loss|accuracy)",
+    f"{ANY_OFFLINE_OBJECTIVE}/(loss|accuracy)",
+    f"eval/[^/]+/{ANY_OFFLINE_OBJECTIVE}/(loss|accuracy)",
     "rollout/response_tokens",
     "policy/entropy",
     "[^/]+/grad_norm",

@@ -17,7 +17,7 @@ _KEYS_OF_OFFLINE_STAGES = {
     "value_model": {"aggregation", "gamma", "lam"},
     "success_model": {"aggregation"},
     "dpo": {"beta", "label_smoothing"},
-    "alol": {"weight_per", "weight_clip"},
+    "alol": {"importance_per", "importance_clip"},
     "dqo": {"beta", "lam"},
     "direct_advantage": {"beta", "min_spread"},
 }
@@ -38,9 +38,8 @@ def unused_keys(settings: "AlgorithmSettings") -> set[str]:
         ("macro_tokens", "macro_pooling"): advantage == "macro_gae",
         ("correct_above", "negative_weight"): advantage in OREAL_ADVANTAGES,
         ("critic_updates", "policy_updates", "turns_per_update"): is_archer,
-        ("whiten", "kl_coef", "replay_prioritised"): not is_archer,
+        ("whiten", "replay_prioritised"): not is_archer,
         ("overlong_penalty", "malformed_penalty", "tool_bonus", "reward_clip"): uses_score,
-        ("drop_confident", "branch"): uses_score,
         ("process", "reweight"): uses_score and advantage not in ("remax", *OREAL_ADVANTAGES),
         ("truncated",): uses_score or (settings.truncated == "mask" and not is_archer),
         ("kl_target",): settings.kl_coef > 0,
@@ -68,6 +67,12 @@ def conflicts(settings: "AlgorithmSettings") -> Iterator[str]:
         yield "oreal's scores are only right or wrong. Use 'kl_in: loss'."
     if advantage == "remax" and (settings.branch or settings.drop_confident):
         yield "remax's greedy baseline cannot be branched or dropped. Use another advantage."
+    if advantage == "archer" and settings.kl_coef:
+        yield "archer has no KL term. Set 'kl_coef: 0'."
+    if advantage in ("archer", "dvpo") and (settings.drop_confident or settings.branch):
+        yield f"{advantage} cannot drop or branch replies. Set 'drop_confident: 0' and 'branch: null'."
+    if settings.reweight and (advantage == "reinforce_pp_baseline" or settings.reward_clip):
+        yield "'reweight' comes after the baseline of reinforce_pp and after 'reward_clip'. Remove one."
     if settings.process and settings.branch:
         yield "a branch has no actions in the lines that it inherits. Remove 'process' or 'branch'."
     if (advantage == "archer") != (replay == "turns"):
