@@ -24,7 +24,7 @@ from rlhf.algorithms.objective import Forward
 from rlhf.algorithms.offline import success_loss
 from rlhf.algorithms.replay import Turns
 from rlhf.algorithms.shaping import shaped_score
-from rlhf.errors import InputError
+from rlhf.errors import RunError
 from rlhf.recipe.algorithm import AlgorithmSettings
 from rlhf.recipe.methods import ProcessSettings, ReweightSettings
 from rlhf.recipe.models import CriticSettings
@@ -292,7 +292,7 @@ def test_recap():
     assert episodes[0].advantages == approx([(2 * falling - (2 - falling)) / 2])
     assert method.state == {"falling": [1, 1], "steady": [2, 1]}
     episodes[0].components = {"falling": -1.0}
-    with pytest.raises(InputError, match="'falling' is not"):
+    with pytest.raises(RunError, match="'falling' is not"):
         method.before_advantages(episodes, step_of(settings))
 
 
