@@ -192,7 +192,8 @@ def test_hydra_ppo_is_the_same_and_its_roles_stay_apart(ranks, model_folder, sta
     ],
 )
 def test_offloading_and_other_architectures_change_nothing(ranks, model_folder, architecture, lora, zero):
-    one, many = twins(ranks, model_folder(architecture), zero, lora=lora)
+    # At a higher rate, the recurrent model magnifies the two sides' rounding some twentyfold with each step.
+    one, many = twins(ranks, model_folder(architecture), zero, lora=lora, learning_rate=1e-3)
     assert_same_training(one, many, {"policy": policy_batch(branching_episodes(), correction="none")})
 
 
