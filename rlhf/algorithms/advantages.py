@@ -14,7 +14,14 @@ from rlhf.algorithms.methods.macro_actions import macro_gae
 from rlhf.algorithms.methods.oreal import oreal
 from rlhf.algorithms.own_parts import own_estimator
 from rlhf.algorithms.returns import discounted, gae, whiten
-from rlhf.algorithms.shaping import Score, Scores, dense_rewards, kl_penalties, shaped_score, token_rewards
+from rlhf.algorithms.shaping import (
+    Score,
+    Scores,
+    kl_penalties,
+    shaped_score,
+    token_rewards,
+    with_dense_rewards,
+)
 from rlhf.episode import Episode, by_group
 from rlhf.recipe.algorithm import AlgorithmSettings
 
@@ -40,10 +47,7 @@ def _against_own_group(episodes: list[Episode], score: Score, rule: str) -> dict
 
 
 def group_baseline(episodes: list[Episode], score: Score, settings: AlgorithmSettings) -> list[Scores]:
-    def total(episode: Episode) -> float:
-        return score(episode) + float(dense_rewards(episode, settings).sum())
-
-    advantages = _against_own_group(episodes, total, settings.advantage)
+    advantages = _against_own_group(episodes, with_dense_rewards(score, settings), settings.advantage)
     return [np.full(episode.action_count, advantages[episode]) for episode in episodes]
 
 

@@ -12,7 +12,7 @@ from numpy.random import Generator
 from torch import Tensor
 
 from rlhf.algorithms.replay import RULES, Replay
-from rlhf.algorithms.shaping import Score, Scores, dense_rewards
+from rlhf.algorithms.shaping import Score, Scores, with_dense_rewards
 from rlhf.episode import Episode
 from rlhf.errors import InputError
 from rlhf.recipe.algorithm import AlgorithmSettings
@@ -32,11 +32,8 @@ def load_own_parts(settings: AlgorithmSettings) -> None:
 
 
 def own_estimator(episodes: list[Episode], score: Score, settings: AlgorithmSettings) -> list[Scores | None]:
-    def whole_score(episode: Episode) -> float:
-        return score(episode) + float(dense_rewards(episode, settings).sum())
-
     with _blamed(settings.advantage):
-        found = list(_load(settings.advantage)(episodes, whole_score, settings))
+        found = list(_load(settings.advantage)(episodes, with_dense_rewards(score, settings), settings))
         if len(found) != len(episodes):
             raise ValueError(f"it returned {len(found)} advantages for {len(episodes)} episodes")
         return [None if row is None else _per_action(row, e) for e, row in zip(episodes, found, strict=True)]

@@ -38,6 +38,11 @@ def token_rewards(episode: Episode, score: float, settings: AlgorithmSettings) -
     return rewards
 
 
+def with_dense_rewards(score: Score, settings: AlgorithmSettings) -> Score:
+    """For an estimator that sees one number for each episode."""
+    return lambda episode: score(episode) + float(dense_rewards(episode, settings).sum())
+
+
 def dense_rewards(episode: Episode, settings: AlgorithmSettings) -> Scores:
     """What each action earns beside the score."""
     penalties = kl_penalties(episode, settings)

@@ -80,8 +80,10 @@ class OnlineStage:
         self.stream.curriculum.load(folder)
         if self.algorithm.replay:
             read_replay(self.replay, folder)
-        for method in self.methods:
-            method.state = json.loads((folder / _METHODS_FILE).read_text()).get(method.name, {})
+        if self.methods:
+            states = json.loads((folder / _METHODS_FILE).read_text())
+            for method in self.methods:
+                method.state = states.get(method.name, {})
 
     async def learn(self, episodes: list[Episode], step: int) -> Metrics:
         algorithm = at_step(self.algorithm, step).model_copy(update=self.state)

@@ -59,10 +59,9 @@ class DataLoader:
     def training_examples(self) -> ExampleSet:
         table = read_training_table(self.recipe.data, None)
         if self._held_out_share:
-            table = only_scored(table) if self._needs(table).scored else table
-            tasks = [
-                each.task for each in read_demonstrations(table, self._chats, self._needs(table).scored)[0]
-            ]
+            is_scored = self._needs(table).scored
+            table = only_scored(table) if is_scored else table
+            tasks = [each.task for each in read_demonstrations(table, self._chats, is_scored)[0]]
             self._hold_out(None, table, tasks)
             held = {id(row) for _, row in self._held_out[None].table.rows}
             table = table.with_rows([each for each in table.rows if id(each[1]) not in held])
