@@ -92,7 +92,7 @@ class Generator:
 def load_generator(spec: EngineSpec) -> Generator:
     if spec.kind == "native":
         role = Role(Backbone(spec.policy.model), spec.policy, seed=0)
-        return Generator(NativeEngine(role, spec.rollout.cache_tokens, spec.rollout.max_running))
+        return Generator(NativeEngine(role, spec.rollout.longest_native_episode, spec.rollout.max_running))
     if find_spec("vllm") is None:
         raise InputError(
             "The generator's node has no vLLM. Install 'rlhf[vllm]', or set rollout.engine=native."
@@ -106,5 +106,5 @@ def load_generator(spec: EngineSpec) -> Generator:
 
 def generator_on_learner(learner: Learner, policy: str, settings: RolloutSettings) -> Generator:
     """One-copy mode."""
-    role = learner.roles[policy]
-    return Generator(NativeEngine(role, settings.cache_tokens, settings.max_running, owns_weights=False))
+    role, cache_tokens = learner.roles[policy], settings.longest_native_episode
+    return Generator(NativeEngine(role, cache_tokens, settings.max_running, owns_weights=False))

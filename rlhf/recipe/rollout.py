@@ -6,6 +6,8 @@ from pydantic import model_validator
 
 from rlhf.recipe.section import Count, Positive, Section, Text, Whole
 
+DEFAULT_CACHE_TOKENS = 32768  # on a CPU, and the longest native episode unless `cache_tokens` is set
+
 # With any of these changed, vLLM would sample from something other than the policy, or say so wrongly.
 _VLLM_OWN = {
     *("model", "revision", "tokenizer", "dtype", "quantization", "hf_overrides", "load_format", "seed"),
@@ -49,8 +51,9 @@ class RolloutSettings(Section):
     [overlap](streaming.md)."""
     max_running: Count = 256
     """Samples that each generator advances at once."""
-    cache_tokens: Count = 32768
-    """The size of the native engine's key-value cache. It must hold at least one whole episode."""
+    cache_tokens: Count | None = None
+    """The size of the native engine's KV cache. It must hold at least one whole episode. null is 32,768 on a
+    CPU. On a GPU it is what the running samples can fill, as far as free memory allows."""
 
     @classmethod
     def _advice_for_unknown(cls, key: str) -> str:
@@ -73,6 +76,10 @@ class RolloutSettings(Section):
         if self.ignore_eos and (self.stop or self.stop_token_ids):
             raise ValueError("'ignore_eos' gives fixed lengths, so remove 'stop' and 'stop_token_ids'.")
         return self
+
+    @property
+    def longest_native_episode(self) -> int:
+        return self.cache_tokens or DEFAULT_CACHE_TOKENS
 
     @property
     def episodes_per_step(self) -> int:

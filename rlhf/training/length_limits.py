@@ -27,7 +27,7 @@ class LengthLimits:
             limits.append((rollout.max_episode_tokens - 1, "Raise rollout.max_episode_tokens"))
         capacities = {
             "The model's context": (self.context_length, "Shorten the prompt, lower max_new_tokens"),
-            "The generator's cache": (rollout.cache_tokens, "Raise rollout.cache_tokens"),
+            "The generator's cache": (rollout.longest_native_episode, "Raise rollout.cache_tokens"),
         }
         for name, (capacity, fix) in capacities.items():
             if capacity is not None and (rollout.max_episode_tokens or math.inf) > capacity:

@@ -56,9 +56,8 @@ class Plan:
     @property
     def max_episode_tokens(self) -> int:
         rollout = self.recipe.rollout
-        return min(
-            filter(None, (rollout.max_episode_tokens, self.placement.context_length, rollout.cache_tokens))
-        )
+        limits = rollout.max_episode_tokens, self.placement.context_length, rollout.longest_native_episode
+        return min(filter(None, limits))
 
     @property
     def engine_spec(self) -> EngineSpec:

@@ -141,7 +141,7 @@ def _native(plan: Plan, sizes: Sizes, tokens: Tokens, on_gpu: bool) -> list[Part
     group, each = policy.name if rollout.one_copy else GENERATOR, value_bytes(policy.model, on_gpu)
     # A CPU pays only for the pages that are written.
     written = math.inf if on_gpu else tokens.in_step // plan.layout.seats[group].workers
-    held = min(rollout.cache_tokens, written) * (sizes.cached_per_token + sizes.width) * each
+    held = min(rollout.longest_native_episode, written) * (sizes.cached_per_token + sizes.width) * each
     # CUDA graphs hold the cache's addresses, so it is freed only when the engine sleeps.
     stays = on_gpu and policy.model.fast_paths and (rollout.one_copy or not plan.layout.takes_turns)
     cache = Part(group, "cache", held, stays * held, "a lower rollout.cache_tokens")
