@@ -64,6 +64,7 @@ def load_weights(
                 dtype=dtype,
                 device_map="cpu" if shard else device,  # on a GPU it would reserve room for the whole
                 output_loading_info=True,
+                use_kernels=False,  # on a GPU it would replace layers with code that it fetches from the hub
                 **location.options(settings.trust_remote_code),
                 **options,
             )
