@@ -3,6 +3,7 @@ PINS := -c constraints.txt
 
 .PHONY: install quickstart pipeline agent test test-cluster test-faults test-vllm lint benchmark benchmark-roles benchmark-sparse benchmark-planner
 .PHONY: reference benchmark-streaming benchmark-soak benchmark-controller benchmark-prompts
+.PHONY: test-gpu-sim roofline gpu-wheels
 .PHONY: gpu-check benchmark-quickstart benchmark-turns benchmark-scaling methods benchmark-methods
 
 install: .venv/installed
@@ -44,6 +45,10 @@ benchmark-methods: methods
 test: .venv/installed
 	OMP_NUM_THREADS=1 .venv/bin/pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
 
+# The GPU's code on a simulated CUDA device, with our Triton kernels in the interpreter.
+test-gpu-sim: .venv/installed
+	OMP_NUM_THREADS=1 .venv/bin/pytest tests/gpu_sim --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
+
 # DeepSpeed ranks, and a Ray cluster of two hosts. The hosts are network namespaces, which need root.
 test-cluster: .venv/installed
 	OMP_NUM_THREADS=1 .venv/bin/pytest tests/cluster --numprocesses 2 --dist loadfile $(ARGS)
@@ -75,6 +80,14 @@ benchmark-quickstart: .venv-benchmark/installed
 # Installs nothing: it takes .venv if there is one, and otherwise PYTHON. On a CPU: ARGS=--tiny
 gpu-check:
 	$(firstword $(wildcard .venv/bin/python) $(PYTHON)) -m benchmarks.gpu_check $(ARGS)
+
+# Gathers the wheels that a GPU host without a network lacks.
+gpu-wheels: .venv/installed
+	.venv/bin/python -m benchmarks.gpu_check.wheels $(ARGS)
+
+# Estimates a GPU's speed from the kernels, bytes and FLOPs of real shapes. It needs no GPU.
+roofline: .venv/installed
+	.venv/bin/python -m benchmarks.roofline $(ARGS)
 
 benchmark-roles: .venv/installed
 	.venv/bin/python -m benchmarks.roles $(ARGS)
