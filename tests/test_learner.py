@@ -1,3 +1,4 @@
+import dataclasses
 import math
 
 import numpy as np
@@ -9,6 +10,8 @@ from rlhf.generation.interface import Request, Sampling
 from rlhf.learning.optimizer import Optimizer
 from rlhf.models.backbone import Backbone
 from rlhf.models.role import Role, RoleSpec
+from rlhf.models.sizes import Sizes
+from rlhf.models.token_budget import GpuSharing, tokens_that_fit
 from rlhf.recipe.models import LoraSettings, ModelSettings
 from rlhf.recipe.train import TrainSettings
 from tests import tiny
@@ -22,6 +25,7 @@ from tests.helpers import (
     policy_batch,
     relative_error,
     reply_of,
+    tokens,
     transfer,
 )
 
@@ -66,6 +70,43 @@ def test_activation_checkpointing_keeps_less(model_folder):
         return sum(sizes)
 
     assert kept(True) < kept(False) / 2
+
+
+@pytest.mark.parametrize(("lora", "fast_paths"), [(True, True), (True, False), (False, True)])
+@pytest.mark.parametrize("architecture", ["qwen3", "gemma3", "qwen2_moe"])
+def test_a_token_keeps_no_more_than_the_automatic_budget_leaves_room_for(
+    model_folder, architecture, lora, fast_paths
+):
+    learner = make_learner(
+        model_folder(architecture), lora, dtype="bfloat16", model={"fast_paths": fast_paths}
+    )
+    body = dataclasses.replace(learner.roles["policy"].spec, outputs=("values",))  # without the head's chunks
+
+    def kept(count):
+        """In bf16 the CPU's attention keeps its inputs alone, as a GPU's does."""
+        episode, held = episode_of(tokens(np.random.default_rng(0), count), reply_of([3])), {}
+        episode.advantages = np.ones(1, np.float32)
+
+        def note(tensor):
+            held[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            learner.accumulate_gradient("policy", policy_batch([episode]))
+        return sum(storage.nbytes() for storage in held.values())
+
+    # Half of the estimate for two layers is what they keep. The other half is one layer's backward pass.
+    estimate = Sizes.of(body.model).pass_bytes(16, [body], checkpointing=False, is_sharded=False, on_gpu=True)
+    assert 0.6 < (kept(32) - kept(16)) / (estimate / 2) < 1 / 0.7
+
+
+def test_the_automatic_budget_is_a_power_of_two_that_leaves_a_margin(model_folder):
+    def chosen(free, **sharing):
+        return tokens_that_fit(lambda tokens: 1000 + tokens, free, GpuSharing(**sharing))
+
+    assert [chosen(free) for free in (0, 7000, 7500, 13_000, 1e12)] == [256, 2048, 4096, 4096, 32768]
+    assert chosen(13_000, generator_overlaps=True) == 2048
+    assert [make_learner(model_folder(), microbatch_tokens=n).budget.tokens for n in (None, 70)] == [1024, 70]
 
 
 def test_the_optimiser_is_adamw_with_clipping():

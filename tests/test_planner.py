@@ -68,7 +68,12 @@ def test_weights_and_optimiser_are_counted_by_their_shards(check):
     ("name", "size", "mistake", "advice"),
     [
         ("ppo_7b_8_gpus", "7B", "cluster.pools.main.gpus=2", "cluster.learner.offload_optimizer: true"),
-        ("replies_16k", "7B", "train.activation_checkpointing=false", "train.activation_checkpointing: true"),
+        (
+            "replies_16k",
+            "32B",
+            "train.activation_checkpointing=false",
+            "train.activation_checkpointing: true",
+        ),
         ("lora_32b_4_nodes", "32B", "cluster.learner={zero_stage: 2, base_shards: null}", "zero_stage: 3"),
         ("replies_16k", "32B", "cluster.learner.zero_stage=3", "cluster.generator.tensor_parallel"),
     ],

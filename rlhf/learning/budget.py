@@ -3,7 +3,7 @@
 import gc
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from functools import cached_property
 from typing import TypeVar
 
 import torch
@@ -15,9 +15,15 @@ Result = TypeVar("Result")
 _OUT_OF_MEMORY = ("can't allocate memory", "bad_alloc", "out of memory")  # a CPU's has no class of its own
 
 
-@dataclass
 class TokenBudget:
-    tokens: int
+    """Holds the most tokens that a pass may have. `choose` is asked once, when the first pass is planned."""
+
+    def __init__(self, choose: Callable[[], int]) -> None:
+        self._choose = choose
+
+    @cached_property
+    def tokens(self) -> int:
+        return self._choose()
 
     def fit(self, work: Callable[[], Result], examples: list[Example], recover: Callable[[], bool]) -> Result:
         """`recover` forgets the passes made so far, and says whether they can be made again."""

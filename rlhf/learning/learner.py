@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from itertools import chain
 from pathlib import Path
 
@@ -29,6 +29,9 @@ from rlhf.models.backend import Trained
 from rlhf.models.role import HEAD, Role, RoleSpec
 from rlhf.models.saving import as_saved, with_system_errors
 from rlhf.models.shards import count_weights, full_shape
+from rlhf.models.sizes import Sizes
+from rlhf.models.token_budget import GpuSharing, automatic_tokens
+from rlhf.models.tree_attention import TreeAttention
 from rlhf.models.weights import Weights, into_buckets, whole_copies
 from rlhf.recipe.cluster import LearnerSettings
 from rlhf.recipe.train import TrainSettings
@@ -75,9 +78,11 @@ class Learner:
         temperature: float,
         seed: int,
         zero: LearnerSettings | None = None,
+        sharing: GpuSharing | None = None,
     ) -> None:
         """The first role's model is the backbone."""
-        self._temperature, self._budget = temperature, TokenBudget(train.microbatch_tokens)
+        self._temperature, self._sharing = temperature, sharing or GpuSharing()
+        self.budget = TokenBudget(lambda: train.microbatch_tokens or self._automatic_tokens(specs, train))
         self._backend = make_backend(zero)
         self.backbone = Backbone(specs[0].model, specs[0].predicts_tokens, self._backend.shard)
         self.roles = {spec.name: Role(self.backbone, spec, seed) for spec in specs}
@@ -94,6 +99,18 @@ class Learner:
             self.backbone.choose_attention()
         if train.activation_checkpointing and trained:
             self.backbone.checkpoint_activations()
+
+    def _automatic_tokens(self, specs: list[RoleSpec], train: TrainSettings) -> int:
+        backbone, sizes = self.backbone, cache(partial(Sizes.of, specs[0].model))
+        # The estimate is for FlexAttention. Other attention, and recurrent layers, keep more than it counts.
+        factor = 1 if backbone.uses_tree and backbone.attention is not TreeAttention else 2
+        settings = specs, train.activation_checkpointing, self._backend.shard is not None
+        return automatic_tokens(
+            lambda tokens: sizes().pass_bytes(factor * tokens, *settings, on_gpu=True),
+            backbone.device,
+            self._sharing,
+            specs[0].name if self._backend.is_first else None,
+        )
 
     def summary(self) -> Summary:
         backbone, roles = self.backbone, self.roles.values()
@@ -114,7 +131,7 @@ class Learner:
 
         examples: list[Example] = [(episode,) for episode in episodes]
         passes = partial(self._passes, role, examples, frozenset({output}), self._temperature, keep)
-        self._budget.fit(lambda: self._run(passes()), examples, self._backend.recover)
+        self.budget.fit(lambda: self._run(passes()), examples, self._backend.recover)
         return [found[episode].cpu().numpy() for episode in episodes]
 
     @torch.no_grad()
@@ -140,13 +157,13 @@ class Learner:
             self._run(passes)
             return Update(tally.metrics(self._backend.is_first), tally.logprobs())
 
-        return self._budget.fit(attempt, minibatch.examples, self._backend.recover)
+        return self.budget.fit(attempt, minibatch.examples, self._backend.recover)
 
     def _passes(
         self, role: str, examples: list[Example], reads: frozenset[Output], temperature: float, use: _Use
     ) -> list[Callable[[], Tensor]]:
         """As many on every rank."""
-        microbatches = split_by_tokens(examples, self._budget.tokens, self.backbone.uses_tree)
+        microbatches = split_by_tokens(examples, self.budget.tokens, self.backbone.uses_tree)
         microbatches += [[]] * (self._backend.agree_on_passes(len(microbatches)) - len(microbatches))
         return [partial(self._pass, role, [*chain(*each)], reads, temperature, use) for each in microbatches]
 

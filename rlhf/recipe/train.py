@@ -32,9 +32,10 @@ class TrainSettings(Section):
     """Passes over a step's episodes. The offline stages make one update a step."""
     minibatch_episodes: Count | None = None
     """Episodes in one optimiser update, over all devices. null is all of the step's."""
-    microbatch_tokens: Count = 1024
+    microbatch_tokens: Count | None = None
     """Distinct tokens in one forward pass. It sets the learner's memory and never changes the gradient. A
-    longer episode runs alone."""
+    longer episode runs alone. null is 1024 on a CPU. On a GPU it is a power of two up to 32768, chosen from
+    the memory that is free at the first pass."""
     activation_checkpointing: bool = False
     """Less memory, for one more forward pass."""
     checkpoint_every: Whole = 10

@@ -1,7 +1,7 @@
 """The role that runs any stock sequence classifier as a reward model."""
 
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, cached_property, partial
 
 import numpy as np
 import torch
@@ -12,8 +12,11 @@ from rlhf.episode import Episode, Tokens
 from rlhf.errors import InputError
 from rlhf.models.backend import Backend
 from rlhf.models.loading import load_weights
+from rlhf.models.role import RoleSpec
 from rlhf.models.shards import count_weights
+from rlhf.models.sizes import Sizes
 from rlhf.models.source import Source, find_source
+from rlhf.models.token_budget import GpuSharing, automatic_tokens
 from rlhf.recipe.models import ModelSettings
 
 _LAST_LAYERS = ("score.weight", "classifier.weight", "classifier.out_proj.weight")
@@ -27,10 +30,19 @@ def adapter_label_count(source: Source) -> int:
 
 
 class Classifier:
+    """Scores transcripts with a stock sequence classifier. A `token_budget` of None is chosen by memory."""
+
     def __init__(
-        self, settings: ModelSettings, label_index: int | None, token_budget: int, backend: Backend
+        self,
+        settings: ModelSettings,
+        label_index: int | None,
+        token_budget: int | None,
+        backend: Backend,
+        sharing: GpuSharing | None = None,
     ) -> None:
-        self._label_index, self._token_budget, self._backend = label_index, token_budget, backend
+        self._label_index, self._stated_budget, self._backend = label_index, token_budget, backend
+        self._spec = RoleSpec("classifier", settings.model_copy(update={"lora": None}), ("score",))
+        self._sharing = sharing or GpuSharing()
         source = find_source(settings.path, settings.revision)
         options = {"num_labels": adapter_label_count(source)} if source.adapter else {}
         self._model, missing = load_weights(
@@ -62,6 +74,18 @@ class Classifier:
         if layers[0] != layers[1]:
             raise source.misfit(source.base)
 
+    @cached_property
+    def token_budget(self) -> int:
+        """The most tokens in a pass, padding included. It is chosen when the first is planned."""
+        sizes, is_sharded = cache(partial(Sizes.of, self._spec.model, True)), self._backend.shard is not None
+        return self._stated_budget or automatic_tokens(
+            # Doubled for the attention's masks and scores, which the estimate does not count.
+            lambda tokens: sizes().pass_bytes(2 * tokens, [self._spec], False, is_sharded, on_gpu=True),
+            self._model.device,
+            self._sharing,
+            self._spec.name if self._backend.is_first else None,
+        )
+
     def summary(self) -> str:
         model = self._model
         precision = str(model.dtype).removeprefix("torch.")
@@ -90,7 +114,7 @@ class Classifier:
     def _batches(self, inputs: list[Tokens]) -> Iterator[list[int]]:
         batch: list[int] = []
         for index in sorted(range(len(inputs)), key=lambda index: len(inputs[index])):
-            if batch and (len(batch) + 1) * len(inputs[index]) > self._token_budget:
+            if batch and (len(batch) + 1) * len(inputs[index]) > self.token_budget:
                 yield batch
                 batch = []
             batch.append(index)

@@ -10,6 +10,7 @@ from typing import TypeVar
 from rlhf.cluster.faults import Allowance
 from rlhf.cluster.group import Runtime, WorkerGroup
 from rlhf.cluster.keeper import Keeper
+from rlhf.cluster.local import LocalRuntime
 from rlhf.cluster.turns import Turns
 from rlhf.concurrency import first_error
 from rlhf.episode import Episode
@@ -17,11 +18,12 @@ from rlhf.errors import RunError
 from rlhf.generation.generator import Generator, generator_on_learner, load_generator
 from rlhf.learning.backends import make_backend
 from rlhf.learning.learner import Learner
+from rlhf.models.token_budget import GpuSharing
 from rlhf.recipe.cluster import LearnerSettings
 from rlhf.recipe.models import ModelSettings
 from rlhf.rewards.classifier import Classifier
 from rlhf.rewards.scorer import ModelCaller
-from rlhf.training.layout import GENERATOR
+from rlhf.training.layout import GENERATOR, Layout
 from rlhf.training.placement import reward_role
 from rlhf.training.plan import Plan
 from rlhf.training.remote_role import RemoteClassifier, RemoteRole
@@ -108,6 +110,7 @@ async def start_roles(plan: Plan, runtime: Runtime, allowance: Allowance, stack:
     by_pool = {seats.pool: Turns() for seats in layout.seats.values()}
     turns_of = {name: by_pool[seats.pool] for name, seats in layout.seats.items()}
     turns, learners, classifiers = turns_of.get(GENERATOR, Turns()), {}, {}
+    sharing = {name: _gpu_sharing(layout, name, isinstance(runtime, LocalRuntime)) for name in layout.seats}
     with first_error():
         async with asyncio.TaskGroup() as starting:
             own = starting.create_task(_start_generators(plan, runtime, allowance, stack, turns))
@@ -117,13 +120,13 @@ async def start_roles(plan: Plan, runtime: Runtime, allowance: Allowance, stack:
             for name, specs in backbones.items():
                 arguments = specs, recipe.train, temperature, recipe.seed, layout.zero.get(name)
                 learners[name] = starting.create_task(
-                    runtime.start(name, layout.seats[name], Learner, *arguments)
+                    runtime.start(name, layout.seats[name], Learner, *arguments, sharing[name])
                 )
             for each in placement.classifiers:
                 name = reward_role(each)
                 settings = each.model, each.label_index, recipe.train.microbatch_tokens, layout.zero.get(name)
                 classifiers[name] = starting.create_task(
-                    runtime.start(name, layout.seats[name], _load_classifier, *settings)
+                    runtime.start(name, layout.seats[name], _load_classifier, *settings, sharing[name])
                 )
 
     turns.learners = [task.result() for name, task in learners.items() if layout.shares_generators_pool(name)]
@@ -137,6 +140,12 @@ async def start_roles(plan: Plan, runtime: Runtime, allowance: Allowance, stack:
         generators = [Keeper(await roles[main].workers.attach(generator_on_learner, main, recipe.rollout))]
     scorers = {name: RemoteClassifier(task.result(), turns_of[name]) for name, task in classifiers.items()}
     return Roles(roles, scorers, generators, turns)
+
+
+def _gpu_sharing(layout: Layout, group: str, in_one_process: bool) -> GpuSharing:
+    seats = layout.seats[group]
+    neighbours = {name for name, each in layout.seats.items() if each.pool == seats.pool} - {group, GENERATOR}
+    return GpuSharing(seats.overlaps, other_learners=bool(neighbours) and not in_one_process)
 
 
 def keep(
@@ -172,6 +181,10 @@ async def _close(generators: list[Keeper[Generator]]) -> None:
 
 
 def _load_classifier(
-    model: ModelSettings, label_index: int | None, token_budget: int, zero: LearnerSettings | None
+    model: ModelSettings,
+    label_index: int | None,
+    token_budget: int | None,
+    zero: LearnerSettings | None,
+    sharing: GpuSharing,
 ) -> Classifier:
-    return Classifier(model, label_index, token_budget, make_backend(zero))
+    return Classifier(model, label_index, token_budget, make_backend(zero), sharing)

@@ -5,19 +5,17 @@ from dataclasses import dataclass
 
 from rlhf.generation.interface import VLLM_CPU_CACHE_BYTES, EngineSpec
 from rlhf.learning.zero.config import BUCKET_VALUES
-from rlhf.models.head import CHUNK_LOGITS
 from rlhf.models.products import is_amd
 from rlhf.models.role import RoleSpec
-from rlhf.models.tree_attention import MOST_KEPT
+from rlhf.models.sizes import Sizes, value_bytes
+from rlhf.models.token_budget import CPU_TOKENS
 from rlhf.recipe.cluster import LearnerSettings
 from rlhf.training.layout import GENERATOR
-from rlhf.training.memory.sizes import Sizes, value_bytes
 from rlhf.training.placement import reward_role
 from rlhf.training.plan import Plan
 from rlhf.training.workloads import Workload
 
 GIB = 2**30
-_LOGIT_COPIES = 4  # logits, log-probabilities, and the gradients of both
 
 
 @dataclass(frozen=True)
@@ -106,18 +104,9 @@ def _learner(plan: Plan, specs: list[RoleSpec], sizes: Sizes, tokens: Tokens, on
         fix = f"{section}.{'' if stage else 'zero_stage: 2 with '}offload_optimizer: true, or a smaller lora"
         parts.append(Part(group, "optimiser", resting, awake, fix, on_host=total - resting))
 
-    # Trained norms also keep their normalised input.
-    layer = sizes.kept_per_layer + (2 * sizes.width if is_whole else 0)
-    is_fused = not (is_whole or first.model.quantization or group in layout.zero)
-    layer -= sizes.spared_by_fusing * is_fused
-    layer += 0 if on_gpu else MOST_KEPT // 2 * sizes.queries  # gathered keys, by the shape of the tree
-    kept = sizes.layers * (sizes.width if train.activation_checkpointing else layer) if trained else 0
-    count = tokens.in_pass(train.microbatch_tokens, workers)
-    passing = count * (kept + 2 * layer) * each
-    if first.predicts_tokens:
-        chunk = min(CHUNK_LOGITS["cuda" if on_gpu else "cpu"], count * sizes.vocabulary)
-        passing += 4 * _LOGIT_COPIES * chunk
-    passing += 2 * sizes.largest * each * (is_whole + (stage == 3))  # its gradient, and its gathered copy
+    # An automatic budget grows only into memory that is free, so a small one says whether the run fits.
+    count = tokens.in_pass(train.microbatch_tokens or CPU_TOKENS, workers)
+    passing = sizes.pass_bytes(count, specs, train.activation_checkpointing, stage == 3, on_gpu)
     passing += 2 * 4 * min(BUCKET_VALUES, trained) if stage else 0
     fix = "a lower train.microbatch_tokens" if count > tokens.longest else "shorter episodes"
     fix = fix if train.activation_checkpointing or not trained else "train.activation_checkpointing: true"

@@ -8,6 +8,7 @@ import psutil
 import torch
 
 from rlhf.cluster.group import THIS_MACHINE
+from rlhf.models.token_budget import CPU_TOKENS
 from rlhf.training.layout import GENERATOR
 from rlhf.training.memory.estimate import GIB, Part, Tokens, estimate
 from rlhf.training.plan import Plan
@@ -59,9 +60,9 @@ def peaks(plan: Plan, parts: list[Part], on_gpu: bool, local: bool = False) -> l
     totals = []
     for phase in _PHASES:
         lasting = sum(getattr(part, phase) * copies[part.group] for part in parts if not part.passing)
-        # A process keeps the memory that it has once used, so only groups in one process can share it.
+        # Groups on one GPU give their cache back after each call. On a CPU, a process keeps what it has used.
         passing = [getattr(part, phase) * copies[part.group] for part in parts if part.passing] or [0]
-        totals.append(overhead + lasting + (max(passing) if local else sum(passing)))
+        totals.append(overhead + lasting + (max(passing) if local or on_gpu else sum(passing)))
     return totals
 
 
@@ -81,11 +82,13 @@ def _describe_batches(plan: Plan) -> Iterator[str]:
     recipe, seats, tokens = plan.recipe, plan.layout.seats, Tokens.of(plan)
     workers, episodes = seats[plan.placement.main.name].workers, recipe.rollout.episodes_per_step
     share = (recipe.train.minibatch_episodes or episodes) / episodes / workers
-    in_pass = tokens.in_pass(recipe.train.microbatch_tokens, workers)
+    in_pass = tokens.in_pass(recipe.train.microbatch_tokens or CPU_TOKENS, workers)
     own = math.ceil(tokens.in_step * share)
     yield f"batches    up to {tokens.in_step:,} tokens a step"
     yield f"           a learner's share of an update: {own:,} tokens"
     yield f"           its passes: {math.ceil(own / in_pass)}, of up to {in_pass:,} tokens"
+    if recipe.train.microbatch_tokens is None and plan.layout.has_gpus(plan.placement.main.name):
+        yield "           or fewer and larger ones, as far as the GPU's free memory allows"
     if GENERATOR in seats and not recipe.algorithm.is_offline:
         sampled = math.ceil(episodes / seats[GENERATOR].workers)
         yield f"           a generator's share of a step: {sampled} episodes"
