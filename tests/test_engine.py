@@ -46,7 +46,7 @@ def test_a_sample_is_the_same_alone_and_in_any_batch(model_folder, architecture,
 
 def test_long_prompts_take_several_passes_and_blocks(model_folder, monkeypatch):
     expected = generate(make_engine(model_folder("gemma2")), mixed_requests())
-    monkeypatch.setattr(scheduler, "PASS_TOKENS", 11)
+    monkeypatch.setattr(scheduler.Scheduler, "pass_tokens", 11)
     monkeypatch.setattr(cached_attention, "BLOCK_QUERIES", 4)
     engine = make_engine(model_folder("gemma2"))
     passes = count_tokens(engine)

@@ -1,15 +1,13 @@
 """Each fast path against the plain one, and what happens when it fails its probe."""
 
 import re
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
 from rlhf.generation.interface import Sampling
-from rlhf.generation.native import cached_attention, sparse_attention, tree_batch
+from rlhf.generation.native import cached_attention, sparse_attention
 from rlhf.generation.native.sampling import pick_tokens
 from rlhf.learning.microbatches import split_by_tokens
 from rlhf.models import flex_attention, fused_decoder, products, tree_attention
@@ -34,7 +32,6 @@ from tests.helpers import (
     policy_batch,
     relative_error,
     reply_of,
-    run_command,
     tokens,
     transfer,
 )
@@ -96,14 +93,9 @@ def broken(*_, **__):
     ("target", "replacement", "message"),
     [
         ("models.fused_decoder.rotate", lambda heads, *_: heads, "fused decoder layer.*differs"),
-        ("models.head.product", broken, "fused log-probability.*no such kernel"),
+        ("models.fused_logprobs.product", broken, "fused log-probability.*no such kernel"),
         ("models.products._onednn_pack", broken, "oneDNN.*no such kernel"),
         ("generation.native.sparse_attention.embedding_bag", broken, "sparse attention.*no such kernel"),
-        (
-            "generation.native.graphs.attend_in_batches",
-            lambda *arguments: arguments[2],
-            "CUDA graphs.*differs",
-        ),
     ],
 )
 def test_a_fast_path_that_fails_is_left_out_with_a_message(
@@ -111,7 +103,6 @@ def test_a_fast_path_that_fails_is_left_out_with_a_message(
 ):
     monkeypatch.setattr(f"rlhf.{target}", replacement)
     monkeypatch.setattr(products, "is_amd", lambda: "oneDNN" in message)
-    monkeypatch.setattr(tree_batch, "GRAPH_DEVICES", ("cpu",) * ("CUDA" in message))
     assert_same_outcome(outcome(model_folder()), outcome(model_folder(), fast_paths=False))
     assert re.search(message, capsys.readouterr().err)
 
@@ -123,18 +114,6 @@ def test_sparse_attention_gives_the_blocks_replies(model_folder, monkeypatch, ar
         return generate(make_engine(model_folder(architecture)), mixed_requests())
 
     assert_same_replies(replies(0), replies(np.inf))
-
-
-@pytest.mark.parametrize("architecture", ["llama", "mistral", "gemma2", "gpt_oss"])
-def test_the_padded_passes_of_a_graph_give_the_plain_replies(model_folder, monkeypatch, architecture):
-    plain = make_engine(model_folder(architecture), fast_paths=False)
-    monkeypatch.setattr(tree_batch, "GRAPH_DEVICES", ("cpu",))
-    monkeypatch.setattr("rlhf.generation.native.graphs._SHORTEST_PATH", 8)
-    engine = make_engine(model_folder(architecture))
-    for between_rounds in (engine._batch.clear_cache, engine._batch.release_memory, lambda: None):
-        assert_same_replies(generate(engine, mixed_requests()), generate(plain, mixed_requests()))
-        assert len(engine._batch.graphs._graphs) > 1
-        between_rounds()
 
 
 def random_tree(seed):
@@ -196,7 +175,7 @@ def test_without_branches_flex_attention_has_the_tiles_of_plain_packing():
 @pytest.mark.parametrize(("window", "softcap", "sinks"), [(None, None, None), (7, 1.5, torch.arange(4.0))])
 @torch.no_grad()
 def test_flex_attention_gives_the_blocks_output(window, softcap, sinks):
-    tree, layer = random_tree(1), AttentionLayer(0, window, 0.3, softcap)
+    tree, layer = FlexTreeAttention(random_tree(1), CPU).tree, AttentionLayer(0, window, 0.3, softcap)
     parts = random_heads(tree)
     outputs = (kind(tree, CPU)(layer, *parts, sinks) for kind in (FlexTreeAttention, TreeAttention))
     torch.testing.assert_close(*outputs, atol=1e-5, rtol=1e-4)
@@ -205,6 +184,15 @@ def test_flex_attention_gives_the_blocks_output(window, softcap, sinks):
 def test_flex_attention_fails_its_probe_on_a_cpu_where_it_has_no_gradient(model_folder, capsys):
     assert not flex_attention.flex_is_exact(Backbone(model_settings(model_folder())).model)
     assert re.search("running without FlexAttention.*backward", capsys.readouterr().err)
+
+
+@pytest.mark.parametrize("architecture", ["qwen3", "gemma2", "cohere"])
+def test_the_fused_head_has_the_gradient_of_the_plain_logits(model_folder, architecture):
+    head = make_learner(model_folder(architecture)).backbone.head
+    hidden, targets = 3 * torch.randn(9, 32, generator=torch.Generator().manual_seed(0)), torch.arange(9)
+    expected = with_gradients(lambda x: head.logits(x, 0.7).log_softmax(-1)[targets, targets], hidden)
+    assert head._is_fused
+    torch.testing.assert_close(with_gradients(lambda x: head.logprobs(x, targets, 0.7), hidden), expected)
 
 
 def test_the_fused_head_keeps_a_log_probability_whose_probability_underflows(model_folder):
@@ -232,12 +220,3 @@ def test_drawing_in_two_stages_inverts_the_whole_cumulative_sum(size):
 def test_a_group_just_over_the_budget_is_split_evenly():
     episodes = [(episode_of([1, 2], reply_of([n] * 10), sample=n),) for n in range(8)]
     assert [len(each) for each in split_by_tokens(episodes, 80, share_prefixes=True)] == [4, 4]
-
-
-def test_the_gpu_check_runs_tiny_on_a_cpu():
-    result = run_command(
-        [sys.executable, "-m", "benchmarks.gpu_check", "--tiny"], cwd=Path(__file__).parents[1]
-    )
-    assert result.returncode == 0, result.stdout + result.stderr
-    assert result.stdout.count("| yes |") == 10 and "Model FLOP utilisation" in result.stdout
-    assert "running without" not in result.stderr

@@ -27,6 +27,20 @@ class Sample:
         self._logprobs.append(logprob)
         self._versions.append(version)
 
+    def extend(
+        self, tokens: list[int], logprobs: list[float], version: int, decode: Callable[[list[int]], str]
+    ) -> Reply | None:
+        """Takes the tokens up to the first that ends the reply, and returns the reply if one did."""
+        may_stop = self.sampling.stop_strings or not self.sampling.stop_ids.isdisjoint(tokens)
+        size = 1 if may_stop else max(len(tokens), 1)
+        for start in range(0, len(tokens), size):
+            self.tokens += tokens[start : start + size]
+            self._logprobs += logprobs[start : start + size]
+            self._versions += [version] * size
+            if reply := self.finished_reply(decode):
+                return reply
+        return None
+
     def finished_reply(self, decode: Callable[[list[int]], str]) -> Reply | None:
         stopped = self.tokens[-1] in self.sampling.stop_ids or self._reached_stop_string(decode)
         if not stopped and len(self.tokens) < self.longest:

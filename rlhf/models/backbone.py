@@ -13,7 +13,7 @@ from rlhf.models.allocator import keep_freed_memory
 from rlhf.models.decoder import States, row_states, tree_states
 from rlhf.models.description import describe_model
 from rlhf.models.flex_attention import FlexTreeAttention, flex_is_exact
-from rlhf.models.fused_decoder import fuse
+from rlhf.models.fused_decoder import fused_passes
 from rlhf.models.fused_linear import FusedLinears
 from rlhf.models.head import LanguageHead
 from rlhf.models.loading import load_weights
@@ -77,7 +77,8 @@ class Backbone:
     def fuse_frozen_layers(self) -> None:
         """For a model that is held whole, once it is known which weights are trained."""
         if self.fast_paths:
-            fuse(self.model, FusedLinears, differentiable=True)
+            for module, forward in fused_passes(self.model, FusedLinears, differentiable=True).items():
+                module.forward = forward
 
     @property
     def uses_tree(self) -> bool:

@@ -1,5 +1,6 @@
 """Turns a few elementwise operations into one GPU kernel, with `torch.compile`."""
 
+import threading
 from collections.abc import Callable
 from functools import cache, wraps
 from typing import Any, ParamSpec, TypeVar
@@ -10,6 +11,7 @@ from torch import Tensor
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 _MAX_VARIANTS = 64  # of one function: dtypes, widths, a single row, and with or without inference mode
+_ONE_AT_A_TIME = threading.RLock()  # no compiled function may run while another thread traces one
 
 
 @cache
@@ -17,7 +19,13 @@ def compile_whole(function: Callable[..., Any], dynamic: bool | None = None) -> 
     """With a whole graph, a failure to compile is an error, and never a slow pass in silence."""
     config = torch._dynamo.config
     config.recompile_limit = max(config.recompile_limit, _MAX_VARIANTS)
-    return torch.compile(function, dynamic=dynamic, fullgraph=True)
+    compiled = torch.compile(function, dynamic=dynamic, fullgraph=True)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with _ONE_AT_A_TIME:
+            return compiled(*args, **kwargs)
+
+    return call
 
 
 def compiled_on_gpu(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:

@@ -2,16 +2,26 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from rlhf.device import to_device
 from rlhf.episode import Tokens
-from rlhf.models.attention import Attend, layer_windows
+from rlhf.models.attention import Attend, AttentionLayer, layer_windows
 from rlhf.models.tree import Indices, TokenTree, build_tree
 from rlhf.models.tree_attention import TreeAttention
+
+AttentionCall = tuple[AttentionLayer, list[Tensor], Tensor | None]  # with query, key and value, and the sinks
+
+
+class AttendOnTree(Attend, Protocol):
+    """Attention for the tokens of one tree, which may have been padded."""
+
+    tree: TokenTree
 
 
 @dataclass(frozen=True)
@@ -22,16 +32,17 @@ class States:
     rows: Indices  # [tokens]
 
     def select(self, rows: Indices) -> Tensor:
-        return self.hidden.index_select(0, torch.tensor(rows, device=self.hidden.device))
+        return self.hidden.index_select(0, to_device(rows, self.hidden.device))
 
 
 def packed_states(
     model: PreTrainedModel, token_ids: Indices | Tensor, depth: Indices | Tensor, attend: Attend
 ) -> Tensor:
     """token_ids, depth: [tokens]. Returns [tokens, width]."""
+    inputs = [e if isinstance(e, Tensor) else to_device(e, model.device) for e in (token_ids, depth)]
     output = model.base_model(
-        input_ids=torch.as_tensor(token_ids, device=model.device)[None],
-        position_ids=torch.as_tensor(depth, device=model.device)[None],
+        input_ids=inputs[0][None],
+        position_ids=inputs[1][None],
         use_cache=False,
         attend=attend,
         windows=layer_windows(model.config.get_text_config()),
@@ -39,15 +50,35 @@ def packed_states(
     return output.last_hidden_state[0]
 
 
+@torch.no_grad()
+def attention_calls(model: PreTrainedModel) -> list[AttentionCall]:
+    """What each layer hands its attention function, in a pass over two tokens."""
+    calls: list[AttentionCall] = []
+
+    def record(
+        layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None
+    ) -> Tensor:
+        calls.append((layer, [query, key, value], None if sinks is None else sinks.detach().clone()))
+        return query.new_zeros(*query.shape[:2], value.shape[-1])
+
+    packed_states(model, np.arange(2), np.arange(2), record)
+    return calls
+
+
+def distinct_kinds(calls: list[AttentionCall]) -> list[AttentionCall]:
+    """One call for each window and shape of heads."""
+    return list({(call[0].window, *(part.shape for part in call[1])): call for call in calls}.values())
+
+
 def tree_states(
     model: PreTrainedModel,
     sequences: list[Tokens],
     positions: list[Indices],
-    attention: Callable[[TokenTree, torch.device], Attend] = TreeAttention,
+    attention: Callable[[TokenTree, torch.device], AttendOnTree] = TreeAttention,
 ) -> States:
     """The states at each sequence's `positions`, one sequence after the other."""
-    tree = build_tree(sequences)
-    hidden = packed_states(model, tree.token_ids, tree.depth, attention(tree, model.device))
+    tree = (attend := attention(build_tree(sequences), model.device)).tree
+    hidden = packed_states(model, tree.token_ids, tree.depth, attend)
     rows = [path[where] for path, where in zip(tree.paths, positions, strict=True)]
     return States(hidden, np.concatenate(rows))
 
@@ -66,4 +97,4 @@ def padded_rows(sequences: list[Tokens], device: torch.device) -> Tensor:
     """Padding on the right needs no mask, since no real token comes after it."""
     width = max(map(len, sequences))
     rows = np.stack([np.pad(tokens, (0, width - len(tokens)), mode="edge") for tokens in sequences])
-    return torch.tensor(rows, device=device).long()
+    return to_device(rows, device, torch.long)

@@ -1,10 +1,15 @@
-"""RMSNorm and the rotary embedding, in about half the passes over memory that the stock forms make."""
+"""RMSNorm, the rotary embedding and the gate, in fewer passes over memory than the stock forms make.
+
+On a GPU each is one compiled kernel, forwards and backwards. On a CPU they work in place where they can.
+"""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+
+from rlhf.models.compiled import compiled_on_gpu
 
 
 def rms_norm(inputs: Tensor, weight: Tensor, epsilon: float) -> Tensor:
@@ -14,6 +19,33 @@ def rms_norm(inputs: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     if inputs.requires_grad:
         return _RmsNorm.apply(inputs, weight, epsilon)
     return (inputs * _inverse_rms(inputs, epsilon)).mul_(weight)
+
+
+def add_and_norm(residual: Tensor, change: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+    """Their sum, and its `rms_norm`."""
+    if residual.is_cuda:
+        return _AddAndNorm.apply(residual, change, weight, epsilon)
+    return (total := residual + change), rms_norm(total, weight, epsilon)
+
+
+@compiled_on_gpu
+def gated(inputs: Tensor, gate: Tensor) -> Tensor:
+    """silu(gate) * inputs, with no gradient."""
+    return functional.silu(gate).mul_(inputs)
+
+
+@compiled_on_gpu
+def gated_gradients(output_grad: Tensor, inputs: Tensor, gate: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The result of `gated` again, and the gradients of its arguments. It may write over `output_grad`."""
+    opened, silu_backward = functional.silu(gate), torch.ops.aten.silu_backward
+    if gate.is_cuda:
+        return opened * inputs, opened * output_grad, silu_backward(output_grad * inputs, gate)
+    output, inputs_grad = opened * inputs, opened.mul_(output_grad)
+    return (
+        output,
+        inputs_grad,
+        silu_backward.grad_input(output_grad.mul_(inputs), gate, grad_input=output_grad),
+    )
 
 
 def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -27,11 +59,51 @@ def _inverse_rms(inputs: Tensor, epsilon: float) -> Tensor:
 
 
 def _rotated(heads: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
+    if heads.is_cuda:
+        return _rotated_at_once(heads, cos, sin, direction < 0)
     result = heads * cos
     (first, second), (new_first, new_second) = heads.chunk(2, -1), result.chunk(2, -1)
     new_first.addcmul_(second, sin, value=-direction)
     new_second.addcmul_(first, sin, value=direction)
     return result
+
+
+@compiled_on_gpu
+def _rotated_at_once(heads: Tensor, cos: Tensor, sin: Tensor, backwards: bool) -> Tensor:
+    halves = heads.unflatten(-1, (2, -1))
+    is_first = torch.arange(2, device=heads.device)[:, None] == 0
+    turned = halves.flip(-2) * torch.where(is_first == backwards, sin[:, :, None], -sin[:, :, None])
+    return (halves * cos.unflatten(-1, (2, -1)) + turned).flatten(-2)
+
+
+@compiled_on_gpu
+def _added_and_normed(residual: Tensor, change: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, ...]:
+    total = residual.float() + change.float()
+    factor = (total.square().mean(-1, keepdim=True) + epsilon).rsqrt()
+    return total.to(residual.dtype), (total * factor * weight).to(residual.dtype), factor
+
+
+@compiled_on_gpu
+def _sum_gradient(
+    total_grad: Tensor, normed_grad: Tensor, total: Tensor, factor: Tensor, weight: Tensor
+) -> Tensor:
+    grad, unit = normed_grad.float() * weight, total * factor
+    return (total_grad + factor * (grad - unit * (grad * unit).mean(-1, keepdim=True))).to(total.dtype)
+
+
+class _AddAndNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, residual: Tensor, change: Tensor, weight: Tensor, epsilon: float
+    ) -> tuple[Tensor, Tensor]:
+        total, normed, factor = _added_and_normed(residual, change, weight, epsilon)
+        ctx.save_for_backward(total, factor, weight)
+        return total, normed
+
+    @staticmethod
+    def backward(ctx: Any, total_grad: Tensor, normed_grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
+        grad = _sum_gradient(total_grad, normed_grad, *ctx.saved_tensors)
+        return grad, grad, None, None
 
 
 class _RmsNorm(torch.autograd.Function):

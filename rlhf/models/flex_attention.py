@@ -13,13 +13,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
-from torch.nn.functional import pad
 from transformers import PreTrainedModel
 
+from rlhf.device import to_device
 from rlhf.models.attention import Attend, AttentionLayer
-from rlhf.models.decoder import packed_states
+from rlhf.models.compiled import compile_whole
+from rlhf.models.decoder import attention_calls, distinct_kinds
 from rlhf.models.fast_paths import agrees, noise, with_gradients
-from rlhf.models.tree import Indices, TokenTree, build_tree
+from rlhf.models.tree import Indices, TokenTree, build_tree, pad_tree
 from rlhf.models.tree_attention import TreeAttention
 
 TILE = 128
@@ -27,12 +28,11 @@ _FEWEST_TILES = 2  # the compiler would treat one as a case of its own
 
 
 class FlexTreeAttention:
+    """The model runs on `tree`, which is padded to whole tiles, so that no layer has to pad."""
+
     def __init__(self, tree: TokenTree, device: torch.device) -> None:
-        count = len(tree.end)
-        self._spare, self._device = max(-count % TILE, _FEWEST_TILES * TILE - count), device
-        # Each token of padding is a tree of its own.
-        self._depth = np.pad(tree.depth, (0, self._spare))
-        self._end = np.append(tree.end, count + 1 + np.arange(self._spare))
+        self.tree = pad_tree(tree, max(len(tree.end) + -len(tree.end) % TILE, _FEWEST_TILES * TILE))
+        self._depth, self._end, self._device = self.tree.depth, self.tree.end, device
         self._masks: dict[int | None, BlockMask] = {}
 
     def __call__(
@@ -40,28 +40,29 @@ class FlexTreeAttention:
     ) -> Tensor:
         if layer.window not in self._masks:
             self._masks[layer.window] = self._mask(layer.window)
-        parts = [pad(part, (0, 0, 0, 0, 0, self._spare)).contiguous() for part in (query, key, value)]
+        parts = [part.contiguous() for part in (query, key, value)]
         if torch.is_grad_enabled():  # or the first layers, with fewer gradients, would be compiled anew
             parts = [part.requires_grad_() for part in parts]
-        kernel: Any = _compiled() if query.is_cuda else flex_attention
+        kernel: Any = compile_whole(flex_attention, dynamic=True) if query.is_cuda else flex_attention
         result = kernel(
             *(part.transpose(0, 1)[None] for part in parts),
             score_mod=None if layer.softcap is None else _soft_cap(layer.softcap),
             block_mask=self._masks[layer.window],
             scale=layer.scale,
             enable_gqa=True,
+            kernel_options={"IS_DIVISIBLE": True},  # whole tiles need no bounds checks, and spill far less
             return_aux=None if sinks is None else AuxRequest(lse=True),
         )
         if sinks is not None:  # a sink takes its share of the probability, and adds nothing
             output, extras = result
             result = (output * torch.sigmoid(extras.lse - sinks.float()[:, None])[..., None]).to(query.dtype)
-        return result[0].transpose(0, 1)[: len(query)]
+        return result[0].transpose(0, 1)
 
     def _mask(self, window: int | None) -> BlockMask:
         reach = window or len(self._end)
         # As a tensor, so that one kernel serves every window.
         end, depth, too_deep = (
-            torch.tensor(each, dtype=torch.int32, device=self._device)
+            to_device(each, self._device, torch.int32)
             for each in (self._end, self._depth, self._depth + reach)
         )
 
@@ -74,7 +75,7 @@ class FlexTreeAttention:
 
     def _as_lists(self, chosen: NDArray[np.bool_]) -> tuple[Tensor, Tensor]:
         """For each row of tiles, how many are chosen, and their columns first."""
-        as_tensor = partial(torch.tensor, dtype=torch.int32, device=self._device)
+        as_tensor = partial(to_device, dtype=torch.int32, device=self._device)
         return as_tensor(chosen.sum(1))[None, None], as_tensor(np.argsort(~chosen, kind="stable"))[None, None]
 
 
@@ -90,36 +91,20 @@ def tiles(depth: Indices, end: Indices, window: int) -> tuple[NDArray[np.bool_],
 
 def flex_is_exact(model: PreTrainedModel) -> bool:
     """Tries each kind of layer that the model has, forwards and backwards. This compiles the kernels."""
-    kinds: dict[object, tuple[AttentionLayer, list[Tensor], Tensor | None]] = {}
-
-    def record(
-        layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None
-    ) -> Tensor:
-        own = None if sinks is None else sinks.detach().clone()
-        kinds.setdefault((layer.window, query.shape, key.shape), (layer, [query, key, value], own))
-        return query.new_zeros(*query.shape[:2], value.shape[-1])
-
-    with torch.no_grad():
-        packed_states(model, np.arange(2), np.arange(2), record)
+    kinds = distinct_kinds(attention_calls(model))
     trunk = np.arange(3 * TILE, dtype=np.int32)
-    tree = build_tree([trunk, np.append(trunk[: TILE + 9], trunk[:TILE]), trunk[1:40]])
+    branches = build_tree([trunk, np.append(trunk[: TILE + 9], trunk[:TILE]), trunk[1:40]])
+    tree = (flex := FlexTreeAttention(branches, model.device)).tree
 
     def probe(attend: Attend) -> list[Tensor]:
         found = []
-        for layer, parts, sinks in kinds.values():
+        for layer, parts, sinks in kinds:
             inputs = [noise(each, len(tree.end), *each.shape[1:], seed=2 + n) for n, each in enumerate(parts)]
             found += with_gradients(partial(attend, layer, sinks=sinks), *inputs)
         return found
 
-    flex, plain = FlexTreeAttention(tree, model.device), TreeAttention(tree, model.device)
+    plain = TreeAttention(tree, model.device)
     return agrees("FlexAttention", partial(probe, flex), partial(probe, plain), model.dtype)
-
-
-@cache
-def _compiled() -> Any:
-    # With a whole graph, a failure to compile is an error, and not a silent pass with quadratic memory.
-    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
-    return torch.compile(flex_attention, dynamic=True, fullgraph=True)
 
 
 @cache

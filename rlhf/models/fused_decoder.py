@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from rlhf.models.attention import ATTENTION_NAME, Attend, AttentionLayer, layer_windows
-from rlhf.models.elementwise import rms_norm, rotate
+from rlhf.models.elementwise import add_and_norm, rms_norm, rotate
 from rlhf.models.fast_paths import agrees, noise, with_gradients
-from rlhf.models.linear_layers import LinearLayer, Linears, linear_layers, replace_pass
+from rlhf.models.linear_layers import LinearLayer, Linears, Passes, as_pass, linear_layers
 from rlhf.models.tree import build_tree
 from rlhf.models.tree_attention import TreeAttention
 
@@ -30,17 +30,18 @@ _PROBE_TOKENS = 12
 Combine = Callable[[list[LinearLayer]], Linears]
 
 
-def fuse(model: Any, combine: Combine, differentiable: bool) -> None:
-    """Replaces every pass that it can. `combine` makes one operation of layers with the same input."""
-    decoder_layers, inside = list(model.base_model.layers) if _is_known(model, differentiable) else [], set()
-    passes = [_FusedLayer(layer, combine) for layer in decoder_layers]
-    if passes and _is_exact(model, decoder_layers[0], passes[0], differentiable):
-        for layer, fused in zip(decoder_layers, passes, strict=True):
-            layer.forward = fused
-            inside |= {*layer.modules()}
+def fused_passes(model: Any, combine: Combine, differentiable: bool) -> Passes:
+    """Every pass that it can replace. `combine` makes one operation of layers with the same input."""
+    passes: Passes = {}
+    if _is_known(model, differentiable):
+        first, *others = model.base_model.layers
+        if _is_exact(model, first, fused := _FusedLayer(first, combine), differentiable):
+            passes = {first: fused} | {layer: _FusedLayer(layer, combine) for layer in others}
+    inside = {module for layer in passes for module in layer.modules()}
     for each in linear_layers(model):
         if each.module not in inside and (each.is_frozen or not differentiable):
-            replace_pass(each, combine([each]))
+            passes[each.module] = as_pass(combine([each]))
+    return passes
 
 
 class _FusedLayer:
@@ -63,13 +64,15 @@ class _FusedLayer:
         index, dim = attention.layer_idx, attention.head_dim
         angles = cos[0, :, None], sin[0, :, None, : dim // 2]
         projected = self._qkv(_norm(layer.input_layernorm, hidden))
-        query, key, value = (each.view(each.shape[0], -1, dim).contiguous() for each in projected)
+        heads = (each.view(each.shape[0], -1, dim) for each in projected)
+        query, key, value = (each.contiguous() if each.is_cpu else each for each in heads)
         if hasattr(attention, "q_norm"):
             query, key = _norm(attention.q_norm, query), _norm(attention.k_norm, key)
         settings = AttentionLayer(index, windows[index], attention.scaling, None)
         attended = attend(settings, rotate(query, *angles), rotate(key, *angles), value, None)
-        hidden = hidden + self._output(attended.flatten(1))[0]
-        gate, up = self._gate_and_up(_norm(layer.post_attention_layernorm, hidden))
+        norm, (change,) = layer.post_attention_layernorm, self._output(attended.flatten(1))
+        hidden, normed = add_and_norm(hidden, change, norm.weight, norm.variance_epsilon)
+        gate, up = self._gate_and_up(normed)
         return (hidden + self._down(up, gate)[0]).unsqueeze(0)
 
 

@@ -3,17 +3,21 @@
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from rlhf.models.fast_paths import agrees, noise, with_gradients
-from rlhf.models.products import product
+from rlhf.models.fused_logprobs import LogitScale, aligned, fused_logprobs, with_slope
+from rlhf.models.products import fp32_product
 
 CHUNK_LOGITS = {"cpu": 2**23, "cuda": 2**27}
-_Read = Callable[[Callable[[Tensor], Tensor], Tensor, Tensor], Tensor]  # of logits, hidden and targets
+_Project = Callable[[Tensor], Tensor]
+_Read = Callable[[_Project, Tensor, Tensor], Tensor]  # of logits, hidden and targets
 
 
 class LanguageHead:
@@ -29,7 +33,7 @@ class LanguageHead:
         self.vocabulary_size = vocabulary_size
         self.scale = (setting("logit_scale", "lm_head_multiplier") or 1) / (setting("logits_scaling") or 1)
         self.softcap = setting("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
-        self._is_fused = fast_paths and not self.softcap and _fused_is_exact(model.device, model.dtype)
+        self._is_fused = fast_paths and _fused_is_exact(model.device, model.dtype, self.softcap)
 
     @property
     def projection(self) -> nn.Module:
@@ -37,16 +41,13 @@ class LanguageHead:
 
     def logits(self, hidden: Tensor, temperature: float = 1.0) -> Tensor:
         """hidden: [rows, width]. Returns [rows, vocabulary_size] in fp32."""
-        return self._logits(self.projection, hidden, temperature)
+        return self._in_module(partial(self._logits, temperature=temperature), hidden)
 
-    def _logits(self, project: Callable[[Tensor], Tensor], hidden: Tensor, temperature: float) -> Tensor:
-        logits = project(hidden).float()
-        if logits.shape[1] > self.vocabulary_size:
-            logits = logits[:, : self.vocabulary_size]
-        factor = self.scale / temperature
-        if self.softcap is not None:
-            logits, factor = torch.tanh(logits * (self.scale / self.softcap)), self.softcap / temperature
-        return logits if factor == 1 else logits * factor
+    def padded_logits(self, hidden: Tensor) -> Tensor:
+        """As `logits`, at the aligned width of the product. Ids that are no tokens have minus infinity."""
+        logits = self._scaling(1.0).apply(self._in_module(lambda project, rows: project(rows), hidden))
+        logits[:, self.vocabulary_size :].fill_(-torch.inf)
+        return logits
 
     def logprobs(self, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:
         """hidden: [rows, width]; targets: [rows]. No chunk's logits are kept for the backward pass."""
@@ -56,9 +57,8 @@ class LanguageHead:
         if self._is_fused and type(projection) is nn.Linear and projection.bias is None:
 
             def fused(_: object, hidden: Tensor, targets: Tensor) -> Tensor:
-                return _fused(
-                    projection.weight[: self.vocabulary_size], self.scale / temperature, hidden, targets
-                )
+                scaling = self._scaling(temperature)
+                return fused_logprobs(projection.weight, self.vocabulary_size, scaling, hidden, targets)
 
             return self._in_chunks(fused, hidden, targets, temperature)
         if not torch.is_grad_enabled():
@@ -69,74 +69,92 @@ class LanguageHead:
         """As `logprobs`, but returns [rows, 3]: beside each, the entropy and the largest probability."""
         return self._in_chunks(_recomputed(_statistics), hidden, targets, temperature)
 
+    def _scaling(self, temperature: float) -> LogitScale:
+        return LogitScale(self.scale, self.softcap, temperature)
+
+    def _logits(self, project: _Project, hidden: Tensor, temperature: float) -> Tensor:
+        products = project(hidden)
+        if products.shape[1] > self.vocabulary_size:
+            products = products[:, : self.vocabulary_size]
+        return self._scaling(temperature).apply(products)
+
     def _in_chunks(self, read: _Read, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:
-        """One call of the module for all chunks: ZeRO-3 gathers per call, and ranks differ in chunks."""
         rows = max(1, CHUNK_LOGITS[hidden.device.type] // self.vocabulary_size)
         count = max(1, math.ceil(len(hidden) / rows))
-        module, project = self.projection, self.projection.forward
-        logits = partial(self._logits, project, temperature=temperature)
 
-        def all_chunks(hidden: Tensor) -> Tensor:
-            chunks = zip(hidden.tensor_split(count), targets.tensor_split(count), strict=True)
+        def all_chunks(project: _Project, hidden: Tensor) -> Tensor:
+            logits = partial(self._logits, project, temperature=temperature)
+            # One split has one gradient. A slice for each chunk would fill a whole one each time.
+            sizes = [len(each) for each in targets.tensor_split(count)]
+            chunks = zip(hidden.split(sizes), targets.split(sizes), strict=True)
             return torch.cat([read(logits, *chunk) for chunk in chunks])
 
-        module.forward = all_chunks
+        # ZeRO-3 waits for the input's gradient before it takes the module's own.
+        return self._in_module(all_chunks, hidden.requires_grad_(torch.is_grad_enabled()))
+
+    def _in_module(self, work: Callable[[_Project, Tensor], Tensor], hidden: Tensor) -> Tensor:
+        """Does `work` as one call of the module: ZeRO-3 gathers per call, and ranks differ in chunks."""
+        module, forward = self.projection, self.projection.forward
+
+        def project(rows: Tensor) -> Tensor:
+            if not (self._is_fused and rows.is_cuda and type(module) is nn.Linear):
+                return forward(rows).float()
+            products = _Fp32Product.apply(rows, aligned(module.weight))
+            spare = products.shape[1] - len(module.weight)
+            return products if module.bias is None else products + pad(module.bias, (0, spare))
+
+        module.forward = partial(work, project)
         try:
-            # ZeRO-3 waits for the input's gradient before it takes the module's own.
-            return module(hidden.requires_grad_(torch.is_grad_enabled()))
+            return module(hidden)
         finally:
-            module.forward = project
+            module.forward = forward
 
 
-def _plain(logits: Callable[[Tensor], Tensor], hidden: Tensor, targets: Tensor) -> Tensor:
+class _Fp32Product(torch.autograd.Function):
+    """Logits that were rounded to bf16 would be as far off as the whole body of the model makes them."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(hidden, weight)
+        return fp32_product(hidden, weight)
+
+    @staticmethod
+    def backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor, Tensor | None]:
+        hidden, weight = ctx.saved_tensors
+        grad = output_grad.to(weight.dtype)
+        return grad @ weight, grad.T @ hidden if ctx.needs_input_grad[1] else None
+
+
+def _plain(logits: _Project, hidden: Tensor, targets: Tensor) -> Tensor:
     return logits(hidden).log_softmax(-1).gather(-1, targets[:, None])[:, 0]
 
 
-def _statistics(logits: Callable[[Tensor], Tensor], hidden: Tensor, targets: Tensor) -> Tensor:
+def _statistics(logits: _Project, hidden: Tensor, targets: Tensor) -> Tensor:
     logprobs = logits(hidden).log_softmax(-1)
     chosen, probabilities = logprobs.gather(-1, targets[:, None])[:, 0], logprobs.exp()
     return torch.stack([chosen, -(probabilities * logprobs).sum(-1), probabilities.detach().amax(-1)], dim=1)
 
 
-def _differentiated_at_once(logits: Callable[[Tensor], Tensor], hidden: Tensor, targets: Tensor) -> Tensor:
+def _differentiated_at_once(logits: _Project, hidden: Tensor, targets: Tensor) -> Tensor:
     """A row's result depends on that row alone, so under a frozen head only its slope is kept."""
     leaf = hidden.detach().requires_grad_()
     logprobs = _plain(logits, leaf, targets)
     (slope,) = torch.autograd.grad(logprobs.sum(), leaf)
-    return _with_slope(logprobs.detach(), hidden, slope)
+    return with_slope(logprobs.detach(), hidden, slope)
 
 
-def _fused(weight: Tensor, factor: float, hidden: Tensor, targets: Tensor) -> Tensor:
-    """The logits become the probabilities, and then their own gradient, in one buffer."""
-    with torch.no_grad():
-        logits, chosen = product(hidden, weight).float().contiguous(), targets[:, None]
-        logits = logits if factor == 1 else logits.mul_(factor)
-        # Measured from the likeliest token, whose probability cannot underflow.
-        behind = logits.gather(1, chosen)[:, 0] - logits.amax(1)
-        probabilities = torch.softmax(logits, 1, out=logits)
-        logprobs = behind + probabilities.amax(1).log()
-    if not hidden.requires_grad:
-        return logprobs
-    excess = probabilities.scatter_add_(1, chosen, probabilities.new_full(chosen.shape, -1))
-    return _with_slope(logprobs, hidden, -factor * product(excess.to(weight.dtype), weight.T))
-
-
-def _fused_is_exact(device: torch.device, dtype: torch.dtype) -> bool:
+def _fused_is_exact(device: torch.device, dtype: torch.dtype, softcap: float | None) -> bool:
     """On a made-up weight, since a sharded model's own cannot be read."""
     like, targets = torch.empty(0, device=device, dtype=dtype), torch.arange(4, device=device)
-    weight, hidden = noise(like, 64, 16), noise(like, 4, 16, seed=2)
-    plain = partial(_plain, lambda rows: 0.7 * (rows @ weight.T).float(), targets=targets)
-    fused = partial(_fused, weight, 0.7, targets=targets)
+    weight, hidden, scaling = noise(like, 64, 16), noise(like, 4, 16, seed=2), LogitScale(0.7, softcap, 0.9)
+    plain = partial(_plain, lambda rows: scaling.apply(rows.float() @ weight[:61].float().T), targets=targets)
+    fused = partial(fused_logprobs, weight, 61, scaling, targets=targets)
     return agrees(
         "the fused log-probability",
         partial(with_gradients, fused, hidden),
         partial(with_gradients, plain, hidden),
         dtype,
     )
-
-
-def _with_slope(logprobs: Tensor, hidden: Tensor, slope: Tensor) -> Tensor:
-    return logprobs + ((hidden - hidden.detach()) * slope).sum(-1)  # adds 0, with that gradient
 
 
 def _recomputed(read: _Read) -> _Read:

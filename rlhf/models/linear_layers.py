@@ -3,7 +3,8 @@
 The replacements read weights directly, so they are for a model that is held whole.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, Protocol
@@ -11,6 +12,8 @@ from typing import Any, NamedTuple, Protocol
 from peft.tuners.lora import Linear as LoraLinear
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
+
+Passes = dict[nn.Module, Callable[..., Tensor]]  # each stands in for that module's `forward`
 
 
 class Adapter(NamedTuple):
@@ -35,6 +38,11 @@ class LinearLayer:
     def weight(self) -> Tensor:
         """[out, in]"""
         return self.base.weight.T if isinstance(self.base, Conv1D) else self.base.weight
+
+    def move_weight(self, place: Tensor) -> None:
+        """Copies the weight to `place`, [out, in], and makes it a view of that."""
+        place.copy_(self.weight)
+        self.base.weight.data = place.T if isinstance(self.base, Conv1D) else place
 
     @property
     def is_frozen(self) -> bool:
@@ -64,8 +72,22 @@ def linear_layers(module: nn.Module) -> Iterator[LinearLayer]:
             yield from linear_layers(child)
 
 
-def replace_pass(layer: LinearLayer, replacement: Linears) -> None:
-    layer.module.forward = partial(_in_any_shape, replacement)
+def as_pass(replacement: Linears) -> Callable[[Tensor], Tensor]:
+    """The `forward` of a single layer."""
+    return partial(_in_any_shape, replacement)
+
+
+@contextmanager
+def using_passes(passes: Passes) -> Iterator[None]:
+    """Only for a while, since an engine and a learner that share a model each have passes of their own."""
+    earlier = [(vars(module), module.forward) for module in passes]
+    for module, forward in passes.items():
+        vars(module)["forward"] = forward
+    try:
+        yield
+    finally:
+        for attributes, forward in earlier:
+            attributes["forward"] = forward
 
 
 def _in_any_shape(replacement: Linears, inputs: Tensor) -> Tensor:

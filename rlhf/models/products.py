@@ -15,6 +15,8 @@ from torch.nn.functional import linear
 
 from rlhf.models.fast_paths import agrees
 
+ALIGNMENT = 8  # a GPU has its fast kernels only for widths that are a multiple of this
+Factors = tuple[Tensor, Tensor]
 _TYPICAL_ROWS = 32
 _FEW_ROWS = range(4, 65)
 
@@ -33,11 +35,31 @@ def product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tenso
     return outputs if bias is None else outputs.add_(bias)
 
 
-def add_product(total: Tensor, inputs: Tensor, weight: Tensor) -> Tensor:
-    """In place."""
-    if _is_cpu_fp32(inputs) and uses_onednn():
-        return total.add_(_onednn_product(inputs, weight))
-    return total.addmm_(inputs, weight.T)
+def sum_of_products(wide: list[Factors], low_rank: Factors | None, bias: Tensor | None = None) -> Tensor:
+    """Each pair is the inputs and the weight of a `product`.
+
+    A GPU adds to an existing result for nothing while it makes a wide product, so there the low rank goes
+    first.
+    """
+    last = []
+    if low_rank is not None:
+        wide, last = ([low_rank, *wide], []) if low_rank[0].is_cuda else (wide, [low_rank])
+    total = product(*wide[0], bias)
+    for inputs, weight in wide[1:]:
+        if _is_cpu_fp32(inputs) and uses_onednn():
+            total.add_(_onednn_product(inputs, weight))
+        else:
+            total.addmm_(inputs, weight.T)
+    for inputs, weight in last:
+        total.addmm_(inputs, weight.T)
+    return total
+
+
+def fp32_product(inputs: Tensor, weight: Tensor) -> Tensor:
+    """A GPU adds up a bf16 product in fp32, and here hands over that sum unrounded."""
+    if inputs.is_cuda and inputs.dtype != torch.float32:
+        return torch.mm(inputs, weight.T, out_dtype=torch.float32)
+    return product(inputs, weight).float()
 
 
 def pack(weight: Tensor) -> Tensor:

@@ -27,6 +27,13 @@ class TokenTree:
     paths: list[Indices]  # for each sequence, where its tokens lie in the tree
 
 
+def pad_tree(tree: TokenTree, size: int) -> TokenTree:
+    """Each token of padding is a tree of its own, which no sequence passes through."""
+    spare = 0, size - len(tree.end)
+    end = np.append(tree.end, np.arange(len(tree.end), size) + 1)
+    return TokenTree(np.pad(tree.token_ids, spare), np.pad(tree.depth, spare), end, tree.paths)
+
+
 def common_prefix_length(first: Tokens, second: Tokens) -> int:
     shorter = min(len(first), len(second))
     differences = np.flatnonzero(first[:shorter] != second[:shorter])

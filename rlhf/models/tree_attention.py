@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rlhf.device import to_device
 from rlhf.models.attention import AttentionLayer
 from rlhf.models.blocks import Block, BlockBatch, attend_in_batches, in_batches
 from rlhf.models.tree import TokenTree
@@ -23,8 +24,8 @@ MOST_KEPT = 6  # gathered keys and values, in multiples of the queries' size
 
 class TreeAttention:
     def __init__(self, tree: TokenTree, device: torch.device) -> None:
-        self._tree, self._device = tree, device
-        self._depth, self._end = (torch.tensor(each, device=device) for each in (tree.depth, tree.end))
+        self.tree, self._device = tree, device
+        self._depth, self._end = (to_device(each, device) for each in (tree.depth, tree.end))
         self._keys_by_window: dict[int | None, list[tuple[int, Tensor]]] = {}
         self._kept: dict[int | None, list[BlockBatch]] = {}
 
@@ -60,14 +61,14 @@ class TreeAttention:
         return self._keys_by_window[window]
 
     def _find_keys(self, window: int | None) -> Iterator[tuple[int, Tensor]]:
-        depth, end, block = self._tree.depth, self._tree.end, BLOCK_QUERIES[self._device.type]
+        depth, end, block = self.tree.depth, self.tree.end, BLOCK_QUERIES[self._device.type]
         for start in range(0, len(depth), block):
             stop = min(start + block, len(depth))
             ancestors = np.flatnonzero(end[:start] > start)
             if window is not None:
                 ancestors = ancestors[depth[ancestors] > depth[start:stop].min() - window]
             keys = np.concatenate([ancestors, np.arange(start, stop)])
-            yield stop - start, torch.tensor(keys, device=self._device)
+            yield stop - start, to_device(keys, self._device)
 
 
 class _Recomputed(torch.autograd.Function):

@@ -2,22 +2,19 @@
 
 from typing import Protocol
 
+from rlhf.generation.native.sampling import Drawn
 from rlhf.generation.sample import Sample
-from rlhf.models.decoder import States
 
 
 class Batch(Protocol):
-    """Runs the model for a changing set of samples, and owns their cache."""
+    """Runs the model for a changing set of samples, and owns their KV cache."""
 
     def add(self, sample: Sample) -> None: ...
 
     def remove(self, sample: Sample) -> None: ...
 
-    def clear_cache(self) -> None:
-        """Samples in flight stay, and are computed again from their first token."""
+    def resize_cache(self, tokens: int) -> None:
+        """Also empties it and frees its memory. Samples in flight stay, and are computed again."""
 
-    def release_memory(self) -> None:
-        """As `clear_cache`, and keeps nothing that would speed up the next pass."""
-
-    def advance(self) -> tuple[list[Sample], States]:
-        """Computes some tokens. Returns the samples that now need their next token, and their states."""
+    def advance(self) -> list[Drawn]:
+        """Computes some tokens. The caller gives each sample those drawn for it, or removes the sample."""

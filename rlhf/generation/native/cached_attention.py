@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rlhf.device import to_device
 from rlhf.generation.native.scheduler import Span
 from rlhf.generation.native.slot_store import SlotStore
 from rlhf.generation.native.sparse_attention import SparseAttention
@@ -23,11 +24,7 @@ class CachedAttention:
     def __init__(self, spans: list[Span], store: SlotStore, device: torch.device, sparse: bool) -> None:
         """`sparse` allows the route that reads keys where they lie."""
         self._store = store
-        self.token_ids = np.array([token for span in spans for token in span.token_ids])
-        self.depth = np.concatenate([_new_depths(span) for span in spans])
-        self.slots = torch.tensor(
-            np.concatenate([span.path[_new_depths(span)] for span in spans]), device=device
-        )
+        self._slots = to_device(np.concatenate([span.slots for span in spans]), device)
         self._blocks = [_Block(block, device) for block in _group(spans, BLOCK_SPANS[device.type])]
         self._batches: dict[int | None, list[BlockBatch]] = {}
         self._sparse = SparseAttention(spans) if sparse and self._shares_little(spans) else None
@@ -35,7 +32,7 @@ class CachedAttention:
     def __call__(
         self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None
     ) -> Tensor:
-        keys, values = self._store.write_layer(layer.index, self.slots, key, value)
+        keys, values = self._store.write_layer(layer.index, self._slots, key, value)
         if self._sparse is not None and layer.softcap is None and sinks is None:
             return self._sparse(layer, query, keys, values)
         if layer.window not in self._batches:  # layers with one window share them
@@ -44,7 +41,7 @@ class CachedAttention:
         return attend_in_batches(self._batches[layer.window], layer, query, keys, values, sinks)
 
     def _shares_little(self, spans: list[Span]) -> bool:
-        if len(self.token_ids) > len(spans):
+        if len(self._slots) > len(spans):
             return False
         sparse_pairs = len(spans) * max(len(span.path) for span in spans)
         return SPARSE_PAIR_COST * sparse_pairs < sum(block.pairs() for block in self._blocks)
@@ -69,11 +66,7 @@ class _Block:
             distance = np.arange(len(reach) - count, len(reach))[:, None] - np.arange(len(reach))
             mask[row : row + count, np.searchsorted(slots, reach)] = (distance >= 0) & (distance < window)
             row += count
-        return torch.from_numpy(slots).to(self._device), torch.from_numpy(mask).to(self._device)
-
-
-def _new_depths(span: Span) -> np.ndarray:
-    return np.arange(len(span.path) - len(span.token_ids), len(span.path))
+        return to_device(slots, self._device), to_device(mask, self._device)
 
 
 def _group(spans: list[Span], most_spans: int) -> Iterator[list[Span]]:

@@ -1,31 +1,33 @@
 """The native engine: continuous batching over a stock transformers model.
 
-    generate() ──> batch.add ──> batch.advance ──> head ──> pick_tokens ──> finished? ──> the caller
-                                      ^                                        │ no
-                                      └────────────────────────────────────────┘
+    generate() ──> batch.add ──> batch.advance ──> new tokens ──> finished? ──> the caller
+                                      ^                               │ no
+                                      └───────────────────────────────┘
 
-One task runs this loop while there are samples. It yields after every pass, which is when new
-requests join and finished ones are handed back.
+One task runs this loop while there are samples. It yields after every pass, or on a GPU after every burst
+of them, which is when new requests join and finished ones are handed back.
 """
 
 import asyncio
 import time
 
-import numpy as np
 import torch
 
 from rlhf.episode import Reply
 from rlhf.errors import InputError, RunError
-from rlhf.generation.interface import Request, Sampling
+from rlhf.generation.interface import Request
 from rlhf.generation.native.batch import Batch
+from rlhf.generation.native.burst_batch import BurstBatch
+from rlhf.generation.native.cache_size import AutomaticCache
+from rlhf.generation.native.joined_layers import JoinedLinears
+from rlhf.generation.native.kernel_attention import kernel_is_exact
 from rlhf.generation.native.packed_layers import PackedLinears
 from rlhf.generation.native.row_batch import RowBatch
-from rlhf.generation.native.sampling import pick_tokens
 from rlhf.generation.native.tree_batch import TreeBatch
 from rlhf.generation.sample import Sample
-from rlhf.models.fused_decoder import fuse
+from rlhf.models.fused_decoder import fused_passes
 from rlhf.models.fused_linear import FusedLinears
-from rlhf.models.linear_layers import LinearLayer
+from rlhf.models.linear_layers import LinearLayer, Linears, using_passes
 from rlhf.models.role import Role
 from rlhf.models.weights import Weights
 
@@ -33,35 +35,43 @@ _PAUSE_SECONDS = 0.001
 
 
 class NativeEngine:
-    def __init__(self, policy: Role, cache_tokens: int, max_running: int, owns_weights: bool = True) -> None:
-        """An engine that does not own its weights reads a learner's, as they are, and never writes them."""
+    """Samples from a role's own model, in this process."""
+
+    def __init__(
+        self, policy: Role, cache_tokens: int | AutomaticCache, max_running: int, owns_weights: bool = True
+    ) -> None:
+        """An engine that does not own its weights reads a learner's, and never changes their values."""
         backbone = self._backbone = policy.backbone
-        self._policy, self._cache_tokens, self._owns_weights = policy, cache_tokens, owns_weights
+        self._policy, self._owns_weights = policy, owns_weights
+        self._asked_cache, self._cache_tokens, self._max_running = cache_tokens, 0, max_running
         self._replies: dict[Sample, asyncio.Future[Reply]] = {}
         self._loop: asyncio.Task[None] | None = None
         self._version, self._loaded, self._pause = 0, set[str](), 0.0
         self._is_loading, self.tokenizer = False, backbone.description.tokenizer
-        self._packed: list[PackedLinears] = []
+        self._copies: list[PackedLinears | JoinedLinears] = []  # of weights, made again for each version
         policy.activate()
-        if owns_weights and backbone.fast_paths:
-            self._fuse_layers()
-        self._batch: Batch = (
-            TreeBatch(backbone.model, cache_tokens, max_running, backbone.fast_paths)
-            if backbone.uses_tree
-            else RowBatch(backbone.model, cache_tokens, max_running)
-        )
+        is_fast_gpu = backbone.fast_paths and backbone.device.type == "cuda"
+        fuses = is_fast_gpu or (backbone.fast_paths and owns_weights)
+        self._passes = fused_passes(backbone.model, self._combine, differentiable=False) if fuses else {}
+        kind = TreeBatch if backbone.uses_tree else RowBatch
+        with using_passes(self._passes):
+            has_kernel = is_fast_gpu and backbone.uses_tree and kernel_is_exact(backbone.model)
+            self._batch: Batch = (BurstBatch if has_kernel else kind)(backbone, max_running)
 
-    def _fuse_layers(self) -> None:
-        def packed(layers: list[LinearLayer]) -> PackedLinears:
-            self._packed.append(PackedLinears(layers))
-            return self._packed[-1]
-
-        model = self._backbone.model
-        can_merge = model.device.type == "cpu" and model.dtype == torch.float32
-        fuse(model, packed if can_merge else FusedLinears, differentiable=False)
+    def _combine(self, layers: list[LinearLayer]) -> Linears:
+        weight = layers[0].weight
+        if weight.is_cuda and (self._owns_weights or layers[0].is_frozen):  # an optimiser's must not move
+            self._copies.append(JoinedLinears(layers))
+        elif weight.is_cpu and weight.dtype == torch.float32:
+            self._copies.append(PackedLinears(layers))
+        else:
+            return FusedLinears(layers)
+        return self._copies[-1]
 
     async def generate(self, request: Request) -> Reply:
         sample = Sample(request)
+        if not self._cache_tokens:
+            self._size_cache()
         if sample.longest > self._cache_tokens:
             raise InputError(
                 f"A request may reach {sample.longest} tokens. Raise rollout.cache_tokens to that."
@@ -74,6 +84,17 @@ class NativeEngine:
         finally:
             self._drop(sample)
 
+    def _size_cache(self) -> None:
+        """At the first request, when the learners on this GPU have loaded their weights."""
+        asked = self._asked_cache
+        self._cache_tokens = (
+            asked if isinstance(asked, int) else asked.tokens(self._backbone, self._max_running)
+        )
+        self._empty_cache()
+
+    def _empty_cache(self) -> None:
+        self._batch.resize_cache(self._cache_tokens)
+
     @torch.no_grad()
     def _copy_in(self, bucket: Weights) -> None:
         body, tensors = self._policy.body, bucket.tensors()
@@ -83,8 +104,6 @@ class NativeEngine:
             raise RunError(f"Learner and generator train different weights, such as {min(unmatched)}.")
         for name, tensor in tensors.items():
             body[name].copy_(tensor)
-        for layers in self._packed if bucket.is_last else ():
-            layers.refresh()
 
     async def load_weights(self, bucket: Weights) -> None:
         if self._owns_weights:
@@ -92,21 +111,24 @@ class NativeEngine:
         self._is_loading = not bucket.is_last
         if bucket.is_last:
             self._version = bucket.version
-            self._batch.clear_cache()
+            self._policy.activate()
+            for layers in self._copies:
+                layers.refresh()
+            self._empty_cache()
             self._keep_running()
 
     async def clear_cache(self) -> None:
-        self._batch.clear_cache()
+        self._empty_cache()
 
     async def sleep(self) -> None:
-        self._batch.release_memory()
+        self._empty_cache()
         torch.cuda.empty_cache()
 
     async def wake(self) -> None:
         """The cache is made again when it is first written."""
 
     def close(self) -> None:
-        self._batch.release_memory()
+        self._empty_cache()
 
     def _keep_running(self) -> None:
         if self._replies and (self._loop is None or self._loop.done()):
@@ -123,7 +145,7 @@ class NativeEngine:
                     self._drop(sample)
                     if not reply.done():
                         reply.set_exception(error)
-                self._batch.clear_cache()
+                self._empty_cache()
             # A call from Ray takes several turns of the event loop, and each would wait for a whole pass.
             self._pause = _PAUSE_SECONDS if time.perf_counter() - start > 20 * _PAUSE_SECONDS else 0
             await asyncio.sleep(self._pause)
@@ -131,21 +153,10 @@ class NativeEngine:
     @torch.inference_mode()
     def _advance(self) -> None:
         self._policy.activate()
-        samples, states = self._batch.advance()
-        if not samples:
-            return
-        # Samples that are still alike share one distribution, and differ only in their draws.
-        alike: dict[tuple[int, Sampling], int] = {}
-        choices = [
-            alike.setdefault((row, s.sampling), len(alike))
-            for row, s in zip(states.rows.tolist(), samples, strict=True)
-        ]
-        logits = self._backbone.head.logits(states.select(np.array([row for row, _ in alike])))
-        draws = [sample.random.random() for sample in samples]
-        tokens, logprobs = pick_tokens(logits, [sampling for _, sampling in alike], choices, draws)
-        for sample, token, logprob in zip(samples, tokens, logprobs, strict=True):
-            sample.append(token, logprob, self._version)
-            if reply := sample.finished_reply(self._decode):
+        with using_passes(self._passes):
+            drawn = self._batch.advance()
+        for sample, tokens, logprobs in drawn:
+            if reply := sample.extend(tokens, logprobs, self._version, self._decode):
                 if not self._replies[sample].done():
                     self._replies[sample].set_result(reply)
                 self._drop(sample)

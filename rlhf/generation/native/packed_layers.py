@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.functional import silu
 
+from rlhf.models.elementwise import gated
 from rlhf.models.linear_layers import LinearLayer
 from rlhf.models.products import pack, product
 
@@ -21,7 +21,7 @@ class PackedLinears:
         self._repack()
 
     def __call__(self, inputs: Tensor, gate: Tensor | None = None) -> Sequence[Tensor]:
-        outputs = product(inputs if gate is None else silu(gate).mul_(inputs), self._weight, self._bias)
+        outputs = product(inputs if gate is None else gated(inputs, gate), self._weight, self._bias)
         return outputs.split_with_sizes(self._widths, dim=1)
 
     def refresh(self) -> None:

@@ -18,12 +18,13 @@ class PrefixCache:
         self.computed = np.zeros(capacity, dtype=np.bool_)
         self._slots: dict[tuple[int, int], int] = {}
         self._names: list[tuple[int, int]] = []  # by slot; slots past its end have never been used
+        self._free: list[int] = []  # reserved once, and never named
         self._holders: list[int] = []
         self._idle: OrderedDict[int, None] = OrderedDict()  # oldest first
 
     @property
     def available(self) -> int:
-        return self.capacity - len(self._names) + len(self._idle)
+        return self.capacity - len(self._names) + len(self._free) + len(self._idle)
 
     def cost(self, tokens: list[int]) -> int:
         """By how much holding a path for `tokens` would lower `available`."""
@@ -39,11 +40,36 @@ class PrefixCache:
         name = (_ROOT if parent is None else parent, token)
         slot = self._slots.get(name)
         if slot is None:
-            slot = self._slots[name] = self._take_slot(name)
-            self.computed[slot] = False
+            slot = self._slots[name] = self._take_slot()
+            self._names[slot], self.computed[slot] = name, False
         self._holders[slot] += 1
         self._idle.pop(slot, None)
         return slot
+
+    def reserve(self, count: int) -> list[int]:
+        """Slots for tokens that are not known yet. Each must be given to `commit`."""
+        return [self._take_slot() for _ in range(count)]
+
+    def commit(self, parent: int, tokens: list[int], reserved: list[int]) -> list[int]:
+        """Names reserved slots, which now hold `tokens` after `parent`, and returns the path to hold.
+
+        A token that has a slot already keeps it. The path ends before one that is not computed.
+        """
+        path = []
+        for index, (token, own) in enumerate(zip(tokens, reserved, strict=True)):
+            name = parent, token
+            parent = self._slots.setdefault(name, own)
+            if parent == own:
+                self._names[own], self.computed[own] = name, True
+            elif self.computed[parent]:
+                self._free.append(own)
+                self._idle.pop(parent, None)
+            else:
+                self._free += reserved[index:]
+                break
+            self._holders[parent] += 1
+            path.append(parent)
+        return path
 
     def release(self, path: list[int]) -> None:
         # Leaves go idle first, so a slot is never reused while a child still carries its number.
@@ -52,12 +78,13 @@ class PrefixCache:
             if not self._holders[slot]:
                 self._idle[slot] = None
 
-    def _take_slot(self, name: tuple[int, int]) -> int:
+    def _take_slot(self) -> int:
+        if self._free:
+            return self._free.pop()
         if len(self._names) < self.capacity:
-            self._names.append(name)
+            self._names.append((_ROOT, _ROOT))
             self._holders.append(0)
             return len(self._names) - 1
         slot, _ = self._idle.popitem(last=False)
         del self._slots[self._names[slot]]
-        self._names[slot] = name
         return slot

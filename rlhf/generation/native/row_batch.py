@@ -11,13 +11,16 @@ import torch
 from torch import Tensor
 from transformers import Cache, PreTrainedModel
 
+from rlhf.device import to_device
+from rlhf.generation.native.sampling import Drawn, draw_next_tokens
 from rlhf.generation.sample import Sample
+from rlhf.models.backbone import Backbone
 from rlhf.models.decoder import States
 
 
 class RowBatch:
-    def __init__(self, model: PreTrainedModel, cache_tokens: int, max_running: int) -> None:
-        self._model, self._cache_tokens, self._max_running = model, cache_tokens, max_running
+    def __init__(self, backbone: Backbone, max_running: int) -> None:
+        self._backbone, self._cache_tokens, self._max_running = backbone, 0, max_running
         self._waiting: dict[Sample, None] = {}
         self._cohorts: list[_Cohort] = []
 
@@ -32,17 +35,14 @@ class RowBatch:
             cohort.rows.pop(sample, None)
         self._cohorts = [cohort for cohort in self._cohorts if cohort.rows]
 
-    def clear_cache(self) -> None:
+    def resize_cache(self, tokens: int) -> None:
         self._waiting = dict.fromkeys([*self._running(), *self._waiting])
-        self._cohorts = []
+        self._cohorts, self._cache_tokens = [], tokens
 
-    def release_memory(self) -> None:
-        self.clear_cache()
-
-    def advance(self) -> tuple[list[Sample], States]:
+    def advance(self) -> list[Drawn]:
         self._admit()
-        hidden = torch.cat([cohort.advance(self._model) for cohort in self._cohorts])
-        return self._running(), States(hidden, np.arange(len(hidden)))
+        hidden = torch.cat([cohort.advance(self._backbone.model) for cohort in self._cohorts])
+        return draw_next_tokens(self._backbone.head, self._running(), States(hidden, np.arange(len(hidden))))
 
     def _running(self) -> list[Sample]:
         return [sample for cohort in self._cohorts for sample in cohort.rows]
@@ -71,14 +71,12 @@ class _Cohort:
         samples = list(self.rows)
         if self._computed:
             for cache in self._cache.values():
-                cache.reorder_cache(torch.tensor(list(self.rows.values()), device=model.device))
+                cache.reorder_cache(to_device(list(self.rows.values()), model.device))
             self.rows = {sample: row for row, sample in enumerate(samples)}
         # A model that returns no cache is given its whole rows again.
         start = self._computed if self._cache else 0
         inputs = [sample.tokens[start:] for sample in (samples if self._computed else samples[:1])]
-        output = model.base_model(
-            input_ids=torch.tensor(inputs, device=model.device), use_cache=True, **self._cache
-        )
+        output = model.base_model(input_ids=to_device(inputs, model.device), use_cache=True, **self._cache)
         self._cache = {name: value for name, value in output.items() if isinstance(value, Cache)}
         self._computed = len(samples[0].tokens)
-        return output.last_hidden_state[list(self.rows.values()), -1]
+        return output.last_hidden_state[to_device(list(self.rows.values()), model.device), -1]

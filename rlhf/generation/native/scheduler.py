@@ -14,8 +14,6 @@ from rlhf.generation.native.prefix_cache import PrefixCache
 from rlhf.generation.sample import Sample
 from rlhf.models.tree import Indices
 
-PASS_TOKENS = 1024  # bounds a pass's activations; a longer prompt takes several passes
-
 
 @dataclass(frozen=True)
 class Span:
@@ -23,6 +21,14 @@ class Span:
 
     path: Indices  # slots, from the first token of the context
     token_ids: list[int]
+
+    @property
+    def depth(self) -> Indices:
+        return np.arange(len(self.path) - len(self.token_ids), len(self.path))
+
+    @property
+    def slots(self) -> Indices:
+        return self.path[len(self.path) - len(self.token_ids) :]
 
 
 def padded_paths(paths: list[Indices], width: int) -> tuple[Indices, NDArray[np.bool_]]:
@@ -47,10 +53,20 @@ class _Path:
         self._slots[self.length] = cache.hold(parent, token)
         self.length += 1
 
+    def commit(self, tokens: list[int], reserved: list[int], cache: PrefixCache) -> None:
+        slots = cache.commit(int(self.slots[-1]), tokens, reserved)
+        self._slots[self.length : self.length + len(slots)] = slots
+        self.length += len(slots)
+
 
 class Scheduler:
-    def __init__(self, cache_tokens: int, max_running: int) -> None:
-        self.cache = PrefixCache(cache_tokens)
+    """Admits samples while the KV cache has room, and gives their tokens slots."""
+
+    pass_tokens = 1024  # bounds a pass's activations; a longer prompt takes several passes
+    lookahead = 0  # the tokens of each sample that `reserve` makes room for
+
+    def __init__(self, max_running: int) -> None:
+        self.cache = PrefixCache(0)
         self._max_running = max_running
         self._waiting: OrderedDict[Sample, None] = OrderedDict()
         self._running: dict[Sample, _Path] = {}
@@ -64,16 +80,16 @@ class Scheduler:
         if path := self._running.pop(sample, None):
             self.cache.release(path.slots.tolist())
 
-    def clear_cache(self) -> None:
+    def resize_cache(self, tokens: int) -> None:
         self._waiting = OrderedDict.fromkeys([*self._running, *self._waiting])
         self._running.clear()
-        self.cache = PrefixCache(self.cache.capacity)
+        self.cache = PrefixCache(tokens)
 
     def schedule(self) -> tuple[list[Span], dict[Sample, int]]:
         """The spans to compute, and the last slot of each sample that can be continued after them."""
         self._make_room_for_new_tokens()
         self._admit()
-        spans, ready, budget = [], {}, PASS_TOKENS
+        spans, ready, budget = [], {}, self.pass_tokens
         for sample, path in self._running.items():
             # Computed slots are always a prefix of a path. They include those that this pass has
             # planned already, since a layer stores all its keys and values before it attends.
@@ -87,22 +103,40 @@ class Scheduler:
                 ready[sample] = int(path.slots[-1])
         return spans, ready
 
+    def reserve(self) -> dict[Sample, Indices]:
+        """The paths of the samples that go on, each with slots for its next tokens. All must be computed."""
+        paths = {}
+        for sample, path in list(self._running.items()):
+            count = min(self.lookahead, sample.longest - path.length)
+            while sample in self._running and self.cache.available < count:
+                self._preempt_youngest()
+            if sample in self._running:
+                paths[sample] = np.append(path.slots, self.cache.reserve(count))
+        return paths
+
+    def commit(self, sample: Sample, tokens: list[int], reserved: list[int]) -> None:
+        self._running[sample].commit(tokens, reserved, self.cache)
+
+    def _preempt_youngest(self) -> None:
+        youngest = next(reversed(self._running))
+        self.remove(youngest)
+        self._waiting[youngest] = None
+        self._waiting.move_to_end(youngest, last=False)
+
     def _make_room_for_new_tokens(self) -> None:
         for sample, path in list(self._running.items()):
             while sample in self._running and path.length < len(sample.tokens):
                 if self.cache.available:
                     path.extend(sample.tokens[path.length], self.cache)
                 else:
-                    youngest = next(reversed(self._running))
-                    self.remove(youngest)
-                    self._waiting[youngest] = None
-                    self._waiting.move_to_end(youngest, last=False)
+                    self._preempt_youngest()
 
     def _admit(self) -> None:
         while self._waiting and len(self._running) < self._max_running:
             sample = next(iter(self._waiting))
-            # Leave each running sample room for its next token, or the newcomer would be evicted at once.
-            if self.cache.cost(sample.tokens) + len(self._running) > self.cache.available:
+            # Leave each running sample room for its next tokens, or the newcomer would be evicted at once.
+            headroom = len(self._running) * (1 + 2 * self.lookahead)
+            if self.cache.cost(sample.tokens) + headroom > self.cache.available:
                 return
             del self._waiting[sample]
             path = self._running[sample] = _Path(sample.longest)
