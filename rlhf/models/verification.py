@@ -1,12 +1,15 @@
 """Compares our head and the token tree with the stock model's own logits, at start-up."""
 
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
-from transformers import PreTrainedConfig, PreTrainedModel
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig, PreTrainedModel
+from transformers.masking_utils import eager_mask
 
 from rlhf.episode import Tokens
 from rlhf.errors import InputError, describe
@@ -17,6 +20,7 @@ from rlhf.models.head import LanguageHead
 
 _TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}
 _PROBE_LENGTH, _PROBE_WINDOW = 10, 4
+_UNROUNDED_NAME = "rlhf_unrounded"
 
 
 @torch.no_grad()
@@ -30,20 +34,20 @@ def choose_attention(model: PreTrainedModel, head: LanguageHead, rough: bool) ->
     sequences = _probe_sequences(head.vocabulary_size)
     positions = [np.arange(_PROBE_LENGTH)] * len(sequences)
     with _narrow_window(config):
-        stock = model(input_ids=padded_rows(sequences, model.device), use_cache=False).logits
-        stock = stock.flatten(0, 1)[:, : head.vocabulary_size].float()
+        references = _stock_logits(model, sequences, head.vocabulary_size)
 
-        def differs(states: States) -> bool:
-            return not _logit_error(head.logits(states.select(states.rows)), stock) < tolerance
+        def matches(states: States) -> bool:
+            logits = head.logits(states.select(states.rows))
+            return any(_logit_error(logits, stock) < tolerance for stock in references)
 
         # The two sequences open alike, so a causal model gives both the same first logits.
-        if _logit_error(stock[0], stock[_PROBE_LENGTH]) > tolerance:
+        if _logit_error(references[0][0], references[0][_PROBE_LENGTH]) > tolerance:
             raise InputError(
                 f"The tokens of '{model.name_or_path}' see later ones. Name a causal language model."
             )
         try:
             reason = _switch_to_tree(model, config)
-            if reason is None and differs(tree_states(model, sequences, positions)):
+            if reason is None and not matches(tree_states(model, sequences, positions)):
                 reason = "its logits on a tree differ from its own"
         except Exception as error:  # an architecture that does not fit can fail in any way
             reason = f"it does not run on a tree ({describe(error)})"
@@ -51,13 +55,48 @@ def choose_attention(model: PreTrainedModel, head: LanguageHead, rough: bool) ->
             return None
         # The fused stock kernel ignores soft-capping.
         fused = model._supports_sdpa and not getattr(config, "attn_logit_softcapping", None)
-        model.set_attn_implementation("sdpa" if fused else "eager")
-        if differs(row_states(model, sequences, positions)):
-            raise InputError(
-                f"The '{config.model_type}' architecture transforms its logits in a way that "
-                "rlhf does not know, so it would train wrongly. Choose another model."
-            )
-    return reason
+        for implementation in ("sdpa", "eager") if fused else ("eager",):
+            model.set_attn_implementation(implementation)
+            if matches(row_states(model, sequences, positions)):
+                return reason
+    # Eager attention gave the first reference, so only the head can differ from it.
+    raise InputError(
+        f"The '{config.model_type}' architecture transforms its logits in a way that "
+        "rlhf does not know, so it would train wrongly. Choose another model."
+    )
+
+
+def _stock_logits(model: PreTrainedModel, sequences: list[Tokens], vocabulary_size: int) -> list[Tensor]:
+    """The model's own logits with eager attention, and in bf16 also with that attention computed in fp32.
+
+    Eager attention rounds its scores to bf16, and fused kernels do not. Where the scores are in the
+    thousands, as in Qwen2-7B, the two give quite different logits. Either one is the model's own.
+    """
+
+    def logits() -> Tensor:
+        rows = model(input_ids=padded_rows(sequences, model.device), use_cache=False).logits
+        return rows.flatten(0, 1)[:, :vocabulary_size].float()
+
+    references = [logits()]
+    if model.dtype != torch.float32 and model._can_set_attn_implementation():
+        with suppress(Exception):  # an architecture may have no eager function, or one that needs bf16
+            model.set_attn_implementation(_UNROUNDED_NAME)
+            references.append(logits())
+        model.set_attn_implementation("eager")
+    return references
+
+
+def _unrounded_attention(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *others: Any, **options: Any
+) -> tuple[Tensor, None]:
+    """The architecture's own eager attention in fp32. Unlike sdpa, it keeps soft caps and sinks."""
+    eager = sys.modules[type(module).__module__].eager_attention_forward
+    output, _ = eager(module, query.float(), key.float(), value.float(), *others, **options)
+    return output.to(query.dtype), None
+
+
+AttentionInterface.register(_UNROUNDED_NAME, _unrounded_attention)
+AttentionMaskInterface.register(_UNROUNDED_NAME, eager_mask)
 
 
 def _switch_to_tree(model: PreTrainedModel, config: PreTrainedConfig) -> str | None:
