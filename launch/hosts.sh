@@ -36,6 +36,17 @@ command -v ray >/dev/null || refuse "error: 'ray' is not on PATH. Activate the e
 export RAY_AUTH_MODE=token
 export RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=disabled VLLM_NO_USAGE_STATS=1
 
+# RDMA pins its buffers. Where it cannot be used, NCCL takes TCP without a word, unless NCCL_NET names a network.
+ulimit -S -l "$(ulimit -H -l)"
+if [[ -z ${NCCL_NET:-} ]] && command -v nvidia-smi >/dev/null; then
+  if [[ $(ibv_devinfo 2>/dev/null) != *PORT_ACTIVE* ]]; then
+    echo "warning: ibv_devinfo is missing or shows no active RDMA port, so NCCL may use TCP between nodes," \
+      "which is many times slower. Set NCCL_NET=IB to insist on RDMA, or NCCL_NET=Socket to accept TCP." >&2
+  elif [[ $(ulimit -l) != unlimited ]]; then
+    echo "warning: RDMA may fail, since only $(ulimit -l) KiB can be locked. Lift the limit 'memlock'." >&2
+  fi
+fi
+
 # Even with statistics off, a head asks cloud metadata addresses where it runs, unless this file is in its
 # home. So it gets a temporary home with the file, where links keep the user's caches and logins in reach.
 if [[ $role == --head && ! -e ~/ray_bootstrap_config.yaml ]]; then

@@ -3,6 +3,7 @@
 #   export RAY_AUTH_TOKEN=$(kubectl get secret rlhf -o jsonpath='{.data.auth_token}' | base64 -d)
 #   kubectl port-forward service/rlhf-head-svc 8265 &
 #   rlhf submit RECIPE --address http://127.0.0.1:8265 output_dir=/runs/NAME cluster.pools.main.gpus=16
+# The workers ask for RDMA. On a cluster without it, delete the three lines that are marked RDMA.
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:
@@ -34,8 +35,8 @@ spec:
           - name: head
             # One image for all, since every node needs the same torch, transformers and peft.
             image: &image registry.example.com/rlhf:cuda
-            env: &env
-              - {name: HF_HOME, value: /runs/.huggingface}  # a model is downloaded once
+            env:
+              - &models {name: HF_HOME, value: /runs/.huggingface}  # a model is downloaded once
             resources:
               limits: {cpu: "4", memory: 16Gi}
             volumeMounts: &mounts
@@ -62,8 +63,16 @@ spec:
           containers:
             - name: worker
               image: *image
-              env: *env
+              env:
+                - *models
+                - {name: NCCL_NET, value: IB}  # RDMA: NCCL fails where it would fall back to TCP
+              # A user other than root also needs the container runtime to have LimitMEMLOCK=infinity.
+              securityContext: {capabilities: {add: [IPC_LOCK]}}  # RDMA: it pins its buffers
               resources:
-                limits: {cpu: "64", memory: 512Gi, nvidia.com/gpu: 8}
+                limits:
+                  cpu: "64"
+                  memory: 512Gi
+                  nvidia.com/gpu: 8
+                  rdma/rdma_shared_device_a: 1  # RDMA: under the name that your device plugin gives it
               volumeMounts: *mounts
           volumes: *volumes

@@ -72,6 +72,46 @@ def test_a_head_reads_the_users_home_and_writes_nothing_there(hosts, tmp_path):
     assert [path.name for path in (tmp_path / "home").iterdir()] == [".netrc"]
 
 
+@pytest.mark.parametrize(
+    ("programs", "variables", "warns"),
+    [
+        ({}, {}, False),
+        ({"nvidia-smi": "", "ibv_devinfo": "No IB devices found"}, {}, True),
+        ({"nvidia-smi": "", "ibv_devinfo": "state: PORT_DOWN (1)"}, {}, True),
+        ({"nvidia-smi": "", "ibv_devinfo": "state: PORT_ACTIVE (4)"}, {}, False),
+        ({"nvidia-smi": "", "ibv_devinfo": ""}, {"NCCL_NET": "Socket"}, False),
+    ],
+)
+def test_a_gpu_node_says_when_nccl_may_fall_back_to_tcp(hosts, tmp_path, programs, variables, warns):
+    if not programs and shutil.which("nvidia-smi", path=os.defpath):
+        pytest.skip("this machine has GPUs")
+    for name, output in programs.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\necho '{output}'\n")
+        (tmp_path / name).chmod(0o755)
+    ended = hosts(*ROLES[1], RAY_AUTH_TOKEN=TOKEN, **variables)
+    assert ended.returncode == 0 and ("NCCL may use TCP" in ended.stderr) == warns
+
+
+def test_kuberays_workers_have_rdma_until_its_lines_are_deleted():
+    def worker(lines):
+        _, cluster = yaml.safe_load_all("".join(lines))
+        return cluster["spec"]["workerGroupSpecs"][0]["template"]["spec"]["containers"][0]
+
+    lines = (ROOT / "launch/kuberay.yaml").read_text().splitlines(keepends=True)
+    whole, plain = worker(lines), worker(line for line in lines if "# RDMA" not in line)
+    assert {"name": "NCCL_NET", "value": "IB"} in whole["env"]
+    assert whole["securityContext"] == {"capabilities": {"add": ["IPC_LOCK"]}}
+    assert any(name.startswith("rdma/") for name in whole["resources"]["limits"])
+    assert plain["resources"]["limits"]["nvidia.com/gpu"] == 8
+    assert not re.search("NCCL|IPC_LOCK|rdma", json.dumps(plain))
+
+
+def test_the_cuda_image_holds_rdmas_libraries_and_vllms_kernels():
+    steps = re.sub(r"(?m)^#.*", "", (ROOT / "docker/cuda.Dockerfile").read_text())
+    assert {"libibverbs1", "ibverbs-providers", "FLASHINFER_NO_DOWNLOAD=1"} <= set(steps.split())
+    assert steps.index("pip install") < steps.index("flashinfer download-kernels") < steps.index("USER")
+
+
 def test_slurm_starts_nodes_only_through_hosts():
     script = (ROOT / "launch/slurm.sbatch").read_text()
     assert "launch/hosts.sh" in script
