@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from rlhf.episode import Reply
 from rlhf.errors import InputError
 from rlhf.generation.interface import Engine, EngineSpec, Request
+from rlhf.generation.native.cache_size import AutomaticCache
 from rlhf.generation.native.engine import NativeEngine
 from rlhf.learning.learner import Learner
 from rlhf.models.backbone import Backbone
@@ -92,7 +93,8 @@ class Generator:
 def load_generator(spec: EngineSpec) -> Generator:
     if spec.kind == "native":
         role = Role(Backbone(spec.policy.model), spec.policy, seed=0)
-        return Generator(NativeEngine(role, spec.rollout.longest_native_episode, spec.rollout.max_running))
+        automatic = AutomaticCache(spec.longest_episode, spec.shares_devices and not spec.takes_turns)
+        return Generator(NativeEngine(role, spec.rollout.cache_tokens or automatic, spec.rollout.max_running))
     if find_spec("vllm") is None:
         raise InputError(
             "The generator's node has no vLLM. Install 'rlhf[vllm]', or set rollout.engine=native."
