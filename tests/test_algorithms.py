@@ -16,12 +16,13 @@ from rlhf.algorithms.objective import Forward
 from rlhf.algorithms.offline import bradley_terry, dpo, value_regression
 from rlhf.algorithms.returns import whiten
 from rlhf.algorithms.schedules import learning_rate
+from rlhf.algorithms.segments import Segments
 from rlhf.algorithms.shaping import shaped_score, token_rewards
 from rlhf.episode import Reply
 from rlhf.recipe.algorithm import AlgorithmSettings
 from rlhf.recipe.presets import PRESETS
 from rlhf.recipe.train import TrainSettings
-from tests.helpers import episode_of, reply_of
+from tests.helpers import branching_episodes, episode_of, reply_of
 
 CASES = {
     case["name"]: case for case in json.loads(Path(__file__).with_name("vectors.json").read_text())["cases"]
@@ -37,7 +38,7 @@ def settings(**values):
 
 
 def forward(episode, **outputs):
-    return Forward(episode, outputs)
+    return Forward([episode], outputs)
 
 
 def trained(episodes, algorithm):
@@ -101,12 +102,11 @@ def assert_loss_and_gradient(given, expected, algorithm, episodes=None):
             ids = np.zeros(len(sampled), np.int32)
             episodes.append(episode_of([0], Reply(ids, sampled, ids, "stop")))
             episodes[-1].advantages = actions(advantages, given["mask"])[row]
-    loss = 0
-    for row, weight in enumerate(
-        episode_weights(list(map(len, logprobs)), algorithm.aggregation, max_length=5)
-    ):
-        episodes[row].old_logprobs = rows["logp_old"][row]
-        loss = loss + weight * policy_loss(forward(episodes[row], logprobs=logprobs[row]), algorithm).total
+    for episode, old in zip(episodes, rows["logp_old"], strict=True):
+        episode.old_logprobs = old
+    together = Forward(episodes, {"logprobs": torch.cat(logprobs)})
+    weights = episode_weights(list(map(len, logprobs)), algorithm.aggregation, max_length=5)
+    loss = policy_loss(together, algorithm).total @ together.constant(weights)
     loss.backward()
     assert loss.item() == pytest.approx(expected["loss"], abs=1e-6)
     for row, gradient in zip(logprobs, actions(expected["grad_logp"], given["mask"]), strict=True):
@@ -324,18 +324,47 @@ def test_bradley_terry(name, center_coef, common_margin):
     )
     for *scores, margin in zip(given["chosen"], given["rejected"], given["margin"], strict=True):
         sides = [forward(scored(0.0), score=torch.tensor([score])) for score in scores]
-        sides[0].episode.margin = margin - common_margin
+        sides[0].episodes[0].margin = margin - common_margin
         losses.append(bradley_terry(*sides, algorithm).total.item() - center_coef * sum(scores) ** 2)
     assert np.mean(losses) == pytest.approx(expected["loss"], abs=1e-6)
 
 
 def test_a_sequence_is_masked_by_its_mean_ratio():
     algorithm = settings(correction="sequence_masked", correction_low=0.8, correction_high=1.25)
-    kept = mismatch_weights(torch.tensor([1.0, -1.0]), torch.zeros(2), algorithm)
-    np.testing.assert_allclose(kept, [np.e, 1 / np.e], rtol=1e-6)
-    assert not mismatch_weights(torch.tensor([0.0, 0.5]), torch.zeros(2), algorithm).any()
-    assert not mismatch_weights(torch.tensor([0.0, -0.5]), torch.zeros(2), algorithm).any()
-    assert mismatch_weights(torch.ones(1), torch.zeros(1), settings(correction_cap=1.5)) == 1.5
+    old, pairs = torch.tensor([1.0, -1.0, 0.0, 0.5, 0.0, -0.5]), Segments([2, 2, 2], torch.device("cpu"))
+    kept = mismatch_weights(old, torch.zeros(6), pairs, algorithm)
+    np.testing.assert_allclose(kept, [np.e, 1 / np.e, 0, 0, 0, 0], rtol=1e-6)
+    assert mismatch_weights(old, torch.zeros(6), pairs, settings(correction_cap=1.5))[0] == 1.5
+
+
+def test_a_segments_sum_is_untouched_by_its_neighbours():
+    segments = Segments([2, 0, 1, 3], torch.device("cpu"))
+    sums = segments.sum(torch.tensor([1e30, 1e30, np.nan, 1e-8, 1e-8, 2e-8]))
+    np.testing.assert_allclose(sums, [2e30, 0, np.nan, 4e-8], rtol=1e-6)
+    assert segments.spread(torch.arange(4.0)).tolist() == [0, 0, 2, 3, 3, 3]
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        {"loss": "gspo", "correction": "sequence_truncated"},
+        {"ratio_per": "turn", "correction": "sequence_masked", "correction_low": 0.9},
+        {"ratio_per": "episode", "kl_coef": 0.1},
+    ],
+)
+def test_an_episodes_loss_is_the_same_in_any_pass(parts):
+    episodes, random = branching_episodes(), np.random.default_rng(0)
+    logprobs = torch.tensor(random.normal(-3, 0.2, sum(e.action_count for e in episodes)), requires_grad=True)
+    for index, episode in enumerate(episodes):
+        old, episode.reference_logprobs = random.normal(-3, 0.2, (2, episode.action_count))
+        episode.old_logprobs, episode.uncorrected = old if index % 3 else None, index % 4 == 1
+    together = Forward(episodes, {"logprobs": logprobs})
+    totals = [
+        torch.cat([policy_loss(together.select(part), settings(**parts)).total for part in split])
+        for split in ([episodes[::-1]], [[each] for each in episodes[::-1]])
+    ]
+    torch.testing.assert_close(*totals)
+    torch.testing.assert_close(*(torch.autograd.grad(each.square().sum(), logprobs) for each in totals))
 
 
 @pytest.mark.parametrize("estimator", ["k1", "k2", "k3"])

@@ -63,8 +63,8 @@ def reply(token_ids, reward=None, group=0, logprob=-1.0, **annotations):
 def minimised(objective, output, *rows):
     """Its value and its gradient, where the model gives these outputs for its episodes in turn."""
     rows = [torch.tensor(row, dtype=torch.float32, requires_grad=True) for row in rows]
-    pairs = zip(objective.weights.items(), rows, strict=True)
-    total = sum(w * objective.loss(Forward(each, {output: row})).total for ((each,), w), row in pairs)
+    forward = Forward([each for (each,) in objective.weights], {output: torch.cat(rows)})
+    total = objective.loss(forward).total @ forward.constant(list(objective.weights.values()))
     return total.item(), torch.cat([each.flatten() for each in torch.autograd.grad(total, rows)]).tolist()
 
 
@@ -97,7 +97,7 @@ def test_hl_gauss():
     odds = np.diff(below) / (below[-1] - below[0])
     assert odds == approx([0.3629, 0.4932, 0.1439], abs=1e-4)
     logits = torch.tensor([[0.2, 0.3, 0.5]]).log()
-    loss = hl_gauss.hl_gauss_loss(Forward(reply([2], returns=[1.2]), {"head": logits}), edges)
+    loss = hl_gauss.hl_gauss_loss(Forward([reply([2], returns=[1.2])], {"head": logits}), edges)
     assert loss.total.item() == approx(-odds @ np.log([0.2, 0.3, 0.5]))
     assert hl_gauss.expected_value(logits, edges).item() == approx(0.2 * 0.5 + 0.3 * 1.5 + 0.5 * 2.5)
     assert torch.equal(*hl_gauss.target_odds(torch.tensor([3.0, 50.0]), edges))
@@ -200,12 +200,9 @@ def test_archers_critic():
     before[0, 2:4], before[3, 6:] = torch.tensor([0.1, 0.2]), torch.tensor([1.0, 2.0])  # V(s), target V(s')
     after[0, 4:6], after[2, :2] = torch.tensor([0.4, 0.6]), torch.tensor([1.0, 1.0])  # target Q, Q(s, a)
     of_v = 0.3**2 + 0.4**2
-    assert objective.loss(Forward(goes_on, {"head": before, "head_after": after})).total == approx(
-        of_v + 0.25**2 + 0.25**2
-    )
-    assert objective.loss(Forward(ends, {"head": before[:2], "head_after": after[:2]})).total == approx(
-        of_v + 2 * 0.75**2
-    )
+    outputs = {"head": torch.cat([before[:2], before]), "head_after": torch.cat([after[:2], after])}
+    losses = objective.loss(Forward([ends, goes_on], outputs)).total
+    assert losses.tolist() == approx([of_v + 2 * 0.75**2, of_v + 0.25**2 + 0.25**2])
     assert archer.move_targets(torch.tensor([[1.0]] * 4 + [[0.0]] * 4)).flatten().tolist() == approx(
         [1] * 4 + [0.1] * 4
     )
@@ -348,7 +345,7 @@ def test_direct_advantage():
 
 
 def test_the_success_model():
-    loss = success_loss(Forward(reply([2, 3], 1.0), {"head": torch.tensor([[0.0], [math.log(3)]])}))
+    loss = success_loss(Forward([reply([2, 3], 1.0)], {"head": torch.tensor([[0.0], [math.log(3)]])}))
     assert loss.total.item() == approx(-math.log(1 / 2) - math.log(3 / 4))
 
 
@@ -359,7 +356,7 @@ def test_the_methods_own_keys():
     )
     assert [each.advantages[0] for each in episodes] == [4, -1]
     assert shaped_score(reply([2], -9.0), preset("grpo", reward_clip=2.0), 8) == -2
-    lone = Forward(reply([2], advantages=[1], reference_logprobs=[-9]), {"logprobs": torch.tensor([-1.0])})
+    lone = Forward([reply([2], advantages=[1], reference_logprobs=[-9])], {"logprobs": torch.tensor([-1.0])})
     assert alol.alol_loss(lone, preset("alol", importance_clip=0.25)).total == 1.25
     picky = DirectAdvantage(tools_for(preset("direct_advantage", min_spread=0.5), lambda *_: [[0]]))
     assert [len(run(picky.select([[reply([2], 0.0)], [reply([3], best)]]))) for best in (0.4, 0.5)] == [0, 1]

@@ -5,12 +5,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 import yaml
 
 import rlhf
+from rlhf.algorithms.losses import policy_loss
+from rlhf.algorithms.objective import Forward
 from rlhf.cluster.parcel import pack
 from rlhf.recipe.loading import load_recipe
-from tests.helpers import assert_same_run, episodes_of, refusal, train
+from tests.helpers import assert_same_run, branching_episodes, episodes_of, refusal, train
 
 PAGE = (Path(__file__).parents[1] / "docs/extending.md").read_text()
 
@@ -89,6 +92,17 @@ def test_a_loss_sees_episodes_without_an_advantage(recipe, tmp_path):
         "train.steps=1",
     )
     assert line["train/episodes"] == 12 and line["policy/grad_norm"] > 0
+
+
+def test_a_loss_sees_one_episode_at_a_time_and_may_change_its_constants(tmp_path):
+    body = "advantages -= advantages.mean(); return advantages * logprobs"
+    (tmp_path / "mine.py").write_text(f"def centred(logprobs, old, advantages, settings): {body}")
+    settings = rlhf.AlgorithmSettings(name="grpo", loss=f"{tmp_path}/mine.py:centred", correction="none")
+    episodes = branching_episodes()
+    logprobs = torch.zeros(sum(each.action_count for each in episodes), requires_grad=True)
+    policy_loss(Forward(episodes, {"logprobs": logprobs}), settings).total.sum().backward()
+    expected = np.concatenate([each.advantages - each.advantages.mean() for each in episodes])
+    np.testing.assert_allclose(logprobs.grad, expected, atol=1e-6)
 
 
 def test_a_misspelt_part_is_found_before_the_run(own, tmp_path):

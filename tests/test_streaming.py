@@ -112,7 +112,7 @@ def test_stale_tokens_are_weighed_once_and_clipped_around_the_present_policy():
     episode = episode_of([1], reply_of([2, 3], logprob=np.log(0.2)))
     episode.advantages = np.ones(2, np.float32)
     logprobs = torch.tensor([0.3, 0.8]).log().requires_grad_()
-    policy_loss(Forward(episode, {"logprobs": logprobs}), AlgorithmSettings(name="grpo")).total.backward()
+    policy_loss(Forward([episode], {"logprobs": logprobs}), AlgorithmSettings(name="grpo")).total.backward()
     assert logprobs.grad.tolist() == pytest.approx([-1.5, -2.0])  # 0.3 / 0.2, and the cap
 
 

@@ -4,11 +4,14 @@ import torch
 from torch import Tensor
 
 from rlhf.algorithms.kl import bounded_exp
+from rlhf.algorithms.segments import Segments
 from rlhf.recipe.algorithm import AlgorithmSettings
 
 
-def mismatch_weights(old_logprobs: Tensor, sampler_logprobs: Tensor, settings: AlgorithmSettings) -> Tensor:
-    """Constant factors on one episode's policy loss. All tensors are [actions]."""
+def mismatch_weights(
+    old_logprobs: Tensor, sampler_logprobs: Tensor, episodes: Segments, settings: AlgorithmSettings
+) -> Tensor:
+    """Constant factors on the policy's loss. All tensors are [actions]."""
     log_ratio = old_logprobs - sampler_logprobs
     ratio = bounded_exp(log_ratio)
     match settings.correction:
@@ -17,9 +20,9 @@ def mismatch_weights(old_logprobs: Tensor, sampler_logprobs: Tensor, settings: A
         case "token_truncated":
             return ratio.clamp(max=settings.correction_cap)
         case "sequence_truncated":
-            return bounded_exp(log_ratio.sum()).clamp(max=settings.correction_cap).expand_as(ratio)
+            return episodes.spread(bounded_exp(episodes.sum(log_ratio)).clamp(max=settings.correction_cap))
         case "token_masked":
             judged = ratio
         case "sequence_masked":
-            judged = bounded_exp(log_ratio.mean())
+            judged = episodes.spread(bounded_exp(episodes.mean(log_ratio)))
     return ratio * ((judged >= settings.correction_low) & (judged <= settings.correction_high))

@@ -4,6 +4,7 @@ from statistics import fmean
 
 from torch import Tensor
 
+from rlhf.algorithms.objective import Forward
 from rlhf.episode import Episode
 from rlhf.recipe.algorithm import AlgorithmSettings, KlEstimator
 
@@ -13,6 +14,11 @@ MAX_LOG_RATIO = 20.0
 
 def bounded_exp(log_ratio: Tensor) -> Tensor:
     return log_ratio.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp()
+
+
+def reference_log_ratios(forward: Forward) -> Tensor:
+    """By how much each action's log-probability exceeds the reference's."""
+    return forward.outputs["logprobs"] - forward.per_action(lambda each: each.reference_logprobs)
 
 
 def estimate_kl(logprobs: Tensor, reference_logprobs: Tensor, estimator: KlEstimator) -> Tensor:

@@ -1,7 +1,8 @@
-"""The policy's and the critic's loss on one episode. All tensors are [actions]."""
+"""The policy's and the critic's loss on the episodes of a pass. All tensors are [actions]."""
 
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -9,14 +10,16 @@ from rlhf.algorithms.correction import mismatch_weights
 from rlhf.algorithms.kl import bounded_exp, estimate_kl
 from rlhf.algorithms.objective import Forward, Loss
 from rlhf.algorithms.own_parts import own_loss
+from rlhf.algorithms.segments import Segments
 from rlhf.episode import Episode
 from rlhf.recipe.algorithm import AlgorithmSettings
 
-# From log-probabilities, old ones and advantages to each action's loss and whether it was clipped.
-Surrogate = Callable[[Tensor, Tensor, Tensor, AlgorithmSettings], tuple[Tensor, Tensor]]
+Terms = tuple[Tensor, Tensor]  # each action's loss, and whether it was clipped
+# From log-probabilities, old ones, advantages, and where each episode lies among them.
+Surrogate = Callable[[Tensor, Tensor, Tensor, Segments, AlgorithmSettings], Terms]
 
 
-def _pessimistic(ratio: Tensor, advantages: Tensor, settings: AlgorithmSettings) -> tuple[Tensor, Tensor]:
+def _pessimistic(ratio: Tensor, advantages: Tensor, settings: AlgorithmSettings) -> Terms:
     plain = -advantages * ratio
     loss = torch.maximum(plain, -advantages * ratio.clamp(1 - settings.clip_low, 1 + settings.clip_high))
     if settings.dual_clip is not None:
@@ -24,37 +27,38 @@ def _pessimistic(ratio: Tensor, advantages: Tensor, settings: AlgorithmSettings)
     return loss, loss != plain
 
 
-def clip(new: Tensor, old: Tensor, advantages: Tensor, settings: AlgorithmSettings) -> tuple[Tensor, Tensor]:
+def clip(new: Tensor, old: Tensor, advantages: Tensor, _: Segments, settings: AlgorithmSettings) -> Terms:
     return _pessimistic(bounded_exp(new - old), advantages, settings)
 
 
-def gspo(new: Tensor, old: Tensor, advantages: Tensor, settings: AlgorithmSettings) -> tuple[Tensor, Tensor]:
+def gspo(
+    new: Tensor, old: Tensor, advantages: Tensor, episodes: Segments, settings: AlgorithmSettings
+) -> Terms:
     """Every token has the episode's ratio as its value, and its own gradient."""
-    ratio = (new.detach() - old).mean().clamp(max=10.0).exp() * (new - new.detach()).exp()
-    return _pessimistic(ratio, advantages, settings)
+    ratio = episodes.spread(episodes.mean(new.detach() - old).clamp(max=10.0).exp())
+    return _pessimistic(ratio * (new - new.detach()).exp(), advantages, settings)
 
 
-def cispo(new: Tensor, old: Tensor, advantages: Tensor, settings: AlgorithmSettings) -> tuple[Tensor, Tensor]:
+def cispo(new: Tensor, old: Tensor, advantages: Tensor, _: Segments, settings: AlgorithmSettings) -> Terms:
     ratio = bounded_exp(new.detach() - old)
     weight = ratio.clamp(settings.weight_min, settings.weight_max)
     return -weight * advantages * new, weight != ratio
 
 
-def reinforce(new: Tensor, old: Tensor, advantages: Tensor, _: AlgorithmSettings) -> tuple[Tensor, Tensor]:
+def reinforce(new: Tensor, old: Tensor, advantages: Tensor, *_: object) -> Terms:
     """The ratio is 1 in a step's first update, and keeps the later ones unbiased."""
     return -bounded_exp(new.detach() - old) * advantages * new, torch.zeros_like(new, dtype=torch.bool)
 
 
-def clip_units(
-    new: Tensor, old: Tensor, advantages: Tensor, ends: list[int], settings: AlgorithmSettings
-) -> tuple[Tensor, Tensor]:
-    """One ratio for each run of actions up to one of `ends`. Every such unit weighs the same."""
-    ratios, weights = [], []
-    for unit in (new - old).tensor_split(ends[:-1]):
-        ratios.append(bounded_exp(unit.sum()).expand_as(unit))
-        weights.append(torch.full_like(unit, len(new) / (len(unit) * len(ends))))
-    losses, clipped = _pessimistic(torch.cat(ratios), advantages, settings)
-    return torch.cat(weights) * losses, clipped
+def clip_units(forward: Forward, old: Tensor, advantages: Tensor, settings: AlgorithmSettings) -> Terms:
+    """One ratio for each turn, or for each episode. Every such unit of an episode weighs the same."""
+    new, units, weights = forward.outputs["logprobs"], forward.by_episode, torch.ones_like(old)
+    if settings.ratio_per == "turn":
+        turns = [np.diff(each.turn_ends, prepend=0) for each in forward.episodes]
+        units = Segments(np.concatenate(turns), new.device)
+        weights = units.spread(forward.constant(np.concatenate([each.mean() / each for each in turns])))
+    losses, clipped = _pessimistic(units.spread(bounded_exp(units.sum(new - old))), advantages, settings)
+    return weights * losses, clipped
 
 
 SURROGATES: dict[str, Surrogate] = {"clip": clip, "gspo": gspo, "cispo": cispo, "reinforce": reinforce}
@@ -68,39 +72,36 @@ def can_change_gradient(episode: Episode, settings: AlgorithmSettings) -> bool:
 
 
 def policy_loss(forward: Forward, settings: AlgorithmSettings) -> Loss:
-    episode, logprobs = forward.episode, forward.outputs["logprobs"]
-    constant = logprobs.detach().new_tensor
+    logprobs, episodes = forward.outputs["logprobs"], forward.by_episode
     # In a step's first update the policy still is the old policy, so no separate pass was made.
-    old = logprobs.detach() if episode.old_logprobs is None else constant(episode.old_logprobs)
+    old = forward.per_action(lambda each: each.old_logprobs, otherwise=logprobs.detach())
+    sampled = forward.per_action(lambda each: None if each.uncorrected else each.sampler_logprobs, old)
 
     def kl_penalty(at: Tensor) -> Tensor:
-        return settings.kl_coef * estimate_kl(at, constant(episode.reference_logprobs), settings.estimator)
+        reference = forward.per_action(lambda each: each.reference_logprobs)
+        return settings.kl_coef * estimate_kl(at, reference, settings.estimator)
 
-    advantages = constant(episode.advantages)
+    advantages = forward.per_action(lambda each: each.advantages)
     if settings.kl_coef > 0 and settings.kl_in == "advantage":
         advantages = advantages - kl_penalty(old)
     if settings.ratio_per == "token":
-        surrogate, clipped = SURROGATES.get(settings.loss, own_loss)(logprobs, old, advantages, settings)
+        surrogate = SURROGATES.get(settings.loss, own_loss)
+        losses, clipped = surrogate(logprobs, old, advantages, episodes, settings)
     else:
-        ends = episode.turn_ends if settings.ratio_per == "turn" else [len(logprobs)]
-        surrogate, clipped = clip_units(logprobs, old, advantages, ends, settings)
-    weights = mismatch_weights(
-        old, old if episode.uncorrected else constant(episode.sampler_logprobs), settings
-    )
-    losses = weights * surrogate
+        losses, clipped = clip_units(forward, old, advantages, settings)
+    weights = mismatch_weights(old, sampled, episodes, settings)
+    losses = weights * losses
     if settings.kl_coef > 0 and settings.kl_in == "loss":
         losses = losses + kl_penalty(logprobs)
     if settings.entropy_coef > 0:
         losses = losses - settings.entropy_coef * forward.outputs["entropies"]
-    return Loss(losses.sum(), {"clipped_share": clipped, "correction_weight": weights})
+    return Loss(episodes.sum(losses), {"clipped_share": clipped, "correction_weight": weights})
 
 
 def value_loss(forward: Forward, value_clip: float | None) -> Loss:
-    values = forward.outputs["values"]
-    old, returns = (
-        values.detach().new_tensor(each) for each in (forward.episode.values, forward.episode.returns)
-    )
+    values, returns = forward.outputs["values"], forward.per_action(lambda each: each.returns)
     errors = plain = (values - returns).square()
     if value_clip is not None:
+        old = forward.per_action(lambda each: each.values)
         errors = torch.maximum(plain, (values.clamp(old - value_clip, old + value_clip) - returns).square())
-    return Loss(errors.sum() / 2, {"clipped_share": errors != plain})
+    return Loss(forward.by_episode.sum(errors) / 2, {"clipped_share": errors != plain})

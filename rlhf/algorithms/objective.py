@@ -3,12 +3,17 @@
 import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal
 
+import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
-from rlhf.episode import Episode
+from rlhf.algorithms.segments import Segments
+from rlhf.device import to_device
+from rlhf.episode import Episode, Floats
 from rlhf.recipe.algorithm import Aggregation
 
 Output = Literal[
@@ -16,7 +21,7 @@ Output = Literal[
     "entropies",
     "top_probabilities",
     "values",
-    "score",  # [1], at the transcript's last token
+    "score",  # [episodes], at the transcript's last token
     "head",  # [actions, head's width], just before each action
     "head_after",  # the same, at the action itself
     "hidden",  # [actions, model's width], just before each action
@@ -26,15 +31,63 @@ Example = tuple[Episode, ...]  # one episode, or a chosen and a rejected one
 
 @dataclass(frozen=True)
 class Forward:
-    """What the model has just computed for an episode. Only these tensors carry a gradient."""
+    """What the model has just computed for some episodes. Only these tensors carry a gradient.
 
-    episode: Episode
+    Each output holds the episodes one after the other, so a loss launches as many kernels for a hundred
+    episodes as for one. Nothing here makes the host wait for a GPU.
+    """
+
+    episodes: list[Episode]
     outputs: dict[Output, Tensor]
+
+    @cached_property
+    def by_episode(self) -> Segments:
+        return Segments([each.action_count for each in self.episodes], self._like.device)
+
+    def lengths(self, output: Output) -> list[int]:
+        """How many rows of that output each episode has."""
+        return [1] * len(self.episodes) if output == "score" else self.by_episode.lengths.tolist()
+
+    def constant(self, values: ArrayLike) -> Tensor:
+        """On the outputs' device, in their dtype."""
+        return to_device(values, self._like.device, self._like.dtype)
+
+    def per_action(self, pick: Callable[[Episode], Floats | None], otherwise: Tensor | None = None) -> Tensor:
+        """Joins an annotation of the episodes. Those that lack it take their part of `otherwise`."""
+        rows, lengths = list(map(pick, self.episodes)), self.by_episode.lengths
+        if not any(lacking := [row is None for row in rows]):
+            return self.constant(np.concatenate([row for row in rows if row is not None]))
+        assert otherwise is not None, "an episode lacks what its loss needs"
+        if all(lacking):
+            return otherwise
+        filled = [np.zeros(n) if row is None else row for row, n in zip(rows, lengths, strict=True)]
+        is_lacking = to_device(np.repeat(lacking, lengths), otherwise.device)
+        return torch.where(is_lacking, otherwise, self.constant(np.concatenate(filled)))
+
+    def select(self, episodes: list[Episode]) -> "Forward":
+        """The part of these episodes, in their order."""
+        if episodes == self.episodes:
+            return self
+        places = {episode: place for place, episode in enumerate(self.episodes)}
+        chosen, part = [places[each] for each in episodes], Forward(episodes, {})
+        actions = Segments(self.by_episode.lengths[chosen], self._like.device)
+        rows = actions.positions(self.by_episode.starts[chosen])
+        for name, output in self.outputs.items():
+            part.outputs[name] = output.index_select(
+                0, to_device(chosen, output.device) if name == "score" else rows
+            )
+        return part
+
+    @property
+    def _like(self) -> Tensor:
+        return next(iter(self.outputs.values()))
 
 
 @dataclass(frozen=True)
 class Loss:
-    total: Tensor  # summed over the example's actions
+    """What a loss function makes of the examples in one pass."""
+
+    total: Tensor  # [examples], each summed over its actions
     statistics: dict[str, Tensor] = field(default_factory=dict)  # reported as means over all their entries
 
 
@@ -42,7 +95,7 @@ class Loss:
 class Objective:
     name: str  # begins the names of its metrics
     reads: frozenset[Output]
-    loss: Callable[..., Loss]  # takes a `Forward` for each episode of an example
+    loss: Callable[..., Loss]  # takes one `Forward`, or for pairs one of the chosen and one of the rejected
     weights: dict[Example, float]  # fixed before the batch is split, so no split changes the gradient
     is_written: bool = False  # its text was not sampled, so it is read at a temperature of 1
 

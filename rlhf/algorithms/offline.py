@@ -3,9 +3,9 @@
 from functools import partial
 
 import numpy as np
-import torch
 from torch.nn.functional import binary_cross_entropy_with_logits, logsigmoid
 
+from rlhf.algorithms.kl import reference_log_ratios
 from rlhf.algorithms.methods.base import OfflineMethod
 from rlhf.algorithms.minibatches import weigh
 from rlhf.algorithms.objective import Example, Forward, Loss, Objective
@@ -16,41 +16,38 @@ from rlhf.recipe.algorithm import AlgorithmSettings
 
 
 def cross_entropy(forward: Forward) -> Loss:
-    return Loss(-forward.outputs["logprobs"].sum())
+    return Loss(-forward.by_episode.sum(forward.outputs["logprobs"]))
 
 
 def bradley_terry(chosen: Forward, rejected: Forward, settings: AlgorithmSettings) -> Loss:
     better, worse = chosen.outputs["score"], rejected.outputs["score"]
-    lead = better - worse
-    loss = -logsigmoid(lead - settings.margin - chosen.episode.margin)
-    loss = loss + settings.center_coef * (better + worse).square()
-    return Loss(loss.sum(), {"accuracy": lead > 0, "lead": lead})
+    lead, margins = better - worse, chosen.constant([each.margin for each in chosen.episodes])
+    loss = -logsigmoid(lead - settings.margin - margins) + settings.center_coef * (better + worse).square()
+    return Loss(loss, {"accuracy": lead > 0, "lead": lead})
 
 
 def dpo(chosen: Forward, rejected: Forward, settings: AlgorithmSettings) -> Loss:
-    gains = [
-        (logprobs := side.outputs["logprobs"]) - logprobs.detach().new_tensor(side.episode.reference_logprobs)
-        for side in (chosen, rejected)
-    ]
-    lead, smoothing = settings.beta * (gains[0].sum() - gains[1].sum()), settings.label_smoothing
+    gains = [side.by_episode.sum(reference_log_ratios(side)) for side in (chosen, rejected)]
+    lead, smoothing = settings.beta * (gains[0] - gains[1]), settings.label_smoothing
     loss = -(1 - smoothing) * logsigmoid(lead) - smoothing * logsigmoid(-lead)
     return Loss(loss, {"accuracy": lead > 0, "lead": lead})
 
 
 def value_regression(forward: Forward, settings: AlgorithmSettings) -> Loss:
-    """The targets come from this pass's own values, so they need no pass of their own."""
-    episode, values = forward.episode, forward.outputs["values"]
-    assert episode.reward is not None
-    current = values.detach().cpu().numpy().astype(np.float64)
-    rewards = token_rewards(episode, episode.reward, settings)
-    returns = current + gae(rewards, current, settings.gamma, settings.lam)
-    return Loss((values - values.detach().new_tensor(returns)).square().sum() / 2)
+    """The targets come from this pass's own values, so they cost one read and no pass of their own."""
+    values, returns = forward.outputs["values"], []
+    rows = np.split(values.detach().cpu().numpy().astype(np.float64), forward.by_episode.starts[1:])
+    for episode, current in zip(forward.episodes, rows, strict=True):
+        assert episode.reward is not None
+        rewards = token_rewards(episode, episode.reward, settings)
+        returns.append(current + gae(rewards, current, settings.gamma, settings.lam))
+    return Loss(forward.by_episode.sum((values - forward.constant(np.concatenate(returns))).square()) / 2)
 
 
 def success_loss(forward: Forward) -> Loss:
-    logits, reward = forward.outputs["head"][:, 0], forward.episode.reward
-    assert reward is not None
-    return Loss(binary_cross_entropy_with_logits(logits, torch.full_like(logits, reward), reduction="sum"))
+    logits, episodes = forward.outputs["head"][:, 0], forward.by_episode
+    rewards = episodes.spread(forward.constant(np.array([each.reward for each in forward.episodes])))
+    return Loss(episodes.sum(binary_cross_entropy_with_logits(logits, rewards, reduction="none")))
 
 
 class Supervised(OfflineMethod):

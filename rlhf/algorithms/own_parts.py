@@ -12,6 +12,7 @@ from numpy.random import Generator
 from torch import Tensor
 
 from rlhf.algorithms.replay import RULES, Replay
+from rlhf.algorithms.segments import Segments
 from rlhf.algorithms.shaping import Score, Scores, with_dense_rewards
 from rlhf.episode import Episode
 from rlhf.errors import InputError
@@ -47,15 +48,22 @@ def _per_action(advantage: Any, episode: Episode) -> Scores:
 
 
 def own_loss(
-    new: Tensor, old: Tensor, advantages: Tensor, settings: AlgorithmSettings
+    new: Tensor, old: Tensor, advantages: Tensor, episodes: Segments, settings: AlgorithmSettings
 ) -> tuple[Tensor, Tensor]:
+    """A user's loss sees one episode at a time."""
+    found, lengths = [], episodes.lengths.tolist()
     with _blamed(settings.loss):
-        losses = _load(settings.loss)(new, old, advantages, settings)
-        if not isinstance(losses, Tensor) or losses.shape != new.shape:
-            raise ValueError(f"it should return a tensor with a loss for each action, not {losses!r:.60}")
-        if new.requires_grad and not losses.requires_grad:
-            raise ValueError("its result has no gradient")
-    return losses, torch.zeros_like(new, dtype=torch.bool)
+        # Copies, since views of one tensor would share the version by which autograd sees a change in place.
+        for own in zip(
+            *(torch.split_with_sizes_copy(each, lengths) for each in (new, old, advantages)), strict=True
+        ):
+            losses = _load(settings.loss)(*own, settings)
+            if not isinstance(losses, Tensor) or losses.shape != own[0].shape:
+                raise ValueError(f"it should return a tensor with a loss for each action, not {losses!r:.60}")
+            if new.requires_grad and not losses.requires_grad:
+                raise ValueError("its result has no gradient")
+            found.append(losses)
+    return torch.cat(found), torch.zeros_like(new, dtype=torch.bool)
 
 
 def replay_rule(settings: AlgorithmSettings) -> type[Replay]:

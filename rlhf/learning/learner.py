@@ -23,7 +23,7 @@ from rlhf.learning.budget import TokenBudget
 from rlhf.learning.microbatches import filler, split_by_tokens
 from rlhf.learning.one_device import OneDevice
 from rlhf.learning.state_files import state_reader, write_state
-from rlhf.learning.tally import Tally
+from rlhf.learning.tally import Readings, Tally
 from rlhf.models.backbone import Backbone
 from rlhf.models.backend import Trained
 from rlhf.models.role import HEAD, Role, RoleSpec
@@ -38,7 +38,7 @@ from rlhf.recipe.train import TrainSettings
 from rlhf.storage import local_stand_in
 
 # Takes what a pass computed, and returns the losses to minimise.
-_Use = Callable[[dict[Episode, Forward]], list[Tensor]]
+_Use = Callable[[Forward], list[Tensor]]
 
 
 @dataclass(frozen=True)
@@ -123,16 +123,19 @@ class Learner:
 
     @torch.no_grad()
     def read(self, role: str, episodes: list[Episode], output: Output) -> list[Floats]:
-        found: dict[Episode, Tensor] = {}
-
-        def keep(forwards: dict[Episode, Forward]) -> list[Tensor]:
-            found.update({episode: forward.outputs[output] for episode, forward in forwards.items()})
-            return []
-
         examples: list[Example] = [(episode,) for episode in episodes]
-        passes = partial(self._passes, role, examples, frozenset({output}), self._temperature, keep)
-        self.budget.fit(lambda: self._run(passes()), examples, self._backend.recover)
-        return [found[episode].cpu().numpy() for episode in episodes]
+
+        def attempt() -> list[Floats]:
+            readings = Readings(output)
+
+            def keep(forward: Forward) -> list[Tensor]:
+                readings.add(forward)
+                return []
+
+            self._run(self._passes(role, examples, frozenset({output}), self._temperature, keep))
+            return readings.of(episodes)
+
+        return self.budget.fit(attempt, examples, self._backend.recover)
 
     @torch.no_grad()
     def measure(self, role: str, minibatch: Minibatch) -> Update:
@@ -174,10 +177,10 @@ class Learner:
     def _pass(
         self, role: str, episodes: list[Episode], reads: frozenset[Output], temperature: float, use: _Use
     ) -> Tensor:
-        forwards = self.roles[role].forward(episodes or [filler()], reads, temperature)
-        losses = use(dict(zip(episodes, forwards, strict=True))) if episodes else []
+        forward = self.roles[role].forward(episodes or [filler()], reads, temperature)
+        losses = use(forward) if episodes else []
         # These add nothing, but take every rank's backward pass through the same modules.
-        nothing = [forwards[0].outputs[name][:0].sum() for name in sorted(reads)]
+        nothing = [output[:0].sum() for output in forward.outputs.values()]
         return torch.stack(losses + nothing).sum()
 
     def sleep(self) -> None:

@@ -53,7 +53,7 @@ class Optimizer:
     @torch.no_grad()
     def step(self, learning_rate: float) -> float:
         norm = nn.utils.get_total_norm(self.gradients().values())
-        if math.isfinite(norm):
+        if math.isfinite(reported := float(norm)):  # the step's only wait for a GPU
             if self._max_grad_norm is not None:
                 nn.utils.clip_grads_with_norm_(self._masters.values(), self._max_grad_norm, norm)
             for group in self.adam.param_groups:
@@ -61,7 +61,7 @@ class Optimizer:
             self.adam.step()
             self._publish()
         self.adam.zero_grad(set_to_none=False)
-        return float(norm)
+        return reported
 
     def state(self) -> Iterator[tuple[str, Tensor]]:
         for name, master in self._masters.items():

@@ -1,45 +1,73 @@
-"""Evaluates a mini-batch's losses pass by pass, and adds up what is reported of them."""
+"""Evaluates a mini-batch's losses pass by pass, and keeps what is reported on the device until the end."""
 
 from collections import defaultdict
+from itertools import accumulate
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from rlhf.algorithms.objective import Forward, Minibatch
+from rlhf.algorithms.objective import Forward, Minibatch, Output
 from rlhf.episode import Episode, Floats
 
 
-class Tally:
-    def __init__(self, minibatch: Minibatch) -> None:
-        self._minibatch = minibatch
-        self._losses = {f"{objective.name}/loss": list[Tensor]() for objective in minibatch.objectives}
-        self._statistics = defaultdict[str, list[Tensor]](list)
-        self._logprobs: dict[Episode, Tensor] = {}
+class Readings:
+    """One output of several passes, which the host reads with a single wait."""
 
-    def add(self, forwards: dict[Episode, Forward]) -> list[Tensor]:
-        """Returns the weighted losses of these episodes."""
-        losses = []
+    def __init__(self, output: Output) -> None:
+        self._output, self._parts = output, list[Tensor]()
+        self._episodes, self._lengths = list[Episode](), list[int]()
+
+    def add(self, forward: Forward) -> None:
+        self._parts.append(forward.outputs[self._output].detach())
+        self._episodes += forward.episodes
+        self._lengths += forward.lengths(self._output)
+
+    def of(self, episodes: list[Episode]) -> list[Floats]:
+        if not self._parts:
+            return []
+        rows = np.split(torch.cat(self._parts).cpu().numpy(), list(accumulate(self._lengths))[:-1])
+        found = dict(zip(self._episodes, rows, strict=True))
+        return [found[each].copy() for each in episodes]  # a view would keep all the others in memory
+
+
+class Tally:
+    """Turns each pass into its share of the loss, and adds up the metrics."""
+
+    def __init__(self, minibatch: Minibatch) -> None:
+        self._minibatch, self._logprobs = minibatch, Readings("logprobs")
+        self._sums: list[tuple[str, Tensor, int]] = []  # a metric's name, a sum, and its number of terms
+
+    def add(self, forward: Forward) -> list[Tensor]:
+        """Returns each objective's weighted loss on the episodes of this pass."""
+        losses, places = [], {episode: place for place, episode in enumerate(forward.episodes)}
         for objective in self._minibatch.objectives:
-            for example, weight in objective.weights.items():
-                if example[0] in forwards:
-                    loss = objective.loss(*(forwards[episode] for episode in example))
-                    losses.append(weight * loss.total)
-                    self._losses[f"{objective.name}/loss"].append(losses[-1].detach())
-                    for name, values in loss.statistics.items():
-                        self._statistics[f"{objective.name}/{name}"].append(values.detach().flatten())
-        if "logprobs" in self._minibatch.reads:
-            self._logprobs |= {
-                episode: each.outputs["logprobs"].detach() for episode, each in forwards.items()
-            }
+            examples = sorted(
+                (each for each in objective.weights if each[0] in places), key=lambda each: places[each[0]]
+            )
+            if not examples:
+                continue
+            loss = objective.loss(*(forward.select(list(side)) for side in zip(*examples, strict=True)))
+            assert loss.total.shape == (len(examples),), "a loss has one total for each example"
+            losses.append(
+                (forward.constant([objective.weights[each] for each in examples]) * loss.total).sum()
+            )
+            self._sums.append((f"{objective.name}/loss", losses[-1].detach(), 0))
+            for name, values in loss.statistics.items():
+                total = values.detach().sum(dtype=loss.total.dtype)
+                self._sums.append((f"{objective.name}/{name}", total, values.numel()))
+        if "logprobs" in forward.outputs:
+            self._logprobs.add(forward)
         return losses
 
     def metrics(self, is_first: bool) -> dict[str, tuple[float, int]]:
         """Sums and counts, which add up over ranks. A loss is a sum already, so one rank counts it."""
-        losses = {name: (sum(map(float, parts)), int(is_first)) for name, parts in self._losses.items()}
-        return losses | {
-            name: (float(torch.cat(rows).sum()), sum(map(len, rows)))
-            for name, rows in self._statistics.items()
-        }
+        found = defaultdict[str, tuple[float, int]](lambda: (0.0, 0))
+        found.update({f"{each.name}/loss": (0.0, int(is_first)) for each in self._minibatch.objectives})
+        totals = torch.stack([total for _, total, _ in self._sums]).tolist() if self._sums else []
+        for (name, _, count), total in zip(self._sums, totals, strict=True):
+            found[name] = found[name][0] + total, found[name][1] + count
+        return dict(found)
 
     def logprobs(self) -> list[Floats]:
-        return [self._logprobs[each].cpu().numpy() for each in self._minibatch.episodes if self._logprobs]
+        return self._logprobs.of(self._minibatch.episodes)

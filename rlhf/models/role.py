@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from rlhf.algorithms.objective import Forward, Head, Output
+from rlhf.device import to_device
 from rlhf.episode import Episode
 from rlhf.errors import InputError
 from rlhf.models.backbone import Backbone
@@ -23,6 +24,7 @@ from rlhf.recipe.train import TrainSettings
 
 HEAD = "score.weight"
 _OF_TOKENS: tuple[Output, ...] = ("logprobs", "entropies", "top_probabilities")
+_OF_HEAD: tuple[Output, ...] = ("head", "head_after", "values", "score")
 _WIDE_HEAD_SPREAD = 0.01  # its outputs must not all start alike
 
 
@@ -85,7 +87,7 @@ class Role:
     def activate(self) -> None:
         self.backbone.adapters.activate(self._adapter)
 
-    def forward(self, episodes: list[Episode], reads: frozenset[Output], temperature: float) -> list[Forward]:
+    def forward(self, episodes: list[Episode], reads: frozenset[Output], temperature: float) -> Forward:
         """One pass. Finish its backward pass before any other role of this backbone runs."""
         self.activate()
         acting = [s for episode in episodes for s in episode.sequences if s.action_mask.any()]
@@ -96,7 +98,7 @@ class Role:
         wanted = before + after + [(tokens, np.array([len(tokens) - 1])) for tokens in judged]
         states = self.backbone.states([tokens for tokens, _ in wanted], [places for _, places in wanted])
         ends = [sum(len(places) for _, places in before), len(states.rows) - len(judged)]
-        before_actions, at_actions, at_ends = np.split(states.rows, ends)
+        before_actions = states.rows[: ends[0]]
 
         found: dict[Output, Tensor] = {}
         if not reads.isdisjoint(_OF_TOKENS):
@@ -104,27 +106,22 @@ class Role:
             found |= self._read_tokens(States(states.hidden, before_actions), targets, reads, temperature)
         if "hidden" in reads:
             found["hidden"] = states.select(before_actions).float()
-        if self.scalar_head is not None:
+        if self.scalar_head is not None and not reads.isdisjoint(_OF_HEAD):
             outputs = states.hidden.float() @ self.scalar_head.float().T
-            found |= {"head": outputs[before_actions], "head_after": outputs[at_actions]}
-            found |= {"values": self.spec.head.to_value(found["head"]), "score": outputs[at_ends, 0]}
-
-        forwards, counts = [Forward(each, {}) for each in episodes], [each.action_count for each in episodes]
-        for name in reads:
-            for forward, part in zip(
-                forwards, found[name].split(1 if name == "score" else counts), strict=True
-            ):
-                forward.outputs[name] = part
-        return forwards
+            rows = outputs.index_select(0, to_device(states.rows, outputs.device))
+            found["head"], found["head_after"], scores = rows.tensor_split(ends)
+            found |= {"values": self.spec.head.to_value(found["head"]), "score": scores[:, 0]}
+        return Forward(episodes, {name: found[name] for name in sorted(reads)})
 
     def _read_tokens(
         self, states: States, targets: np.ndarray, reads: frozenset[Output], temperature: float
     ) -> dict[Output, Tensor]:
         # Samples that begin alike ask for the same token after the same prefix.
-        (rows, targets), repeats = np.unique([states.rows, targets], axis=1, return_inverse=True)
+        span = int(targets.max()) + 1
+        pairs, repeats = np.unique(states.rows * span + targets, return_inverse=True)
         head, device = self.backbone.head, self.backbone.device
-        arguments = states.select(rows), torch.tensor(targets, device=device), temperature
-        repeated = torch.tensor(repeats.ravel(), device=device)
+        arguments = states.select(pairs // span), to_device(pairs % span, device), temperature
+        repeated = to_device(repeats, device)
         if reads.isdisjoint(_OF_TOKENS[1:]):
             return {"logprobs": head.logprobs(*arguments).index_select(0, repeated)}
         return dict(zip(_OF_TOKENS, head.statistics(*arguments).index_select(0, repeated).T, strict=True))

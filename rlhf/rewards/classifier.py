@@ -8,6 +8,7 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForSequenceClassification
 
+from rlhf.device import to_device
 from rlhf.episode import Episode, Tokens
 from rlhf.errors import InputError
 from rlhf.models.backend import Backend
@@ -95,19 +96,22 @@ class Classifier:
     def scores(self, episodes: list[Episode]) -> list[float]:
         """Each is what the model gives that episode's transcript alone."""
         inputs = [episode.inputs[-1] for episode in episodes]
-        scores, batches = np.empty(len(inputs)), list(self._batches(inputs))
+        found, batches = list[torch.Tensor](), list(self._batches(inputs))
 
         def score(batch: list[int]) -> torch.Tensor:
             # A rank that has run out of work still makes a pass with the others.
             logits = self._logits([inputs[index] for index in batch] or [np.zeros(1, np.int32)]).float()
             if self._label_index is not None:
                 independent = self._model.config.problem_type == "multi_label_classification"
-                logits = (logits.sigmoid() if independent else logits.softmax(-1))[:, [self._label_index]]
-            scores[batch] = logits[: len(batch), 0].cpu().numpy()
+                logits = logits.sigmoid() if independent else logits.softmax(-1)
+            found.append(logits[: len(batch), self._label_index or 0])
             return logits
 
         for batch in batches + [[]] * (self._backend.agree_on_passes(len(batches)) - len(batches)):
             self._backend.run(partial(score, batch))
+        scores = np.empty(len(inputs))
+        if batches:
+            scores[np.concatenate(batches)] = torch.cat(found).cpu().numpy()
         torch.cuda.empty_cache()  # a generator may share the GPU
         return scores.tolist()
 
@@ -127,12 +131,14 @@ class Classifier:
         # A decoder reads its last token that is not padding, so any id that ends no row can stand in.
         spare = min(set(range(len(rows) + 1)) - {int(row[-1]) for row in rows})
         padding = spare if own_padding is None else own_padding
-        lengths = torch.tensor([len(row) for row in rows], device=self._model.device)
-        width = int(lengths.max())
+        lengths, device = np.array([len(row) for row in rows]), self._model.device
+        width = lengths.max()
         padded = np.stack([np.pad(row, (0, width - len(row)), constant_values=padding) for row in rows])
-        mask = torch.arange(width, device=lengths.device) < lengths[:, None]
+        ids, mask = (
+            to_device(each, device, torch.long) for each in (padded, np.arange(width) < lengths[:, None])
+        )
         config.pad_token_id = padding
         try:
-            return self._model(input_ids=lengths.new_tensor(padded), attention_mask=mask.long()).logits
+            return self._model(input_ids=ids, attention_mask=mask).logits
         finally:
             config.pad_token_id = own_padding

@@ -120,8 +120,8 @@ class Blend:
                 self._weights[name].requires_grad_().grad = torch.zeros_like(self._weights[name])
         tokens = sum(each.action_count for each in episodes)
         for examples in split_by_tokens(list(zip(episodes)), _PASS_TOKENS, self._role.backbone.uses_tree):
-            forwards = self._role.forward([each for (each,) in examples], frozenset({"logprobs"}), 1.0)
-            (-torch.cat([each.outputs["logprobs"] for each in forwards]).sum() / tokens).backward()
+            forward = self._role.forward([each for (each,) in examples], frozenset({"logprobs"}), 1.0)
+            (-forward.outputs["logprobs"].sum() / tokens).backward()
         return torch.tensor([sum(self._slope(name) for name in names) for names in self._layers])
 
     def _slope(self, name: str) -> float:

@@ -151,4 +151,4 @@ async def _judge_transfer(
 
 
 def _likelihood(forward: Forward) -> Loss:
-    return Loss(forward.outputs["logprobs"].sum())
+    return Loss(forward.by_episode.sum(forward.outputs["logprobs"]))

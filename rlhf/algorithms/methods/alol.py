@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 import torch
 
-from rlhf.algorithms.kl import bounded_exp
+from rlhf.algorithms.kl import bounded_exp, reference_log_ratios
 from rlhf.algorithms.methods.base import CRITIC, OfflineMethod
 from rlhf.algorithms.methods.parts import as_episode, excerpt
 from rlhf.algorithms.objective import Forward, Loss, Objective
@@ -15,14 +15,13 @@ from rlhf.recipe.algorithm import AlgorithmSettings
 
 
 def alol_loss(forward: Forward, settings: AlgorithmSettings) -> Loss:
-    logprobs, episode = forward.outputs["logprobs"], forward.episode
-    constant = logprobs.detach().new_tensor
-    gains = logprobs.detach() - constant(episode.reference_logprobs)
-    log_ratios = {"episode": gains.sum(), "token": gains, "none": torch.zeros_like(gains)}[
-        settings.importance_per
-    ]
+    episodes, gains = forward.by_episode, reference_log_ratios(forward).detach()
+    by_unit = {"episode": episodes.sum(gains), "token": gains, "none": torch.zeros_like(gains)}
+    log_ratios = by_unit[settings.importance_per]
     weights = bounded_exp(log_ratios).clamp(1 - settings.importance_clip, 1 + settings.importance_clip)
-    return Loss(-(constant(episode.advantages) * weights * logprobs).sum(), {"weight": weights})
+    factors = episodes.spread(weights) if settings.importance_per == "episode" else weights
+    losses = -forward.per_action(lambda each: each.advantages) * factors * forward.outputs["logprobs"]
+    return Loss(episodes.sum(losses), {"weight": weights})
 
 
 class LeftoverLunch(OfflineMethod):

@@ -15,6 +15,7 @@ from rlhf.algorithms.methods.base import CRITIC, Method, Step, Updates
 from rlhf.algorithms.methods.parts import as_episode, excerpt
 from rlhf.algorithms.minibatches import policy_objective
 from rlhf.algorithms.objective import CriticDesign, Forward, Head, Loss, Objective, Output
+from rlhf.device import to_device
 from rlhf.episode import Episode, Reply, Tokens
 from rlhf.errors import InputError
 from rlhf.recipe.models import CriticSettings
@@ -24,12 +25,19 @@ _READS = frozenset[Output]({"head", "head_after"})
 
 
 def transition_loss(forward: Forward, gamma: float) -> Loss:
-    before, after, episode = forward.outputs["head"], forward.outputs["head_after"], forward.episode
-    fresh, taken, *goes_on = episode.turn_ends
-    assert episode.reward is not None
-    target = episode.reward + (gamma * before[taken, V_TARGET].detach() if goes_on else 0)
-    errors = torch.cat([after[taken - 1, Q] - target, before[0, V] - after[fresh - 1, Q_TARGET].detach()])
-    return Loss(errors.square().sum(), {"value": before[0, V]})
+    before, after, first = forward.outputs["head"], forward.outputs["head_after"], forward.by_episode.starts
+    fresh, taken, end = first + np.array([[*e.turn_ends[:2], e.turn_ends[-1]] for e in forward.episodes]).T
+
+    def at(outputs: Tensor, rows: np.ndarray) -> Tensor:
+        return outputs.index_select(0, to_device(rows, outputs.device))
+
+    rewards = forward.constant(np.array([each.reward for each in forward.episodes]))
+    discounts = forward.constant(gamma * (taken < end))  # 0 where the episode ended
+    following = at(before, np.minimum(taken, end - 1))[:, V_TARGET].detach()
+    q_errors = at(after, taken - 1)[:, Q] - (rewards[:, None] + discounts[:, None] * following)
+    values = at(before, first)[:, V]
+    v_errors = values - at(after, fresh - 1)[:, Q_TARGET].detach()
+    return Loss((q_errors.square() + v_errors.square()).sum(1), {"value": values})
 
 
 def move_targets(head: Tensor, rate: float = 0.1) -> Tensor:

@@ -9,6 +9,7 @@ from itertools import pairwise
 
 import numpy as np
 
+from rlhf.algorithms.kl import reference_log_ratios
 from rlhf.algorithms.methods.base import CRITIC, OfflineMethod
 from rlhf.algorithms.methods.parts import as_episode, excerpt, line_ends
 from rlhf.algorithms.objective import Forward, Loss, Objective
@@ -16,10 +17,8 @@ from rlhf.episode import Episode
 
 
 def line_loss(forward: Forward, beta: float) -> Loss:
-    logprobs, episode = forward.outputs["logprobs"], forward.episode
-    assert episode.advantages is not None
-    gain = (logprobs - logprobs.detach().new_tensor(episode.reference_logprobs)).sum()
-    return Loss((float(episode.advantages[0]) / beta - gain).square() / 2)
+    advantages = forward.constant([np.array(each.advantages)[0] for each in forward.episodes])
+    return Loss((advantages / beta - forward.by_episode.sum(reference_log_ratios(forward))).square() / 2)
 
 
 class DirectAdvantage(OfflineMethod):

@@ -31,13 +31,13 @@ def set_targets(episode: Episode, logprobs: Floats, values: Floats, settings: Al
 def q_loss(forward: Forward, beta: float) -> Loss:
     """Y has the log-ratio taken off already, so it enters Q with its gradient and no value."""
     logprobs = forward.outputs["logprobs"]
-    errors = beta * (logprobs - logprobs.detach()) - logprobs.detach().new_tensor(forward.episode.advantages)
-    return Loss(errors.square().sum())
+    errors = beta * (logprobs - logprobs.detach()) - forward.per_action(lambda each: each.advantages)
+    return Loss(forward.by_episode.sum(errors.square()))
 
 
 def v_loss(forward: Forward) -> Loss:
-    values = forward.outputs["values"]
-    return Loss((values - values.detach().new_tensor(forward.episode.returns)).square().sum())
+    errors = forward.outputs["values"] - forward.per_action(lambda each: each.returns)
+    return Loss(forward.by_episode.sum(errors.square()))
 
 
 class DirectQ(OfflineMethod):

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from rlhf.algorithms.objective import CriticDesign, Forward, Head, Loss
+from rlhf.device import to_device
 from rlhf.recipe.models import CriticSettings
 
 SIGMA = 0.75  # in bins
@@ -26,13 +27,13 @@ def target_odds(targets: Tensor, edges: Tensor) -> Tensor:
 
 
 def expected_value(logits: Tensor, edges: Tensor) -> Tensor:
-    return logits.softmax(-1) @ ((edges[:-1] + edges[1:]) / 2).to(logits)
+    return logits.softmax(-1) @ to_device((edges[:-1] + edges[1:]) / 2, logits.device, logits.dtype)
 
 
 def hl_gauss_loss(forward: Forward, edges: Tensor) -> Loss:
     logits = forward.outputs["head"]
-    returns, edges = logits.detach().new_tensor(forward.episode.returns), edges.to(logits.device)
-    loss = -(target_odds(returns, edges) * logits.log_softmax(-1)).sum()
+    returns, edges = forward.per_action(lambda each: each.returns), forward.constant(edges)
+    loss = -forward.by_episode.sum((target_odds(returns, edges) * logits.log_softmax(-1)).sum(1))
     return Loss(loss, {"out_of_range_share": (returns < edges[0]) | (returns > edges[-1])})
 
 

@@ -4,7 +4,6 @@ Its two losses have the gradient of `reinforce`, so all of their factors go into
 """
 
 import numpy as np
-import torch
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from rlhf.algorithms.objective import CriticDesign, Forward, Loss
@@ -41,9 +40,10 @@ def oreal(episodes: list[Episode], score: Score, settings: AlgorithmSettings) ->
 
 
 def scorer_loss(forward: Forward) -> Loss:
-    logit, is_right = forward.outputs["values"].mean(), forward.episode.notes["is_right"]
-    loss = binary_cross_entropy_with_logits(logit, torch.full_like(logit, is_right))
-    return Loss(loss, {"accuracy": (logit > 0) == is_right})
+    logits = forward.by_episode.mean(forward.outputs["values"])
+    is_right = forward.constant([each.notes["is_right"] for each in forward.episodes])
+    loss = binary_cross_entropy_with_logits(logits, is_right, reduction="none")
+    return Loss(loss, {"accuracy": (logits > 0) == is_right})
 
 
 def critic(_: CriticSettings) -> CriticDesign:

@@ -11,7 +11,7 @@ TEXT = "text"
 
 def text_loss(forward: Forward) -> Loss:
     surprises = -forward.outputs["logprobs"]
-    return Loss(surprises.sum(), {"cross_entropy": surprises})
+    return Loss(forward.by_episode.sum(surprises), {"cross_entropy": surprises})
 
 
 class TextMix(Method):

@@ -12,6 +12,7 @@ import torch
 from deepspeed.runtime.zero.offload_config import OffloadStateTypeEnum
 from torch import Tensor, distributed, nn
 
+from rlhf.device import to_device
 from rlhf.errors import InputError, RunError
 from rlhf.learning.optimizer import move_moments
 from rlhf.learning.zero.config import deepspeed_config
@@ -113,7 +114,7 @@ class Zero:
 
     def agree_on_passes(self, wanted: int) -> int:
         """At least one, since an update needs a backward pass even where no episode has a gradient."""
-        count = torch.tensor(max(wanted, 1), device=default_device())
+        count = to_device(max(wanted, 1), default_device())
         distributed.all_reduce(count, distributed.ReduceOp.MAX)
         return int(count)
 
