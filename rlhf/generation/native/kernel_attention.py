@@ -103,9 +103,10 @@ def launch_settings(query: Tensor, value: Tensor, tile_tokens: int) -> dict[str,
         "PADDED_KEY_DIM": padded[0],
         "PADDED_VALUE_DIM": padded[1],
         "BLOCK_ROWS": 16 if is_decoding or is_fp32 else 32 if is_wide else 64,
-        "BLOCK_KEYS": 16 if is_fp32 else 32 if is_wide else 64,
+        "BLOCK_KEYS": 16 if is_fp32 else 32 if max(padded) > (128 if is_decoding else 64) else 64,
         "SPLITS": 1 << max(wanted.bit_length() - 1, 0),
         "num_warps": 8 if is_wide or is_fp32 else 4,
+        "maxnreg": 255,  # or the assembler may spill, to fit more programs on a multiprocessor
         "num_stages": 2 if is_wide or is_fp32 else 3,
     }
 

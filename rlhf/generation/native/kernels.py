@@ -67,11 +67,13 @@ def attend_to_cache(
     """
     field, fields_apart = tiles + tl.program_id(0), tl.num_programs(0)
     first_token, count = tl.load(field), tl.load(field + fields_apart).to(tl.int32)
+    kv_head, first_row = tl.program_id(1) % KV_HEADS, tl.program_id(1) // KV_HEADS * BLOCK_ROWS
+    if first_row >= count * GROUP:
+        return
     first_depth = tl.load(field + 2 * fields_apart).to(tl.int32)
     path = tl.load(field + 3 * fields_apart).to(tl.pointer_type(tl.int32))
     keys, values = _pointer(cache, query.dtype.element_ty), _pointer(cache + 1, query.dtype.element_ty)
 
-    kv_head, first_row = tl.program_id(1) % KV_HEADS, tl.program_id(1) // KV_HEADS * BLOCK_ROWS
     rows, split = first_row + tl.arange(0, BLOCK_ROWS), tl.program_id(2)
     is_real, depth, head = rows < count * GROUP, first_depth + rows // GROUP, kv_head * GROUP + rows % GROUP
     place = (first_token + rows // GROUP) * (KV_HEADS * GROUP) + head
@@ -81,7 +83,6 @@ def attend_to_cache(
 
     start = tl.maximum(first_depth + first_row // GROUP - window + 1, 0)
     stop = first_depth + tl.minimum(count, tl.cdiv(first_row + BLOCK_ROWS, GROUP))
-    stop = tl.where(first_row < count * GROUP, stop, start)
     part = tl.cdiv(stop - start, SPLITS * BLOCK_KEYS) * BLOCK_KEYS
     start, stop = start + split * part, tl.minimum(stop, start + (split + 1) * part)
 
