@@ -15,6 +15,17 @@ QWEN_0_5B = {
     "num_attention_heads": 14,
     "num_key_value_heads": 2,
 }
+QWEN_7B = {
+    "vocab_size": 152064,
+    "hidden_size": 3584,
+    "intermediate_size": 18944,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 28,
+    "num_key_value_heads": 4,
+    "tie_word_embeddings": False,
+}
+QWEN = {"0.5B": QWEN_0_5B, "7B": QWEN_7B}
+QWEN_TOKENS = 151665  # an odd number, and fewer than its output layer has
 # Its weights are large, since at the usual scale even wrong positions go unseen.
 TINY = {
     "vocab_size": 512,
@@ -27,15 +38,20 @@ TINY = {
 }
 
 
+def save_description(folder: Path, sizes: dict[str, Any]) -> str:
+    """Writes the config and the tokenizer, without weights."""
+    ends = {"bos_token_id": 0, "eos_token_id": 0, "pad_token_id": 0}
+    usual = {"tie_word_embeddings": True, "max_position_embeddings": 32768}
+    transformers.AutoConfig.for_model("qwen2", **usual | ends | sizes).save_pretrained(folder)
+    _tokenizer(min(sizes["vocab_size"], QWEN_TOKENS)).save_pretrained(folder)
+    return str(folder)
+
+
 def save_random_model(folder: Path, sizes: dict[str, Any], dtype: torch.dtype) -> str:
     torch.manual_seed(0)
-    ends = {"bos_token_id": 0, "eos_token_id": 0, "pad_token_id": 0}
-    config = transformers.AutoConfig.for_model(
-        "qwen2", tie_word_embeddings=True, max_position_embeddings=32768, **ends, **sizes
-    )
+    config = transformers.AutoConfig.from_pretrained(save_description(folder, sizes))
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).save_pretrained(folder)
-    _tokenizer(sizes["vocab_size"]).save_pretrained(folder)
     return str(folder)
 
 
