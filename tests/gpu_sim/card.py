@@ -36,6 +36,7 @@ class Card:
 
     def __init__(self):
         self.total_bytes = DEFAULT_BYTES
+        self.refuses_waits = False
         self.allocated_bytes = self.peak_bytes = 0
         self.allocations = {}  # address: bytes
         self.copies = []  # those that were queued without a wait, and may not have happened yet
@@ -59,6 +60,8 @@ class Card:
     def wait(self, kind, copies=None):
         """The host stops until the card has done all its work, or at least these copies."""
         refuse_if_recorded(f"A host wait ({kind})")
+        if self.refuses_waits:
+            raise RuntimeError(f"called a synchronizing CUDA operation, at {_source_line()}")
         self.waits[f"{kind} {_source_line()}"] += 1
         self.finish(self.copies if copies is None else copies)
 

@@ -57,12 +57,22 @@ class Stream(nullcontext):
 
 def _properties(device=None):
     return SimpleNamespace(
-        name=NAME, major=9, minor=0, total_memory=gpu.total_bytes, multi_processor_count=132
+        name=NAME,
+        major=9,
+        minor=0,
+        total_memory=gpu.total_bytes,
+        multi_processor_count=132,
+        memory_clock_rate=2_619_000,
+        memory_bus_width=5120,
     )
 
 
 def _reset_peak(device=None):
     gpu.peak_bytes = gpu.allocated_bytes
+
+
+def _set_sync_debug_mode(mode):
+    gpu.refuses_waits = mode in ("error", 2)
 
 
 def _constant(value):
@@ -89,6 +99,8 @@ def functions():
         "get_device_capability": _constant((9, 0)),
         "get_rng_state": lambda device=None: torch.get_rng_state(),  # the device draws from the CPU's stream
         "synchronize": lambda device=None: gpu.wait("synchronize"),
+        "get_sync_debug_mode": lambda: 2 * gpu.refuses_waits,
+        "set_sync_debug_mode": _set_sync_debug_mode,
         "Event": Event,
         "Stream": Stream,
         "CUDAGraph": Graph,

@@ -28,6 +28,7 @@ def simulated_gpu(total_bytes=DEFAULT_BYTES):
     if gpu.allocated_bytes:
         gc.collect()
     gpu.total_bytes, gpu.peak_bytes, gpu.copies = total_bytes, gpu.allocated_bytes, []
+    gpu.refuses_waits = False
     gpu.reset()
     with ExitStack() as stack:
         for owner, changes in (

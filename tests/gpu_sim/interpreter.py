@@ -5,9 +5,9 @@ It does not set TRITON_INTERPRET, so the order of imports is free, and the same 
 
 import inspect
 import threading
-from functools import cache, wraps
-from itertools import product
-from types import SimpleNamespace
+from dataclasses import replace
+from functools import cache, partial, wraps
+from types import FunctionType, SimpleNamespace
 
 import numpy as np
 import triton.language as tl
@@ -15,11 +15,13 @@ from triton.runtime import interpreter as stock
 from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, ReduceOps, TensorHandle
 from triton.runtime.jit import JITFunction
 
+from tests.gpu_sim.lockstep import kernel_range, run_in_lockstep
+
 _LAUNCH_OPTIONS = {"num_warps", "num_stages", "num_ctas", "maxnreg", "enable_fp_fusion", "launch_pdl"}
 _ONE_AT_A_TIME = threading.Lock()  # the interpreter keeps its state in globals
 
 
-def interpret(kernel, grid, args, kwargs):
+def interpret(kernel, grid, args, kwargs, in_lockstep=False):
     """Runs every program of a launch, on the tensors' own memory."""
     signature = inspect.signature(kernel.fn)
     options = _LAUNCH_OPTIONS - set(signature.parameters)
@@ -27,22 +29,35 @@ def interpret(kernel, grid, args, kwargs):
     bound.apply_defaults()
     sizes = (*(grid(bound.arguments) if callable(grid) else grid), 1, 1)[:3]
     with _ONE_AT_A_TIME, np.errstate(all="ignore"):
-        scope = stock._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
+        scope = stock._LangPatchScope()
         try:
-            scope.set_attr(tl.tensor, "__index__", lambda tensor: int(tensor.handle.data.item()))
-            for name, member in vars(tl.tensor).copy().items():
-                if isinstance(member, JITFunction):  # such as `x.max()`, which the compiler would bind
-                    scope.set_attr(tl.tensor, name, _as_python(member.fn))
+            for change in _language_changes():
+                scope.set_attr(*change)
             arguments = {
                 name: value if "constexpr" in str(signature.parameters[name].annotation) else _argument(value)
                 for name, value in bound.arguments.items()
             }
             stock.interpreter_builder.set_grid_dim(*sizes)
-            for program in product(*map(range, sizes)):
+            body = partial(_as_python(kernel.fn), **arguments)
+            programs = np.indices(sizes, np.int32).reshape(3, -1).T
+            for program in run_in_lockstep(body, programs) if in_lockstep else programs:
                 stock.interpreter_builder.set_grid_idx(*program)
-                _as_python(kernel.fn)(**arguments)
+                body()
         finally:
             scope.restore()
+
+
+@cache
+def _language_changes():
+    """What the interpreter replaces in `tl` during a launch. Finding it takes longer than a small kernel."""
+    scope = stock._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
+    scope.set_attr(tl.tensor, "__index__", lambda tensor: int(tensor.handle.data.item()))
+    for name, member in vars(tl.tensor).copy().items():
+        if isinstance(member, JITFunction):  # such as `x.max()`, which the compiler would bind
+            scope.set_attr(tl.tensor, name, _as_python(member.fn))
+    changes = {(owner, name, vars(owner)[name]) for owner, name, _ in scope._changes}
+    scope.restore()
+    return changes
 
 
 def _argument(value):
@@ -53,7 +68,9 @@ def _argument(value):
 
 @cache
 def _as_python(function):
-    return InterpretedFunction(function).rewrite()
+    rewritten = InterpretedFunction(function).rewrite()
+    names = rewritten.__globals__ | {"range": kernel_range}
+    return FunctionType(rewritten.__code__, names, argdefs=rewritten.__defaults__)
 
 
 def _widen(handle):
@@ -94,6 +111,8 @@ def _sum(reduction, tensor, add=ReduceOps.sum):
     return reduction.to_tensor(_narrow(total).data, tl.bfloat16)
 
 
+# These checks take half of the time, and their results are dropped unless Triton is debugging.
+stock.interpreter_builder.options = replace(stock.interpreter_builder.options, sanitize_overflow=False)
 InterpreterBuilder.get_bf16 = lambda _, value: _narrow([value])
 InterpreterBuilder.cast_impl = _cast
 InterpreterBuilder.binary_op = _in_fp32(InterpreterBuilder.binary_op)

@@ -43,4 +43,4 @@ def _run(kernel, grid, args, kwargs):
         return store(pointers, values, mask, *others)
 
     with patch.multiple(builder, create_masked_load=checked_load, create_masked_store=checked_store):
-        interpret(kernel, grid, args, kwargs)
+        interpret(kernel, grid, args, kwargs, in_lockstep=True)

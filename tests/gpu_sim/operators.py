@@ -95,6 +95,8 @@ def _check_places(operator, args, kwargs, inputs):
 def _wait_of(name, args, kwargs):
     if name in _READS or (name == "repeat_interleave" and kwargs.get("output_size") is None):
         return "read"
+    if name.startswith("grouped_mm_fallback") or (name == "_grouped_mm" and args[0].dtype != torch.bfloat16):
+        return "read"  # only bf16 has a kernel, and for the rest the host loops over the groups
     if name in _TAKE_A_NUMBER and isinstance(args[-1], torch.Tensor) and on_device(args[-1]):
         return "read"
     if name not in _INDEXING:

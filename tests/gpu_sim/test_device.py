@@ -81,11 +81,14 @@ def test_a_wait_is_counted_at_its_line(gpu, wait, mode):
 
 
 @pytest.mark.parametrize("wait", WAITS)
-def test_a_wait_is_refused_in_a_capture_and_in_a_compiled_function(gpu, wait):
+def test_a_wait_is_refused_in_a_capture_in_a_compiled_function_and_on_request(gpu, wait):
     with pytest.raises(RuntimeError, match="while a graph is captured"):
         captured(lambda: wait(numbers()))
     with pytest.raises(RuntimeError, match="would break the graph"):
         torch.compile(wait)(numbers())
+    torch.cuda.set_sync_debug_mode("error")
+    with pytest.raises(RuntimeError, match="synchronizing"):
+        wait(numbers())
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
@@ -202,8 +205,9 @@ def test_flex_attention_visits_only_the_listed_tiles(gpu):
         *(torch.tensor(each, dtype=torch.int32, device=CUDA) for each in lists),
         mask_mod=lambda batch, head, query, key: key <= query,
     )
+    leaves = [each.requires_grad_() for each in (query, key, value)]
     output, extras = torch.compile(flex_attention)(
-        *(each.cuda() for each in (query, key, value)),
+        *(each.cuda() for each in leaves),
         score_mod=lambda score, *_: score.tanh(),
         block_mask=mask,
         enable_gqa=True,
@@ -211,8 +215,13 @@ def test_flex_attention_visits_only_the_listed_tiles(gpu):
     )
     seen = torch.block_diag(torch.ones(128, 128).tril(), torch.ones(128, 128))
     scores = (query @ key[:, [0, 0, 1, 1]].mT / 8**0.5).tanh() + seen.log()
-    torch.testing.assert_close(output.cpu(), scores.softmax(-1) @ value[:, [0, 0, 1, 1]])
-    torch.testing.assert_close(extras.lse.cpu(), scores.logsumexp(-1))
+    actual = output.cpu(), extras.lse.cpu()
+    expected = scores.softmax(-1) @ value[:, [0, 0, 1, 1]], scores.logsumexp(-1)
+    torch.testing.assert_close(actual, expected)
+    directions = [torch.randn_like(each) for each in expected]
+    torch.testing.assert_close(
+        *(torch.autograd.grad(each, leaves, directions) for each in (actual, expected))
+    )
 
 
 @triton.jit
@@ -253,6 +262,32 @@ def test_the_interpreter_computes_and_rounds_bf16_as_torch_does():
     torch.testing.assert_close(products, a.float() @ b.float())
     assert torch.equal(mixed, torch.where(a > b, a * b + 1.5, -a))
     assert torch.equal(sums, (a.float().sum(1) + a.amax(1)).bfloat16())
+
+
+@triton.jit
+def count_and_sum(values, counts, sums, CUMULATIVE: tl.constexpr):
+    row, columns = tl.program_id(0), tl.arange(0, 4)
+    tl.store(counts + row, tl.load(counts + row) + 1)  # it must happen once, however often a program restarts
+    total = tl.zeros([4], tl.float32)
+    for earlier in range(row % 3, row + 1):
+        total += tl.load(values + earlier * 4 + columns)
+    if row % 2:
+        total = tl.max(total[:, None] * total[None], 0) - tl.sum(total)
+    tl.store(sums + row * 4 + columns, tl.cumsum(total, 0) if CUMULATIVE else total)
+
+
+@pytest.mark.parametrize("cumulative", [False, True])
+def test_programs_in_lockstep_give_what_they_give_one_by_one(request, cumulative):
+    def results(device):
+        values = torch.arange(36.0, device=device).sin()
+        counts, sums = torch.zeros(9, device=device), torch.zeros(36, device=device)
+        count_and_sum[(9,)](values, counts, sums, cumulative)
+        return counts.tolist(), sums.tolist()
+
+    one_by_one = results("cpu")
+    request.getfixturevalue("gpu")
+    assert results(CUDA) == one_by_one
+    assert one_by_one[0] == [1] * 9
 
 
 def test_stock_libraries_put_their_weights_on_the_device(gpu, model_folder):
