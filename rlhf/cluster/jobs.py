@@ -5,6 +5,7 @@ import logging
 import os
 import secrets
 import shlex
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -36,11 +37,33 @@ class JobState:
 
 
 class _Client(JobSubmissionClient):
+    """Ray's client, with deadlines, and with exactly the token that it is given."""
+
+    def __init__(self, address: str, token: str | None) -> None:
+        self._own_headers = {"authorization": f"Bearer {token}"} if token else {}
+        # Given no such header, Ray would ask for a token before it has tried the address.
+        super().__init__(address, headers={"authorization": ""})
+
     def _do_request(self, method: str, endpoint: str, **options: Any) -> requests.Response:
+        self._headers = self._own_headers  # the log's web socket reads these too
         return super()._do_request(method, endpoint, timeout=(_CONNECT_SECONDS, _ANSWER_SECONDS), **options)
 
 
+def _connect(address: str, token: str | None) -> _Client:
+    """A cluster with authentication off refuses every token, such as one that another Ray left here."""
+    try:
+        return _Client(address, token)
+    except AuthenticationError:
+        if not token:
+            raise
+    client = _Client(address, None)
+    print(f"warning: the cluster at {address} has authentication off, so no token is used.", file=sys.stderr)
+    return client
+
+
 class Jobs:
+    """The jobs of the cluster whose dashboard is at an address."""
+
     def __init__(self, address: str) -> None:
         if not address.startswith(("http://", "https://")):
             raise InputError(
@@ -52,8 +75,7 @@ class Jobs:
             logging.getLogger(name).setLevel(logging.ERROR)
         self.address, token = address, cluster_token()
         with self._explained():
-            # With no header at all, Ray would ask for a token before it has tried the address.
-            self._client = _Client(address, headers={"authorization": f"Bearer {token or 'none'}"})
+            self._client = _connect(address, token)
             theirs = str(self._client._server_ray_version)
         if tuple(map(int, theirs.split(".")[:2])) < _OLDEST_RAY:
             raise InputError(

@@ -1,6 +1,5 @@
 """Reserves all of a run's pools as one placement group, so that two runs never each hold half."""
 
-import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -109,7 +108,7 @@ def _nodes() -> list[Resources]:
 def _gpu_ids(group: PlacementGroup, bundles: list[Bundle], seconds: float) -> list[list[str]]:
     """Workers are told their GPUs, and claim none from Ray: colocated ones must land on the very same."""
     asked = {
-        index: ray.remote(_visible_gpus)
+        index: ray.remote(_assigned_gpus)
         .options(
             num_cpus=0,
             num_gpus=bundle.gpus,
@@ -128,5 +127,7 @@ def _gpu_ids(group: PlacementGroup, bundles: list[Bundle], seconds: float) -> li
     return [found.get(index, []) for index in range(len(bundles))]
 
 
-def _visible_gpus() -> list[str]:
-    return os.environ["CUDA_VISIBLE_DEVICES"].split(",")
+def _assigned_gpus() -> list[str]:
+    """Asks Ray, which can be told to leave CUDA_VISIBLE_DEVICES alone. Neighbouring GPUs stay neighbours."""
+    ids = ray.get_runtime_context().get_accelerator_ids()["GPU"]
+    return sorted(ids, key=lambda each: (len(each), each))
