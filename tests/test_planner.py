@@ -5,8 +5,10 @@ from pathlib import Path
 
 import pytest
 import transformers
+import yaml
 
 from rlhf.cli import main
+from rlhf.recipe.rollout import RolloutSettings
 from tests import tiny
 from tests.helpers import write_lines
 
@@ -23,8 +25,8 @@ QWEN_2_5 = {
 def check(tmp_path, capsys):
     """Checks a cluster recipe on a config of that size, and returns what was printed."""
 
-    def run(name, size, *overrides, status=0):
-        shape = dict(zip(_KEYS.split(), QWEN_2_5[size], strict=True))
+    def run(name, size, *overrides, status=0, context=32768):
+        shape = dict(zip(_KEYS.split(), QWEN_2_5[size], strict=True), max_position_embeddings=context)
         transformers.Qwen2Config(**shape, tie_word_embeddings=size == "0.5B").save_pretrained(tmp_path)
         tiny.make_tokenizer().save_pretrained(tmp_path)
         rows = write_lines(tmp_path / "rows.jsonl", {"problem": "1 + " * 30 + "1?", "answer": "31"})
@@ -74,7 +76,12 @@ def test_weights_and_optimiser_are_counted_by_their_shards(check):
             "train.activation_checkpointing=false",
             "train.activation_checkpointing: true",
         ),
-        ("lora_32b_4_nodes", "32B", "cluster.learner={zero_stage: 2, base_shards: null}", "zero_stage: 3"),
+        (
+            "lora_32b_4_nodes",
+            "32B",
+            "cluster={learner: {zero_stage: 2, base_shards: null}, gpu_memory_gib: 64}",
+            "zero_stage: 3",
+        ),
         ("replies_16k", "32B", "cluster.learner.zero_stage=3", "cluster.generator.tensor_parallel"),
     ],
 )
@@ -113,3 +120,120 @@ def test_layouts_that_cannot_work_are_refused(check, mistake, message):
 def test_the_size_of_a_gpu_can_be_stated(check):
     printed = check("ppo_7b_8_gpus", "7B", "cluster.gpu_memory_gib=16")
     assert "each GPU of 16 GiB" in printed and "will not fit" in printed
+
+
+def number(printed, pattern):
+    return int(re.search(pattern, printed)[1].replace(",", ""))
+
+
+def test_the_checkpoints_of_7b_ppo_fit_kuberays_volume_beside_the_models(check):
+    claim, _ = yaml.safe_load_all((RECIPES.parents[1] / "launch/kuberay.yaml").read_text())
+    volume = int(claim["spec"]["resources"]["requests"]["storage"].removesuffix("Gi"))
+    models = 3 * 15  # the download, and policy and critic in final/
+    printed = check("ppo_7b_8_gpus", "7B")
+    assert "2 checkpoints at once" in printed and number(printed, r"GiB each: (\d+)") + models < volume
+    printed = check("ppo_7b_8_gpus", "7B", "train.keep_best=1")
+    assert "3 checkpoints at once" in printed and number(printed, r"GiB each: (\d+)") + models > volume
+
+
+def test_vllm_takes_what_a_sleeping_learner_leaves(check):
+    """Each GPU has 32 episodes of up to 17,024 tokens at 56 KiB, which a half of it could not hold."""
+    printed = check("replies_16k", "7B")
+    assert gib(printed, "generator cache")[0] - 3 > 32 * 17_024 * 56 / 2**20 > 0.5 * 80 - 14.2
+    assert 0.85 * 80 < gib(printed, "with overheads")[0] < 0.93 * 80
+    stated = check("replies_16k", "7B", "rollout.vllm.gpu_memory_utilization=0.5")
+    assert gib(stated, "generator weights")[0] + gib(stated, "generator cache")[0] == pytest.approx(
+        40, abs=0.02
+    )
+
+
+def test_vllm_leaves_a_streaming_learner_room_for_its_passes(check):
+    printed = check("replies_16k", "7B", "rollout.max_staleness=1")
+    assert "advice" not in printed and max(gib(printed, "with overheads")) < 0.9 * 80, printed
+    assert gib(printed, "generator cache")[1] > 10
+
+
+def test_vllm_in_a_pool_of_its_own_takes_nine_tenths(check):
+    printed = check("lora_32b_4_nodes", "32B")
+    assert gib(printed, "generator weights")[0] + gib(printed, "generator cache")[0] == pytest.approx(
+        72, abs=0.02
+    )
+
+
+def test_the_automatic_token_budget_follows_the_gpus_size(check):
+    def budget(*overrides):
+        return number(check("gsm8k_1_gpu", "0.5B", *overrides), r"passes: \d+, of up to ([\d,]+)")
+
+    assert budget("cluster.gpu_memory_gib=12") < budget() < budget("cluster.gpu_memory_gib=80") == 32768
+    assert budget("train.microbatch_tokens=3000") == 3000
+
+
+def test_the_native_cache_is_what_samples_can_fill_or_memory_allows_and_is_gone_while_learning(check):
+    def cache(*overrides):
+        printed = check("gsm8k_1_gpu", "0.5B", "rollout.engine=native", *overrides)
+        assert "advice" not in printed
+        return gib(printed, "generator cache")
+
+    token = (2 * 24 * 128 + 896) * 2 / 2**30
+    assert cache("rollout.cache_tokens=65536") == pytest.approx([65536 * token, 0], abs=0.01)
+    assert cache("rollout.max_episode_tokens=500") == pytest.approx([2 * 256 * 500 * token, 0], abs=0.01)
+    free = 24 - 2 - 2 * 0.99 - 0.07  # less two contexts, two copies of the weights, and the gradient
+    assert cache("rollout.max_new_tokens=8000") == pytest.approx([0.8 * free, 0], abs=0.1)
+
+
+def test_only_the_native_engine_is_limited_by_its_cache(check):
+    long = "replies_16k", "7B", "rollout.max_new_tokens=60000"
+    assert "up to 60000 new tokens" in check(*long, "rollout.cache_tokens=100", context=131072)
+    assert "Raise rollout.cache_tokens" in check(*long, "rollout.engine=native", context=131072, status=2)
+    printed = check(*long, "rollout.vllm.max_model_len=4096", context=131072, status=2)
+    assert "Raise rollout.vllm.max_model_len" in printed
+
+
+@pytest.mark.parametrize(
+    ("context", "setting", "least", "most"),
+    [
+        (131072, "rollout.cache_tokens=100", 131072, 131072),
+        (131072, "rollout.engine=native", 32768, 32768),
+        (10**7, "rollout.max_episode_tokens=50000", 50000, 50000),
+        (10**7, "rollout.vllm.max_model_len=50000", 50000, 50000),
+        (10**7, "seed=0", 300_000, 400_000),  # half of a cache of 38 GiB
+    ],
+)
+def test_an_agents_episode_may_fill_the_context_if_vllm_can_hold_it(
+    check, tmp_path, context, setting, least, most
+):
+    (tmp_path / "agent.py").write_text(
+        "async def play(task, policy):\n    await policy.chat(task.messages)\n"
+    )
+    printed = check("replies_16k", "7B", f"agent.function={tmp_path}/agent.py:play", setting, context=context)
+    assert least <= number(printed, r"episodes +of up to (\d+) tokens") <= most and "advice" not in printed
+
+
+@pytest.mark.parametrize(
+    ("options", "name"),
+    [
+        ({"spec_method": "ngram"}, "spec_method"),
+        ({"--spec-model": "draft"}, "spec_model"),
+        ({"speculative-config.method": "ngram"}, "speculative_config"),
+        ({"quantization_config": {"linear": "fp8"}}, "quantization_config"),
+        ({"watermark_config": {"key": 1}}, "watermark_config"),
+        ({"kv_cache_dtype": "fp8"}, "kv_cache_dtype"),
+        ({"masked_token_ids": [0]}, "masked_token_ids"),
+        ({"attention_config": {"use_non_causal": True}}, "attention_config.use_non_causal"),
+    ],
+)
+def test_vllm_options_that_change_what_is_sampled_are_refused(options, name):
+    with pytest.raises(ValueError, match=rf"vllm\.{name} .* Remove it"):
+        RolloutSettings(vllm=options)
+
+
+def test_other_vllm_options_pass():
+    options = {
+        "watermark": 0.05,  # the scheduler's headroom
+        "kv_cache_dtype": "auto",
+        "spec_method": None,
+        "mamba_ssm_cache_dtype": "float32",
+        "attention_config": {"backend": "FLASH_ATTN"},
+        "compilation_config": {"seed": 1},
+    }
+    assert RolloutSettings(vllm=options).vllm == options

@@ -21,7 +21,6 @@ rollout:
 train:
   steps: 200
   learning_rate: 3e-5
-  microbatch_tokens: 4096
   checkpoint_every: 20
   keep_checkpoints: 3
 cluster:

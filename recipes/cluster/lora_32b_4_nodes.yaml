@@ -27,7 +27,6 @@ rollout:
 train:
   steps: 200
   learning_rate: 2e-5
-  microbatch_tokens: 16384
   activation_checkpointing: true
   keep_checkpoints: 3
 cluster:

@@ -17,9 +17,10 @@ train:
   steps: 100
   learning_rate: 1e-6
   minibatch_episodes: 128
-  microbatch_tokens: 8192
   activation_checkpointing: true
-  keep_checkpoints: 1  # each takes about 180 GB
+  # A checkpoint takes about 170 GiB, and the next is written before the last one is removed.
+  keep_checkpoints: 1
+  keep_best: 0
 cluster:
   pools: {main: {gpus: 8, nodes: 1}}
   learner: {zero_stage: 3}

@@ -26,7 +26,6 @@ rollout:
 train:
   steps: 200
   learning_rate: 2e-5
-  microbatch_tokens: 17024
   activation_checkpointing: true
   keep_checkpoints: 3
   timeout_seconds: 14400

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 VLLM_CPU_CACHE_BYTES = 2**31  # left alone, it would take nearly all of the machine's memory
+_VLLM_MOST = 0.9  # of a GPU; the rest is for its CUDA context, and for weights on their way in
+VLLM_WORKING_BYTES = 3 * 2**30  # its activations, logits and graphs, which count towards its share
 
 
 @dataclass(frozen=True)
@@ -35,22 +37,58 @@ class Request:
 
 
 @dataclass(frozen=True)
+class VllmNeeds:
+    """The planner's estimate of what has to fit on each of vLLM's GPUs, in bytes."""
+
+    weights: float = 0
+    per_token: float = 0  # in the KV cache
+    learners: float = 0  # the least that they hold there while vLLM is awake
+
+
+@dataclass(frozen=True)
 class EngineSpec:
+    """All that a generator needs to start its engine."""
+
     kind: Literal["native", "vllm"]
     policy: RoleSpec
     rollout: RolloutSettings
     longest_episode: int  # tokens
     tensor_parallel: int = 1
     shares_devices: bool = False  # with learners
+    needs: VllmNeeds = VllmNeeds()
 
     @property
     def takes_turns(self) -> bool:
         return self.shares_devices and not self.rollout.max_staleness
 
     @property
-    def memory_share(self) -> float:
-        """Of each GPU, for vLLM. Learners keep their weights there while they sleep."""
-        return self.rollout.vllm.get("gpu_memory_utilization", 0.5 if self.shares_devices else 0.9)
+    def least_vllm_bytes(self) -> float:
+        """On each GPU, with a KV cache of one episode."""
+        return self.needs.weights + VLLM_WORKING_BYTES + self.longest_episode * self.needs.per_token
+
+    def vllm_fits(self, gpu_bytes: float) -> bool:
+        """Whether that is within its stated share, or else within what the learners leave."""
+        stated = self.rollout.vllm.get("gpu_memory_utilization")
+        room = stated * gpu_bytes if stated else _VLLM_MOST * gpu_bytes - self.needs.learners
+        return self.least_vllm_bytes <= room
+
+    def memory_share(self, gpu_bytes: float) -> float:
+        """vLLM's share of a GPU of that size: what the learners leave, and at least room for one episode."""
+        if stated := self.rollout.vllm.get("gpu_memory_utilization"):
+            return stated
+        least = self.least_vllm_bytes
+        spare = max(_VLLM_MOST * gpu_bytes - self.needs.learners - least, 0)
+        if self.shares_devices and not self.takes_turns:
+            spare /= 2  # the other half lets the learners make larger passes
+        return min((least + spare) / gpu_bytes, _VLLM_MOST)
+
+    def vllm_cache_bytes(self, gpu_bytes: float | None) -> float:
+        """What is left for vLLM's KV cache on a GPU of that size, or on a CPU."""
+        if stated := self.rollout.vllm.get("kv_cache_memory_bytes"):
+            return stated
+        if gpu_bytes is None:
+            return VLLM_CPU_CACHE_BYTES
+        return self.memory_share(gpu_bytes) * gpu_bytes - self.needs.weights - VLLM_WORKING_BYTES
 
 
 class Engine(Protocol):

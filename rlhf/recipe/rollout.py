@@ -1,5 +1,6 @@
 """The recipe's `rollout` section: what is sampled in a step, and by which engine."""
 
+from collections.abc import Iterator
 from typing import Any, Literal, Self
 
 from pydantic import model_validator
@@ -15,15 +16,47 @@ _VLLM_OWN = {
     *("speculative_config", "enable_lora", "max_lora_rank", "lora_target_modules", "enable_sleep_mode"),
     *("worker_extension_cls", "weight_transfer_config", "distributed_executor_backend"),
     *("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size", "scheduling_policy"),
+    "enable_lora_embedding_modules",
 }
+# These change what is sampled unless they are off (null, false, empty or `auto`), or have a value named here.
+_VLLM_ALTERING: dict[str, tuple[str, ...]] = {
+    # Other tokens: a draft's, a watermark's, or not all of the vocabulary.
+    **dict.fromkeys(("spec_method", "spec_model", "spec_tokens", "diffusion_config"), ()),
+    **dict.fromkeys(("watermark_config", "masked_token_ids"), ()),
+    # Other weights, or other code.
+    **dict.fromkeys(("model_weights", "hf_config_path", "model_share_config", "default_mm_loras"), ()),
+    **dict.fromkeys(("code_revision", "model_class_overrides", "worker_cls"), ()),
+    **dict.fromkeys(("disable_sliding_window", "attention_config.use_non_causal"), ()),
+    "runner": ("generate",),
+    "convert": ("none",),
+    "config_format": ("hf",),
+    # Rounding that the learner does not do.
+    **dict.fromkeys(("quantization_config", "attention_config.use_prefill_query_quantization"), ()),
+    **dict.fromkeys(("kv_cache_dtype", "lora_dtype"), ("bfloat16",)),
+    **dict.fromkeys(("mamba_cache_dtype", "mamba_ssm_cache_dtype"), ("float32",)),
+    # Keys and values that are kept outside the prefix cache, and so outlive a weight sync.
+    **dict.fromkeys(("kv_transfer_config", "kv_offloading_size"), ()),
+}
+
+
+def _vllm_options(options: dict[str, Any], within: str = "") -> Iterator[tuple[str, Any]]:
+    """Each option under its dotted name, also where it is nested or spelt as on vLLM's command line."""
+    for key, value in options.items():
+        name = within + str(key).lstrip("-").replace("-", "_")
+        yield name, value
+        if "." in name.removeprefix(within):
+            yield name.partition(".")[0], {name: value}
+        if isinstance(value, dict):
+            yield from _vllm_options(value, f"{name}.")
 
 
 class RolloutSettings(Section):
     engine: Literal["auto", "native", "vllm"] = "auto"
     """`auto` is [`vllm`](cluster.md#vllm) on GPUs, and otherwise `native`."""
     vllm: dict[str, Any] = {}
-    """Passed to vLLM's engine, as in `{gpu_memory_utilization: 0.6}`. That one is 0.9 by default, and 0.5
-    beside learners. Options that would change what is sampled are refused."""
+    """Passed to vLLM's engine, as in `{gpu_memory_utilization: 0.6}`. By default that one is 0.9, less
+    what [learners on the same GPU](cluster.md#vllm) need. Options that would change what is sampled
+    are refused."""
     one_copy: bool = False
     """The engine runs in the learner's process, on its weights. `loop` turns it on, unless the recipe has a
     `cluster` or a `max_staleness`, or names vLLM."""
@@ -36,8 +69,8 @@ class RolloutSettings(Section):
     max_prompt_tokens: Count | None = None
     """Measured after the template. `data.overlong` says what happens to a longer prompt."""
     max_episode_tokens: Count | None = None
-    """A turn's context plus its reply. A long context gets a shorter reply. The model's context and
-    `cache_tokens` limit it too. Offline, the limit on a row."""
+    """A turn's context plus its reply. A long context gets a shorter reply. The model's context limits it
+    too, and so does the native engine's `cache_tokens`. Offline, the limit on a row."""
     temperature: Positive = 1.0
     """For sampling. Training has no top-k or top-p, since they would bias the gradient."""
     stop: list[Text] = []
@@ -63,8 +96,11 @@ class RolloutSettings(Section):
 
     @model_validator(mode="after")
     def _check_engine(self) -> Self:
-        if own := sorted(self.vllm.keys() & _VLLM_OWN):
-            raise ValueError(f"vllm.{own[0]} is set by rlhf, to keep sampler and learner alike. Remove it.")
+        for name, value in _vllm_options(self.vllm):
+            if name in _VLLM_OWN:
+                raise ValueError(f"vllm.{name} is set by rlhf, to keep sampler and learner alike. Remove it.")
+            if name in _VLLM_ALTERING and value and value not in ("auto", *_VLLM_ALTERING[name]):
+                raise ValueError(f"vllm.{name} would sample from something other than the policy. Remove it.")
         if self.one_copy and self.max_staleness:
             raise ValueError("'one_copy' cannot sample while it learns. Remove it, or 'max_staleness'.")
         if self.one_copy and self.engine == "vllm":

@@ -112,7 +112,8 @@ def lay_out(recipe: Recipe, placement: Placement, generates: bool, local: bool) 
         together = [name for name, each in seats.items() if each.pool == pool]
         if recipe.rollout.max_staleness and together[1:]:
             seats |= {name: replace(seats[name], overlaps=True) for name in together}
-        engine = _choose_engine(recipe, cluster.pools.get(pool), devices, local)
+        engine = choose_engine(recipe, local)
+        _check_engine(recipe, engine)
     return Layout(cluster, seats, sections, zero, engine)
 
 
@@ -143,22 +144,36 @@ def _check_base_shards(placement: Placement, zero: dict[str, LearnerSettings]) -
             raise InputError(f"base_shards is for frozen weights, and the {spec.name} trains all. Remove it.")
 
 
-def _choose_engine(
-    recipe: Recipe, pool: PoolSettings | None, devices: int, local: bool
-) -> Literal["native", "vllm"]:
-    engine, quantized = recipe.rollout.engine, recipe.model.quantization is not None
-    has_fp32_adapter = _has_gpus(pool) and recipe.model.dtype == "float32" and recipe.model.lora is not None
-    if engine == "auto":
-        installed = pool is not None or find_spec("vllm") is not None  # a pool's nodes are not ours to ask
-        suits = _has_gpus(pool) and installed and not (local or quantized or has_fp32_adapter)
-        engine = "vllm" if suits or devices > 1 else "native"
-    if engine == "native" and devices > 1:
+def choose_engine(recipe: Recipe, local: bool) -> Literal["native", "vllm"]:
+    """The engine that samples, if the run samples at all."""
+    if recipe.rollout.one_copy:
+        return "native"
+    if recipe.rollout.engine != "auto":
+        return recipe.rollout.engine
+    cluster, pool = recipe.cluster or ClusterSettings(), _generators_pool(recipe)
+    installed = pool is not None or find_spec("vllm") is not None  # a pool's nodes are not ours to ask
+    unsuited = local or recipe.model.quantization or _has_fp32_adapter_on_gpus(recipe)
+    suits = _has_gpus(pool) and installed and not unsuited
+    return "vllm" if suits or cluster.generator.tensor_parallel > 1 else "native"
+
+
+def _generators_pool(recipe: Recipe) -> PoolSettings | None:
+    cluster = recipe.cluster or ClusterSettings()
+    return cluster.pools.get(_pool_name(cluster, cluster.generator.pool))
+
+
+def _has_fp32_adapter_on_gpus(recipe: Recipe) -> bool:
+    model = recipe.model
+    return model.dtype == "float32" and model.lora is not None and _has_gpus(_generators_pool(recipe))
+
+
+def _check_engine(recipe: Recipe, engine: str) -> None:
+    if engine == "native" and recipe.cluster and recipe.cluster.generator.tensor_parallel > 1:
         raise InputError("cluster.generator.tensor_parallel needs vLLM. Remove it, or rollout.engine.")
-    if engine == "vllm" and quantized:
+    if engine == "vllm" and recipe.model.quantization:
         raise InputError("vLLM would not round weights as model.quantization does. Use the native engine.")
-    if engine == "vllm" and has_fp32_adapter:
+    if engine == "vllm" and _has_fp32_adapter_on_gpus(recipe):
         raise InputError("On a GPU, vLLM runs adapters only in 16 bits. Remove model.dtype.")
     asked = [recipe.rollout.temperature, *(each.temperature for each in recipe.eval.sets.values())]
     if engine == "vllm" and not all(0.01 <= each <= 2 for each in asked if each):
         raise InputError("vLLM takes temperatures from 0.01 to 2. Change it, or use the native engine.")
-    return engine

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 from rlhf.agents.agent import Agent, check_agents, gives_rewards
 from rlhf.algorithms.own_parts import load_own_parts
@@ -12,12 +13,16 @@ from rlhf.data.repeats import describe_sets
 from rlhf.data.rows import collector_paused
 from rlhf.episode import AGENT
 from rlhf.errors import InputError
-from rlhf.generation.interface import EngineSpec
+from rlhf.generation.interface import EngineSpec, VllmNeeds
 from rlhf.models.description import ModelDescription, describe_model
+from rlhf.recipe.rollout import DEFAULT_CACHE_TOKENS
 from rlhf.recipe.schema import Recipe
 from rlhf.rewards.reward_model import RewardModel
 from rlhf.rewards.scorer import Reward, check_rewards
-from rlhf.training.layout import GENERATOR, Layout, lay_out
+from rlhf.training.layout import GENERATOR, Layout, choose_engine, lay_out
+from rlhf.training.length_limits import engine_capacity
+from rlhf.training.memory.learners import LearnerMemory, Tokens
+from rlhf.training.memory.vllm_needs import gpu_size, vllm_needs
 from rlhf.training.placement import Placement, place_roles
 from rlhf.training.workloads import DataLoader, Workload
 
@@ -53,19 +58,43 @@ class Plan:
     def generates(self) -> bool:
         return bool(self.workloads)
 
-    @property
+    @cached_property
+    def learner_memory(self) -> list[LearnerMemory]:
+        tokens = Tokens.of(self.recipe.rollout, self.training)
+        return LearnerMemory.of_groups(self.placement, self.layout, self.recipe.train, tokens)
+
+    @cached_property
     def max_episode_tokens(self) -> int:
-        rollout = self.recipe.rollout
-        limits = rollout.max_episode_tokens, self.placement.context_length, rollout.longest_native_episode
-        return min(filter(None, limits))
+        rollout, engine = self.recipe.rollout, self.layout.engine
+        stated = [rollout.max_episode_tokens, engine_capacity(rollout, engine)[0]]
+        limit = min(filter(None, stated), default=None) or max(self._longest_turn, self._room_for_agents())
+        return min(limit, self.placement.context_length or limit)
 
     @property
     def engine_spec(self) -> EngineSpec:
+        limit = self.max_episode_tokens
+        return self._engine_spec(limit if self.agents else min(self._longest_turn, limit))
+
+    def _engine_spec(self, longest: int) -> EngineSpec:
         layout, rollout = self.layout, self.recipe.rollout
-        longest = max(each.prompts.longest + each.sampling.max_new_tokens for each in self.workloads)
-        longest = self.max_episode_tokens if self.agents else min(longest, self.max_episode_tokens)
         devices = layout.seats[GENERATOR].devices if GENERATOR in layout.seats else 1
-        return EngineSpec(layout.engine, self.placement.main, rollout, longest, devices, layout.is_colocated)
+        needs = vllm_needs(layout, self.learner_memory) if layout.engine == "vllm" else VllmNeeds()
+        return EngineSpec(
+            layout.engine, self.placement.main, rollout, longest, devices, layout.is_colocated, needs
+        )
+
+    @property
+    def _longest_turn(self) -> int:
+        return max(each.prompts.longest + each.sampling.max_new_tokens for each in self.workloads)
+
+    def _room_for_agents(self) -> int:
+        """vLLM starts only if its cache holds one whole episode, and a model's context may be far larger.
+
+        So an episode that the recipe does not limit may fill half of the cache, which is only estimated.
+        """
+        spec = self._engine_spec(self._longest_turn)
+        tokens = spec.vllm_cache_bytes(gpu_size(self.layout, GENERATOR)[0]) / spec.needs.per_token
+        return max(int(tokens) // 2, DEFAULT_CACHE_TOKENS)
 
     def describe(self) -> list[str]:
         recipe, rollout, train = self.recipe, self.recipe.rollout, self.recipe.train
@@ -89,6 +118,7 @@ class Plan:
             ("workers", self.layout),
             ("template", "none, prompts are raw text" if self.renderer.template is None else "chat"),
             *(("agent", each) for each in self.agents),
+            *([("episodes", f"of up to {self.max_episode_tokens} tokens")] if self.agents else []),
             ("train", self.data),
             *([("text mix", self.mixed_texts)] if self.mixed_texts else []),
             *((f"eval {name}", examples) for name, examples in self.measured_sets.items()),
@@ -134,7 +164,7 @@ def make_plan(recipe: Recipe, local: bool = False) -> Plan:
         if settings.model
     ]
     placement = place_roles(recipe, model, reward_models)
-    loader = DataLoader(recipe, model, renderer, placement.context_length)
+    loader = DataLoader(recipe, model, renderer, placement.context_length, choose_engine(recipe, local))
     with collector_paused():
         training = loader.training_examples() if recipe.algorithm.is_offline else loader.training_prompts()
         texts = loader.mixed_texts()

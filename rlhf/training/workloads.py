@@ -44,6 +44,7 @@ class DataLoader:
     model: ModelDescription
     renderer: Renderer
     context_length: int | None
+    engine: str
     notes: list[str] = field(default_factory=list)  # on how the files were read
     _held_out: dict[str | None, HeldOut] = field(default_factory=dict)  # by part of the mix
 
@@ -134,7 +135,7 @@ class DataLoader:
 
     @property
     def _limits(self) -> LengthLimits:
-        return LengthLimits(self.recipe, self.context_length, self.model.embedding_count)
+        return LengthLimits(self.recipe, self.engine, self.context_length, self.model.embedding_count)
 
     @property
     def _chats(self) -> bool:

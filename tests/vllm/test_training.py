@@ -1,11 +1,13 @@
 """Whole runs that sample with real vLLM."""
 
 import pytest
+from vllm.v1.engine.async_llm import AsyncLLM
 
 from tests.helpers import read_lines, resend_earlier_weights, rlhf_command, run_command, train
 
 ALARM = "sampler and learner differ"
 ON_VLLM = ("rollout.engine=vllm", "train.steps=5")
+EVERY_LAYER = "[embed_tokens, q_proj, k_proj, v_proj, o_proj, gate_proj, up_proj, down_proj, lm_head]"
 AGENT = """
 async def twice(task, policy):
     first = await policy.chat(task.messages)
@@ -51,9 +53,28 @@ def test_the_sampler_follows_the_learner_on_ray(recipe, tmp_path, model_folder, 
     )
 
 
-@pytest.mark.parametrize("tuning", ["model.lora.rank=4", "model.lora=null"])
-def test_a_skipped_transfer_trips_the_alarm(recipe, monkeypatch, capsys, tuning):
+@pytest.mark.parametrize(
+    ("is_tied", "tuning"),
+    [
+        pytest.param(False, f"model.lora.target_modules={EVERY_LAYER}", id="an adapter on every layer"),
+        pytest.param(True, "model.lora=null", id="tied weights"),
+    ],
+)
+def test_the_transformers_back_end_follows_the_learner_and_a_skipped_transfer_trips_the_alarm(
+    recipe, model_folder, monkeypatch, capsys, is_tied, tuning
+):
+    """From 0.35, this back end is the one that runs Qwen2 and Llama."""
+    started, start = [], AsyncLLM.from_engine_args
+    monkeypatch.setattr(AsyncLLM, "from_engine_args", lambda own: started.append(start(own)) or started[0])
     resend_earlier_weights(monkeypatch, at_version=2)
-    gaps = [line["policy/logprob_gap"] for line in steps_of(train(recipe, *ON_VLLM, tuning))]
-    assert [gap < 1e-3 for gap in gaps] == [True, True, False, True, True]
+    model = f"model.path={model_folder('qwen2', tie_word_embeddings=is_tied)}"
+    metrics = train(recipe, *ON_VLLM, "rollout.vllm.model_impl=transformers", model, tuning)
+    assert started[0].model_config.using_transformers_backend()
+    assert [line["policy/logprob_gap"] < 1e-3 for line in steps_of(metrics)] == [
+        True,
+        True,
+        False,
+        True,
+        True,
+    ]
     assert f"step 3: {ALARM}" in "".join(capsys.readouterr())

@@ -8,16 +8,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import LoraConfig
 from vllm import AsyncEngineArgs, SamplingParams
+from vllm.inputs import tokens_input
 from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from rlhf.episode import Reply
-from rlhf.errors import InputError, Unsound, describe
+from rlhf.errors import InputError, RunError, Unsound, describe
 from rlhf.generation.interface import EngineSpec, Request
 from rlhf.generation.sample import Sample
-from rlhf.generation.vllm.options import engine_options
+from rlhf.generation.vllm.options import adapter_config, engine_options
 from rlhf.generation.vllm.updates import AdapterUpdates, WholeUpdates
 from rlhf.models.description import describe_model
 from rlhf.models.weights import Weights
@@ -27,8 +27,8 @@ _BANNED, _MOST_BANNED = -100.0, 1024  # the lowest bias that vLLM takes, and on 
 
 class VllmEngine:
     def __init__(self, spec: EngineSpec) -> None:
-        model, lora = describe_model(spec.policy.model), spec.policy.model.lora
-        adapter = (model.source.adapter or LoraConfig(r=lora.rank, lora_alpha=lora.alpha)) if lora else None
+        model = describe_model(spec.policy.model)
+        adapter = adapter_config(spec.policy.model, model)
         self._padding = dict.fromkeys(range(model.vocabulary_size, model.embedding_count), _BANNED)
         if len(self._padding) > _MOST_BANNED:
             raise InputError(
@@ -42,6 +42,12 @@ class VllmEngine:
             self._llm = AsyncLLM.from_engine_args(options)
         except (TypeError, ValueError) as error:
             raise InputError(f"vLLM refused the model or rollout.vllm. {describe(error)}") from None
+        except RuntimeError as error:  # its own process failed, and only the log has the cause
+            raise RunError(
+                f"vLLM did not start, and its log above says why ({describe(error):.200}). If its KV cache "
+                f"cannot hold one episode of {spec.longest_episode} tokens, set a lower "
+                "rollout.max_episode_tokens."
+            ) from None
         self._folder = tempfile.TemporaryDirectory(prefix="rlhf-weights-")
         folder = Path(self._folder.name)
         self._updates = (
@@ -86,7 +92,7 @@ class VllmEngine:
             logprobs=0,
             output_kind=RequestOutputKind.FINAL_ONLY,
         )
-        prompt, name = {"prompt_token_ids": list(tokens)}, str(next(self._ids))
+        prompt, name = tokens_input(list(tokens)), str(next(self._ids))
         priority = 0 if not self._has_priorities else -2 if request.urgent else -bool(sampled)
         self._open.add(name)
         try:

@@ -4,12 +4,28 @@ from typing import Any, get_args
 
 import torch
 from peft import LoraConfig
+from peft.tuners.tuners_utils import check_target_module_exists
+from torch import nn
+from vllm import AsyncEngineArgs
 from vllm.config.lora import MaxLoRARanks
+from vllm.platforms import current_platform
 
 from rlhf.errors import InputError
 from rlhf.generation.interface import VLLM_CPU_CACHE_BYTES, EngineSpec
 from rlhf.generation.vllm.receiver import BACKEND, Receiver
-from rlhf.models.description import ModelDescription
+from rlhf.models.description import ModelDescription, build_skeleton
+from rlhf.recipe.models import ModelSettings
+
+_EMBEDDING_ADAPTERS = "enable_lora_embedding_modules"
+
+
+def adapter_config(settings: ModelSettings, model: ModelDescription) -> LoraConfig | None:
+    """The policy's adapter, or None where all weights are trained."""
+    if (lora := settings.lora) is None:
+        return None
+    return model.source.adapter or LoraConfig(
+        r=lora.rank, lora_alpha=lora.alpha, target_modules=lora.target_modules
+    )
 
 
 def engine_options(spec: EngineSpec, model: ModelDescription, adapter: LoraConfig | None) -> dict[str, Any]:
@@ -27,13 +43,14 @@ def engine_options(spec: EngineSpec, model: ModelDescription, adapter: LoraConfi
         "max_model_len": spec.longest_episode,
         "max_num_seqs": spec.rollout.max_running,
         "tensor_parallel_size": spec.tensor_parallel,
-        "distributed_executor_backend": "mp",
+        "distributed_executor_backend": "mp" if spec.tensor_parallel > 1 else "uni",  # never Ray's
         "disable_log_stats": True,
     }
     if spec.rollout.max_staleness:
         options["scheduling_policy"] = "priority"
     if on_gpu:
-        options |= {"enable_sleep_mode": spec.takes_turns, "gpu_memory_utilization": spec.memory_share}
+        share = spec.memory_share(current_platform.get_device_total_memory())  # with no CUDA context here
+        options |= {"enable_sleep_mode": spec.takes_turns, "gpu_memory_utilization": share}
     else:
         options |= {"enforce_eager": True, "kv_cache_memory_bytes": VLLM_CPU_CACHE_BYTES}
     if adapter is None:
@@ -47,4 +64,19 @@ def engine_options(spec: EngineSpec, model: ModelDescription, adapter: LoraConfi
                 "Use such an adapter, or set rollout.engine=native."
             )
         options |= {"enable_lora": True, "max_lora_rank": min(ranks)}
+        # From 0.35, vLLM passes over such adapters unless asked. Asking limits the size of the vocabulary.
+        if hasattr(AsyncEngineArgs, _EMBEDDING_ADAPTERS):
+            options[_EMBEDDING_ADAPTERS] = _adapts_embeddings(settings, model, adapter)
     return options | spec.rollout.vllm
+
+
+def _adapts_embeddings(settings: ModelSettings, model: ModelDescription, adapter: LoraConfig) -> bool:
+    """Whether the adapter is on the input embeddings or the output layer, whatever their names are."""
+    if not adapter.target_modules:
+        return False
+    skeleton = build_skeleton(settings, model)
+    return any(
+        check_target_module_exists(adapter, name)
+        for name, module in skeleton.named_modules()
+        if isinstance(module, nn.Embedding) or module is skeleton.get_output_embeddings()
+    )
