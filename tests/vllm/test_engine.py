@@ -7,12 +7,30 @@ import pytest
 
 from rlhf.generation.generator import load_generator
 from rlhf.generation.interface import EngineSpec, Request, Sampling
+from rlhf.learning.learner import Learner
+from rlhf.models.role import RoleSpec
+from rlhf.recipe.models import LoraSettings, ModelSettings
 from rlhf.recipe.rollout import RolloutSettings
+from rlhf.recipe.train import TrainSettings
 from tests import tiny
-from tests.helpers import buckets_of, episode_of, logprobs_of, make_learner, perturb, reply_of, tokens
+from tests.helpers import buckets_of, episode_of, logprobs_of, perturb, reply_of, tokens
 
 TEMPERATURE = 0.7
 PROMPT = tokens(np.random.default_rng(0), 150)  # longer than a block of vLLM's prefix cache
+
+
+def make_learner(folder):
+    """With an adapter on the embeddings and the output layer too, which has moved away from zero."""
+    layers = [
+        "embed_tokens",
+        "lm_head",
+        *(f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")),
+    ]
+    model = ModelSettings(path=str(folder), lora=LoraSettings(rank=4, alpha=8, target_modules=layers))
+    train = TrainSettings()
+    learner = Learner([RoleSpec("policy", model, ("logprobs",), train)], train, TEMPERATURE, seed=0)
+    perturb(learner, seed=0)
+    return learner
 
 
 @pytest.fixture(scope="module")
@@ -24,7 +42,7 @@ def run():
 
 @pytest.fixture(scope="module")
 def learner(model_folder):
-    return make_learner(model_folder("qwen3"), temperature=TEMPERATURE)
+    return make_learner(model_folder("qwen3"))
 
 
 @pytest.fixture(scope="module")
@@ -114,7 +132,7 @@ def test_abort_empties_the_engine_which_then_goes_on(run, learner, generator):
 
 
 def test_a_reply_goes_on_from_new_weights(run, learner, generator, model_folder):
-    newer = make_learner(model_folder("qwen3"), temperature=TEMPERATURE)
+    newer = make_learner(model_folder("qwen3"))
     perturb(newer, 5)
 
     async def interrupted():

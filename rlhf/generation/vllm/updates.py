@@ -11,7 +11,7 @@ from vllm.distributed.weight_transfer.base import WeightTransferUpdateRequest
 from vllm.lora.request import LoRARequest
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from rlhf.errors import RunError, Unsound
+from rlhf.errors import RunError, Unsound, describe
 from rlhf.models.source import ADAPTER_WEIGHTS
 from rlhf.models.weights import Weights
 
@@ -37,7 +37,13 @@ class AdapterUpdates:
         if old is not None:
             await self._llm.remove_lora(old.lora_int_id)
             shutil.rmtree(old.lora_path)
-        await self._llm.add_lora(self.adapter)
+        try:
+            await self._llm.add_lora(self.adapter)
+        except Exception as error:  # vLLM passes its worker's error on with no class
+            raise RunError(
+                "vLLM refused the adapter. Change lora.target_modules, or set rollout.engine=native. "
+                f"{describe(error)}"
+            ) from None
         if set(await self._llm.list_loras()) != {number}:
             raise Unsound(f"vLLM did not take the adapter of version {bucket.version}.")
 
