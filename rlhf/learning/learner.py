@@ -21,7 +21,6 @@ from rlhf.episode import Episode, Floats
 from rlhf.learning.backends import make_backend
 from rlhf.learning.budget import TokenBudget
 from rlhf.learning.microbatches import filler, split_by_tokens
-from rlhf.learning.one_device import OneDevice
 from rlhf.learning.state_files import state_reader, write_state
 from rlhf.learning.tally import Readings, Tally
 from rlhf.models.backbone import Backbone
@@ -93,10 +92,10 @@ class Learner:
         }
         self.backbone.adapters.activate(None)
         self.optimizers = self._backend.start(self.backbone.model, trained)
-        if isinstance(self._backend, OneDevice):
-            self.backbone.fuse_frozen_layers()
         if self._backend.shard:
             self.backbone.choose_attention()
+        else:
+            self.backbone.fuse_frozen_layers()
         if train.activation_checkpointing and trained:
             self.backbone.checkpoint_activations()
 

@@ -3,6 +3,7 @@
 import asyncio
 import math
 from functools import partial
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -22,6 +23,7 @@ from rlhf.episode import Episode
 from rlhf.learning.backends import make_backend
 from rlhf.learning.learner import Learner
 from rlhf.learning.shares import deal
+from rlhf.learning.zero import config
 from rlhf.models import head, saving
 from rlhf.models.role import RoleSpec
 from rlhf.recipe.cluster import ClusterSettings, LearnerSettings
@@ -66,7 +68,9 @@ def build(_, specs, train, zero):
     return learner
 
 
-def twins(ranks, folder, zero, hydra=False, lora=True, dtype="auto", heads=(), wide=None, **train):
+def twins(
+    ranks, folder, zero, hydra=False, lora=True, dtype="auto", heads=(), wide=None, kept_whole=64, **train
+):
     """The same roles on one rank of plain torch, and on all of `ranks`."""
     # A larger epsilon keeps Adam from magnifying the rounding of gradients near 0.
     train = TrainSettings(
@@ -80,7 +84,7 @@ def twins(ranks, folder, zero, hydra=False, lora=True, dtype="auto", heads=(), w
         critic = train.model_copy(update={"max_grad_norm": 0.3, "learning_rate": 0.003})
         specs += [RoleSpec("critic", model, ("values",), critic), RoleSpec("reference", model, ("logprobs",))]
     # As in a real model, only vectors are kept whole, and gradients leave during the backward pass.
-    scaled_down = {"stage3_param_persistence_threshold": 64, "reduce_bucket_size": 2000}
+    scaled_down = {"stage3_param_persistence_threshold": kept_whole, "reduce_bucket_size": 2000}
     zero = LearnerSettings(**zero, deepspeed={"zero_optimization": scaled_down})
     groups = LocalGroup(build(None, specs, train, None)), run(ranks.attach(build, specs, train, zero))
     return [{spec.name: RemoteRole(group, spec) for spec in specs} for group in groups]
@@ -279,8 +283,10 @@ def test_three_ranks_that_divide_no_weight_evenly(runtime, model_folder):
 def test_four_ranks_that_hold_the_base_twice(runtime, model_folder):
     four = run(runtime.start("four", Seats(workers=4, collective=True), object))
     zero, batch = {"zero_stage": 3, "base_shards": 2}, policy_batch(branching_episodes(), correction="none")
-    for dtype, tolerance in (("float32", 1e-4), ("bfloat16", 0.05)):
-        one, many = twins(four, model_folder("qwen3"), zero, dtype=dtype, activation_checkpointing=True)
+    # At 256 the adapters stay whole too.
+    for dtype, tolerance, size in (("float32", 1e-4, 64), ("float32", 1e-4, 256), ("bfloat16", 0.05, 256)):
+        options = {"dtype": dtype, "kept_whole": size, "activation_checkpointing": True}
+        one, many = twins(four, model_folder("qwen3"), zero, **options)
         for _ in range(2):
             assert (
                 relative_error(update(many["policy"], batch)[0], update(one["policy"], batch)[0]) < tolerance
@@ -289,6 +295,49 @@ def test_four_ranks_that_hold_the_base_twice(runtime, model_folder):
         many["policy"].workers.call(lambda own: own.backbone.model.lm_head.weight.ds_tensor.numel())
     )
     assert embedding == (tiny.VOCABULARY + 9) * 32 // 2
+
+
+def fused_passes(learner, episodes):
+    """The names of our own backward functions that a pass goes through."""
+    forward = learner.roles["policy"].forward(episodes, frozenset({"logprobs"}), 1.0)
+    seen, waiting = set(), [forward.outputs["logprobs"].grad_fn]
+    while waiting:
+        seen.add(node := waiting.pop())
+        waiting += {earlier for earlier, _ in node.next_functions if earlier is not None} - seen
+    return sorted(node.name() for node in seen if isinstance(node, torch.autograd.function.BackwardCFunction))
+
+
+@pytest.mark.parametrize("stage", [1, 2])
+def test_below_stage_3_ranks_run_the_fused_layers(ranks, model_folder, stage):
+    episodes = branching_episodes()[:1]
+    sides = twins(ranks, model_folder("qwen2"), {"zero_stage": stage})
+    one, many = (
+        [n for n in run(side["policy"].workers.call(fused_passes, episodes)) if "Fused" in n]
+        for side in sides
+    )
+    assert many == one and len(many) >= 8  # four in each layer
+
+
+def whole_after_an_update(_, folder):
+    spec = RoleSpec("policy", model_settings(folder), ("logprobs",), TrainSettings())
+    with patch.object(config, "_LEAST_KEPT_WHOLE", 0):  # all of a tiny model is below DeepSpeed's default
+        learner = build(None, [spec], TrainSettings(), LearnerSettings(zero_stage=3))
+    batch, reads = policy_batch(branching_episodes(), correction="none"), []
+    for _ in range(2):
+        reads.append(np.concatenate(learner.update("policy", batch, 0.01).logprobs))
+    reads.append(np.concatenate(learner.read("policy", batch.episodes, "logprobs")))
+    matrices = {name: each for name, each in learner.backbone.model.named_parameters() if "norm" not in name}
+    return {("lora_" in name, each.numel() > 0) for name, each in matrices.items()}, reads
+
+
+def test_under_zero_3_adapters_stay_whole_between_passes_and_follow_their_updates(ranks, model_folder):
+    kinds, reads = run(ranks.call(whole_after_an_update, model_folder()))
+    assert kinds == {(True, True), (False, False)}
+    one, _ = twins(ranks, model_folder(), {"zero_stage": 1}, weight_decay=0.0, adam_epsilon=1e-8)
+    batch = policy_batch(branching_episodes(), correction="none")
+    expected = [np.concatenate(run(one["policy"].update(batch, 1)).logprobs) for _ in reads]
+    np.testing.assert_allclose(reads, expected, atol=0.01)
+    assert np.abs(np.diff(expected, axis=0)).mean() > 0.1
 
 
 def in_small_files(learner, folder):

@@ -19,7 +19,7 @@ from rlhf.learning.zero.config import deepspeed_config
 from rlhf.learning.zero.optimizer import AdamByRole, ZeroOptimizer
 from rlhf.models.backend import RoleOptimizer, Trained
 from rlhf.models.loading import default_device
-from rlhf.models.shards import Shard, full_shape, is_sharded
+from rlhf.models.shards import Shard, is_sharded
 from rlhf.recipe.cluster import LearnerSettings
 
 
@@ -55,7 +55,7 @@ class Zero:
             self.shard = self._sharder(neighbours)
 
     def _sharder(self, group: distributed.ProcessGroup | None) -> Shard:
-        config = deepspeed_config(self._settings, trained_values=0, in_bf16=False)
+        config = deepspeed_config(self._settings, trained=[])
         sharder = deepspeed.zero.Init(nn.Module(), data_parallel_group=group, config_dict_or_path=config)
         return lambda weight: sharder._convert_to_zero_parameters([weight])
 
@@ -69,8 +69,7 @@ class Zero:
         if self.shard:
             self._shard_the_rest(root, model)
         adam = AdamByRole(trained) if trained else None
-        values = sum(full_shape(weight).numel() for weight in self._weights)
-        config = deepspeed_config(self._settings, values, in_bf16)
+        config = deepspeed_config(self._settings, list(trained.values()))
         try:
             self._engine: Any = deepspeed.initialize(model=root, optimizer=adam, config=config)[0]
         except ValueError as error:

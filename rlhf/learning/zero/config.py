@@ -2,14 +2,24 @@
 
 from typing import Any
 
+import torch
+
+from rlhf.models.backend import Trained
+from rlhf.models.shards import full_shape
 from rlhf.recipe.cluster import LearnerSettings
 from rlhf.recipe.presets import merge
 
 BUCKET_VALUES = 50_000_000  # DeepSpeed's own buffers are ten times this
+_LEAST_KEPT_WHOLE = 100_000  # DeepSpeed's default
+_MOST_KEPT_WHOLE = 2**21  # above it, a large base's own matrices would stay whole too
 
 
-def deepspeed_config(settings: LearnerSettings, trained_values: int, in_bf16: bool) -> dict[str, Any]:
-    """`in_bf16` is about the trained weights. Adapters are fp32 whatever their base is."""
+def deepspeed_config(settings: LearnerSettings, trained: list[Trained]) -> dict[str, Any]:
+    """Its bf16 mode goes by the trained weights. Adapters are fp32 whatever their base is."""
+    named = [pair for each in trained for pair in each.weights.items()]
+    in_bf16 = any(weight.dtype == torch.bfloat16 for _, weight in named)
+    trained_values = sum(full_shape(weight).numel() for _, weight in named)
+    adapters = [full_shape(weight).numel() for name, weight in named if ".lora_" in name]
     bucket = min(BUCKET_VALUES, 2 * trained_values + 1024) // 4 * 4  # an adapter needs no large one
     zero: dict[str, Any] = {
         "stage": settings.zero_stage,
@@ -18,6 +28,10 @@ def deepspeed_config(settings: LearnerSettings, trained_values: int, in_bf16: bo
         "sub_group_size": 2 * BUCKET_VALUES,
         # A weight that is kept for its next use would make a small model whole.
         "stage3_max_reuse_distance": 0,
+        # Weights up to this size stay whole, so adapters are gathered once an update and not in every pass.
+        "stage3_param_persistence_threshold": max(
+            [_LEAST_KEPT_WHOLE, *(n for n in adapters if n <= _MOST_KEPT_WHOLE)]
+        ),
     }
     if settings.offload_optimizer and trained_values:
         zero["offload_optimizer"] = {"device": "cpu"}
