@@ -6,8 +6,8 @@ In a group of several, each rank is called with its own share of the episodes.
 
 import dataclasses
 from collections import deque
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import chain
@@ -21,6 +21,7 @@ from rlhf.episode import Episode, Floats
 from rlhf.learning.backends import make_backend
 from rlhf.learning.budget import TokenBudget
 from rlhf.learning.microbatches import filler, split_by_tokens
+from rlhf.learning.offload import Offload
 from rlhf.learning.state_files import state_reader, write_state
 from rlhf.learning.tally import Readings, Tally
 from rlhf.models.backbone import Backbone
@@ -98,6 +99,19 @@ class Learner:
             self.backbone.fuse_frozen_layers()
         if train.activation_checkpointing and trained:
             self.backbone.checkpoint_activations()
+        self._moments = Offload([each for each in self._backend.moments() if each.is_cuda])
+        self._give_cache_back()
+
+    def _give_cache_back(self) -> None:
+        """Other learners on this GPU would otherwise each keep the memory of their largest pass."""
+        if self._sharing.other_learners:
+            torch.cuda.empty_cache()
+
+    @contextmanager
+    def _call(self) -> Iterator[None]:
+        """Surrounds the work of a call that needs passing memory."""
+        yield
+        self._give_cache_back()
 
     def _automatic_tokens(self, specs: list[RoleSpec], train: TrainSettings) -> int:
         backbone, sizes = self.backbone, cache(partial(Sizes.of, specs[0].model))
@@ -134,17 +148,21 @@ class Learner:
             self._run(self._passes(role, examples, frozenset({output}), self._temperature, keep))
             return readings.of(episodes)
 
-        return self.budget.fit(attempt, examples, self._backend.recover)
+        with self._call():
+            return self.budget.fit(attempt, examples, self._backend.recover)
 
     @torch.no_grad()
     def measure(self, role: str, minibatch: Minibatch) -> Update:
-        return self.accumulate_gradient(role, minibatch)
+        with self._call():
+            return self.accumulate_gradient(role, minibatch)
 
     def update(self, role: str, minibatch: Minibatch, learning_rate: float) -> Update:
-        update = self.accumulate_gradient(role, minibatch)
-        grad_norm = self.optimizers[role].step(learning_rate)
-        if change := self.roles[role].spec.head.after_update:
-            self.optimizers[role].rewrite(HEAD, change)
+        self.wake()
+        with self._call():
+            update = self.accumulate_gradient(role, minibatch)
+            grad_norm = self.optimizers[role].step(learning_rate)
+            if change := self.roles[role].spec.head.after_update:
+                self.optimizers[role].rewrite(HEAD, change)
         return dataclasses.replace(update, grad_norm=grad_norm)
 
     def accumulate_gradient(self, role: str, minibatch: Minibatch) -> Update:
@@ -183,10 +201,12 @@ class Learner:
         return torch.stack(losses + nothing).sum()
 
     def sleep(self) -> None:
-        self._backend.sleep()
+        """Frees the GPU memory that only updates need. The weights stay."""
+        self._moments.to_host()
+        torch.cuda.empty_cache()
 
     def wake(self) -> None:
-        self._backend.wake()
+        self._moments.to_device()
 
     def buckets(self, role: str, most_bytes: int) -> list[list[str]]:
         """The names of the weights that a generator needs."""
@@ -199,6 +219,7 @@ class Learner:
         body = self.roles[role].body
         tensors = whole_copies({name: body[name] for name in buckets[index]}, keep=self._backend.is_first)
         tensors = as_saved(self.backbone.model, tensors) if saved_form else tensors
+        self._give_cache_back()
         return Weights.of(tensors, version, index, len(buckets))
 
     def starting_points(self) -> dict[str, str]:
@@ -206,6 +227,7 @@ class Learner:
         return {name: role.start_fingerprint for name, role in self.roles.items()}
 
     def save_state(self, folder: Path) -> None:
+        self.wake()
         for role, optimizer in self.optimizers.items():
             if self._backend.is_first:
                 write_state(
@@ -213,11 +235,14 @@ class Learner:
                 )
             else:
                 deque(optimizer.state(), maxlen=0)  # each tensor is gathered from all ranks
+        self._give_cache_back()
 
     def load_state(self, folder: Path) -> None:
+        self.wake()
         for role, optimizer in self.optimizers.items():
             with state_reader(folder / f"{role}.safetensors", role) as read:
                 optimizer.restore(read)
+        self._give_cache_back()
 
     def save_model(
         self, role: str, folder: Path, chat_template: str | bool, template_kwargs: dict[str, object]

@@ -5,7 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from rlhf.learning.optimizer import Optimizer, move_moments
+from rlhf.learning.offload import moments_of
+from rlhf.learning.optimizer import Optimizer
 from rlhf.models.backend import RoleOptimizer, Trained
 from rlhf.models.shards import Shard
 
@@ -31,11 +32,5 @@ class OneDevice:
             optimizer.adam.zero_grad(set_to_none=False)
         return True
 
-    def sleep(self) -> None:
-        for optimizer in self._optimizers.values():
-            move_moments(optimizer.adam, to_host=True)
-        torch.cuda.empty_cache()
-
-    def wake(self) -> None:
-        for optimizer in self._optimizers.values():
-            move_moments(optimizer.adam, to_host=False)
+    def moments(self) -> list[Tensor]:
+        return [moment for each in self._optimizers.values() for moment in moments_of(each.adam)]

@@ -26,11 +26,6 @@ def new_adam_state(weight: Tensor) -> dict[str, Tensor]:
     return {**{moment: torch.zeros_like(weight) for moment in MOMENTS}, "step": weight.new_zeros(())}
 
 
-def move_moments(adam: torch.optim.AdamW, to_host: bool) -> None:
-    for weight, state in adam.state.items():
-        state |= {moment: state[moment].to("cpu" if to_host else weight.device) for moment in MOMENTS}
-
-
 class Optimizer:
     def __init__(self, parameters: dict[str, nn.Parameter], settings: TrainSettings) -> None:
         self._parameters = parameters

@@ -54,7 +54,5 @@ class Backend(Protocol):
     def recover(self) -> bool:
         """Drops the gradients after a pass that failed. False where other ranks are still in that pass."""
 
-    def sleep(self) -> None:
-        """Frees the GPU memory that only updates need. The weights stay."""
-
-    def wake(self) -> None: ...
+    def moments(self) -> list[Tensor]:
+        """This rank's part of Adam's moments. They stay the same tensors for the whole run."""

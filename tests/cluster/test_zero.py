@@ -22,6 +22,7 @@ from rlhf.cluster.turns import Turns
 from rlhf.episode import Episode
 from rlhf.learning.backends import make_backend
 from rlhf.learning.learner import Learner
+from rlhf.learning.offload import Offload
 from rlhf.learning.shares import deal
 from rlhf.learning.zero import config
 from rlhf.models import head, saving
@@ -271,6 +272,33 @@ def test_a_checkpoint_resumes_on_another_number_of_ranks(ranks, model_folder, tm
         assert len(saved) == len(restored)
         assert all(torch.equal(each, saved[f"{name}/{key}"]) for key, each in restored.items())
     assert_same_training(*sides, batches)
+
+
+def offload_and_back(learner):
+    """What a sleep does on a GPU. Returns the bytes that the moments held in it, and those that they hold."""
+    moments = learner._backend.moments()
+    (offload := Offload(moments)).to_host()
+    asleep = sum(each.untyped_storage().nbytes() for each in moments)
+    offload.to_device()
+    first = vars(learner).setdefault("first_moments", moments)
+    assert all(earlier is each for earlier, each in zip(first, moments, strict=True))
+    return asleep, sum(each.untyped_storage().nbytes() for each in moments)
+
+
+@stages
+@pytest.mark.parametrize(("lora", "dtype"), [(True, "float32"), (False, "bfloat16")])
+def test_training_goes_on_unchanged_after_the_moments_were_offloaded(ranks, model_folder, stage, lora, dtype):
+    rested, awake = (
+        twins(ranks, model_folder(), {"zero_stage": stage}, lora=lora, dtype=dtype)[1]["policy"]
+        for _ in range(2)
+    )
+    batch = policy_batch(branching_episodes()[:4], correction="none")
+    for _ in range(2):
+        update(rested, batch), update(awake, batch)
+        asleep, held = run(rested.workers.call(offload_and_back))
+        assert asleep == 0 and held >= 4 * run(rested.workers.call(Learner.summary)).trained_parameters
+    expected = state(awake)
+    assert all(torch.equal(each, expected[key]) for key, each in state(rested).items())
 
 
 def test_three_ranks_that_divide_no_weight_evenly(runtime, model_folder):

@@ -1,9 +1,11 @@
 """The learner on the simulated device: its host waits, its kernels and its memory."""
 
 from functools import partial
+from unittest.mock import patch
 
 import numpy as np
 import pytest
+import torch
 
 from rlhf.algorithms.critics import critic_design, critic_objective
 from rlhf.algorithms.methods import alol, archer, dqo, gere, oreal
@@ -19,7 +21,7 @@ from rlhf.recipe.models import CriticSettings
 from rlhf.recipe.train import TrainSettings
 from rlhf.rewards.classifier import Classifier
 from tests import tiny
-from tests.helpers import episode_of, model_settings, reply_of, tokens
+from tests.helpers import episode_of, model_settings, relative_error, reply_of, tokens
 
 MOST_WAITS = 10
 
@@ -159,3 +161,32 @@ def test_a_classifiers_budget_follows_free_memory_too(gpu, tmp_path):
     assert roomy.token_budget == 32768
     gpu.total_bytes = gpu.allocated_bytes + 2**24
     assert 256 < tight.token_budget < 32768
+
+
+def test_sleeping_frees_the_moments_with_one_wait_and_pins_memory_once(gpu, model_folder):
+    rested, awake = learner_of(model_folder()), learner_of(model_folder())
+    batch, pinned = Minibatch(OBJECTIVES["grpo"](annotated_episodes(4))), []
+    moments = [each for key, each in rested.optimizers["policy"].state() if "exp_avg" in key]
+    for _ in range(2):
+        rested.update("policy", batch, 0.01), awake.update("policy", batch, 0.01)
+        gpu.reset()
+        rested.sleep(), rested.sleep()
+        assert not any(each.untyped_storage().nbytes() for each in moments)
+        rested.wake(), rested.wake()
+        assert gpu.waits.total() == 1
+        assert gpu.bytes_to_host == gpu.bytes_to_device == sum(each.nbytes for each in moments)
+        pinned.append(gpu.pinned_allocations)
+    assert pinned == [len(moments), 0]
+    states = (dict(each.optimizers["policy"].state()) for each in (rested, awake))
+    assert relative_error(*states) == 0
+
+
+@pytest.mark.parametrize("other_learners", [False, True])
+def test_a_learner_gives_its_cache_back_only_where_others_need_it(gpu, model_folder, other_learners):
+    """The simulated allocator has no cache, so this can only see that it is asked."""
+    learner = learner_of(model_folder(), sharing=GpuSharing(other_learners=other_learners))
+    episodes = annotated_episodes(2)
+    with patch.object(torch.cuda, "empty_cache") as empty_cache:
+        learner.read("policy", episodes, "values")
+        learner.update("policy", Minibatch(OBJECTIVES["critic"](episodes)), 0.01)
+    assert empty_cache.call_count == 2 * other_learners

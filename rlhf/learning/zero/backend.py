@@ -9,12 +9,11 @@ from typing import Any
 
 import deepspeed
 import torch
-from deepspeed.runtime.zero.offload_config import OffloadStateTypeEnum
 from torch import Tensor, distributed, nn
 
 from rlhf.device import to_device
 from rlhf.errors import InputError, RunError
-from rlhf.learning.optimizer import move_moments
+from rlhf.learning.offload import moments_of
 from rlhf.learning.zero.config import deepspeed_config
 from rlhf.learning.zero.optimizer import AdamByRole, ZeroOptimizer
 from rlhf.models.backend import RoleOptimizer, Trained
@@ -41,7 +40,7 @@ class Zero:
     def __init__(self, settings: LearnerSettings) -> None:
         """The runtime has already joined this process to its group."""
         self._settings, self._ranks = settings, distributed.get_world_size()
-        self.is_first, self._asleep = distributed.get_rank() == 0, False
+        self.is_first = distributed.get_rank() == 0
         os.environ.update(RANK=str(distributed.get_rank()), WORLD_SIZE=str(self._ranks), LOCAL_RANK="0")
         deepspeed.utils.logger.setLevel(logging.ERROR)
         warnings.filterwarnings("ignore", "`torch.distributed.", FutureWarning)  # about DeepSpeed's calls
@@ -129,22 +128,5 @@ class Zero:
     def recover(self) -> bool:
         return False
 
-    def sleep(self) -> None:
-        self._move_moments(to_host=True)
-        torch.cuda.empty_cache()
-
-    def wake(self) -> None:
-        self._move_moments(to_host=False)
-
-    def _move_moments(self, to_host: bool) -> None:
-        if not self._weights or self._settings.offload_optimizer or to_host == self._asleep:
-            return
-        self._asleep = to_host
-        if self.shard:  # DeepSpeed would do this only for an Adam of its own
-            move_moments(self._engine.basic_optimizer, to_host)
-        elif not hasattr(self._engine.optimizer, "offload_states"):
-            return  # stage 1 in bf16
-        elif to_host:
-            self._engine.offload_states([OffloadStateTypeEnum.optim_states], pin_memory=False)
-        else:
-            self._engine.reload_states()
+    def moments(self) -> list[Tensor]:
+        return moments_of(self._engine.basic_optimizer) if self._weights else []
