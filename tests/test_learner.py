@@ -1,9 +1,11 @@
 import dataclasses
 import math
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch import nn
 
 from rlhf.generation.interface import Request, Sampling
@@ -170,6 +172,20 @@ def test_adapters_leave_routers_experts_and_the_head_alone(model_folder):
         *(f"self_attn.{part}_proj" for part in "qkvo"),
         *(f"mlp.shared_expert.{part}_proj" for part in ("gate", "up", "down")),
     }
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_whole_weights_carry_all_that_the_models_files_hold_and_a_checkpoint_only_what_trains(tmp_path, lora):
+    experts = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "n_group": 1}
+    with patch.dict(tiny.MODELS, glm=("glm4_moe", {**tiny.MODELS["llama"][1], **experts, "head_dim": 8})):
+        folder = tiny.save_model("glm", tmp_path / "model")
+    learner, stored = make_learner(folder, lora), load_file(folder / "model.safetensors")
+    (bias,) = (name for name in stored if name.endswith("e_score_correction_bias"))
+    sent = learner.weights("policy", 1, learner.buckets("policy", 2**30), 0, saved_form=not lora).tensors()
+    assert bias not in sent if lora else sent.keys() == stored.keys()
+    learner.save_state(tmp_path)
+    assert not any(bias in key for key in load_file(tmp_path / "policy.safetensors"))
+    transfer(learner, make_engine(folder, lora), 1)  # which refuses any name that only one side has
 
 
 def test_named_targets(model_folder):

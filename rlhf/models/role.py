@@ -15,7 +15,7 @@ from rlhf.episode import Episode
 from rlhf.errors import InputError
 from rlhf.models.backbone import Backbone
 from rlhf.models.decoder import States
-from rlhf.models.saving import save_whole
+from rlhf.models.saving import persistent_buffers, save_whole
 from rlhf.models.shards import gathered
 from rlhf.models.source import RECORD_FILE, Record, Source, find_source
 from rlhf.models.weights import fingerprint
@@ -54,17 +54,18 @@ class Role:
         elif self._adapter is None and lora is not None and spec.training:
             self._adapter = backbone.adapters.create(lora, seed)
 
-        # What a generator needs of this role, and what the optimiser changes.
-        self.body: dict[str, nn.Parameter] = {}
+        self.trainable: dict[str, nn.Parameter] = {}  # what the optimiser changes
         if spec.training and self._adapter is not None:
-            self.body = backbone.adapters.train(self._adapter)
+            self.trainable = backbone.adapters.train(self._adapter)
         elif spec.training:
             (backbone.model if spec.predicts_tokens else backbone.model.base_model).requires_grad_(True)
-            self.body = {name: each for name, each in backbone.model.named_parameters() if each.requires_grad}
+            self.trainable = {name: w for name, w in backbone.model.named_parameters() if w.requires_grad}
+        self.body: dict[str, Tensor] = dict(self.trainable)  # what a generator needs of this role
+        if spec.training and self._adapter is None:
+            self.body |= persistent_buffers(backbone.model)
         self.scalar_head = None if spec.outputs == ("logprobs",) else self._start_head(source, seed)
         loaded += [] if self.scalar_head is None else [self.scalar_head]
         self.start_fingerprint = "".join([*backbone.fingerprints.values(), fingerprint(loaded)])
-        self.trainable = dict(self.body)
         if spec.training and self.scalar_head is not None:
             self.trainable[HEAD] = self.scalar_head
 

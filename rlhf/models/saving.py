@@ -23,6 +23,12 @@ def as_saved(model: PreTrainedModel, weights: dict[str, Tensor]) -> dict[str, Te
     return revert_weight_conversion(model, weights)
 
 
+def persistent_buffers(model: PreTrainedModel) -> dict[str, Tensor]:
+    """What the model's files hold beside its parameters. To vLLM, a router's bias is a weight."""
+    saved = model.state_dict(keep_vars=True)
+    return {name: each for name, each in model.named_buffers() if name in saved}
+
+
 def save_whole(model: PreTrainedModel, extra: dict[str, Tensor], folder: Path | None) -> None:
     """Ranks without a `folder` only lend their shards."""
     if not any(map(is_sharded, model.parameters())):
