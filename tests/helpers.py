@@ -243,7 +243,7 @@ def resend_earlier_weights(monkeypatch, at_version):
     """That version arrives with its number and checksum in order, and the weights of the one before."""
     weights, sent = Learner.weights, {}
 
-    def replaced(learner, role, version, buckets, index, saved_form):
+    def replaced(learner, role, version, buckets, index, saved_form, in_place):
         sent[version, index] = weights(learner, role, version, buckets, index, saved_form)
         return dataclasses.replace(sent[version - (version == at_version), index], version=version)
 

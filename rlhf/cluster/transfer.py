@@ -2,6 +2,7 @@
 
 Buckets go through Ray's object store, from the first learner to each generator's node. The controller
 holds only references, and at most two buckets exist at a time: one being made, one being loaded.
+Under --local the native engine copies them from the learner's tensors, and nothing leaves the device.
 """
 
 import asyncio
@@ -26,6 +27,7 @@ class Transfer:
     generators: list[Keeper[Generator]]
     bucket_bytes: int
     saved_form: bool  # vLLM knows whole weights by the names in the model's files
+    in_place: bool = False  # a native engine in the learner's process copies from the learner's tensors
     version: int | None = None
 
     def __post_init__(self) -> None:
@@ -67,9 +69,8 @@ class Transfer:
         )
 
         async def make(index: int) -> Handle[Weights]:
-            return await self.turns.in_order(
-                lambda: learners.hold(Learner.weights, self.role, version, buckets, index, self.saved_form)
-            )
+            arguments = self.role, version, buckets, index, self.saved_form, self.in_place
+            return await self.turns.in_order(lambda: learners.hold(Learner.weights, *arguments))
 
         bucket = await make(0)
         for following in range(1, len(buckets)):

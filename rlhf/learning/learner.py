@@ -213,11 +213,22 @@ class Learner:
         return into_buckets(self.roles[role].body, most_bytes)
 
     def weights(
-        self, role: str, version: int, buckets: list[list[str]], index: int, saved_form: bool
+        self,
+        role: str,
+        version: int,
+        buckets: list[list[str]],
+        index: int,
+        saved_form: bool,
+        in_place: bool = False,
     ) -> Weights:
-        """Only the first rank's result holds any. `saved_form` names them as the model's files do."""
-        body = self.roles[role].body
-        tensors = whole_copies({name: body[name] for name in buckets[index]}, keep=self._backend.is_first)
+        """Only the first rank's result holds any. `saved_form` names them as the model's files do.
+
+        `in_place` leaves them on the device, for a native engine in this process.
+        """
+        tensors = {name: self.roles[role].body[name] for name in buckets[index]}
+        if in_place and self._backend.shard is None:
+            return Weights.in_place(tensors, version, index, len(buckets))
+        tensors = whole_copies(tensors, keep=self._backend.is_first)
         tensors = as_saved(self.backbone.model, tensors) if saved_form else tensors
         self._give_cache_back()
         return Weights.of(tensors, version, index, len(buckets))

@@ -28,18 +28,25 @@ class Weights:
     checksum: int
     index: int = 0
     count: int = 1
+    shared: Mapping[str, Tensor] | None = None  # in place of a payload, within one process
 
     @classmethod
     def of(cls, tensors: Mapping[str, Tensor], version: int, index: int = 0, count: int = 1) -> "Weights":
         payload = safetensors.torch.save({name: each.detach().contiguous() for name, each in tensors.items()})
         return cls(version, np.frombuffer(payload, dtype=np.uint8), zlib.crc32(payload), index, count)
 
+    @classmethod
+    def in_place(cls, tensors: Mapping[str, Tensor], version: int, index: int, count: int) -> "Weights":
+        """The learner's own tensors, for a generator in its process to copy before the next update."""
+        shared = {name: each.detach() for name, each in tensors.items()}
+        return cls(version, np.empty(0, np.uint8), zlib.crc32(b""), index, count, shared)
+
     @property
     def is_last(self) -> bool:
         return self.index == self.count - 1
 
     def tensors(self) -> dict[str, Tensor]:
-        return safetensors.torch.load(self.payload.tobytes())
+        return safetensors.torch.load(self.payload.tobytes()) if self.shared is None else dict(self.shared)
 
 
 class Arrivals:

@@ -95,6 +95,7 @@ class Assembly:
             roles.generators,
             int(plan.layout.cluster.bucket_mib * 2**20),
             saved_form=plan.layout.engine == "vllm" and policy.spec.model.lora is None,
+            in_place=plan.layout.engine == "native" and self.local,
         )
         rollouts = Rollouts(router, runner, transfer, roles.turns, recipe.seed, roles.scoring_batch(plan))
         rollouts.methods = online_methods(make_toolkit(plan, roles, rollouts))

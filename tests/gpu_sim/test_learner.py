@@ -12,6 +12,7 @@ from rlhf.algorithms.methods import alol, archer, dqo, gere, oreal
 from rlhf.algorithms.minibatches import policy_objective
 from rlhf.algorithms.objective import Head, Minibatch, Objective
 from rlhf.algorithms.offline import offline_objectives
+from rlhf.cluster.transfer import Transfer
 from rlhf.learning.backends import make_backend
 from rlhf.learning.learner import Learner
 from rlhf.models.role import RoleSpec
@@ -21,9 +22,10 @@ from rlhf.recipe.models import CriticSettings
 from rlhf.recipe.train import TrainSettings
 from rlhf.rewards.classifier import Classifier
 from tests import tiny
-from tests.helpers import episode_of, model_settings, relative_error, reply_of, tokens
+from tests.helpers import episode_of, model_settings, relative_error, reply_of, tokens, train
 
 MOST_WAITS = 10
+SHORT_RUN = ("train.steps=2", "eval=null", "rollout.prompts_per_step=1", "rollout.max_new_tokens=3")
 
 
 def learner_of(folder, head=None, sharing=None, **train):
@@ -190,3 +192,25 @@ def test_a_learner_gives_its_cache_back_only_where_others_need_it(gpu, model_fol
         learner.read("policy", episodes, "values")
         learner.update("policy", Minibatch(OBJECTIVES["critic"](episodes)), 0.01)
     assert empty_cache.call_count == 2 * other_learners
+
+
+@pytest.mark.parametrize("lora", ["{rank: 4}", "null"])
+def test_in_one_process_weights_never_leave_the_device(gpu, recipe, monkeypatch, lora):
+    send, moved = Transfer.send, []
+
+    async def counted(transfer, version):
+        gpu.reset()
+        await send(transfer, version)
+        moved.append(gpu.bytes_to_host + gpu.bytes_to_device)
+
+    monkeypatch.setattr(Transfer, "send", counted)
+    lines = train(
+        recipe,
+        *SHORT_RUN,
+        f"model.lora={lora}",
+        "model.dtype=float32",
+        "cluster.bucket_mib=0.004",
+        "algorithm.entropy_coef=0.1",
+    )
+    assert moved == [0, 0, 0]
+    assert lines[0]["policy/grad_norm"] > 0 and lines[1]["policy/logprob_gap"] < 1e-3
