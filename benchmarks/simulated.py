@@ -57,6 +57,8 @@ class SimulatedLearner:
     def starting_points(self) -> dict[str, str]:
         return {}
 
+    usage = starting_points
+
     def read(self, role: str, episodes: list[Episode], output: str) -> list[Floats]:
         return [np.full(episode.action_count, _LOGPROB, np.float32) for episode in episodes]
 

@@ -200,8 +200,8 @@ def write_lines(path, *rows):
 
 
 def without_times(run):
-    lines = read_lines(run / "metrics.jsonl")
-    return [{key: value for key, value in line.items() if not key.startswith("time/")} for line in lines]
+    lines, measured = read_lines(run / "metrics.jsonl"), ("time/", "speed/", "memory/")
+    return [{key: value for key, value in line.items() if not key.startswith(measured)} for line in lines]
 
 
 def assert_same_run(actual, expected):

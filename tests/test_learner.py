@@ -1,21 +1,29 @@
+import asyncio
 import dataclasses
+import itertools
 import math
 from unittest.mock import patch
 
 import numpy as np
+import peft
 import pytest
 import torch
 from safetensors.torch import load_file
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
+from rlhf.cluster.faults import WorkerLost
+from rlhf.generation.generator import Generator
 from rlhf.generation.interface import Request, Sampling
 from rlhf.learning.optimizer import Optimizer
 from rlhf.models.backbone import Backbone
+from rlhf.models.flops import PassShape, TrainingFlops, rated_flops
 from rlhf.models.role import Role, RoleSpec
 from rlhf.models.sizes import Sizes
 from rlhf.models.token_budget import GpuSharing, tokens_that_fit
 from rlhf.recipe.models import LoraSettings, ModelSettings
 from rlhf.recipe.train import TrainSettings
+from rlhf.tracking.usage import Usage, usage_metrics
 from tests import tiny
 from tests.helpers import (
     branching_episodes,
@@ -27,7 +35,9 @@ from tests.helpers import (
     policy_batch,
     relative_error,
     reply_of,
+    stock_model,
     tokens,
+    train,
     transfer,
 )
 
@@ -109,6 +119,84 @@ def test_the_automatic_budget_is_a_power_of_two_that_leaves_a_margin(model_folde
     assert [chosen(free) for free in (0, 7000, 7500, 13_000, 1e12)] == [256, 2048, 4096, 4096, 32768]
     assert chosen(13_000, generator_overlaps=True) == 2048
     assert [make_learner(model_folder(), microbatch_tokens=n).budget.tokens for n in (None, 70)] == [1024, 70]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "lora"), [("llama", True), ("llama", False), ("gpt2", False), ("qwen2_moe", False)]
+)
+def test_the_flops_of_the_weights_are_those_that_torch_counts(model_folder, architecture, lora):
+    model = stock_model(model_folder(architecture))
+    model.set_experts_implementation("eager")
+    if lora:
+        model = peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules="all-linear")).get_base_model()
+        model.enable_input_require_grads()
+    adapter = sum(each.numel() for each in model.parameters() if each.requires_grad) if lora else None
+    with FlopCounterMode(display=False) as counter:
+        model(torch.arange(10)[None]).logits.sum().backward()
+    counted, flops = counter.get_flop_counts()["Global"], TrainingFlops.of(model, adapter)
+    attention = counted.pop(torch.ops.aten.bmm)  # eager attention computes the whole square
+    assert 10 * (flops.per_token + flops.per_head_row) == sum(counted.values())
+    assert 10 * 10 * sum(flops.per_attended_pair.values()) == pytest.approx(attention, rel=0.01)
+
+
+def test_a_pass_counts_shared_tokens_once_and_only_the_keys_in_their_windows():
+    sequences = [np.array(each, np.int32) for each in ([1, 2, 3, 4], [7], [1, 2, 5], [1, 2, 5])]
+    tree, rows = (PassShape.of(sequences, 0, share) for share in (True, False))
+    assert (tree.tokens, rows.tokens) == (6, 11)
+    assert (tree.attended_pairs(None), tree.attended_pairs(2)) == (10 + 1 + 3, 7 + 1 + 2)
+
+
+def test_a_gpus_rate_is_known_by_its_name():
+    names = (
+        "H100 80GB HBM3",
+        "H100 PCIe",
+        "A100-SXM4-80GB",
+        "L40S",
+        "L4",
+        "A10G",
+        "A100-SXM4-40GB MIG 1g.5gb",
+    )
+    rates = [rated_flops(f"NVIDIA {name}") for name in names]
+    assert rates == [989e12, 756e12, 312e12, 362e12, 121e12, None, None]
+
+
+def test_a_learner_reports_the_work_of_its_updates_once(model_folder):
+    learner, episodes = make_learner(model_folder()), branching_episodes()
+    logprobs_of(learner, episodes)
+    learner.update("policy", policy_batch(episodes), 0.01)
+    inputs = {tuple(s.token_ids[:n]) for e in episodes for s in e.sequences for n in range(1, len(s))}
+    usage, flops = learner.usage()["policy"], learner.roles["policy"].flops
+    assert usage.tokens == len(inputs) and usage.seconds > 0 and usage.rated_flops is None
+    least = len(inputs) * flops.per_token + sum(map(len, inputs)) * flops.per_attended_pair[None]
+    assert least < usage.flops < least + sum(each.action_count for each in episodes) * flops.per_head_row
+    assert usage_metrics("policy", [learner.usage()["policy"]]).keys() == {"memory/policy/host_gib"}
+
+
+def test_the_slowest_rank_sets_the_speed_and_the_fullest_the_memory():
+    ranks = [Usage(100, 30.0, 1.0, 100.0, gpu_bytes=2**31), Usage(300, 50.0, 2.0, 100.0, gpu_bytes=2**30)]
+    expected = {"speed/a/tokens_per_second": 200, "speed/a/mfu": 0.2, "memory/a/gpu_gib": 2}
+    assert usage_metrics("a", ranks) == expected
+
+
+@pytest.mark.parametrize("fault", ["lost", "silent"])
+def test_a_generator_that_does_not_report_costs_only_its_own_metrics(recipe, monkeypatch, fault):
+    usage, calls = Generator.usage, itertools.count()
+
+    async def failing_once(generator):
+        if next(calls):
+            return usage(generator)
+        if fault == "silent":
+            await asyncio.Future()
+        raise WorkerLost("generator", "It died.")
+
+    monkeypatch.setattr(Generator, "usage", failing_once)
+    monkeypatch.setattr("rlhf.training.roles._USAGE_SECONDS", 1)
+    first, second = (
+        {key for key in line if key.startswith(("speed", "memory"))}
+        for line in train(recipe, "train.steps=2", "eval=null")
+    )
+    assert first == {"speed/policy/tokens_per_second", "memory/policy/host_gib", "memory/reference/host_gib"}
+    assert second == first | {"speed/generator/tokens_per_second", "memory/generator/host_gib"}
 
 
 def test_the_optimiser_is_adamw_with_clipping():

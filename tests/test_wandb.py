@@ -143,6 +143,9 @@ def test_a_workspace_draws_our_metrics_against_the_step(server, monkeypatch):
         "policy/logprob_gap",
         "eval/test/dpo/loss",
         "time/update",
+        "speed/policy/mfu",
+        "speed/generator/tokens_per_second",
+        "memory/critic/gpu_gib",
     ):
         assert sum(bool(re.search(chart["metricRegex"], name)) for chart in charts) == 1
 

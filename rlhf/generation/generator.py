@@ -6,6 +6,9 @@ from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 
+import psutil
+import torch
+
 from rlhf.episode import Reply
 from rlhf.errors import InputError
 from rlhf.generation.interface import Engine, EngineSpec, Request
@@ -13,9 +16,11 @@ from rlhf.generation.native.cache_size import AutomaticCache
 from rlhf.generation.native.engine import NativeEngine
 from rlhf.learning.learner import Learner
 from rlhf.models.backbone import Backbone
+from rlhf.models.loading import default_device
 from rlhf.models.role import Role
 from rlhf.models.weights import Arrivals, Weights
 from rlhf.recipe.rollout import RolloutSettings
+from rlhf.tracking.usage import Meter, Usage
 
 _GATHERING_SECONDS = 5e-5  # for each running request, since every call costs the controller time
 _VLLM_DEFAULTS = {
@@ -34,7 +39,11 @@ class Generator:
         self._running: dict[int, asyncio.Task[Reply]] = {}
         self._finished: list[int] = []
         self._news = asyncio.Event()
-        self._arrivals = Arrivals()
+        self._arrivals, self._generating = Arrivals(), 0
+        # vLLM's GPU memory belongs to its child processes, and this one must not open a CUDA context to ask.
+        is_native = isinstance(engine, NativeEngine)
+        children = [] if is_native else psutil.Process().children(recursive=True)
+        self._meter = Meter(default_device() if is_native else torch.device("cpu"), children)
 
     def submit(self, requests: dict[int, Request]) -> None:
         """The requests join the engine together, in this order."""
@@ -72,12 +81,19 @@ class Generator:
     async def wake(self) -> None:
         await self._engine.wake()
 
+    def usage(self) -> Usage:
+        """Since the last report. It counts finished replies, and the time in which any request was open."""
+        return self._meter.report()
+
     def close(self) -> None:
         self._engine.close()
 
     async def _generate(self, request_id: int, request: Request) -> Reply:
+        self._generating += 1
+        self._meter.start()
         try:
             reply = await self._engine.generate(request)
+            self._meter.count(len(reply.token_ids))
             tokens = reply.token_ids.tolist()
             spoken = tokens[:-1] if tokens[-1] in request.sampling.stop_ids else tokens
             decode = partial(self._engine.tokenizer.decode, clean_up_tokenization_spaces=False)
@@ -85,6 +101,9 @@ class Generator:
                 reply, text=str(decode(spoken, skip_special_tokens=True)), raw_text=str(decode(tokens))
             )
         finally:
+            self._generating -= 1
+            if not self._generating:
+                self._meter.stop()
             if request_id in self._running:
                 self._finished.append(request_id)
                 self._news.set()

@@ -26,6 +26,7 @@ from rlhf.learning.state_files import state_reader, write_state
 from rlhf.learning.tally import Readings, Tally
 from rlhf.models.backbone import Backbone
 from rlhf.models.backend import Trained
+from rlhf.models.flops import PassShape, rated_flops
 from rlhf.models.role import HEAD, Role, RoleSpec
 from rlhf.models.saving import as_saved, with_system_errors
 from rlhf.models.shards import count_weights, full_shape
@@ -36,6 +37,7 @@ from rlhf.models.weights import Weights, into_buckets, whole_copies
 from rlhf.recipe.cluster import LearnerSettings
 from rlhf.recipe.train import TrainSettings
 from rlhf.storage import local_stand_in
+from rlhf.tracking.usage import Meter, Usage
 
 # Takes what a pass computed, and returns the losses to minimise.
 _Use = Callable[[Forward], list[Tensor]]
@@ -99,6 +101,8 @@ class Learner:
             self.backbone.fuse_frozen_layers()
         if train.activation_checkpointing and trained:
             self.backbone.checkpoint_activations()
+        self._meters = {name: Meter(self.backbone.device) for name in self.roles}
+        self._shapes: list[PassShape] = []  # of the last call's passes
         self._moments = Offload([each for each in self._backend.moments() if each.is_cuda])
         self._give_cache_back()
 
@@ -108,9 +112,13 @@ class Learner:
             torch.cuda.empty_cache()
 
     @contextmanager
-    def _call(self) -> Iterator[None]:
-        """Surrounds the work of a call that needs passing memory."""
-        yield
+    def _call(self, role: str) -> Iterator[Meter]:
+        """Surrounds the passes of one call."""
+        (meter := self._meters[role]).start()
+        try:
+            yield meter
+        finally:
+            meter.stop()
         self._give_cache_back()
 
     def _automatic_tokens(self, specs: list[RoleSpec], train: TrainSettings) -> int:
@@ -134,6 +142,12 @@ class Learner:
         held = count_weights(backbone.model) + heads
         return Summary(backbone.device.type, precision, held, trained, backbone.plain_rows_reason)
 
+    def usage(self) -> dict[str, Usage]:
+        """By role, since the last report. Speed is that of the updates alone."""
+        device, is_bf16 = self.backbone.device, self.backbone.model.dtype == torch.bfloat16
+        rate = rated_flops(torch.cuda.get_device_name(device)) if device.type == "cuda" and is_bf16 else None
+        return {name: meter.report(rate) for name, meter in self._meters.items()}
+
     @torch.no_grad()
     def read(self, role: str, episodes: list[Episode], output: Output) -> list[Floats]:
         examples: list[Example] = [(episode,) for episode in episodes]
@@ -148,21 +162,23 @@ class Learner:
             self._run(self._passes(role, examples, frozenset({output}), self._temperature, keep))
             return readings.of(episodes)
 
-        with self._call():
+        with self._call(role):
             return self.budget.fit(attempt, examples, self._backend.recover)
 
     @torch.no_grad()
     def measure(self, role: str, minibatch: Minibatch) -> Update:
-        with self._call():
+        with self._call(role):
             return self.accumulate_gradient(role, minibatch)
 
     def update(self, role: str, minibatch: Minibatch, learning_rate: float) -> Update:
         self.wake()
-        with self._call():
+        with self._call(role) as meter:
             update = self.accumulate_gradient(role, minibatch)
             grad_norm = self.optimizers[role].step(learning_rate)
             if change := self.roles[role].spec.head.after_update:
                 self.optimizers[role].rewrite(HEAD, change)
+            flops = self.roles[role].flops
+            meter.count(sum(each.tokens for each in self._shapes), sum(map(flops.in_pass, self._shapes)))
         return dataclasses.replace(update, grad_norm=grad_norm)
 
     def accumulate_gradient(self, role: str, minibatch: Minibatch) -> Update:
@@ -188,6 +204,7 @@ class Learner:
         return [partial(self._pass, role, [*chain(*each)], reads, temperature, use) for each in microbatches]
 
     def _run(self, passes: list[Callable[[], Tensor]]) -> None:
+        self._shapes = []
         for number, one in enumerate(passes, 1):
             self._backend.run(one, is_last=number == len(passes))
 
@@ -195,6 +212,7 @@ class Learner:
         self, role: str, episodes: list[Episode], reads: frozenset[Output], temperature: float, use: _Use
     ) -> Tensor:
         forward = self.roles[role].forward(episodes or [filler()], reads, temperature)
+        self._shapes += [self.roles[role].last_pass] if episodes else []
         losses = use(forward) if episodes else []
         # These add nothing, but take every rank's backward pass through the same modules.
         nothing = [output[:0].sum() for output in forward.outputs.values()]

@@ -3,6 +3,7 @@
 import shutil
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -15,8 +16,9 @@ from rlhf.episode import Episode
 from rlhf.errors import InputError
 from rlhf.models.backbone import Backbone
 from rlhf.models.decoder import States
+from rlhf.models.flops import PassShape, TrainingFlops
 from rlhf.models.saving import persistent_buffers, save_whole
-from rlhf.models.shards import gathered
+from rlhf.models.shards import full_shape, gathered
 from rlhf.models.source import RECORD_FILE, Record, Source, find_source
 from rlhf.models.weights import fingerprint
 from rlhf.recipe.models import ModelSettings
@@ -43,6 +45,10 @@ class RoleSpec:
 
 
 class Role:
+    """Runs one role's passes on a backbone that others may share."""
+
+    last_pass: PassShape  # what `forward` computed last
+
     def __init__(self, backbone: Backbone, spec: RoleSpec, seed: int) -> None:
         self.backbone, self.spec = backbone, spec
         source, lora = find_source(spec.model.path, spec.model.revision), spec.model.lora
@@ -85,6 +91,11 @@ class Role:
         start = torch.zeros(shape) if saved is None else saved.float()
         return nn.Parameter(start.to(self.backbone.device), requires_grad=self.spec.training is not None)
 
+    @cached_property
+    def flops(self) -> TrainingFlops:
+        adapter = sum(full_shape(each).numel() for each in self.body.values()) if self._adapter else None
+        return TrainingFlops.of(self.backbone.model, adapter)
+
     def activate(self) -> None:
         self.backbone.adapters.activate(self._adapter)
 
@@ -101,10 +112,12 @@ class Role:
         ends = [sum(len(places) for _, places in before), len(states.rows) - len(judged)]
         before_actions = states.rows[: ends[0]]
 
-        found: dict[Output, Tensor] = {}
+        found, head_rows = dict[Output, Tensor](), 0
         if not reads.isdisjoint(_OF_TOKENS):
             targets = np.concatenate([sequence.token_ids[sequence.action_mask] for sequence in acting])
-            found |= self._read_tokens(States(states.hidden, before_actions), targets, reads, temperature)
+            found, head_rows = self._read_tokens(
+                States(states.hidden, before_actions), targets, reads, temperature
+            )
         if "hidden" in reads:
             found["hidden"] = states.select(before_actions).float()
         if self.scalar_head is not None and not reads.isdisjoint(_OF_HEAD):
@@ -112,11 +125,14 @@ class Role:
             rows = outputs.index_select(0, to_device(states.rows, outputs.device))
             found["head"], found["head_after"], scores = rows.tensor_split(ends)
             found |= {"values": self.spec.head.to_value(found["head"]), "score": scores[:, 0]}
+        inputs = [tokens[: places[-1] + 1] for tokens, places in wanted]
+        self.last_pass = PassShape.of(inputs, head_rows, self.backbone.uses_tree)
         return Forward(episodes, {name: found[name] for name in sorted(reads)})
 
     def _read_tokens(
         self, states: States, targets: np.ndarray, reads: frozenset[Output], temperature: float
-    ) -> dict[Output, Tensor]:
+    ) -> tuple[dict[Output, Tensor], int]:
+        """Also returns how many rows the head has computed."""
         # Samples that begin alike ask for the same token after the same prefix.
         span = int(targets.max()) + 1
         pairs, repeats = np.unique(states.rows * span + targets, return_inverse=True)
@@ -124,8 +140,9 @@ class Role:
         arguments = states.select(pairs // span), to_device(pairs % span, device), temperature
         repeated = to_device(repeats, device)
         if reads.isdisjoint(_OF_TOKENS[1:]):
-            return {"logprobs": head.logprobs(*arguments).index_select(0, repeated)}
-        return dict(zip(_OF_TOKENS, head.statistics(*arguments).index_select(0, repeated).T, strict=True))
+            return {"logprobs": head.logprobs(*arguments).index_select(0, repeated)}, len(pairs)
+        columns = head.statistics(*arguments).index_select(0, repeated).T
+        return dict(zip(_OF_TOKENS, columns, strict=True)), len(pairs)
 
     def save(
         self, folder: Path | None, chat_template: str | bool, template_kwargs: dict[str, object]

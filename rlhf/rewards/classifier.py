@@ -19,6 +19,7 @@ from rlhf.models.sizes import Sizes
 from rlhf.models.source import Source, find_source
 from rlhf.models.token_budget import GpuSharing, automatic_tokens
 from rlhf.recipe.models import ModelSettings
+from rlhf.tracking.usage import Meter, Usage
 
 _LAST_LAYERS = ("score.weight", "classifier.weight", "classifier.out_proj.weight")
 
@@ -59,6 +60,7 @@ class Classifier:
                 "random. Name a sequence classifier, or the final/ of a reward_model run."
             )
         backend.start(self._model, {})
+        self._meter = Meter(self._model.device)
 
     def _apply_adapter(self, source: Source) -> None:
         try:
@@ -92,6 +94,9 @@ class Classifier:
         precision = str(model.dtype).removeprefix("torch.")
         return f"holds {count_weights(model):,} weights, on {model.device.type} in {precision}"
 
+    def usage(self) -> Usage:
+        return self._meter.report()
+
     @torch.no_grad()
     def scores(self, episodes: list[Episode]) -> list[float]:
         """Each is what the model gives that episode's transcript alone."""
@@ -107,11 +112,13 @@ class Classifier:
             found.append(logits[: len(batch), self._label_index or 0])
             return logits
 
+        self._meter.start()
         for batch in batches + [[]] * (self._backend.agree_on_passes(len(batches)) - len(batches)):
             self._backend.run(partial(score, batch))
         scores = np.empty(len(inputs))
         if batches:
             scores[np.concatenate(batches)] = torch.cat(found).cpu().numpy()
+        self._meter.stop()
         torch.cuda.empty_cache()  # a generator may share the GPU
         return scores.tolist()
 

@@ -42,6 +42,11 @@ _CHARTS = {
         "Its parts": "time/(rollout|update|transfer)",
         "Evaluation": "time/eval",
     },
+    "Speed and memory": {
+        "Tokens a second": "speed/.+/tokens_per_second",
+        "Model FLOP utilisation": "speed/.+/mfu",
+        "Peak memory, GiB": "memory/.+",
+    },
 }
 
 

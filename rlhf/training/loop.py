@@ -11,6 +11,7 @@ weights. With a staleness above 0, the groups of later steps are generated and s
 A signal abandons a rollout or an evaluation, but lets an update finish, so what is saved is a whole step.
 """
 
+import asyncio
 import dataclasses
 import math
 import time
@@ -65,10 +66,10 @@ class Loop:
         with clock.phase("update"):
             metrics = batch.metrics | await self.stage.learn(batch.kept, step)
         with clock.phase("transfer"):
-            await self._publish_weights(step)
+            usage, _ = await asyncio.gather(self.roles.usage(), self._publish_weights(step))
         self.folder.claim.confirm()
         self.tracker.record_episodes(step, batch.episodes)
-        self.progress = Progress(step, batch.position, self.stage.state, metrics | clock.lap())
+        self.progress = Progress(step, batch.position, self.stage.state, metrics | usage | clock.lap())
         self.tracker.health.check_step(step, metrics, batch.episodes)
 
     async def _close_step(self, clock: Stopwatch) -> None:

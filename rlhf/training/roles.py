@@ -1,13 +1,15 @@
 """The controller's hold on its roles. Past this file, nothing knows which of them share a worker or a GPU."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections import ChainMap
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
+from itertools import starmap
 from pathlib import Path
 from typing import TypeVar
 
-from rlhf.cluster.faults import Allowance
+from rlhf.cluster.faults import Allowance, WorkerLost
 from rlhf.cluster.group import Runtime, WorkerGroup
 from rlhf.cluster.keeper import Keeper
 from rlhf.cluster.local import LocalRuntime
@@ -23,13 +25,17 @@ from rlhf.recipe.cluster import LearnerSettings
 from rlhf.recipe.models import ModelSettings
 from rlhf.rewards.classifier import Classifier
 from rlhf.rewards.scorer import ModelCaller
+from rlhf.tracking.metrics import Metrics
+from rlhf.tracking.usage import Usage, usage_metrics
 from rlhf.training.layout import GENERATOR, Layout
 from rlhf.training.placement import reward_role
 from rlhf.training.plan import Plan
 from rlhf.training.remote_role import RemoteClassifier, RemoteRole
 
 _CLOSING_SECONDS = 30
+_USAGE_SECONDS = 5
 _EPISODES_PER_SCORER = 8
+Answer = TypeVar("Answer")
 Worker = TypeVar("Worker")
 
 
@@ -78,6 +84,30 @@ class Roles:
             name: await each.workers.call(Classifier.summary) for name, each in self.classifiers.items()
         }
         return [f"{name:<10} {summary}" for name, summary in summaries.items()]
+
+    async def usage(self) -> Metrics:
+        """Speed and memory since the last call, from the roles whose workers all answer in time."""
+
+        async def of_learners(workers: WorkerGroup[Learner]) -> Metrics:
+            ranks = await _ask_all(workers.members, Learner.usage)
+            by_role = {role: [rank[role] for rank in ranks] for role in (ranks[0] if ranks else ())}
+            return dict(ChainMap(*starmap(usage_metrics, by_role.items())))
+
+        async def of_one_role(
+            name: str, workers: Sequence[WorkerGroup[Worker]], ask: Callable[[Worker], Usage]
+        ) -> Metrics:
+            answers = await _ask_all(workers, ask)
+            return usage_metrics(name, answers) if answers else {}
+
+        found = await asyncio.gather(
+            of_one_role(GENERATOR, [each.worker for each in self.generators], Generator.usage),
+            *(
+                of_one_role(name, each.workers.members, Classifier.usage)
+                for name, each in self.classifiers.items()
+            ),
+            *map(of_learners, self.learners),
+        )
+        return dict(sorted(ChainMap(*found).items()))
 
     async def starting_points(self) -> dict[str, str]:
         found: dict[str, str] = {}
@@ -140,6 +170,14 @@ async def start_roles(plan: Plan, runtime: Runtime, allowance: Allowance, stack:
         generators = [Keeper(await roles[main].workers.attach(generator_on_learner, main, recipe.rollout))]
     scorers = {name: RemoteClassifier(task.result(), turns_of[name]) for name, task in classifiers.items()}
     return Roles(roles, scorers, generators, turns)
+
+
+async def _ask_all(workers: Sequence[WorkerGroup[Worker]], ask: Callable[[Worker], Answer]) -> list[Answer]:
+    """Empty if any is lost or late. Dealing with that is left to the calls that the run depends on."""
+    with suppress(WorkerLost, TimeoutError):
+        async with asyncio.timeout(_USAGE_SECONDS):
+            return await asyncio.gather(*(each.call(ask) for each in workers))
+    return []
 
 
 def _gpu_sharing(layout: Layout, group: str, in_one_process: bool) -> GpuSharing:

@@ -21,6 +21,7 @@ from rlhf.recipe.algorithm import AlgorithmSettings
 from rlhf.recipe.models import CriticSettings
 from rlhf.recipe.train import TrainSettings
 from rlhf.rewards.classifier import Classifier
+from rlhf.tracking.usage import Meter
 from tests import tiny
 from tests.helpers import episode_of, model_settings, relative_error, reply_of, tokens, train
 
@@ -214,3 +215,27 @@ def test_in_one_process_weights_never_leave_the_device(gpu, recipe, monkeypatch,
     )
     assert moved == [0, 0, 0]
     assert lines[0]["policy/grad_norm"] > 0 and lines[1]["policy/logprob_gap"] < 1e-3
+
+
+def test_a_run_reports_speed_utilisation_and_each_roles_gpu_memory(gpu, recipe):
+    *_, line = train(recipe, *SHORT_RUN, "algorithm=ppo", "rollout.samples_per_prompt=2")
+    assert {key for key in line if key.startswith(("speed/", "memory/"))} == {
+        *(f"speed/{role}/tokens_per_second" for role in ("generator", "policy", "critic")),
+        *(f"speed/{role}/mfu" for role in ("policy", "critic")),
+        *(f"memory/{role}/gpu_gib" for role in ("generator", "policy", "critic", "reference")),
+    }
+    assert 0 < line["speed/policy/mfu"] < 1
+    assert line["memory/reference/gpu_gib"] < line["memory/policy/gpu_gib"]  # it keeps no activations
+
+
+def test_roles_in_one_process_keep_their_own_peaks(gpu):
+    device, before = torch.device("cuda", 0), gpu.allocated_bytes
+    long, short = Meter(device), Meter(device)
+    long.start()
+    torch.empty(4096, dtype=torch.uint8, device=device)
+    short.start()
+    torch.empty(512, dtype=torch.uint8, device=device)
+    short.stop(), long.stop()
+    torch.empty(8192, dtype=torch.uint8, device=device)
+    assert [each.report().gpu_bytes - before for each in (long, short)] == [4096, 512]
+    assert not gpu.waits

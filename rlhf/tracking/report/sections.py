@@ -17,7 +17,7 @@ _KEY_METRICS = (
     "reward/constant_group_share",
     "rollout/truncated_share",
 )
-_FIRST_SECTIONS = ("reward", "eval", "rollout", "source", "policy", "critic")
+_FIRST_SECTIONS = ("reward", "eval", "rollout", "source", "policy", "critic", "speed", "memory")
 
 
 def key_metrics(names: list[str]) -> list[str]:
