@@ -16,6 +16,8 @@ from rlhf.models.flex_attention import FlexTreeAttention, flex_is_exact
 from rlhf.models.fused_decoder import fused_passes
 from rlhf.models.fused_linear import FusedLinears
 from rlhf.models.head import LanguageHead
+from rlhf.models.joined_linear import JoinedLinears
+from rlhf.models.linear_layers import LinearLayer
 from rlhf.models.loading import load_weights
 from rlhf.models.shards import Shard, full_shape
 from rlhf.models.source import Source
@@ -67,6 +69,7 @@ class Backbone:
         if shard is None:
             self.choose_attention()
         self.adapters = Adapters(self.model, self.base)
+        self._joined: dict[tuple[LinearLayer, ...], JoinedLinears] = {}
 
     def choose_attention(self) -> None:
         # None where the token tree is exact; otherwise why this model runs as plain rows.
@@ -77,8 +80,16 @@ class Backbone:
     def fuse_frozen_layers(self) -> None:
         """For a model that is held whole, once it is known which weights are trained."""
         if self.fast_paths:
-            for module, forward in fused_passes(self.model, FusedLinears, differentiable=True).items():
+            for module, forward in fused_passes(self.model, self.fuse_linears, differentiable=True).items():
                 module.forward = forward
+
+    def fuse_linears(self, layers: list[LinearLayer]) -> FusedLinears:
+        """A learner and an engine on this backbone get the same one, since a weight can move only once."""
+        if self.device.type == "cpu":
+            return FusedLinears(layers)
+        if (key := tuple(layers)) not in self._joined:
+            self._joined[key] = JoinedLinears(layers)
+        return self._joined[key]
 
     @property
     def uses_tree(self) -> bool:

@@ -47,7 +47,7 @@ def packed_states(
         attend=attend,
         windows=layer_windows(model.config.get_text_config()),
     )
-    return output.last_hidden_state[0]
+    return output.last_hidden_state.squeeze(0)
 
 
 @torch.no_grad()

@@ -21,11 +21,14 @@ def rms_norm(inputs: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     return (inputs * _inverse_rms(inputs, epsilon)).mul_(weight)
 
 
-def add_and_norm(residual: Tensor, change: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
-    """Their sum, and its `rms_norm`."""
+def add_and_norm(
+    residual: Tensor, change: Tensor | None, weight: Tensor, epsilon: float
+) -> tuple[Tensor, Tensor]:
+    """The residual stream after any change, and its `rms_norm`. A GPU adds up their gradients in one go."""
     if residual.is_cuda:
         return _AddAndNorm.apply(residual, change, weight, epsilon)
-    return (total := residual + change), rms_norm(total, weight, epsilon)
+    total = residual if change is None else residual + change
+    return total, rms_norm(total, weight, epsilon)
 
 
 @compiled_on_gpu
@@ -77,10 +80,13 @@ def _rotated_at_once(heads: Tensor, cos: Tensor, sin: Tensor, backwards: bool) -
 
 
 @compiled_on_gpu
-def _added_and_normed(residual: Tensor, change: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, ...]:
-    total = residual.float() + change.float()
+def _added_and_normed(
+    residual: Tensor, change: Tensor | None, weight: Tensor, epsilon: float
+) -> tuple[Tensor | None, Tensor, Tensor]:
+    total = residual.float() if change is None else residual.float() + change.float()
     factor = (total.square().mean(-1, keepdim=True) + epsilon).rsqrt()
-    return total.to(residual.dtype), (total * factor * weight).to(residual.dtype), factor
+    normed = (total * factor * weight).to(residual.dtype)
+    return None if change is None else total.to(residual.dtype), normed, factor
 
 
 @compiled_on_gpu
@@ -94,16 +100,17 @@ def _sum_gradient(
 class _AddAndNorm(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, residual: Tensor, change: Tensor, weight: Tensor, epsilon: float
+        ctx: Any, residual: Tensor, change: Tensor | None, weight: Tensor, epsilon: float
     ) -> tuple[Tensor, Tensor]:
         total, normed, factor = _added_and_normed(residual, change, weight, epsilon)
+        total = residual.view_as(residual) if total is None else total
         ctx.save_for_backward(total, factor, weight)
         return total, normed
 
     @staticmethod
-    def backward(ctx: Any, total_grad: Tensor, normed_grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
+    def backward(ctx: Any, total_grad: Tensor, normed_grad: Tensor) -> tuple[Tensor | None, ...]:
         grad = _sum_gradient(total_grad, normed_grad, *ctx.saved_tensors)
-        return grad, grad, None, None
+        return grad, grad if ctx.needs_input_grad[1] else None, None, None
 
 
 class _RmsNorm(torch.autograd.Function):

@@ -56,7 +56,7 @@ class FlexTreeAttention:
         if sinks is not None:  # a sink takes its share of the probability, and adds nothing
             output, extras = result
             result = (output * torch.sigmoid(extras.lse - sinks.float()[:, None])[..., None]).to(query.dtype)
-        return result[0].transpose(0, 1)
+        return result.squeeze(0).transpose(0, 1)
 
     def _mask(self, window: int | None) -> BlockMask:
         reach = window or len(self._end)

@@ -63,21 +63,25 @@ class _FusedLayer:
         attention, (cos, sin) = layer.self_attn, position_embeddings
         index, dim = attention.layer_idx, attention.head_dim
         angles = cos[0, :, None], sin[0, :, None, : dim // 2]
-        projected = self._qkv(_norm(layer.input_layernorm, hidden))
+        hidden, normed = add_and_norm(hidden, None, *_of_norm(layer.input_layernorm))
+        projected = self._qkv(normed)
         heads = (each.view(each.shape[0], -1, dim) for each in projected)
         query, key, value = (each.contiguous() if each.is_cpu else each for each in heads)
         if hasattr(attention, "q_norm"):
-            query, key = _norm(attention.q_norm, query), _norm(attention.k_norm, key)
+            query, key = (
+                rms_norm(query, *_of_norm(attention.q_norm)),
+                rms_norm(key, *_of_norm(attention.k_norm)),
+            )
         settings = AttentionLayer(index, windows[index], attention.scaling, None)
         attended = attend(settings, rotate(query, *angles), rotate(key, *angles), value, None)
-        norm, (change,) = layer.post_attention_layernorm, self._output(attended.flatten(1))
-        hidden, normed = add_and_norm(hidden, change, norm.weight, norm.variance_epsilon)
+        (change,) = self._output(attended.flatten(1))
+        hidden, normed = add_and_norm(hidden, change, *_of_norm(layer.post_attention_layernorm))
         gate, up = self._gate_and_up(normed)
         return (hidden + self._down(up, gate)[0]).unsqueeze(0)
 
 
-def _norm(module: Any, inputs: Tensor) -> Tensor:
-    return rms_norm(inputs, module.weight, module.variance_epsilon)
+def _of_norm(module: Any) -> tuple[Tensor, float]:
+    return module.weight, module.variance_epsilon
 
 
 def _linears_of(layer: Any) -> list[Any]:

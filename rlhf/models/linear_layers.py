@@ -48,6 +48,11 @@ class LinearLayer:
     def is_frozen(self) -> bool:
         return not any(parameter.requires_grad for parameter in self.base.parameters())
 
+    @property
+    def largest_rank(self) -> int:
+        """Of all its adapters, on or off."""
+        return 0 if self.module is self.base else max(self.module.r.values(), default=0)
+
     def adapter(self) -> Adapter | None:
         """The one that is on."""
         module = self.module

@@ -19,7 +19,6 @@ from rlhf.generation.interface import Request
 from rlhf.generation.native.batch import Batch
 from rlhf.generation.native.burst_batch import BurstBatch
 from rlhf.generation.native.cache_size import AutomaticCache
-from rlhf.generation.native.joined_layers import JoinedLinears
 from rlhf.generation.native.kernel_attention import kernel_is_exact
 from rlhf.generation.native.packed_layers import PackedLinears
 from rlhf.generation.native.row_batch import RowBatch
@@ -27,6 +26,7 @@ from rlhf.generation.native.tree_batch import TreeBatch
 from rlhf.generation.sample import Sample
 from rlhf.models.fused_decoder import fused_passes
 from rlhf.models.fused_linear import FusedLinears
+from rlhf.models.joined_linear import JoinedLinears
 from rlhf.models.linear_layers import LinearLayer, Linears, using_passes
 from rlhf.models.role import Role
 from rlhf.models.weights import Weights
@@ -60,13 +60,16 @@ class NativeEngine:
 
     def _combine(self, layers: list[LinearLayer]) -> Linears:
         weight = layers[0].weight
-        if weight.is_cuda and (self._owns_weights or layers[0].is_frozen):  # an optimiser's must not move
-            self._copies.append(JoinedLinears(layers))
-        elif weight.is_cpu and weight.dtype == torch.float32:
-            self._copies.append(PackedLinears(layers))
-        else:
+        if weight.is_cpu and weight.dtype == torch.float32:
+            self._copies.append(packed := PackedLinears(layers))
+            return packed
+        if not (self._owns_weights or layers[0].is_frozen):  # an optimiser's weights must not be moved
             return FusedLinears(layers)
-        return self._copies[-1]
+        if isinstance(fused := self._backbone.fuse_linears(layers), JoinedLinears):
+            fused.refresh()
+            self._copies.append(fused)
+            return fused.decode
+        return fused
 
     async def generate(self, request: Request) -> Reply:
         sample = Sample(request)
@@ -153,6 +156,9 @@ class NativeEngine:
     @torch.inference_mode()
     def _advance(self) -> None:
         self._policy.activate()
+        for layers in self._copies if not self._owns_weights else ():
+            if isinstance(layers, JoinedLinears) and layers.is_stale:  # the learner has used them since
+                layers.refresh()
         with using_passes(self._passes):
             drawn = self._batch.advance()
         for sample, tokens, logprobs in drawn:
