@@ -1,14 +1,21 @@
+"""What imports torch is imported where it is used, since the process that deals out the tests needs none."""
+
+import compileall
 import functools
 import json
 import os
+import socket
 import string
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import rlhf
-from tests import tiny
-from tests.helpers import write_lines
+from tests.forks import fork_client
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -30,9 +37,45 @@ def quiet_environment(tmp_path_factory):
     os.environ.pop("RAY_ADDRESS", None)
 
 
+def pytest_configure():
+    """Where PYTHONDONTWRITEBYTECODE is set, every process would compile the package again."""
+    compileall.compile_dir(Path(rlhf.__file__).parent, quiet=2)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def fork_server(quiet_environment):
+    """Spares each `python -m rlhf` and each Ray worker the import of torch and transformers."""
+    if sys.platform != "linux":
+        yield
+        return
+    forks = Path(fork_client.__file__).parent
+    with (
+        tempfile.TemporaryDirectory(dir="/var/tmp") as folder,  # a test's hosts each have a /tmp of their own
+        socket.create_server(f"{folder}/socket", family=socket.AF_UNIX) as listener,
+        subprocess.Popen(
+            [sys.executable, "-u", forks / "fork_server.py", str(listener.fileno())],
+            stdin=subprocess.PIPE,
+            pass_fds=[listener.fileno()],
+            process_group=0,  # a terminal's Ctrl-C reaches the forks through their clients
+        ),
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        patch.setenv(fork_client.ADDRESS, listener.getsockname())
+        patch.setenv("PYTHONPATH", str(forks), prepend=os.pathsep)
+        listener.close()
+        yield
+
+
+@pytest.fixture
+def new_interpreters(monkeypatch):
+    """Nothing that this test starts is served by the fork server."""
+    monkeypatch.delenv(fork_client.ADDRESS, raising=False)
+
+
 @pytest.fixture(scope="session")
 def model_folder(tmp_path_factory):
     """Gives the folder of a tiny random model, saved on first use."""
+    from tests import tiny
 
     @functools.cache
     def folder(architecture="llama"):
@@ -68,6 +111,8 @@ def recipe(tmp_path, model_folder):
 @pytest.fixture(scope="session")
 def pairs(tmp_path_factory):
     """A file that prefers digits to letters, as the reward of `recipe` does."""
+    from tests.helpers import write_lines
+
     random = np.random.default_rng(0)
 
     def word(characters):

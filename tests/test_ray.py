@@ -57,6 +57,7 @@ def alive(processes):
     return list(filter(runs, processes))
 
 
+@pytest.mark.usefixtures("new_interpreters")
 def test_ctrl_c_and_a_kill_leave_no_processes_and_a_run_that_ends_as_a_local_one(recipe, tmp_path):
     recipe.with_name("reward.py").write_text(SLOW_REWARD)
     expected = rlhf.train(recipe, [f"output_dir={tmp_path / 'unbroken'}", "eval.every=0"], local=True).parent
@@ -130,6 +131,7 @@ def score(response):
 """
 
 
+@pytest.mark.usefixtures("new_interpreters")
 def test_our_ray_calls_nobody_and_lets_nobody_in(recipe, tmp_path):
     recipe.with_name("reward.py").write_text(NEIGHBOUR_REWARD)
     trace, home = tmp_path / "trace", tmp_path / "home"
@@ -204,6 +206,7 @@ with open_runtime(ClusterSettings(), [Seats()], 120, print) as runtime:
 """
 
 
+@pytest.mark.usefixtures("new_interpreters")
 def test_actors_have_the_real_home_and_all_cores_and_their_failures_are_named():
     result = run_command([sys.executable, "-c", FAILING], env=os.environ | {"OMP_NUM_THREADS": "2"})
     assert result.stdout.startswith("True\nInputError a mistake\nWorkerLost The role failed in crash"), result

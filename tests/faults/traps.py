@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import re
 from contextlib import suppress
 from pathlib import Path
@@ -16,7 +17,8 @@ class Traps:
     def __init__(self, folder):
         self.folder = folder
         folder.mkdir()
-        self.environment = {"TRAPS": str(folder), "PYTHONPATH": str(Path(__file__).with_name("hooks"))}
+        path = f"{Path(__file__).with_name('hooks')}:{os.environ['PYTHONPATH']}"
+        self.environment = {"TRAPS": str(folder), "PYTHONPATH": path}
 
     def arm(self, point):
         (self.folder / f"{point}.armed").touch()

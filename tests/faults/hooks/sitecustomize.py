@@ -10,6 +10,10 @@ import time
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 
+from fork_client import hand_over
+
+hand_over()  # this file hides the one in tests/forks
+
 TRAPS = Path(os.environ["TRAPS"])
 
 
