@@ -189,7 +189,7 @@ class Role:
     async def hang(self): await asyncio.sleep(600)
     def look(self):
         import torch
-        return os.environ["HOME"], torch.get_num_threads()
+        return os.environ["HOME"], torch.get_num_threads(), os.nice(0)
 
 async def main(runtime):
     group = await runtime.start("role", Seats(), Role)

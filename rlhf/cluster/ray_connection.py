@@ -25,6 +25,8 @@ from rlhf.errors import InputError, RunError, describe
 _TOKEN = secrets.token_hex(32)  # one per process, since Ray remembers the first that it reads
 _CONNECT_SECONDS = 10
 _LONGEST_TEMP_PATH = 20  # Ray's socket paths must stay under about 100 bytes
+# A starting node gives its agents 15 s, which no setting lengthens. A busy machine or a slow disk needs more.
+LATE_START, START_ATTEMPTS = "node timed out during startup", 3
 
 
 @contextmanager
@@ -86,6 +88,8 @@ def _start_private(stack: ExitStack) -> None:
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this keeps Ray on loopback
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "disabled",
+        # At Ray's own 15, an actor gets a thirtieth of a core that any other program wants too.
+        "RAY_worker_niceness": os.environ.get("RAY_worker_niceness", "0"),  # noqa: SIM112
     }
     stack.enter_context(_environment(private))
     import ray  # reads those variables now
@@ -99,14 +103,33 @@ def _start_private(stack: ExitStack) -> None:
         raise InputError("Ray was imported with authentication off. Set RAY_AUTH_MODE=token before that.")
     started: list[psutil.Process] = []
     stack.callback(_stop_private, started)
+    for _ in range(START_ATTEMPTS):
+        if _try_to_start(home, started):
+            return
+        _stop_private(started)
+    raise RunError(
+        f"Ray timed out while starting, {START_ATTEMPTS} times. The machine may be too busy, or the disk "
+        "with its Python packages too slow. Try again, or add --local."
+    )
+
+
+def _try_to_start(home: Path, started: list[psutil.Process]) -> bool:
+    """False if Ray was too slow for its own deadline. Either way, its processes are added to `started`."""
+    import ray
+
     earlier = psutil.Process().children()
     try:
         with _environment({"HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}):
             ray.init(
                 address="local", include_dashboard=False, logging_level=logging.ERROR, _temp_dir=str(home)
             )
+    except Exception as error:  # Ray raises a plain one
+        if LATE_START not in str(error):
+            raise
+        return False
     finally:
         started += (child for child in psutil.Process().children() if child not in earlier)
+    return True
 
 
 def _stop_private(started: list[psutil.Process]) -> None:

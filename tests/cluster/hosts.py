@@ -11,10 +11,17 @@ from pathlib import Path
 
 import psutil
 
+from rlhf.cluster.ray_connection import LATE_START, START_ATTEMPTS
 from tests.helpers import need, run_command
 
 PROJECT = Path(__file__).parents[2]
 _UNSHARE = ["unshare", "--net", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]
+# For a busy machine, where a head would go on without its dashboard and actors would get hardly any time.
+_PATIENT = {
+    "RAY_DASHBOARD_STARTUP_TIMEOUT_S": "240",
+    "RAY_DASHBOARD_SUBPROCESS_MODULE_WAIT_READY_TIMEOUT": "240",
+    "RAY_worker_niceness": "0",
+}
 
 
 def need_hosts():
@@ -84,11 +91,14 @@ class Host:
 
     def start_ray(self, *arguments, **variables):
         options = [f"--node-ip-address={self.address}", "--object-store-memory=100000000"]
-        with self.log.open("w") as log:
-            command = self.inside(PROJECT / "launch/hosts.sh", *arguments, *options)
-            environment = self.environment | variables | {"PYTHONUNBUFFERED": "1"}
-            self._ray = subprocess.Popen(command, env=environment, stdout=log, stderr=log)
-        wait_for(lambda: "block forever" in self.log.read_text() or self._ray.poll(), self.log.read_text)
+        command = self.inside(PROJECT / "launch/hosts.sh", *arguments, *options)
+        environment = self.environment | _PATIENT | variables | {"PYTHONUNBUFFERED": "1"}
+        for _ in range(START_ATTEMPTS):
+            with self.log.open("w") as log:
+                self._ray = subprocess.Popen(command, env=environment, stdout=log, stderr=log)
+            wait_for(lambda: "block forever" in self.log.read_text() or self._ray.poll(), self.log.read_text)
+            if LATE_START not in self.log.read_text():
+                break
         assert self._ray.poll() is None, self.log.read_text()
 
     def lose_power(self):
