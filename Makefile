@@ -81,9 +81,12 @@ benchmark-quickstart: .venv-benchmark/installed
 gpu-check:
 	$(firstword $(wildcard .venv/bin/python) $(PYTHON)) -m benchmarks.gpu_check $(ARGS)
 
-# Gathers the wheels that a GPU host without a network lacks.
-gpu-wheels: .venv/installed
-	.venv/bin/python -m benchmarks.gpu_check.wheels $(ARGS)
+# Gathers what gpu-check needs beside torch, transformers, peft, pyarrow, PyYAML and rich, for a host offline.
+HOST_PYTHON ?= 3.12
+HOST_PLATFORM ?= manylinux2014_x86_64
+gpu-wheels:
+	$(PYTHON) -m pip download --quiet $(PINS) --dest build/wheels --only-binary :all: \
+		--python-version $(HOST_PYTHON) --platform $(HOST_PLATFORM) pydantic jiter
 
 # Estimates a GPU's speed from the kernels, bytes and FLOPs of real shapes. It needs no GPU.
 roofline: .venv/installed

@@ -35,12 +35,13 @@ class Workload:
     prompt_tokens: tuple[int, int] = (64, 448)
     median_reply: int = 320
     max_new_tokens: int = 1024
+    vocabulary: int = 100_000  # that its random tokens are drawn from
 
-    def contexts(self, vocabulary: int, seed: int = 0) -> list[NDArray[np.int32]]:
+    def contexts(self, seed: int = 0) -> list[NDArray[np.int32]]:
         """One for each sample. Only their tokens depend on the seed."""
         lengths = np.random.default_rng(0).integers(*self.prompt_tokens, self.prompts, endpoint=True)
         random = np.random.default_rng(seed)
-        prompts = [random.integers(1, vocabulary, length, dtype=np.int32) for length in lengths]
+        prompts = [random.integers(1, self.vocabulary, length, dtype=np.int32) for length in lengths]
         return [prompt for prompt in prompts for _ in range(self.samples)]
 
     @property
@@ -48,10 +49,10 @@ class Workload:
         spread = np.random.default_rng(1).lognormal(0, 0.7, self.prompts * self.samples)
         return np.clip(self.median_reply * spread, 2, self.max_new_tokens).astype(int).tolist()
 
-    async def generate(self, engine: Engine, vocabulary: int, seed: int) -> int:
+    async def generate(self, engine: Engine, seed: int) -> int:
         """Samples every reply, and returns their tokens. The engine learns of an end only when it comes."""
         requests = []
-        for context, length in zip(self.contexts(vocabulary, seed), self.reply_lengths, strict=True):
+        for context, length in zip(self.contexts(seed), self.reply_lengths, strict=True):
             stop_ids = _StopAfter()
             stop_ids.remaining = length
             sampling = Sampling(self.max_new_tokens, stop_ids=stop_ids)

@@ -47,7 +47,7 @@ def perturb(learner, seed, scale=0.1, role="policy"):
     random, optimizer = torch.Generator().manual_seed(seed), learner.optimizers[role]
     state = dict(optimizer.state())
     noise = {
-        name: scale * torch.randn(state[name].shape, generator=random)
+        name: scale * torch.randn(state[name].shape, generator=random).to(state[name].device)
         for name in learner.roles[role].trainable
     }
     optimizer.restore(lambda key: state[key] + noise.get(key, 0))

@@ -26,6 +26,7 @@ QWEN_7B = {
 }
 QWEN = {"0.5B": QWEN_0_5B, "7B": QWEN_7B}
 QWEN_TOKENS = 151665  # an odd number, and fewer than its output layer has
+FIRST_WORD = 257  # the tokens before it are the end of text and the bytes
 # Its weights are large, since at the usual scale even wrong positions go unseen.
 TINY = {
     "vocab_size": 512,
@@ -47,11 +48,17 @@ def save_description(folder: Path, sizes: dict[str, Any]) -> str:
     return str(folder)
 
 
-def save_random_model(folder: Path, sizes: dict[str, Any], dtype: torch.dtype) -> str:
+def save_random_model(
+    folder: Path, sizes: dict[str, Any], dtype: torch.dtype, mean_reply: int | None = None
+) -> str:
+    """Random weights draw all tokens about equally. So for `mean_reply`, one in that many is a stop token."""
     torch.manual_seed(0)
     config = transformers.AutoConfig.from_pretrained(save_description(folder, sizes))
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
-        transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).save_pretrained(folder)
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+    if mean_reply:
+        model.generation_config.eos_token_id = [*range(0, min(config.vocab_size, QWEN_TOKENS), mean_reply)]
+    model.save_pretrained(folder)
     return str(folder)
 
 

@@ -13,10 +13,8 @@ from benchmarks.gpu_check.invariants import imitation_of, make_learner
 from rlhf.episode import Episode, Reply
 from rlhf.models.attention import AttentionLayer
 from rlhf.models.backbone import Backbone
+from rlhf.models.flops import rated_flops
 from rlhf.models.tree import build_tree
-
-# Dense bf16, by the name that the driver gives.
-_RATED_TERAFLOPS = {"H100 80GB HBM3": 989, "H100 PCIe": 756, "NVIDIA H200": 989, "NVIDIA A100": 312}
 
 
 def seconds(work: Callable[[], object], repeats: int = 1) -> float:
@@ -42,11 +40,10 @@ def peak_gpu_bytes() -> int:
     return peak
 
 
-def peak_rate(name: str, dtype: torch.dtype, device: torch.device) -> tuple[float, str]:
+def peak_rate(dtype: torch.dtype, device: torch.device) -> tuple[float, str]:
     """FLOP/s, and where that figure is from."""
-    for known, teraflops in _RATED_TERAFLOPS.items():
-        if known in name and not name.endswith("NVL"):
-            return teraflops * 1e12, "rated"
+    if device.type == "cuda" and (rated := rated_flops(torch.cuda.get_device_name())):
+        return rated, "rated"
     square = torch.randn((8192 if device.type == "cuda" else 512,) * 2, dtype=dtype, device=device)
     return 2 * len(square) ** 3 / seconds(partial(torch.mm, square, square), 10), "measured"
 

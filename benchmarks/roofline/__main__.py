@@ -51,7 +51,10 @@ def main() -> None:
                 print(
                     f"{name} update: an estimated utilisation of {update.rate / prices.RATED_FLOPS:.1%} "
                     f"({update.timeline.seconds:.2f} s, {update.timeline.waits:,} host waits, "
-                    f"a peak of {update.peak_bytes / 2**30:.0f} GiB)"
+                    f"a peak of {update.peak_bytes / 2**30:.0f} GiB)\n"
+                    f"That leaves out the learner's own bookkeeping in Python. It took this processor "
+                    f"{update.bookkeeping_seconds:.2f} s, with which utilisation would be at least "
+                    f"{update.rate_with_bookkeeping / prices.RATED_FLOPS:.1%}."
                 )
                 print_kernels(update.timeline, arguments.by_name)
             if arguments.only != "update":
@@ -60,7 +63,10 @@ def main() -> None:
                 print(
                     f"{name} decoding: an estimated {decoding.rate:,.0f} tokens a second "
                     f"({timeline.seconds:.2f} s, {timeline.waits:,} host waits, {timeline.replays:,} replays "
-                    f"of graphs, {timeline.captures} captures)"
+                    f"of graphs, {timeline.captures} captures)\n"
+                    f"That leaves out the engine's own bookkeeping in Python. It took this processor "
+                    f"{decoding.bookkeeping_seconds:.2f} s, with which the rate would be at least "
+                    f"{decoding.rate_with_bookkeeping:,.0f}."
                 )
                 print_kernels(timeline, arguments.by_name)
 

@@ -1,5 +1,6 @@
 """Puts the device without memory where the product looks for a GPU: in torch, Triton and transformers."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
@@ -15,16 +16,10 @@ from torch.overrides import TorchFunctionMode
 from benchmarks.roofline import prices
 from benchmarks.roofline.device import META, Device, Graph
 from benchmarks.roofline.fused import compile_for, launch_triton, rms_norm, sdpa
+from benchmarks.roofline.inductor import H100
 from rlhf.models.loading import _import_bitsandbytes
 
 CUDA = torch.device("cuda", 0)
-H100 = SimpleNamespace(
-    name="NVIDIA H100 80GB HBM3",
-    major=9,
-    minor=0,
-    multi_processor_count=132,
-    total_memory=prices.MEMORY_BYTES,
-)
 
 
 @contextmanager
@@ -41,8 +36,7 @@ def estimated_gpu() -> Iterator[Device]:
     build = models.from_config
 
     def is_cuda(tensor: Tensor) -> bool:
-        with torch._C.DisableTorchFunction():
-            return not device.is_busy and real_device(tensor) == META
+        return tensor.device.type == "cuda"
 
     def device_of(tensor: Tensor) -> torch.device:
         with torch._C.DisableTorchFunction():
@@ -50,17 +44,19 @@ def estimated_gpu() -> Iterator[Device]:
         return CUDA if found == META and not device.is_busy else found
 
     def backward(*args: Any, **kwargs: Any) -> Any:
-        with _Calls(device):  # the call that led here has switched it off
+        with device.stopwatch, _Calls(device):  # the call that led here has switched it off
             return run_backward(*args, **kwargs)
 
     def grouped(*args: Any) -> Any:
         return {(CUDA if at == META else at, dtype): lists for (at, dtype), lists in group(*args).items()}
 
     def skeleton(*args: Any, **kwargs: Any) -> Any:
-        with device.unseen(), torch._C._EnableTorchFunction(), META:
+        with device.unseen(), META:
             return build(*args, **kwargs)
 
+    _forget_compiled_functions()
     with ExitStack() as stack:
+        stack.callback(_forget_compiled_functions)
         for each in (
             patch.multiple(Tensor, device=property(device_of), is_cuda=property(is_cuda)),
             patch.multiple(torch.cuda, **_memory(device), **_streams(device)),
@@ -69,11 +65,26 @@ def estimated_gpu() -> Iterator[Device]:
             patch.object(torch, "compile", partial(compile_for, device)),
             patch.multiple(models, from_pretrained=partial(_load, device), from_config=skeleton),
             patch("triton.JITFunction.run", lambda *args, **kwargs: launch_triton(device, *args, **kwargs)),
+            patch("rlhf.models.fast_paths.fall_back", _refuse_fallback),
             _Calls(device),
             device,
         ):
             stack.enter_context(each)
         yield device
+
+
+def _refuse_fallback(name: str, reason: str) -> None:
+    """Every probe agrees on made-up values, so this is an error in the product or a gap in this device."""
+    raise SystemExit(f"The product would run without {name}: {reason}")
+
+
+def _forget_compiled_functions() -> None:
+    """The product caches them, and each belongs to the device that it was compiled for."""
+    torch._dynamo.reset()
+    for name, module in list(sys.modules.items()):
+        for each in vars(module).values() if name.startswith("rlhf.models.") else ():
+            if hasattr(each, "cache_clear"):
+                each.cache_clear()
 
 
 class _Calls(TorchFunctionMode):
@@ -84,7 +95,10 @@ class _Calls(TorchFunctionMode):
         self._device = device
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), dict(kwargs or {})
+        with self._device.stopwatch:
+            return self._call(func, getattr(func, "__name__", ""), args, dict(kwargs or {}))
+
+    def _call(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         kwargs.pop("pin_memory", None)
         if "device" in kwargs:
             kwargs["device"] = _as_meta(kwargs["device"])

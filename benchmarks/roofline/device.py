@@ -4,6 +4,7 @@ Integer tensors keep real values on the side, since lengths and tables decide wh
 the host reads of other tensors is made up: floats are 0, flags are true, and integers are random token ids.
 """
 
+import time
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -14,9 +15,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._dynamo.utils import get_torch_function_mode_stack, set_torch_function_mode_stack
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from benchmarks.roofline import prices
+from benchmarks.roofline.inductor import Lowering
 from benchmarks.roofline.kernels import kernel_of, size
 from benchmarks.roofline.prices import Bill, Kernel, Timeline
 
@@ -35,12 +38,28 @@ class Graph:
     steps: Counter[Callable[[], Kernel | None]] = field(default_factory=Counter)
 
 
+class Stopwatch:
+    """Adds up this processor's time in the model and in torch. The rest is the product's bookkeeping."""
+
+    def __init__(self) -> None:
+        self.seconds, self._depth = 0.0, 0
+
+    def __enter__(self) -> None:
+        self.seconds -= 0 if self._depth else time.thread_time()
+        self._depth += 1
+
+    def __exit__(self, *_: object) -> None:
+        self._depth -= 1
+        self.seconds += 0 if self._depth else time.thread_time()
+
+
 class Device(TorchDispatchMode):
     """Prices each operation on its timeline, and counts the memory that tensors would take."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.timeline = Timeline()
+        self.timeline, self.stopwatch = Timeline(), Stopwatch()
+        self.lowerings: dict[str, Lowering] = {}  # by the name of the compiled function
         self.allocated = self.peak = 0
         self.is_busy = False  # inside an operation, where torch's own Python must see meta tensors as such
         self.capturing: Graph | None = None
@@ -71,13 +90,13 @@ class Device(TorchDispatchMode):
             self.capturing.fixed.add(kernel)
 
     def replay(self, graph: Graph) -> None:
-        bill = Bill()
-        bill.extend(graph.fixed)
         with self.unseen():
+            bill = Bill()
+            bill.extend(graph.fixed)
             for step, times in graph.steps.items():
                 if kernel := step():
                     bill.add(kernel, times)
-        self.timeline.replay(bill)
+            self.timeline.replay(bill)
 
     def wait(self) -> None:
         if self.capturing is not None:
@@ -89,15 +108,14 @@ class Device(TorchDispatchMode):
     @contextmanager
     def unseen(self) -> Iterator[None]:
         """For work of our own, which is plain torch and costs nothing."""
-        if self.is_busy:
-            yield
-            return
-        self.is_busy = True
+        was_busy, self.is_busy, modes = self.is_busy, True, get_torch_function_mode_stack()
+        set_torch_function_mode_stack([])
         try:
-            with _disable_current_modes(), torch._C.DisableTorchFunction():
+            with self.stopwatch, _disable_current_modes():
                 yield
         finally:
-            self.is_busy = False
+            self.is_busy = was_busy
+            set_torch_function_mode_stack(modes)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from benchmarks.roofline import prices
-from benchmarks.roofline.device import Device, tensors_in, values
+from benchmarks.roofline.device import Device, signature, tensors_in, values
+from benchmarks.roofline.inductor import Lowering
 from benchmarks.roofline.kernels import has_vocabulary, sdpa_flops, size
 from benchmarks.roofline.prices import Kernel
 
@@ -49,9 +50,11 @@ def sdpa(device: Device, query: Tensor, key: Tensor, value: Tensor, *bias: Any, 
     return _OneKernel.apply(device, kernels, prices.LAUNCH_SECONDS, query, key, value)
 
 
-def compile_for(device: Device, function: Callable[..., Any], **_: Any) -> Callable[..., Any]:
+def compile_for(
+    device: Device, function: Callable[..., Any], dynamic: bool | None, **_: Any
+) -> Callable[..., Any]:
     """Stands in for `torch.compile`."""
-    return partial(_flex, device) if function is flex_attention else partial(_compiled, device, function)
+    return partial(_flex, device) if function is flex_attention else _Compiled(device, function, dynamic)
 
 
 def _flex(
@@ -76,21 +79,28 @@ def _attention(name: str, moved: int, flops: float, rate: float) -> tuple[Kernel
     return Kernel("attention", name, moved, flops, rate), backward
 
 
-def _compiled(device: Device, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if device.is_fusing:
-        return function(*args, **kwargs)
-    inputs = tensors_in([args, list(kwargs.values())])
-    with patch.object(device, "is_fusing", True):
-        result = function(*args, **kwargs)
-    outputs = tensors_in([result])
-    with device.unseen():
-        held = {id(each.untyped_storage()): each for each in outputs}
-        for key in held.keys() - {id(each.untyped_storage()) for each in inputs}:
-            device.count_memory(held[key])
-    kind = "compiled, on logits" if has_vocabulary(inputs + outputs) else "compiled, elementwise"
-    host = prices.COMPILED_CALL_SECONDS + prices.LAUNCH_SECONDS
-    device.launch(Kernel(kind, function.__name__, size(inputs + outputs)), host)
-    return result
+class _Compiled:
+    """Launches the kernels that Inductor generates. The function itself runs only for its results' shapes."""
+
+    def __init__(self, device: Device, function: Callable[..., Any], dynamic: bool | None) -> None:
+        self._device, self._function, self._known = device, function, dict[object, list[int]]()
+        self._lowering = device.lowerings[function.__name__] = Lowering(function, dynamic)
+
+    def __call__(self, *args: Any) -> Any:
+        device, inputs = self._device, tensors_in(args)
+        with patch.object(device, "is_fusing", True):
+            result = self._function(*args)
+        with device.unseen():
+            if (key := (signature(args), torch.is_inference_mode_enabled())) not in self._known:
+                self._known[key] = self._lowering.moved_bytes(*args)
+            made = {id(each.untyped_storage()): each for each in tensors_in([result])}
+            for place in made.keys() - {id(each.untyped_storage()) for each in inputs}:
+                device.count_memory(made[place])
+            kind = "compiled, on logits" if has_vocabulary(inputs) else "compiled, elementwise"
+        for number, moved in enumerate(self._known[key]):
+            host = prices.LAUNCH_SECONDS + (0 if number else prices.COMPILED_CALL_SECONDS)
+            device.launch(Kernel(kind, self._function.__name__, moved), host)
+        return result
 
 
 def launch_triton(device: Device, kernel: Any, *args: Any, **kwargs: Any) -> None:

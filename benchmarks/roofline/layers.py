@@ -19,6 +19,10 @@ def repeating_one_layer(device: Device) -> Iterator[None]:
     """The first layer runs too, since it builds the masks and needs no gradient for its input."""
     run = Qwen2DecoderLayer.__call__
 
+    def timed(layer: Any, hidden: Tensor, **context: Any) -> Tensor:
+        with device.stopwatch:
+            return call(layer, hidden, **context)
+
     def call(layer: Any, hidden: Tensor, **context: Any) -> Tensor:
         index, copies = layer.self_attn.layer_idx, layer.self_attn.config.num_hidden_layers - 2
         if index == 0 or hidden.shape[1] == _PROBE_TOKENS:
@@ -44,7 +48,7 @@ def repeating_one_layer(device: Device) -> Iterator[None]:
         )
         return _Mark.apply(output, repeat, start, kept)
 
-    with patch.object(Qwen2DecoderLayer, "__call__", call):
+    with patch.object(Qwen2DecoderLayer, "__call__", timed):
         yield
 
 

@@ -19,7 +19,6 @@ from rlhf.models.backbone import Backbone
 from rlhf.models.loading import default_device
 from rlhf.models.role import Role
 from rlhf.models.weights import Arrivals, Weights
-from rlhf.recipe.rollout import RolloutSettings
 from rlhf.tracking.usage import Meter, Usage
 
 _GATHERING_SECONDS = 5e-5  # for each running request, since every call costs the controller time
@@ -111,9 +110,7 @@ class Generator:
 
 def load_generator(spec: EngineSpec) -> Generator:
     if spec.kind == "native":
-        role = Role(Backbone(spec.policy.model), spec.policy, seed=0)
-        automatic = AutomaticCache(spec.longest_episode, spec.shares_devices and not spec.takes_turns)
-        return Generator(NativeEngine(role, spec.rollout.cache_tokens or automatic, spec.rollout.max_running))
+        return _native(Role(Backbone(spec.policy.model), spec.policy, seed=0), spec, owns_weights=True)
     if find_spec("vllm") is None:
         raise InputError(
             "The generator's node has no vLLM. Install 'rlhf[vllm]', or set rollout.engine=native."
@@ -125,7 +122,12 @@ def load_generator(spec: EngineSpec) -> Generator:
     return Generator(VllmEngine(spec))
 
 
-def generator_on_learner(learner: Learner, policy: str, settings: RolloutSettings) -> Generator:
+def generator_on_learner(learner: Learner, spec: EngineSpec) -> Generator:
     """One-copy mode."""
-    role, cache_tokens = learner.roles[policy], settings.longest_native_episode
-    return Generator(NativeEngine(role, cache_tokens, settings.max_running, owns_weights=False))
+    return _native(learner.roles[spec.policy.name], spec, owns_weights=False)
+
+
+def _native(policy: Role, spec: EngineSpec, owns_weights: bool) -> Generator:
+    automatic = AutomaticCache(spec.longest_episode, spec.shares_devices and not spec.takes_turns)
+    cache_tokens = spec.rollout.cache_tokens or automatic
+    return Generator(NativeEngine(policy, cache_tokens, spec.rollout.max_running, owns_weights))

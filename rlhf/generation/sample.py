@@ -22,11 +22,6 @@ class Sample:
     def longest(self) -> int:
         return self._context_length + self.sampling.max_new_tokens
 
-    def append(self, token: int, logprob: float, version: int) -> None:
-        self.tokens.append(token)
-        self._logprobs.append(logprob)
-        self._versions.append(version)
-
     def extend(
         self, tokens: list[int], logprobs: list[float], version: int, decode: Callable[[list[int]], str]
     ) -> Reply | None:
@@ -37,11 +32,11 @@ class Sample:
             self.tokens += tokens[start : start + size]
             self._logprobs += logprobs[start : start + size]
             self._versions += [version] * size
-            if reply := self.finished_reply(decode):
+            if reply := self._finished_reply(decode):
                 return reply
         return None
 
-    def finished_reply(self, decode: Callable[[list[int]], str]) -> Reply | None:
+    def _finished_reply(self, decode: Callable[[list[int]], str]) -> Reply | None:
         stopped = self.tokens[-1] in self.sampling.stop_ids or self._reached_stop_string(decode)
         if not stopped and len(self.tokens) < self.longest:
             return None

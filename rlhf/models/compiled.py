@@ -17,12 +17,12 @@ _ONE_AT_A_TIME = threading.RLock()  # no compiled function may run while another
 @cache
 def compile_whole(function: Callable[..., Any], dynamic: bool | None = None) -> Callable[..., Any]:
     """With a whole graph, a failure to compile is an error, and never a slow pass in silence."""
-    config = torch._dynamo.config
-    config.recompile_limit = max(config.recompile_limit, _MAX_VARIANTS)
     compiled = torch.compile(function, dynamic=dynamic, fullgraph=True)
 
     def call(*args: Any, **kwargs: Any) -> Any:
         with _ONE_AT_A_TIME:
+            if (config := torch._dynamo.config).recompile_limit < _MAX_VARIANTS:
+                config.recompile_limit = _MAX_VARIANTS  # each thread and each task has settings of its own
             return compiled(*args, **kwargs)
 
     return call

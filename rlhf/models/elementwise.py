@@ -74,8 +74,8 @@ def _rotated(heads: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
 @compiled_on_gpu
 def _rotated_at_once(heads: Tensor, cos: Tensor, sin: Tensor, backwards: bool) -> Tensor:
     halves = heads.unflatten(-1, (2, -1))
-    is_first = torch.arange(2, device=heads.device)[:, None] == 0
-    turned = halves.flip(-2) * torch.where(is_first == backwards, sin[:, :, None], -sin[:, :, None])
+    signs = torch.arange(-1, 2, 2, device=heads.device)[:, None]
+    turned = halves.flip(-2) * sin[:, :, None] * (-signs if backwards else signs)
     return (halves * cos.unflatten(-1, (2, -1)) + turned).flatten(-2)
 
 

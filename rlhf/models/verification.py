@@ -13,8 +13,8 @@ from transformers.masking_utils import eager_mask
 
 from rlhf.episode import Tokens
 from rlhf.errors import InputError, describe
-from rlhf.models.attention import ATTENTION_NAME, AttentionLayer
-from rlhf.models.decoder import States, packed_states, padded_rows, row_states, tree_states
+from rlhf.models.attention import ATTENTION_NAME
+from rlhf.models.decoder import States, attention_calls, padded_rows, row_states, tree_states
 from rlhf.models.fast_paths import relative_error
 from rlhf.models.head import LanguageHead
 
@@ -105,16 +105,7 @@ def _switch_to_tree(model: PreTrainedModel, config: PreTrainedConfig) -> str | N
     if not model._can_set_attn_implementation():
         return "its attention cannot be replaced"
     model.set_attn_implementation(ATTENTION_NAME)
-    called: list[int] = []
-
-    def record(
-        layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None
-    ) -> Tensor:
-        called.append(layer.index)
-        return query.new_zeros(*query.shape[:2], value.shape[-1])
-
-    packed_states(model, np.arange(2), np.arange(2), record)
-    if called != list(range(config.num_hidden_layers)):
+    if [layer.index for layer, *_ in attention_calls(model)] != list(range(config.num_hidden_layers)):
         return "not every layer is one attention layer"
     return None
 

@@ -72,7 +72,7 @@ class Roles:
         """How many episodes are scored together. None is all, for models that wait for their turn."""
         roles: dict[str, RemoteRole | RemoteClassifier] = {**self.by_name, **self.classifiers}
         models = [roles[reward_role(each)] for each in plan.reward_models]
-        if any(each.turns.generators or plan.recipe.rollout.one_copy for each in models):
+        if any(each.turns.generators for each in models):
             return None
         return max((_EPISODES_PER_SCORER * len(each.workers.members) for each in models), default=1)
 
@@ -167,7 +167,9 @@ async def start_roles(plan: Plan, runtime: Runtime, allowance: Allowance, stack:
     }
     generators, main = own.result(), placement.main.name
     if plan.generates and not generators:
-        generators = [Keeper(await roles[main].workers.attach(generator_on_learner, main, recipe.rollout))]
+        generators = [Keeper(await roles[main].workers.attach(generator_on_learner, plan.engine_spec))]
+        turns = turns_of[main]
+        turns.generators = generators  # so that its KV cache is freed before an update
     scorers = {name: RemoteClassifier(task.result(), turns_of[name]) for name, task in classifiers.items()}
     return Roles(roles, scorers, generators, turns)
 

@@ -17,7 +17,7 @@ from tests.gpu_sim.calls import Calls
 from tests.gpu_sim.card import DEFAULT_BYTES, gpu
 from tests.gpu_sim.compiler import compile_eagerly
 from tests.gpu_sim.launches import launch
-from tests.gpu_sim.memory import CUDA, on_device, tensors_in
+from tests.gpu_sim.memory import CUDA, on_device, resize_storage, tensors_in
 from tests.gpu_sim.operators import Operators
 
 
@@ -37,6 +37,7 @@ def simulated_gpu(total_bytes=DEFAULT_BYTES):
             (torch._C, {"_group_tensors_by_device_and_dtype": _group_by_device}),
             (torch.autograd, {"_engine_run_backward": _run_backward}),
             (Tensor, _PROPERTIES),
+            (torch.UntypedStorage, {"resize_": resize_storage}),
             (JITFunction, {"run": launch}),
             (InterpretedFunction, {"run": launch}),
             (threading.Thread, {"start": _start_thread}),

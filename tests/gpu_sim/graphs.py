@@ -7,9 +7,9 @@ from functools import partial
 
 import torch
 
+from tests.gpu_sim.arithmetic import compute
 from tests.gpu_sim.card import gpu, refuse_if_recorded, thread
 from tests.gpu_sim.memory import CPU, map_tensors, on_device, poison, storage_of, tensors_in, unsimulated
-from tests.gpu_sim.products import compute
 
 
 class Graph:

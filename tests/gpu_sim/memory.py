@@ -67,6 +67,18 @@ def put(tensor, place):
     storage.place = place
 
 
+def resize_storage(storage, size, resize=torch.UntypedStorage.resize_):
+    """Stands for `UntypedStorage.resize_`, which moves the memory without any operator."""
+    is_on_device = getattr(storage, "place", HOST) == DEVICE
+    if is_on_device:
+        storage.allocation = None
+    with unsimulated():
+        resize(storage, size)
+        if is_on_device:
+            storage.allocation = Allocation(storage)
+    return storage
+
+
 def poison(tensor):
     """Fills memory whose contents CUDA leaves undefined with values that spoil whatever reads them."""
     if tensor.numel() <= _MOST_POISONED:

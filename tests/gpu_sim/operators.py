@@ -6,11 +6,11 @@ import torch
 from torch._C import DisableTorchFunction, DispatchKey
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from tests.gpu_sim.arithmetic import compute
 from tests.gpu_sim.card import gpu, thread
 from tests.gpu_sim.compiler import count_operator
 from tests.gpu_sim.copies import copy_across
 from tests.gpu_sim.memory import DEVICE, on_device, poison, put, storage_of, tensors_in
-from tests.gpu_sim.products import compute
 
 # The host needs a value, or the size of the result.
 _READS = {

@@ -62,7 +62,7 @@ def engine_on_gpu(folder, weights, **limits):
     return engine
 
 
-@pytest.mark.parametrize("architecture", ["qwen2", "qwen3", "gemma2", "gpt2"])
+@pytest.mark.parametrize("architecture", ["qwen2", "qwen3", "gemma2", "gpt_oss"])
 def test_bursts_give_the_replies_of_the_plain_path(model_folder, monkeypatch, capsys, architecture):
     folder, requests = model_folder(architecture), varied_requests()
     expected, weights = replies_on_cpu(folder, requests), buckets_of(make_learner(folder), 1)
@@ -89,7 +89,7 @@ def test_a_tight_cache_and_short_passes_change_no_reply(model_folder, monkeypatc
 
 @pytest.mark.parametrize("settings", [{"temperature": 0.8}, {"top_p": 0.9}, {"temperature": 0}], ids=str)
 def test_128_samples_make_the_host_wait_once_for_8_tokens_at_most(gpu, thin_model, settings):
-    engine, random = make_engine(thin_model, max_running=256), np.random.default_rng(0)
+    engine, random = make_engine(thin_model, cache_tokens=8192, max_running=256), np.random.default_rng(0)
     prompts = [tokens(random, 2 + n % 5) for n in range(16)]
 
     def sample(longest):

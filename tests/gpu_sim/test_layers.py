@@ -92,7 +92,12 @@ def test_logits_are_not_rounded_to_bf16_and_come_from_an_aligned_product(
     head = Backbone(model_settings(model_folder(architecture))).head
     weight, widths, mm = head.projection.weight.requires_grad_(trained), set(), torch.mm
     assert weight.dtype == torch.bfloat16 and head.vocabulary_size % 8
-    monkeypatch.setattr(torch, "mm", lambda a, b, **options: widths.add(b.shape[1]) or mm(a, b, **options))
+
+    def noting_widths(left, right, **options):
+        widths.update(right.shape if "out_dtype" in options else ())
+        return mm(left, right, **options)
+
+    monkeypatch.setattr(torch, "mm", noting_widths)
     hidden = 5 * torch.randn(9, 32, generator=torch.Generator().manual_seed(0)).to("cuda", torch.bfloat16)
     targets = torch.arange(9, device="cuda")
 

@@ -66,11 +66,11 @@ class VllmEngine:
             while not self._has_weights.is_set():
                 await self._has_weights.wait()
             version, output = self._version, await self._go_on(request, sample.tokens)
+            tokens = list(output.token_ids)
+            logprobs = [at[token].logprob for token, at in zip(tokens, output.logprobs or (), strict=True)]
             # vLLM would miss a stop string that began before an interruption.
-            for token, logprobs in zip(output.token_ids, output.logprobs or (), strict=True):
-                sample.append(token, logprobs[token].logprob, version)
-                if reply := sample.finished_reply(self._decode):
-                    return reply
+            if reply := sample.extend(tokens, logprobs, version, self._decode):
+                return reply
             if output.finish_reason in ("stop", "length"):
                 return sample.reply(output.finish_reason)
 

@@ -1,4 +1,4 @@
-"""Matrix products in bf16, which a GPU sums in fp32, and which most CPUs compute very slowly."""
+"""Computes the device's operators on the CPU, also where CUDA's kernels take more than the CPU's."""
 
 import torch
 
@@ -9,10 +9,16 @@ _HALVES = (torch.bfloat16, torch.float16)
 
 
 def compute(operator, args, kwargs):
-    """Runs an operator of the device. Products also take `out_dtype`, which the CPU's do not."""
     name = operator.overloadpacket.__name__
-    if name not in _PRODUCTS:
-        return operator(*args, **kwargs)
+    if name in _PRODUCTS:
+        return _product(name, args, kwargs)
+    if name == "histc":  # CUDA's also counts integers
+        return operator(args[0].double(), *args[1:], **kwargs).to(args[0].dtype)
+    return operator(*args, **kwargs)
+
+
+def _product(name, args, kwargs):
+    """It is summed in fp32, as on a GPU, and takes `out_dtype`. Most CPUs would be very slow in bf16."""
     operands, options = tensors_in(args), dict(kwargs)
     target = args[0] if name.endswith("_") else options.pop("out", None)
     given = operands[-1].dtype
