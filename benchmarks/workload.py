@@ -51,7 +51,7 @@ class Workload:
 
     async def generate(self, engine: Engine, seed: int) -> int:
         """Samples every reply, and returns their tokens. The engine learns of an end only when it comes."""
-        requests = []
+        requests: list[Request] = []
         for context, length in zip(self.contexts(seed), self.reply_lengths, strict=True):
             stop_ids = _StopAfter()
             stop_ids.remaining = length

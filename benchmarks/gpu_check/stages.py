@@ -178,7 +178,7 @@ STAGES = {each.__name__: each for each in (invariants, parts, step, plain, long,
 
 
 def tiny_job(scratch: Path, size: str = "tiny") -> Job:
-    return Job(scratch, size, TINY, Workload(2, 4, (4, 12), 4, 8, TINY["vocab_size"]), long_reply=600)
+    return Job(scratch, size, TINY, Workload(2, 4, (4, 12), 4, 8, int(TINY["vocab_size"])), long_reply=600)
 
 
 def main(stage: str, folder: str, *flags: str) -> None:

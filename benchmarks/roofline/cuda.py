@@ -26,7 +26,7 @@ CUDA = torch.device("cuda", 0)
 def estimated_gpu() -> Iterator[Device]:
     """Inside, torch has one GPU, and a model is loaded onto it from its config alone."""
     _import_bitsandbytes()  # it would look for CUDA's libraries
-    device, run_backward = Device(), torch.autograd._engine_run_backward  # type: ignore[attr-defined]
+    device, run_backward = Device(), torch.autograd._engine_run_backward
     real_device, group = (
         vars(torch._C.TensorBase)["device"].__get__,
         torch._C._group_tensors_by_device_and_dtype,
@@ -54,12 +54,13 @@ def estimated_gpu() -> Iterator[Device]:
         with device.unseen(), META:
             return build(*args, **kwargs)
 
+    calls: dict[str, Any] = _memory(device) | _streams(device)
     _forget_compiled_functions()
     with ExitStack() as stack:
         stack.callback(_forget_compiled_functions)
         for each in (
             patch.multiple(Tensor, device=property(device_of), is_cuda=property(is_cuda)),
-            patch.multiple(torch.cuda, **_memory(device), **_streams(device)),
+            patch.multiple(torch.cuda, **calls),
             patch.object(torch.autograd, "_engine_run_backward", backward),
             patch.object(torch._C, "_group_tensors_by_device_and_dtype", grouped),
             patch.object(torch, "compile", partial(compile_for, device)),

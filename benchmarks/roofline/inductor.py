@@ -24,7 +24,7 @@ from torch._inductor.codegen.triton import TritonScheduling
 from torch._inductor.graph import GraphLowering
 from torch._inductor.virtualized import V
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 from triton.backends.compiler import GPUTarget
 
 from benchmarks.roofline import prices
@@ -56,7 +56,7 @@ class Generated:
         source = re.sub(r"Placeholder\.\w+", "kernel", self.source)
         source = source.replace("cc=90, major=9", f"cc={capability}, major={capability // 10}")
         with _as_on_h100(), tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-            tuner, spills = PyCodeCache.load(source).kernel, []
+            tuner, spills = PyCodeCache.load(source).kernel, list[int]()
             for blocks in tuner.configs:
                 compiled = tuner._precompile_config(blocks).kernel
                 assert compiled.metadata.target.arch == capability
@@ -101,7 +101,7 @@ class Lowering:
         kernels = _generate(graph, examples)
         self.variants.append(kernels)
         symbols = {n: each.node.expr for n, each in enumerate(examples) if isinstance(each, torch.SymInt)}
-        outputs = len(graph.graph.output_node().args[0])
+        outputs = len(tree_leaves(graph.graph.output_node().args))
 
         def run(*inputs: Any) -> list[None]:
             sizes = {symbol: inputs[place] for place, symbol in symbols.items()}

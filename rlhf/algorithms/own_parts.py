@@ -54,9 +54,8 @@ def own_loss(
     found, lengths = [], episodes.lengths.tolist()
     with _blamed(settings.loss):
         # Copies, since views of one tensor would share the version by which autograd sees a change in place.
-        for own in zip(
-            *(torch.split_with_sizes_copy(each, lengths) for each in (new, old, advantages)), strict=True
-        ):
+        copies = (torch.ops.aten.split_with_sizes_copy(each, lengths) for each in (new, old, advantages))
+        for own in zip(*copies, strict=True):
             losses = _load(settings.loss)(*own, settings)
             if not isinstance(losses, Tensor) or losses.shape != own[0].shape:
                 raise ValueError(f"it should return a tensor with a loss for each action, not {losses!r:.60}")

@@ -21,7 +21,8 @@ def compile_whole(function: Callable[..., Any], dynamic: bool | None = None) -> 
 
     def call(*args: Any, **kwargs: Any) -> Any:
         with _ONE_AT_A_TIME:
-            if (config := torch._dynamo.config).recompile_limit < _MAX_VARIANTS:
+            config: Any = torch._dynamo.config
+            if config.recompile_limit < _MAX_VARIANTS:
                 config.recompile_limit = _MAX_VARIANTS  # each thread and each task has settings of its own
             return compiled(*args, **kwargs)
 
@@ -44,6 +45,6 @@ def compiled_on_gpu(function: Callable[Arguments, Result]) -> Callable[Arguments
             if isinstance(each, Tensor) and each.dim() and len(each) == len(args[0]):
                 torch._dynamo.maybe_mark_dynamic(each, 0)
         with torch.no_grad():
-            return compile_whole(function)(*inputs, **kwargs)
+            return compile_whole(function, dynamic=False)(*inputs, **kwargs)
 
     return call

@@ -95,6 +95,7 @@ class _Fused(torch.autograd.Function):
         else:
             low_rank_grad = low_rank_gradient(output_grads, cast)
         if gate is not None:  # the gated rows are made again, since they are the widest tensor
+            assert rows_grad is not None
             rows, rows_grad, gate_grad = gated_gradients(rows_grad, rows, gate)
         trained_grads = []
         if cast is not None:

@@ -45,9 +45,11 @@ def fused_logprobs(weight: Tensor, size: int, scaling: LogitScale, hidden: Tenso
     with torch.no_grad():
         products = fp32_product(hidden, weight).contiguous()
         if products.is_cuda:  # as tensors, so that another temperature needs no other kernel
-            factors = [None if each is None else products.new_full((), each) for each in (inner, outer)]
+            inside = None if inner is None else products.new_full((), inner)
             dtype = weight.dtype if needs_slope else None
-            logprobs, excess = _in_one_kernel(products, targets, size, *factors, dtype)
+            logprobs, excess = _in_one_kernel(
+                products, targets, size, inside, products.new_full((), outer), dtype
+            )
         else:
             logprobs, excess = _in_one_buffer(products, targets, inner, outer, needs_slope)
         if excess is None:
@@ -91,7 +93,7 @@ def _in_one_kernel(
     capped = products if inner is None else torch.tanh(products * inner)
     logits, is_target = torch.where(ids < size, capped * outer, -torch.inf), ids == targets[:, None]
     logprobs = logits.log_softmax(-1)
-    chosen = torch.where(is_target, logprobs, 0).sum(-1)
+    chosen = logprobs.gather(1, targets[:, None])[:, 0]
     if dtype is None:
         return chosen, None
     excess = logprobs.exp() - is_target.float()

@@ -41,7 +41,7 @@ def sum_of_products(wide: list[Factors], low_rank: Factors | None, bias: Tensor 
     A GPU adds to an existing result for nothing while it makes a wide product, so there the low rank goes
     first.
     """
-    last = []
+    last: list[Factors] = []
     if low_rank is not None:
         wide, last = ([low_rank, *wide], []) if low_rank[0].is_cuda else (wide, [low_rank])
     total = product(*wide[0], bias)

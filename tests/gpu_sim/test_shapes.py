@@ -62,12 +62,12 @@ def found(model):
         found["variants"] = work((8, 64, 100), (2, 3))
         found["later variants"] = work((5, 16, 30, 60, 250), (4, 7))
         found["lowerings"] = device.lowerings
-        for name, sampling in SAMPLINGS.items():
-            sample(engine, 128, 2, seed=1, **sampling)
+        for seed, (name, sampling) in zip(range(1000, 2000, 3), SAMPLINGS.items(), strict=False):
+            sample(engine, 128, 2, seed, **sampling)
             with repeating_one_layer(device), estimating(device) as short:
-                sample(engine, 128, 16, seed=2, **sampling)
+                sample(engine, 128, 16, seed + 1, **sampling)
             with repeating_one_layer(device), estimating(device) as long:
-                sample(engine, 128, 48, seed=3, **sampling)
+                sample(engine, 128, 48, seed + 2, **sampling)
             found[name] = short.timeline, long.timeline
 
         minibatch = policy_minibatch(recipe, Workload(2, 2, (9, 300), 30, 60))
