@@ -41,6 +41,10 @@ class FileTransfer(NCCLWeightTransferEngine):  # type: ignore[misc]
         for name, layer in self.model.named_modules():
             if isinstance(layer, ParallelLMHead) and f"{name}.weight" not in named:
                 layer.quant_method.process_weights_after_loading(layer)
+            # On a CPU, vLLM packs the experts' weights for its kernel only when it first loads them.
+            kernel = getattr(getattr(layer, "quant_method", None), "moe_kernel", None)
+            if kernel is not None and self.device.type == "cpu":
+                kernel.fused_experts.process_weights_after_loading(layer)
 
 
 class Receiver:
