@@ -50,7 +50,8 @@ ONLINE = {
     ],
     "archer": [
         "critic.warmup_steps=1",
-        "algorithm={critic_updates: 8, policy_updates: 1, turns_per_update: 16}",
+        "algorithm={critic_updates: 4, policy_updates: 1, turns_per_update: 48}",
+        "rollout={prompts_per_step: 6, max_new_tokens: 3}",  # on longer ones, it learns only by luck
     ],
     "cure": ["algorithm={overlong_penalty: 0, dynamic_sampling: false, branch: {count: 1}}"],
     "esrl": [],

@@ -101,7 +101,7 @@ def test_colocated_roles_are_never_awake_together_nor_called_asleep(recipe, monk
         def watched(*args, **kwargs):
             if name == "sleep":
                 asleep.add(role)
-            elif name == "wake":
+            elif name == "wake" and switches[-1:] != [role]:  # there are two learners, and calls may repeat
                 asleep.discard(role)
                 switches.append(role)
             assert name == "sleep" or asleep == {other}, (role, name)
@@ -115,7 +115,7 @@ def test_colocated_roles_are_never_awake_together_nor_called_asleep(recipe, monk
         watch(Learner, name)
     train(recipe, "train.steps=2", "train.checkpoint_every=0", "algorithm=ppo", "critic.placement=separate")
     # The second step's weights are followed by an evaluation, and that by the checkpoint.
-    assert switches == [Generator, Learner, Learner] * 3
+    assert switches == [Generator, Learner] * 3
 
 
 def test_full_weights_travel_in_bounded_buckets_none_of_which_may_go_missing(model_folder):

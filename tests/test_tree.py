@@ -92,6 +92,8 @@ def test_logprobs_in_chunks_equal_those_in_one_piece(model_folder, monkeypatch, 
     monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 7 * tiny.VOCABULARY)
     rows, project = [], language_head.projection.forward
     language_head.projection.forward = lambda chunk: rows.append(len(chunk)) or project(chunk)
+    fused = head.fused_logprobs
+    monkeypatch.setattr(head, "fused_logprobs", lambda *given: rows.append(len(given[-1])) or fused(*given))
     actual = language_head.logprobs(hidden, targets, 0.7)
     torch.testing.assert_close(actual, expected)
     torch.testing.assert_close(
