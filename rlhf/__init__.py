@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from rlhf.agents.policy import LimitReached, Policy, Turn
 from rlhf.episode import Episode, Task, TokenSequence, by_group
 from rlhf.errors import InputError, RunError, Unavailable
+from rlhf.masking import masked_console
 
 if TYPE_CHECKING:
     from rlhf.algorithms.replay import Replay
@@ -50,4 +51,5 @@ def train(recipe: str | os.PathLike[str], overrides: Iterable[str] = (), *, loca
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1" if sys.platform == "linux" else "0")
     from rlhf.training import launch  # takes seconds, so a mistake in the recipe is reported first
 
-    return launch.train(settings, local)
+    with masked_console():
+        return launch.train(settings, local)

@@ -35,6 +35,13 @@ class Task:
             return [{"role": "user", "content": self.prompt}]
         return list(self.prompt)
 
+    @property
+    def prefill(self) -> str | None:
+        """The start of the reply, if the prompt ends with the assistant's turn."""
+        if isinstance(self.prompt, str) or not self.prompt or self.prompt[-1]["role"] != "assistant":
+            return None
+        return self.prompt[-1].get("content") or ""
+
 
 @dataclass(frozen=True)
 class Reply:
@@ -118,6 +125,10 @@ class Episode:
     uncorrected: bool = False  # replayed as if the present policy had sampled it
     notes: dict[str, Any] = field(default_factory=dict)  # what a method passes to its own loss
 
+    # Without a reward, an episode still counts in an evaluation if its reply caused the failure.
+    reply_failed: bool = False
+    counts_as: float | None = None
+
     def add_turn(self, context: Tokens, reply: Reply) -> None:
         """Record that `reply` was sampled after exactly `context`.
 
@@ -139,6 +150,10 @@ class Episode:
         if self.shaping is None:
             self.shaping = np.zeros(self.action_count, np.float32)
         np.add.at(self.shaping, np.array(actions, int), rewards)
+
+    @property
+    def evaluated_reward(self) -> float | None:
+        return self.counts_as if self.reward is None else self.reward
 
     @property
     def inputs(self) -> list[Tokens]:

@@ -3,12 +3,19 @@
 import difflib
 from collections.abc import Iterable
 
+from rlhf.masking import masked
 
-class InputError(Exception):
+
+class _Masked(Exception):
+    def __str__(self) -> str:
+        return masked(super().__str__())
+
+
+class InputError(_Masked):
     """A mistake in the recipe, the data or the user's code. Exit status 2."""
 
 
-class RunError(Exception):
+class RunError(_Masked):
     """A run that started and could not go on. Exit status 1."""
 
 
@@ -42,4 +49,4 @@ def suggest(name: str, known: Iterable[str]) -> str:
 
 
 def describe(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}" if str(error) else type(error).__name__
+    return masked(f"{type(error).__name__}: {error}") if str(error) else type(error).__name__

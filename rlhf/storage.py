@@ -3,10 +3,12 @@
 An object store has no folders, no appending and no renaming, but an object appears whole or not at all.
 """
 
+import hashlib
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, cast
@@ -60,10 +62,10 @@ def remove_folder(folder: Path) -> None:
 def write_whole(file: Path, text: str) -> None:
     """A reader finds the old text or the new."""
     if is_url(file):
-        file.write_text(text)
+        file.write_text(text, encoding="utf-8")
     else:
         partial = file.with_name(f"{file.name}.partial")
-        partial.write_text(text)
+        partial.write_text(text, encoding="utf-8")
         _flush(partial)
         partial.replace(file)
         _flush(file.parent)
@@ -76,6 +78,27 @@ def append(file: Path, text: str) -> None:
         with file.open("a") as stream:
             stream.write(text)
         _flush(file)
+
+
+def checksums(files: Iterable[Path]) -> dict[str, str]:
+    """The SHA-256 of each, by its name."""
+
+    def of(file: Path) -> tuple[str, str]:
+        digest = hashlib.sha256()
+        with file.open("rb") as stream:
+            while chunk := stream.read(2**23):
+                digest.update(chunk)
+        return file.name, digest.hexdigest()
+
+    with ThreadPoolExecutor(8) as threads:
+        return dict(threads.map(of, sorted(files)))
+
+
+def verify(folder: Path, expected: dict[str, str]) -> None:
+    """Raises ValueError for a file that has changed, and OSError for one that is gone."""
+    for name, found in checksums(folder / name for name in expected).items():
+        if found != expected.get(name):
+            raise ValueError(f"{name} does not match its checksum")
 
 
 def flush_to_disk(folder: Path) -> None:

@@ -1,15 +1,24 @@
-"""Loads what a recipe names as FILE.py:NAME."""
+"""Loads what a recipe names as FILE.py:NAME, and keeps what it does to the process apart from training."""
 
 import hashlib
 import inspect
+import os
+import re
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib.machinery import ModuleSpec
+from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from rlhf.errors import InputError, describe, suggest
+from rlhf.torch_state import State, current_state, with_state
+
+_RELATIVE_IMPORT = re.compile(rb"^[ \t]*from[ \t]+(\.+)", re.MULTILINE)
+_torch_states: dict[Path, State] = {}  # the switches that each file's code has changed
 
 
 def is_reference(value: str | None) -> bool:
@@ -48,15 +57,71 @@ def _import_file(path: Path, kind: str) -> ModuleType:
     if name in sys.modules:
         return sys.modules[name]
     module = sys.modules[name] = ModuleType(name)
-    module.__file__ = str(path)
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))  # for modules beside it; last, so that they hide no library
+    module.__file__, root = str(path), package_root(path)
+    # For the modules beside it, and for its own package by name. They come last, to hide no library.
+    for folder in (path.parent, *([root.parent] if (root / "__init__.py").is_file() else [])):
+        if str(folder) not in sys.path:
+            sys.path.append(str(folder))
+    _torch_states.pop(path, None)
     try:
-        exec(compile(source, path, "exec"), vars(module))
+        with running(path):
+            if _RELATIVE_IMPORT.search(source):
+                _import_package(f"{name}_package", root)
+                module.__package__ = ".".join([f"{name}_package", *path.parent.relative_to(root).parts])
+            exec(compile(source, path, "exec"), vars(module))
     except (Exception, SystemExit) as error:
         del sys.modules[name]
         raise InputError(f"The {kind} file {path} does not import: {explain(error, path)}. Fix it.") from None
     return module
+
+
+def package_root(file: Path) -> Path:
+    """The outermost folder that its relative imports can reach."""
+    levels = map(len, _RELATIVE_IMPORT.findall(file.read_bytes() if file.is_file() else b""))
+    if not (depth := max(levels, default=0)):
+        return file.parent
+    root = file.parents[min(depth, len(file.parents)) - 1]
+    while (root.parent / "__init__.py").is_file() and root != root.parent:
+        root = root.parent
+    return root
+
+
+def _import_package(name: str, root: Path) -> None:
+    """Under a name of ours, since its own may be that of an installed library."""
+    opening = root / "__init__.py"
+    spec = (opening.is_file() and spec_from_file_location(name, opening)) or ModuleSpec(name, None)
+    spec.submodule_search_locations = [str(root)]
+    package = sys.modules[name] = module_from_spec(spec)
+    if spec.loader is not None:
+        spec.loader.exec_module(package)
+
+
+@contextmanager
+def running(file: Path) -> Iterator[None]:
+    """Surrounds a call of that file's code. What it sets in torch holds for its own calls only."""
+    ours = current_state()
+    with ending_forks(), with_state(_torch_states.get(file, {})):
+        try:
+            yield
+        finally:
+            _torch_states[file] = {
+                k: value for k, value in current_state().items() if ours.get(k, value) != value
+            }
+
+
+@contextmanager
+def ending_forks() -> Iterator[None]:
+    """A child that users' code has forked ends here, or it would go on as a second copy of this process."""
+    parent, status = os.getpid(), 0
+    try:
+        yield
+    except BaseException as error:
+        code = error.code if isinstance(error, SystemExit) else 1
+        status = code if isinstance(code, int) else int(code is not None)
+        raise
+    finally:
+        if os.getpid() != parent:
+            os._exit(status)
 
 
 def explain(error: BaseException, file: Path | None) -> str:

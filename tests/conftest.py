@@ -66,6 +66,11 @@ def fork_server(quiet_environment):
         yield
 
 
+@pytest.fixture(autouse=True)
+def no_earlier_secrets(monkeypatch):
+    monkeypatch.setattr("rlhf.masking._known", [])
+
+
 @pytest.fixture
 def new_interpreters(monkeypatch):
     """Nothing that this test starts is served by the fork server."""

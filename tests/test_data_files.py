@@ -134,7 +134,8 @@ def test_an_array_is_read_in_pieces(tmp_path, monkeypatch):
         ("a.jsonl", '{"prompt": "\\ud800"}', "a.jsonl line 1 is not JSON"),
         ("a.jsonl.gz", gzip.compress(LINES.encode(), mtime=0)[:-12], "damaged gzip"),
         ("a.parquet", "text", "not a readable parquet"),
-        ("a.xlsx", "text", "Save it as one of .jsonl"),
+        ("a.xls", "text", "Save it as one of .jsonl"),
+        ("a.xlsx", "text", "not a readable workbook"),
     ],
 )
 def test_broken_files_are_named_with_line_and_cause(tmp_path, name, content, message):

@@ -59,18 +59,21 @@ def test_a_base_a_checkpoint_and_a_run_score_as_they_did_in_training(recipe, cap
     assert files == {each: each.stat().st_mtime_ns for each in run.rglob("*")}
 
 
-def test_a_repeated_question_counts_once_and_a_failure_not_at_all(recipe, capsys):
+def test_a_repeated_question_counts_once_and_an_outage_not_at_all(recipe, capsys, monkeypatch):
+    monkeypatch.setattr("rlhf.rewards.failures.FIRST_PAUSE_SECONDS", 0.001)
     rows = [{"prompt": "often", "answer": 1, "index": n} for n in range(5)]
     write_lines(
         recipe.with_name("test.jsonl"), *rows, {"prompt": "once", "answer": 0}, {"prompt": "?", "answer": 2}
     )
-    recipe.with_name("reward.py").write_text("def score(answer): return [0, 0.5][int(answer)]")
+    recipe.with_name("reward.py").write_text(
+        "def score(answer):\n    if answer == 2: raise ConnectionError\n    return answer / 2"
+    )
     result = evaluate(capsys, recipe, "--success", 0.5)
     assert (result["reward"], result["tasks"], result["episodes"], result["unscored"]) == (0.25, 2, 14, 2)
     assert result["pass_at"] == {"1": 0.5, "2": 0.5}
     assert main(["eval", str(recipe), "--local"]) == 0
     output = capsys.readouterr().out
-    assert "over 2 distinct tasks" in output and "pass@2 0.000" in output and "IndexError" in output
+    assert "over 2 distinct tasks" in output and "pass@2 0.000" in output and "ConnectionError" in output
 
 
 @pytest.mark.parametrize(("name", "measure"), [("dpo", "dpo/loss"), ("reward_model", "ranking/accuracy")])

@@ -65,9 +65,15 @@ def test_each_rule_is_a_component(tmp_path):
     assert (right.reward, wrong.reward) == (3.5, 0)
 
 
-def test_a_catastrophic_regex_is_killed():
-    (error,) = rewards_of(load(regex="^(a+)+$", timeout_seconds=0.1), ["a" * 60 + "!"])
-    assert error == "the reward 'regex' took longer than 0.1 s (timeout_seconds), twice"
+@pytest.mark.parametrize(("weight", "worst"), [(1, 0), (-1, -1)])
+def test_a_reply_that_hangs_a_regex_gets_the_worse_value(weight, worst):
+    assert rewards_of(load(regex="^(a+)+$", timeout_seconds=0.1, weight=weight), ["a" * 60 + "!"]) == [worst]
+
+
+def test_a_reply_that_overwhelms_the_json_reader_is_wrong():
+    replies = ["[" * 3000, "[" * 900 + "]" * 900, "9" * 5000, "1e999", "3"]
+    schema = {"type": ["array", "number"], "multipleOf": 1.5, "items": {"$ref": "#"}}
+    assert rewards_of(load(json_schema=schema), replies) == [0, 0, 0, 0, 1]
 
 
 @pytest.mark.parametrize(

@@ -3,63 +3,16 @@ import os
 import re
 import signal
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 
 from rlhf.errors import InputError
-from rlhf.recipe.rewards import RewardSettings
-from rlhf.rewards import failures, math_answer
-from rlhf.rewards.scorer import Reward, Scorer, check_rewards
+from rlhf.rewards import failures
+from rlhf.rewards.scorer import Scorer, check_rewards
 from tests.scoring import TASK, episodes_of, reward, score, score_with
 
 both_callers = pytest.mark.parametrize("inline", [True, False], ids=["inline", "process"])
-
-
-@pytest.mark.parametrize(
-    ("response", "answer", "expected"),
-    [
-        ("25*50 = <<25*50=1250>>1250.\n#### 1,250", "work 7\n#### 1,250", 1),
-        ("25*50 = <<25*50=1250>>1250.\n#### 1,251", "work 1251\n#### 1,250", 0),
-        ("It costs $5 and $3, so $8.\n#### 9", "8", 0),
-        ("There are 1250.0 seats.", "#### 1,250", 1),
-        ("The answer is -3.", "-3", 1),
-        ("The answer is 3.", "-3", 0),
-        ("#### $18", 18, 1),
-        ("#### 18 dollars\nI hope that helps with part 2.", 18, 1),
-        ("#### Step 1\nAdd them to get 12", "12", 1),
-        ("#### 1. Add\nThat gives 12", "12", 1),
-        (r"So \boxed{\frac{1}{2}}, as in step 3.", "0.5", 1),
-        (r"\boxed{\frac{\sqrt{4}}{4}}", "1/2", 1),
-        (r"\boxed{3}, no wait: \boxed{4}", "4", 1),
-        (r"\boxed{3}, no wait: \boxed{4}", "3", 0),
-        (r"\boxed{x^2 + 2x + 1}", r"Expand it to get $\boxed{(x+1)^2}$.", 1),
-        (r"\boxed{2}", r"2\sqrt{3}", 0),
-        ("#### **1 000**", "1000", 1),
-        ("(1,2)", "(1,2)", 1),
-        ("\\boxed{18}\n#### In summary\nok", "18", 1),
-        ("#### 3) Conclusion\nSo the answer is 18", "3", 0),
-        ("#### 2 eggs in 18 days", "2", 1),
-        ("#### 2 eggs in 18 days", "18", 0),
-        (r"\boxed{on}", "no", 0),
-        (r"So \boxed{\text{No}}", "no", 1),
-        (r"\boxed{1\,000}", "1e3", 1),
-        ("0.00001", 1e-5, 1),
-        ("7", ["6", "7"], 1),
-        ("I cannot say.", "0", 0),
-        ("", "0", 0),
-    ],
-)
-def test_math(response, answer, expected):
-    assert math_answer.score(response, answer) == expected
-
-
-def test_math_survives_a_hung_check_from_any_thread():
-    rewards = [Reward.load(RewardSettings(name="math", timeout_seconds=2))]
-    with ThreadPoolExecutor() as thread:
-        hung, right = thread.submit(score, rewards, [r"\boxed{9^{9^{9^{9}}}!}", "It is 42."], True).result()
-    assert (hung.reward, right.reward) == (None, 1)
 
 
 @both_callers
@@ -252,11 +205,6 @@ def test_rewards_may_use_event_loops(tmp_path, inline):
     rewards = [reward(tmp_path, own, "own"), reward(tmp_path, waits, "waits", timeout_seconds=0.3)]
     late, fine = score(rewards, ["60", "0.01"], inline)
     assert "longer than 0.3 s" in late.error and fine.reward == 3
-
-
-def test_a_reference_without_a_value_is_a_failure_not_a_wrong_answer():
-    with pytest.raises(ValueError, match="no value"):
-        math_answer.score("3", "???")
 
 
 @both_callers

@@ -350,7 +350,7 @@ def test_a_row_without_usable_tests_is_unscored(bubblewrap):
         "asserts nothing": {"answer": "yes"},
         "not Python": {"tests": "assert add("},
         "never call it": {"tests": "def test_add():\n    assert add(1, 1) == 2"},
-        "fn_name": {"tests": {"fn_name": "add", "inputs": [[1, 2]], "outputs": [3]}},
+        "list of arguments": {"tests": {"fn_name": "add", "inputs": [1], "outputs": [3]}},
         "cannot read the case": {"tests": [{"input": "1"}]},
         "output_kib": {"tests": [{"input": "", "output": "x" * 70_000}]},
     }

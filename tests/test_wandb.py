@@ -69,7 +69,7 @@ def test_an_offline_run_holds_metrics_tables_and_the_recipe(tmp_path):
     assert rewards == [(1, 0.1), (2, 0.2), (7, 0.7), (5, 0.5)]
     assert ("*", "step") in [(each.glob_name, each.step_metric) for each in read_records(file, "metric")]
     config = as_dict(read_records(file, "run")[0].config.update)
-    options = {"judge_api_key": "hidden", "server": "http://hidden@127.0.0.1/a", "answer_key": "a"}
+    options = {"judge_api_key": "[hidden]", "server": "http://[hidden]@127.0.0.1/a", "answer_key": "a"}
     assert (config["train"], config["rewards"]) == ({"steps": 7}, [{"options": options}])
     assert read_records(file, "exit")[0].exit_code == 1
     tables = {row["step"]: row["episodes/sample.path"] for row in rows if "reward/mean" not in row}

@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from rlhf.agents.environment import EnvironmentAgent
-from rlhf.agents.policy import Ask, LimitReached, Outcome, Policy, checked_reward
+from rlhf.agents.policy import Ask, Outcome, Policy, checked_reward
 from rlhf.episode import Task
 from rlhf.errors import InputError, RunError, suggest
 from rlhf.recipe.agent import PYTHON_TOOL, SUITES, AgentSettings, agent_for
-from rlhf.user_code import explain, load_named
+from rlhf.rewards.failures import is_passing
+from rlhf.user_code import ending_forks, explain, load_named
 
 Play = Callable[[Task, Policy], Awaitable[Any]]
 
@@ -37,19 +38,28 @@ class Agent:
         try:
             async with clock:
                 try:
-                    result = await self._play(copy.deepcopy(task), policy)
+                    with ending_forks():
+                        result = await self._play(copy.deepcopy(task), policy)
                 finally:
                     policy.stop_clock()
             outcome.final_reward = None if result is None else checked_reward(result)
-        except (BdbQuit, RunError):
+        except (BdbQuit, RunError, KeyboardInterrupt, GeneratorExit):
             raise
-        except (Exception, LimitReached, BaseExceptionGroup, SystemExit) as error:
+        except BaseException as error:
+            # The agent may also have awaited a task of its own that was cancelled.
+            if (
+                isinstance(error, asyncio.CancelledError)
+                and (own := asyncio.current_task())
+                and own.cancelling()
+            ):
+                raise
             if clock.expired():
                 outcome.limit = "time"
             elif outcome.limit is None:  # past a limit, an agent's own error only reports that
                 while isinstance(error, BaseExceptionGroup):
                     error = error.exceptions[0]
                 outcome.error = f"the agent raised {explain(error, self._file)}"
+                outcome.reply_failed = not is_passing(error)
         return outcome
 
 
@@ -79,7 +89,7 @@ def _load(settings: AgentSettings) -> Play:
         agent.check(settings.environment)
         _check_call(agent.build, settings)
         if settings.environment in SUITES:
-            agent.build(**settings.options)  # refuses an unknown game, or a missing extra
+            agent.build(**copy.deepcopy(settings.options))  # refuses an unknown game, or a missing extra
         return agent
     if settings.script:
         from rlhf.agents.script import script_agent

@@ -5,9 +5,11 @@ import inspect
 import queue
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future
 from functools import partial
 from typing import Any, Self
+
+from rlhf.user_code import ending_forks
 
 
 class OwnThread:
@@ -46,8 +48,14 @@ class OwnThread:
         while (item := self._work.get()) is not None:
             work, future = item
             try:
-                future.set_result(work())
-            except (StopIteration, SystemExit) as error:  # asyncio gives both a meaning of its own
+                with ending_forks():
+                    result = work()
+                future.set_result(result)
+            except (
+                StopIteration,
+                SystemExit,
+                CancelledError,
+            ) as error:  # asyncio gives each a meaning of its own
                 future.set_exception(RuntimeError(f"{error!r} was raised"))
             except BaseException as error:
                 future.set_exception(error)

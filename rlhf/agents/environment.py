@@ -1,6 +1,7 @@
 """A Gym-style environment as an agent: `reset` gives the first observation, and `step` takes a reply."""
 
 import asyncio
+import copy
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -28,7 +29,7 @@ class EnvironmentAgent:
     async def __call__(self, task: Task, policy: Policy) -> None:
         """Neither building nor closing is cut short by a time limit or by Ctrl-C."""
         with OwnThread() as thread:
-            building = asyncio.create_task(thread.call(self.build, **self.options))
+            building = asyncio.create_task(thread.call(self.build, **copy.deepcopy(self.options)))
             try:
                 await _play(await asyncio.shield(building), thread, task, policy)
             finally:

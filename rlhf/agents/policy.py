@@ -61,7 +61,8 @@ class Outcome:
     final_reward: float | None = None
     counts: Counter[str] = field(default_factory=Counter)
     limit: Finish | None = None
-    error: str | None = None  # a failure that the model did not cause
+    error: str | None = None
+    reply_failed: bool = False  # the error is none that is known to be ours
     was_lost: bool = False  # with its worker, so it may be played again
 
 

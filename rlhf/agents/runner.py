@@ -145,6 +145,7 @@ def apply_outcome(episode: Episode, outcome: Outcome, agent: AgentSettings) -> N
     if outcome.error is not None or not episode.turn_ends:
         why = f"it reached its limit of {outcome.limit}" if outcome.limit else "the agent returned"
         episode.error = outcome.error or f"{why} before the policy's first turn"
+        episode.reply_failed = outcome.reply_failed and bool(episode.turn_ends)
         episode.sequences, episode.turn_ends, episode.counts = [], [], {"failed": 1}
         return
     episode.finish, episode.counts = outcome.limit or episode.finish, dict(outcome.counts)

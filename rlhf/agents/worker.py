@@ -9,12 +9,14 @@ next_event(key)        <──      the outcome
 
 import asyncio
 import itertools
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
 from rlhf.agents.agent import Agent
 from rlhf.agents.policy import Outcome, Question, Turn
 from rlhf.episode import Finish, Task
+from rlhf.masking import remember
 from rlhf.recipe.agent import AgentSettings
 
 Answer = Turn | Finish | ValueError
@@ -37,7 +39,8 @@ class _Running:
 
 
 class AgentWorker:
-    def __init__(self, agents: list[AgentSettings]) -> None:
+    def __init__(self, agents: list[AgentSettings], secrets: Iterable[str] = ()) -> None:
+        remember(secrets)
         self._agents = [Agent(each) for each in agents]
         self._running: dict[int, _Running] = {}
 

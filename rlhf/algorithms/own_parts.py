@@ -17,7 +17,8 @@ from rlhf.algorithms.shaping import Score, Scores, with_dense_rewards
 from rlhf.episode import Episode
 from rlhf.errors import InputError
 from rlhf.recipe.algorithm import AlgorithmSettings
-from rlhf.user_code import explain, load_named
+from rlhf.torch_state import with_state
+from rlhf.user_code import ending_forks, explain, load_named
 
 
 @cache  # so that editing the file does not change a run that is under way
@@ -108,7 +109,8 @@ def _scored(episodes: Any) -> list[Episode]:
 @contextmanager
 def _blamed(reference: str) -> Iterator[None]:
     try:
-        yield
+        with ending_forks(), with_state({}):
+            yield
     except (MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:

@@ -6,6 +6,7 @@ import sys
 
 from rlhf.cli.arguments import make_parser
 from rlhf.errors import InputError, RunError
+from rlhf.masking import masked_console
 from rlhf.tracking.text import printable
 
 
@@ -18,7 +19,8 @@ def main(argv: list[str] | None = None) -> int:
     if rest:
         arguments.overrides += rest
     try:
-        return arguments.run(arguments) or 0
+        with masked_console():
+            return arguments.run(arguments) or 0
     except BrokenPipeError:  # as in `rlhf data FILE | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE

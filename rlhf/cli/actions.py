@@ -105,8 +105,8 @@ def run_export(arguments: argparse.Namespace) -> None:
         arguments.average,
         arguments.adaptive,
     )
-    export(arguments.source, arguments.destination, *form)
-    print(printable(f"Wrote {arguments.destination}"))
+    saved = export(arguments.source, arguments.destination, *form)
+    print(printable(f"Wrote {arguments.destination} from {saved}"))
 
 
 def run_data(arguments: argparse.Namespace) -> None:

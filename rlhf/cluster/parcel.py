@@ -1,15 +1,15 @@
 """Packs what a job needs into one folder: the recipe, its code and small data, and this very rlhf."""
 
 import os
-import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
 from rlhf.errors import InputError
-from rlhf.recipe.paths import CODE_KEYS, DATA_KEYS, matching_files, strings_at
+from rlhf.recipe.paths import CODE_KEYS, DATA_KEYS, file_of, matching_files, strings_at
 from rlhf.recipe.schema import Recipe
 from rlhf.recipe.yaml_text import dump_yaml
+from rlhf.user_code import package_root
 
 RECIPE_FILE = "recipe.yaml"
 MOST_BYTES = 90 * 2**20  # under the smallest limit that Ray has had on a job's folder
@@ -17,14 +17,14 @@ MOST_BYTES = 90 * 2**20  # under the smallest limit that Ray has had on a job's 
 
 def pack(recipe: Recipe, extra: list[Path], folder: Path) -> list[str]:
     """Returns the files that were left behind, which the cluster must have at the same path."""
-    values = recipe.model_dump(mode="json")
+    values = recipe.saved_form()
     named = [
-        (parent, key, Path(re.sub(r"(?<=\.py):\w+$", "", parent[key])), pattern in CODE_KEYS)
+        (parent, key, file_of(parent[key]), pattern in CODE_KEYS)
         for pattern in (*CODE_KEYS, *DATA_KEYS)
         for parent, key in strings_at(values, pattern.split("."))
         if parent[key].startswith("/")
     ]
-    code = {file for *_, path, is_code in named if is_code for file in _files_in(path.parent, ".py")}
+    code = {file for *_, path, is_code in named if is_code for file in _files_in(package_root(path), ".py")}
     for path in extra:
         if not path.exists():
             raise InputError(f"--include {path}: there is no such file or folder.")

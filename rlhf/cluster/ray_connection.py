@@ -8,6 +8,7 @@ processes get a temporary home with that file, and the actors get the real one b
 
 import logging
 import os
+import re
 import secrets
 import shutil
 import site
@@ -24,7 +25,8 @@ from rlhf.errors import InputError, RunError, describe
 
 _TOKEN = secrets.token_hex(32)  # one per process, since Ray remembers the first that it reads
 _CONNECT_SECONDS = 10
-_LONGEST_TEMP_PATH = 20  # Ray's socket paths must stay under about 100 bytes
+# Ray's socket paths must stay under about 100 bytes, and it passes them on as ASCII, unquoted.
+_TEMP_PATH = re.compile(r"[\w./-]{1,20}", re.ASCII)
 # A starting node gives its agents 15 s, which no setting lengthens. A busy machine or a slow disk needs more.
 LATE_START, START_ATTEMPTS = "node timed out during startup", 3
 
@@ -78,8 +80,8 @@ def _check_reachable(address: str) -> None:
 
 
 def _start_private(stack: ExitStack) -> None:
-    short_enough = len(tempfile.gettempdir()) <= _LONGEST_TEMP_PATH
-    home = Path(tempfile.mkdtemp(prefix="rlhf", dir=None if short_enough else "/tmp"))
+    is_usable = _TEMP_PATH.fullmatch(tempfile.gettempdir())
+    home = Path(tempfile.mkdtemp(prefix="rlhf", dir=None if is_usable else "/tmp"))
     stack.callback(shutil.rmtree, home, ignore_errors=True)
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
     private = {

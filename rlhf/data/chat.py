@@ -1,7 +1,7 @@
 """Renders a task to token ids, once. Generator and learner both get these ids, never text."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -55,7 +55,13 @@ class Renderer:
         if not isinstance(own, dict) or "chat_template" in own:
             raise InputError(f"{task.origin}: 'chat_template_kwargs' should hold variables, not {own!r:.60}.")
         try:
-            return self._render_chat([*task.messages, *turns], tools, awaits_reply, own)
+            if (prefill := task.prefill) is None or (turns and turns[0]["role"] != "assistant"):
+                return self._render_chat([*task.messages, *turns], tools, awaits_reply, own)
+            if not turns and awaits_reply:
+                return continued(self._render_chat(task.messages[:-1], tools, True, own), prefill)
+            first, *rest = turns or [{"role": "assistant"}]
+            whole = first | {"content": prefill + first.get("content", "")}
+            return self._render_chat([*task.messages[:-1], whole, *rest], tools, awaits_reply, own)
         except ValueError as error:
             raise InputError(f"The chat template fails on {task.origin}: {error}") from None
 
@@ -89,6 +95,18 @@ class Renderer:
         texts = {*self.tokenizer.all_special_tokens, *(each.content for each in added if each.special)}
         return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
 
+    def on_markup(self, tasks: Iterable[Task]) -> str:
+        """A remark if a prompt has been through a template already, as rows made for OpenRLHF may have."""
+        for task in tasks if self.template is not None else ():
+            if any(
+                e["role"] == "user" and self.special_texts.search(e.get("content") or "")
+                for e in task.messages
+            ):
+                as_text = "" if isinstance(task.prompt, str) else "give it as text and "
+                fix = f"{as_text}set data.chat_template=false"
+                return f"; {task.origin} holds special tokens: if it is templated, {fix}"
+        return ""
+
     def _apply(
         self, messages: list[Message], tools: list[Any], awaits_reply: bool, own: dict[str, Any]
     ) -> str:
@@ -110,6 +128,12 @@ class Renderer:
             token_ids.tolist(), skip_special_tokens=not keep_special, clean_up_tokenization_spaces=False
         )
         return cast(str, text)
+
+
+def continued(prompt: str, reply: str) -> str:
+    """A template may open the reply with a tag such as <think>, which the reply then need not repeat."""
+    _, bracket, rest = prompt.rpartition("<")
+    return prompt + reply.removeprefix(bracket + rest)
 
 
 def _choose_template(tokenizer: "PreTrainedTokenizerBase", setting: str | bool) -> Any:

@@ -16,7 +16,10 @@ PROMPT_COLUMNS = (
     *("prompt", "messages", "conversations", "conversation"),
     *("question", "problem", "instruction", "query", "input"),
 )
-ANSWER_COLUMNS = ("answer", "ground_truth", "solution", "reward_model.ground_truth", "target", "label")
+ANSWER_COLUMNS = (
+    *("answer", "ground_truth", "reward_model.ground_truth", "final_answer", "expected_answer"),
+    *("solution", "target", "label"),
+)
 REPLY_COLUMNS = ("completion", "response", "output", "answer", "solution")
 SOURCE_COLUMNS = ("data_source", "datasource")
 PAIR_COLUMNS = ("chosen", "rejected")
@@ -32,6 +35,7 @@ class Table:
     rows: list[tuple[str, Row]]  # each with its origin
     names: list[str]
     notes: list[str] = field(default_factory=list)  # what was guessed, changed or left out
+    defaults: dict[str, set[str | None]] = field(default_factory=dict)  # by key, what is found without it
 
     @classmethod
     def read(cls, path: Path, settings: ReadSettings | None = None) -> "Table":
@@ -61,11 +65,18 @@ class Table:
         """The column that the setting `key` names, or else the first of the usual ones that the file has."""
         named = getattr(self.settings, key) if key else None
         spellings = {plain_name(name): name for name in self.names} | {name: name for name in self.names}
-        found = (spellings.get(e) or spellings.get(plain_name(e)) for e in ([named] if named else usual))
-        column = next(filter(None, found), None)
-        if named and column is None:
+
+        def first_of(names: Iterable[str]) -> str | None:
+            return next(filter(None, (spellings.get(e) or spellings.get(plain_name(e)) for e in names)), None)
+
+        default = first_of(usual)
+        if key:
+            self.defaults.setdefault(key, set()).add(default)
+        if not named:
+            return default
+        if (column := first_of([named])) is None and all(cell(row, named) is None for _, row in self.rows):
             raise InputError(f"data.{key}: {self.path} has no column '{named}'. {suggest(named, self.names)}")
-        return column
+        return column or named
 
 
 def read_training_table(data: DataSettings, part: str | None) -> Table:
@@ -78,8 +89,18 @@ def read_training_table(data: DataSettings, part: str | None) -> Table:
 def cell(row: Row, column: str | None) -> Any:
     if column is None or column in row:
         return row[column] if column else None
-    struct, _, name = column.partition(".")
-    return fields.get(name) if isinstance(fields := row.get(struct), dict) else None
+    holder, key = holder_of(row, column)
+    return None if holder is None else holder[key]
+
+
+def holder_of(value: Any, path: str) -> tuple[Any, Any]:
+    """The innermost mapping or list that `a.b.0.c` reaches and the key in it, or None for both."""
+    if isinstance(value, dict) and path in value:
+        return value, path
+    first, _, rest = path.partition(".")
+    if isinstance(value, list) and first.isdecimal() and int(first) < len(value):
+        return holder_of(value[int(first)], rest) if rest else (value, int(first))
+    return holder_of(value.get(first), rest) if isinstance(value, dict) and rest else (None, None)
 
 
 def _add_names(names: dict[str, dict[str, Any]], origin: str, row: Row) -> None:

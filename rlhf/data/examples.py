@@ -7,7 +7,7 @@ from pathlib import Path
 
 from rlhf.data.chat import Renderer
 from rlhf.data.columns import Table
-from rlhf.data.layouts import Columns
+from rlhf.data.layouts import SWIFT_REJECTED, Columns
 from rlhf.data.limits import Limits
 from rlhf.data.needs import Needs
 from rlhf.data.replies import Demonstration, read_demonstrations, reply_columns
@@ -42,6 +42,7 @@ class ExampleSet:
     columns: list[str]
     rows: list[EncodedRow]
     left_out: dict[str, int]  # by reason
+    remark: str = ""
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -57,7 +58,8 @@ class ExampleSet:
         if self.prompt_column not in (None, *self.columns):
             columns += f", prompt from '{self.prompt_column}'"
         left_out = "".join(f"; {count} left out as {why}" for why, count in self.left_out.items() if count)
-        return f"{self.path.name}: {len(self)} {kind} of up to {longest} tokens from {columns}{left_out}"
+        size = f"{len(self)} {kind} of up to {longest} tokens"
+        return f"{self.path.name}: {size} from {columns}{left_out}{self.remark}"
 
     def fingerprint(self) -> str:
         digest = hashlib.blake2b(digest_size=16)
@@ -72,10 +74,13 @@ def load_examples(
     table: Table, settings: ReadSettings, needs: Needs, transcriber: Transcriber, limits: Limits
 ) -> ExampleSet:
     table = dataclasses.replace(table, settings=table.settings.with_defaults(settings))
+    if needs.sides == 1:  # every turn of the conversation is then imitated
+        table = dataclasses.replace(table, names=[each for each in table.names if each not in SWIFT_REJECTED])
     size, table = len(table.rows), only_scored(table) if needs.scored else table
     columns = reply_columns(table)
     if needs.scored and holds_saved_episodes(table):
         rows, left_out = _saved_rows(table, transcriber.renderer), dict[str, int]()
+        left_out["episodes that were saved without their tokens"] = len(table.rows) - len(rows)
     else:
         demonstrations, left_out = read_demonstrations(
             table, transcriber.renderer.template is not None, needs.scored
@@ -101,12 +106,13 @@ def load_examples(
         "too long": len(distinct) - len(kept),
         "unscored": size - len(table.rows),
     }
-    return ExampleSet(table.path, Columns.of(table).prompt, columns[: needs.sides], kept, left_out)
+    remark = transcriber.renderer.on_markup(row.task for row in kept)
+    return ExampleSet(table.path, Columns.of(table).prompt, columns[: needs.sides], kept, left_out, remark)
 
 
 def _saved_rows(table: Table, renderer: Renderer) -> list[EncodedRow]:
     rows, column = [], score_column(table)
-    for group, (origin, row) in enumerate(table.rows):
+    for group, (origin, row) in enumerate(each for each in table.rows if each[1].get("sequences") != []):
         task, episode = saved_episode(row, origin, column)
         if group == 0 or origin.endswith(" line 1"):  # each file may come from another run
             check_tokenizer(row, task, episode, renderer)

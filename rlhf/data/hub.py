@@ -22,7 +22,7 @@ def saved_files(folder: Path, settings: ReadSettings, notes: list[str]) -> list[
     try:
         if has_splits:
             splits = json.loads((folder / "dataset_dict.json").read_bytes())["splits"]
-            folder /= _choose_split(splits, folder.name, settings, notes)
+            folder /= choose_split(splits, folder.name, settings, notes)
         state = json.loads((folder / "state.json").read_bytes())
         return [folder / each["filename"] for each in state["_data_files"]]
     except (ValueError, KeyError, TypeError) as error:
@@ -55,7 +55,7 @@ def read_repository(
             f"Cannot load the data set '{name}'. Check its name, its 'subset' and your access; "
             f"for files, give a path or a glob. {describe(error.__cause__ or error)}"
         ) from None
-    split = _choose_split([*map(str, splits)], Path(name).name, settings, notes)
+    split = choose_split([*map(str, splits)], Path(name).name, settings, notes)
     if is_plain:
         yield from read_files([Path(file) for file in splits[split]])
         return
@@ -64,14 +64,16 @@ def read_repository(
     yield from rows_of(splits[split].with_format("arrow").iter(BATCH_ROWS), f"{Path(name).name} {split}")
 
 
-def _choose_split(splits: Collection[str], name: str, settings: ReadSettings, notes: list[str]) -> str:
+def choose_split(
+    splits: Collection[str], name: str, settings: ReadSettings, notes: list[str], kind: str = "split"
+) -> str:
     if settings.split:
         if settings.split not in splits:
-            raise InputError(f"{name} has no split '{settings.split}'. {suggest(settings.split, splits)}")
+            raise InputError(f"{name} has no {kind} '{settings.split}'. {suggest(settings.split, splits)}")
         return settings.split
     usual = ("test", "validation") if isinstance(settings, EvalSet) else ("train",)
     found = [split for split in usual if split in splits] or (list(splits) if len(splits) == 1 else [])
     if not found:
-        raise InputError(f"{name} has the splits {', '.join(splits)}. Choose one with 'split'.")
-    notes.append(f"{name}: took the split '{found[0]}' out of {', '.join(splits)}")
+        raise InputError(f"{name} has the {kind}s {', '.join(splits)}. Choose one with 'split'.")
+    notes.append(f"{name}: took the {kind} '{found[0]}' out of {', '.join(splits)}")
     return found[0]

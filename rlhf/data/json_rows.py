@@ -17,7 +17,7 @@ _DECODER = json.JSONDecoder()
 
 
 def read_json(text: TextIO, name: str, as_lines: bool) -> Rows:
-    is_array = text.read(4096).lstrip().startswith("[")
+    is_array = text.read(4096).removeprefix("\ufeff").lstrip().startswith("[")
     text.seek(0)
     if is_array or not as_lines:
         yield from _read_values(_Cursor(text, name))

@@ -16,7 +16,9 @@ from rlhf.data.columns import (
     SOURCE_COLUMNS,
     Table,
     cell,
+    holder_of,
 )
+from rlhf.data.last_turns import are_prefills, describe_last_turns
 from rlhf.data.messages import from_transcript, is_transcript, read_messages, with_context
 from rlhf.data.rows import Row, without_nulls
 from rlhf.data.sides import read_reply, separate
@@ -24,6 +26,7 @@ from rlhf.episode import Message, Task
 from rlhf.errors import InputError
 
 VERDICTS = {"true": True, "1": True, "false": False, "0": False}
+SWIFT_REJECTED = ("rejected_response", "rejected_messages")
 _CANONICAL = json.JSONEncoder(sort_keys=True, default=str, check_circular=False)
 
 
@@ -34,7 +37,7 @@ class Columns:
     source: str | None
     attachment: str | None  # Alpaca's `input`
     pair: tuple[str, ...]  # chosen and rejected, or neither
-    verdict: str | None  # says whether the row's completion is a good one
+    verdict: str | None  # says whether the row's reply is a good one
     context: tuple[str, ...]  # what goes before the prompt
     has_last_turns: bool = False  # that stand in for answers
 
@@ -42,7 +45,14 @@ class Columns:
     def of(cls, table: Table) -> "Columns":
         prompt, label = table.find(PROMPT_COLUMNS, "prompt_key"), table.find(["label"])
         pair = tuple(filter(None, (table.find([side], f"{side}_key") for side in PAIR_COLUMNS)))
-        is_judged = table.find(["completion"]) and str(cell(table.rows[0][1], label)).lower() in VERDICTS
+        pair = pair if len(pair) == 2 else _swift_pair(table, prompt)
+        labels = (value for _, row in table.rows if (value := cell(row, label)) is not None)
+        first = str(next(labels, None) if label else None).lower()
+        is_judged = table.find(["completion"]) and first in VERDICTS
+        # Beside other replies, 0 and 1 are more often classes than verdicts.
+        has_verdicts = is_judged or (
+            first in ("true", "false") and table.settings.answer_key != label and not pair
+        )
         replies = () if is_judged else REPLY_COLUMNS
         answers = [name for name in (*ANSWER_COLUMNS, *replies) if not (is_judged and name == "label")]
         return cls(
@@ -50,8 +60,8 @@ class Columns:
             table.find(answers, "answer_key"),
             table.find(SOURCE_COLUMNS, "source_key"),
             table.find(["input"]) if prompt and prompt.strip().lower() == "instruction" else None,
-            pair if len(pair) == 2 else (),
-            label if is_judged else None,
+            pair,
+            label if has_verdicts else None,
             tuple(name for name in ("system", "history") if name in table.names),
         )
 
@@ -65,17 +75,30 @@ class Columns:
         return f"from {prompt or shared}{context}, {answer}{source}"
 
 
+def _swift_pair(table: Table, prompt: str | None) -> tuple[str, ...]:
+    """In ms-swift's layout the chosen reply is the ordinary one."""
+    rejected = table.find(SWIFT_REJECTED)
+    chosen = table.find(["chosen_response", "response"]) or (
+        prompt if prompt == table.find(["messages"]) else None
+    )
+    if not (chosen and rejected) or any(cell(row, rejected) in (None, "") for _, row in table.rows):
+        return ()
+    return chosen, rejected
+
+
 def read_tasks(
     table: Table,
     source: str | None = None,
     needs_prompt: Callable[[str], bool] = lambda source: True,
     chats: bool = True,
+    can_continue: bool = True,
 ) -> tuple[list[Task], Columns]:
     """`source` is for rows that name none. Some agents write the prompt of their source's tasks.
 
     `chats` is false where no chat template is in use, so that a transcript stays text.
+    `can_continue` is false for agents, which cannot continue an unfinished turn.
     """
-    columns, tasks = Columns.of(table), []
+    columns, tasks = Columns.of(table), list[Task]()
     if columns.prompt is None and not columns.pair:
         columns = replace(columns, prompt=table.find(["text"]))
     needs_prompt, usual_source = cache(needs_prompt), source or table.name
@@ -88,13 +111,18 @@ def read_tasks(
         if chats and is_transcript(prompt):
             prompt = from_transcript(str(prompt))
         answer = read_answer(row, origin, columns.answer)
-        if isinstance(prompt, list) and prompt[-1]["role"] == "assistant":
-            # A whole conversation: its last turn is what the policy should have said.
-            prompt, answer = prompt[:-1], prompt[-1].get("content") if answer is None else answer
-            columns = columns if columns.has_last_turns else replace(columns, has_last_turns=True)
-            if not prompt:
-                raise InputError(f"{origin} has no message before the assistant's. Add one.")
         tasks.append(make_task(row, origin, prompt, answer, own_source, salt=source))
+    if ending := [index for index, task in enumerate(tasks) if task.prefill is not None]:
+        turns = [(tasks[index].messages[-1], tasks[index].answer) for index in ending]
+        continued = can_continue and are_prefills(table, columns.prompt, turns)
+        table.notes.append(describe_last_turns(table.path.name, len(ending), continued))
+        columns = replace(columns, has_last_turns=not continued)
+        for index in ending:
+            if len(messages := (task := tasks[index]).messages) == 1:
+                raise InputError(f"{task.origin} has no message before the assistant's. Add one.")
+            if not continued:  # a whole conversation: its last turn is what the policy should have said
+                answer = messages[-1].get("content") if task.answer is None else task.answer
+                tasks[index] = replace(task, prompt=messages[:-1], answer=answer)
     if columns.answer and (bare := [task.origin for task in tasks if task.answer in (None, "")]):
         table.notes.append(f"{table.path.name}: {len(bare)} rows have no answer, first {bare[0]}")
     return tasks, columns
@@ -144,8 +172,7 @@ def _unify_answers(table: Table, column: str | None) -> None:
         row for _, row in table.rows if type(value := cell(row, column)) in (int, float) and value == value
     ]
     for row in numeric:
-        struct, _, name = column.partition(".")
-        holder, key = (row, column) if column in row else (row[struct], name)
+        holder, key = holder_of(row, column)
         holder[key] = str(holder[key])
     if numeric:
         table.notes.append(

@@ -1,12 +1,10 @@
 """Brings conversations into one form: OpenAI's messages, from those, ShareGPT's turns or a transcript."""
 
-import ast
-import json
 import re
 from contextlib import suppress
 from typing import Any
 
-from rlhf.data.rows import Row, without_nulls
+from rlhf.data.rows import Row, parse_cell, without_nulls
 from rlhf.episode import Message
 from rlhf.errors import InputError
 
@@ -15,6 +13,8 @@ _SPEAKERS = {"human": "user", "gpt": "assistant", "function_call": "assistant", 
 _WRITTEN_OUT = re.compile(r"""\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 _SPEAKER_MARK = re.compile(r"\n\n(Human|Assistant):")  # in transcripts laid out like Anthropic's HH
 _OPENING = re.compile(r"\s*Human:")
+_TEXTS = (None, "text", "input_text", "output_text")  # types of a message's parts
+_LOSS_MARKS = ("weight", "loss_weight", "loss", "train", "training")
 ASSISTANT_MARK = "\n\nAssistant:"
 
 
@@ -52,9 +52,20 @@ def _read_message(message: Any, origin: str) -> Message:
 
 
 def _text_of(part: Any, origin: str) -> str:
-    if isinstance(part, dict) and part.get("type", "text") == "text" and isinstance(part.get("text"), str):
-        return part["text"]
+    match part:
+        case str():
+            return part
+        case {"text": str(text)} | {"value": str(text)} | {"content": str(text)} if (
+            part.get("type") in _TEXTS
+        ):
+            return text
     raise InputError(f"{origin}: a message holds {part!r:.60}, and only text is supported. Remove it.")
+
+
+def is_trained(turn: Message) -> bool:
+    """An assistant's turn is, unless it has the mark of OpenAI, ms-swift or Axolotl for no loss."""
+    marks = (str(turn.get(key)).lower() for key in _LOSS_MARKS)
+    return turn["role"] == "assistant" and not any(mark in ("0", "0.0", "false") for mark in marks)
 
 
 def _calls(value: Any, origin: str) -> list[dict[str, Any]]:
@@ -79,13 +90,8 @@ def read_tools(value: Any, origin: str) -> list[Any]:
 
 
 def _parsed(text: str, origin: str, what: str) -> Any:
-    """JSON, or a Python literal, which is what pandas writes for a list."""
-    unreadable = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
-    for parse in (json.loads, ast.literal_eval):
-        with suppress(*unreadable):
-            value = parse(text)
-            json.dumps(value, ensure_ascii=False).encode()  # refuses sets, and half a surrogate pair
-            return value
+    with suppress(ValueError):
+        return parse_cell(text, origin)
     raise InputError(f"{origin}: {what} should be valid JSON, unlike {text!r:.60}. Fix or remove the row.")
 
 

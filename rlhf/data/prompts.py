@@ -57,15 +57,8 @@ class PromptSet:
             return f"{self.path.name}: {len(self)} tasks for an agent"
         size = f"{'up to' if len(self) <= SAMPLE else 'no more than'} {self.longest} tokens"
         dropped = f"; {self.dropped} left out as too long" if self.dropped else ""
-        return f"{self.path.name}: {len(self)} prompts of {size} {self.columns}{dropped}{self._on_markup()}"
-
-    def _on_markup(self) -> str:
-        """Rows made for OpenRLHF may have been through a template already."""
-        texts = (each.task for each in self.sample if isinstance(each.task.prompt, str))
-        marked = next((task for task in texts if self.renderer.special_texts.search(str(task.prompt))), None)
-        if marked is None or self.renderer.template is None:
-            return ""
-        return f"; {marked.origin} holds special tokens: if it is templated, set data.chat_template=false"
+        markup = self.renderer.on_markup(each.task for each in self.sample)
+        return f"{self.path.name}: {len(self)} prompts of {size} {self.columns}{dropped}{markup}"
 
     def fingerprint(self) -> str:
         digest, renderer = hashlib.blake2b(digest_size=16), self.renderer

@@ -10,12 +10,14 @@ from rlhf.data.hub import is_saved, read_repository, saved_files
 from rlhf.data.json_rows import read_json
 from rlhf.data.rows import Rows
 from rlhf.data.text_files import open_text
+from rlhf.data.workbook_rows import read_workbook
 from rlhf.errors import InputError, suggest
 from rlhf.recipe.data import ReadSettings
 from rlhf.recipe.paths import SEEDS, is_hub_data, matching_files
 
 _SEPARATORS = {".csv": ",", ".tsv": "\t", ".tab": "\t"}
-_ENDINGS = (".jsonl", ".ndjson", ".json", *_SEPARATORS, ".parquet", ".arrow")
+_WORKBOOKS = (".xlsx", ".xlsm")
+_ENDINGS = (".jsonl", ".ndjson", ".json", *_SEPARATORS, *_WORKBOOKS, ".parquet", ".arrow")
 _MOST_SEEDS = 10**7
 
 
@@ -28,7 +30,7 @@ def read_rows(path: Path, settings: ReadSettings, expected: Collection[str], not
         elif path.is_dir() or is_hub_data(str(path), Path.cwd()):
             yield from read_repository(str(path), settings, notes, read_files)
             return
-        elif settings.split or settings.subset:
+        elif settings.subset or (settings.split and path.suffix.lower() not in _WORKBOOKS):
             raise InputError(
                 f"Only hub and saved data sets have a 'split' or 'subset', not {path}. Remove it."
             )
@@ -60,6 +62,9 @@ def _read_file(
         from rlhf.data.arrow_rows import read_arrow
 
         yield from read_arrow(path, name, is_parquet=ending == ".parquet")
+        return
+    if ending in _WORKBOOKS:
+        yield from read_workbook(path, name, settings, expected, notes)
         return
     with open_text(path, settings.encoding, notes) as text:
         if ending in _SEPARATORS:

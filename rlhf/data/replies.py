@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from rlhf.data.columns import REPLY_COLUMNS, Table, cell
 from rlhf.data.layouts import VERDICTS, Columns, make_task, read_answer, read_prompt
-from rlhf.data.messages import ASSISTANT_MARK, from_transcript, is_transcript, read_messages
+from rlhf.data.messages import ASSISTANT_MARK, from_transcript, is_trained, is_transcript, read_messages
 from rlhf.data.rows import Row
 from rlhf.data.sides import read_reply, separate
 from rlhf.episode import Message, Task
@@ -30,11 +30,22 @@ def reply_columns(table: Table) -> list[str]:
     if columns.pair:
         return list(columns.pair)
     if _is_conversation(table, columns.prompt):
-        return [str(columns.prompt)]
+        return [_continuation_column(table, str(columns.prompt)) or str(columns.prompt)]
     column = table.find(REPLY_COLUMNS, "answer_key") if columns.prompt else table.find(["text"])
     if column is None and _is_conversation(table, table.find(["messages"])):
         column = table.find(["messages"])  # beside a column that repeats its first turn
     return [column] if column else []
+
+
+def _continuation_column(table: Table, prompt: str) -> str | None:
+    """The reply that continues the assistant's last turn. A column that repeats that turn is none."""
+    usual = ["completion", *(["response", "output"] if prompt.lower() == "prompt" else [])]
+    origin, row = table.rows[0]
+    if table.settings.last_turn == "answer" or cell(row, column := table.find(usual)) is None:
+        return None
+    last = read_messages(cell(row, prompt), origin)[-1].get("content") or ""
+    reply = read_reply(row, origin, str(column))[-1].get("content") or ""
+    return None if last.strip().endswith(reply.strip()) else column
 
 
 def _is_conversation(table: Table, column: str | None) -> bool:
@@ -73,6 +84,9 @@ def read_demonstrations(
             raise InputError(
                 f"{origin}: '{sides[0]}' should end with the assistant's turn. Fix or remove the row."
             )
+        if not all(any(map(is_trained, reply)) for reply in replies):
+            left_out["rows whose turns are all marked to have no loss"] += 1
+            continue
         source = str(cell(row, columns.source) or table.name)
         task = make_task(row, origin, prompt, read_answer(row, origin, columns.answer), source)
         margin = _read_margin(row, origin) if len(sides) == 2 else 0.0
@@ -89,7 +103,9 @@ def _ends_with_assistant(turns: list[Message]) -> bool:
 
 
 def _is_good(row: Row, origin: str, column: str) -> bool:
-    if (verdict := VERDICTS.get(str(cell(row, column)).lower())) is None:
+    if (label := cell(row, column)) is None:
+        return True
+    if (verdict := VERDICTS.get(str(label).lower())) is None:
         raise InputError(f"{origin}: '{column}' should be true or false, as in the first row. Fix the row.")
     return verdict
 

@@ -1,8 +1,10 @@
 """What the readers of all formats share."""
 
+import ast
 import gc
+import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from rlhf.errors import InputError
@@ -11,6 +13,7 @@ Row = dict[str, Any]
 Rows = Iterator[tuple[str, Row]]  # each with the place where a person would look: "train.jsonl line 7"
 
 MOST_ROW_SIZE = 2**24  # characters of text, or bytes of Arrow
+_MOST_LITERAL_SIGNS = 300_000  # Python's parser takes about 400 bytes for each
 _MANY_OBJECTS = 10**6
 
 
@@ -41,6 +44,21 @@ def plain_name(column: str) -> str:
 
 def find_column(row: Row, name: str) -> str | None:
     return name if name in row else next((each for each in row if plain_name(each) == name), None)
+
+
+def parse_cell(text: str, origin: str) -> Any:
+    """JSON, or a Python literal, which is what pandas writes for a list. Raises ValueError for other text."""
+    unreadable = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
+    for parse in (json.loads, ast.literal_eval):
+        if parse is ast.literal_eval and sum(map(text.count, "[{(,:+-'\"")) > _MOST_LITERAL_SIGNS:
+            raise InputError(
+                f"{origin} has a cell with too many values for a Python literal. Write it as JSON."
+            )
+        with suppress(*unreadable):
+            value = parse(text)
+            json.dumps(value, ensure_ascii=False).encode()  # refuses sets, and half a surrogate pair
+            return value
+    raise ValueError(text[:60])
 
 
 def without_nulls(value: Any) -> Any:

@@ -27,6 +27,8 @@ def separate(
 ) -> tuple[str | list[Message], list[list[Message]]]:
     """Replies may repeat the prompt, or be the only place that holds it."""
     first = replies[0]
+    if first[0]["role"] != "assistant" and replies[-1][0]["role"] == "assistant":  # only it has the prompt
+        replies = [first, first[:-1] + replies[-1]]
     if first[0]["role"] != "assistant" and not (isinstance(prompt, list) and first[: len(prompt)] != prompt):
         if len(replies) == 2:
             turns = zip(first[:-1], replies[1][:-1], strict=False)

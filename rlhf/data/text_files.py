@@ -4,16 +4,15 @@ import gzip
 import io
 import re
 import zlib
-from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import IO, TextIO, cast
+from typing import TextIO
 
 from rlhf.data.rows import MOST_ROW_SIZE, too_large
 from rlhf.errors import InputError
-from rlhf.recipe.encodings import find_encoding
+from rlhf.text_encoding import detect_encoding, is_unicode
 
 MOST_EXPANSION = 300  # of gzip; real data gives 3 to 30
 ALWAYS_UNPACKED = 2**26  # bytes
@@ -22,39 +21,51 @@ _FIX = "Save the file as UTF-8, or name its code page with data.encoding."
 
 
 @contextmanager
-def open_text(path: Path, code_page: str | None, notes: list[str]) -> Iterator[TextIO]:
+def open_text(path: Path, stated: str | None, notes: list[str]) -> Iterator[TextIO]:
     try:
-        with _open_bytes(path) as file:
-            chunks = _chunks(file, path)
-            encoding = find_encoding(chunks, code_page)
-            deque(chunks, maxlen=0)  # so that a file that unpacks too far is refused before it is parsed
-        if encoding and not encoding.startswith("utf") and not code_page:
-            notes.append(f"{path.name} is not UTF-8 and was read as {encoding}; data.encoding names another")
+        data = _unpacked(path)
+        found = detect_encoding(data)
+        if not stated and not is_unicode(found):
+            _refuse_damaged_utf8(data, path.name)
+            notes.append(f"{path.name} is not UTF-8 and was read as {found}; data.encoding names another")
+        elif stated and not is_unicode(stated) and found.startswith("utf"):
+            notes.append(
+                f"{path.name} was read as {stated}, but looks like {found}; if so, set its 'encoding'"
+            )
         # Undecodable bytes become surrogates, so that the error can name their line.
-        with io.TextIOWrapper(_open_bytes(path), encoding or "utf-8", "surrogateescape") as text:
-            yield text
+        yield io.TextIOWrapper(io.BytesIO(data), stated or found, "surrogateescape")
     except UnicodeError as error:
         raise InputError(f"{path} is not valid text ({error}). {_FIX}") from None
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise InputError(f"{path} is a damaged gzip file ({error}). Copy or pack it again.") from None
 
 
-def _open_bytes(path: Path) -> IO[bytes]:
-    with path.open("rb") as file:
-        start = file.read(4)
-    if start in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
-        raise InputError(f"{path} is a workbook or a zip archive. Save its table as CSV, or unpack it.")
-    return cast(IO[bytes], gzip.open(path)) if start.startswith(b"\x1f\x8b") else path.open("rb")
+def _refuse_damaged_utf8(data: bytes, name: str) -> None:
+    """For the sake of a few stray bytes, a code page would garble all the other lines."""
+    text = data.decode(errors="surrogateescape")
+    accented = [line for line in text.splitlines() if not line.isascii()]
+    if 2 * sum(bool(_STRAY_BYTE.search(line)) for line in accented) <= len(accented):
+        refuse_stray_bytes(text, name, 1)
 
 
-def _chunks(file: IO[bytes], path: Path) -> Iterator[bytes]:
-    most = max(ALWAYS_UNPACKED, MOST_EXPANSION * path.stat().st_size)
-    while chunk := file.read(2**20):
-        if file.tell() > most:
-            raise InputError(
-                f"{path} unpacks to over {MOST_EXPANSION} times its size. If that is right, unpack it first."
-            )
-        yield chunk
+def _unpacked(path: Path) -> bytes:
+    data = path.read_bytes()
+    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        raise InputError(f"{path} is a workbook or a zip archive. Save it as .xlsx or CSV, or unpack it.")
+    if not data.startswith(b"\x1f\x8b"):
+        return data
+    with gzip.open(io.BytesIO(data)) as file:
+        while file.read(2**20):
+            check_expansion(path, file.tell())
+    return gzip.decompress(data)
+
+
+def check_expansion(path: Path, unpacked_bytes: int) -> None:
+    if unpacked_bytes > max(ALWAYS_UNPACKED, MOST_EXPANSION * path.stat().st_size):
+        raise InputError(
+            f"{path} unpacks to over {MOST_EXPANSION} times its size. If that is right, unpack it first, "
+            "or save a workbook as CSV."
+        )
 
 
 def read_lines(text: TextIO, name: str) -> Iterator[str]:

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rlhf.data.chat import Renderer
+from rlhf.data.chat import Renderer, continued
+from rlhf.data.messages import is_trained
 from rlhf.episode import Episode, Message, Reply, Task, Tokens
 from rlhf.errors import InputError
 
@@ -16,9 +17,9 @@ class Transcriber:
     stop_ids: frozenset[int]
 
     def replay(self, episode: Episode, task: Task, turns: list[Message]) -> None:
-        """Adds each assistant turn on the context that generation would give it, up to its end token."""
+        """Adds each trained turn on the context that generation would give it, up to its end token."""
         for index, turn in enumerate(turns):
-            if turn["role"] == "assistant":
+            if is_trained(turn):
                 before = self.renderer.render(task, turns[:index])
                 after = self.renderer.render(task, turns[: index + 1], awaits_reply=False)
                 spoken = (
@@ -65,5 +66,4 @@ def _continuation(before: str, turn: Message, task: Task) -> str:
             f"The chat template writes the tool call in {task.origin} after another opening than "
             "it generates from. Set data.chat_template to one whose turns extend their prompt."
         )
-    _, bracket, rest = before.rpartition("<")
-    return turn["content"].removeprefix(bracket + rest)
+    return continued(before, turn["content"])[len(before) :]

@@ -33,10 +33,12 @@ from rlhf.models.shards import count_weights, full_shape
 from rlhf.models.sizes import Sizes
 from rlhf.models.token_budget import GpuSharing, automatic_tokens
 from rlhf.models.tree_attention import TreeAttention
+from rlhf.models.untrained_rows import count_twins
 from rlhf.models.weights import Weights, into_buckets, whole_copies
 from rlhf.recipe.cluster import LearnerSettings
 from rlhf.recipe.train import TrainSettings
 from rlhf.storage import local_stand_in
+from rlhf.torch_state import current_state, with_state
 from rlhf.tracking.usage import Meter, Usage
 
 # Takes what a pass computed, and returns the losses to minimise.
@@ -85,6 +87,7 @@ class Learner:
         """The first role's model is the backbone."""
         self._temperature, self._sharing = temperature, sharing or GpuSharing()
         self.budget = TokenBudget(lambda: train.microbatch_tokens or self._automatic_tokens(specs, train))
+        self._torch_state = {name: value for name, value in current_state().items() if name != "threads"}
         self._backend = make_backend(zero)
         self.backbone = Backbone(specs[0].model, specs[0].predicts_tokens, self._backend.shard)
         self.roles = {spec.name: Role(self.backbone, spec, seed) for spec in specs}
@@ -112,11 +115,12 @@ class Learner:
             torch.cuda.empty_cache()
 
     @contextmanager
-    def _call(self, role: str) -> Iterator[Meter]:
-        """Surrounds the passes of one call."""
+    def _call(self, role: str, learns: bool = False) -> Iterator[Meter]:
+        """Surrounds the passes of one call. An agent in this process may have changed torch's state."""
         (meter := self._meters[role]).start()
         try:
-            yield meter
+            with torch.inference_mode(False), with_state(self._torch_state | {"gradients": learns}):
+                yield meter
         finally:
             meter.stop()
         self._give_cache_back()
@@ -142,13 +146,19 @@ class Learner:
         held = count_weights(backbone.model) + heads
         return Summary(backbone.device.type, precision, held, trained, backbone.plain_rows_reason)
 
+    def count_twins(self, role: str, token_ids: list[int]) -> list[int]:
+        """For each token, the others that the role cannot learn to tell it from."""
+        layer, trained = self.backbone.model.get_output_embeddings(), self.roles[role].trainable.values()
+        if not token_ids or {*map(id, layer.parameters())} & {*map(id, trained)}:
+            return [0] * len(token_ids)
+        return count_twins(layer.weight, self.backbone.description.vocabulary_size, token_ids)
+
     def usage(self) -> dict[str, Usage]:
         """By role, since the last report. Speed is that of the updates alone."""
         device, is_bf16 = self.backbone.device, self.backbone.model.dtype == torch.bfloat16
         rate = rated_flops(torch.cuda.get_device_name(device)) if device.type == "cuda" and is_bf16 else None
         return {name: meter.report(rate) for name, meter in self._meters.items()}
 
-    @torch.no_grad()
     def read(self, role: str, episodes: list[Episode], output: Output) -> list[Floats]:
         examples: list[Example] = [(episode,) for episode in episodes]
 
@@ -165,14 +175,13 @@ class Learner:
         with self._call(role):
             return self.budget.fit(attempt, examples, self._backend.recover)
 
-    @torch.no_grad()
     def measure(self, role: str, minibatch: Minibatch) -> Update:
         with self._call(role):
             return self.accumulate_gradient(role, minibatch)
 
     def update(self, role: str, minibatch: Minibatch, learning_rate: float) -> Update:
         self.wake()
-        with self._call(role) as meter:
+        with self._call(role, learns=True) as meter:
             update = self.accumulate_gradient(role, minibatch)
             grad_norm = self.optimizers[role].step(learning_rate)
             if change := self.roles[role].spec.head.after_update:

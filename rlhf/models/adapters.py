@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from rlhf.errors import InputError, suggest
-from rlhf.models.shards import full_shape, gathered
+from rlhf.models.shards import full_shape, gathered, is_sharded
 from rlhf.models.source import ADAPTER_WEIGHTS, Location, Source
 from rlhf.recipe.models import LoraSettings
 
@@ -52,6 +52,7 @@ class Adapters:
         except ValueError:
             raise source.misfit(self._base) from None
         saved = {key: weight for key, weight in source.adapter_weights().items() if key != _HEAD_KEY}
+        self._drop_copies_of_the_base(saved, source)
         shapes = [
             {key: weight.shape for key, weight in side.items()} for side in (saved, self._weights(name))
         ]
@@ -59,6 +60,23 @@ class Adapters:
             raise source.misfit(self._base)
         set_peft_model_state_dict(self._peft, saved, adapter_name=name)
         return name
+
+    def _drop_copies_of_the_base(self, saved: dict[str, Tensor], source: Source) -> None:
+        """Beside an adapter on the embeddings or the head, PEFT saves their whole weights."""
+        own = {
+            name.replace(".base_layer", ""): w
+            for name, w in self._model.named_parameters(remove_duplicate=False)
+        }
+        for key in [key for key in saved if ".lora_" not in key]:
+            weight = own.get(key.removeprefix("base_model.model.").replace(".base_layer", ""))
+            if weight is None or full_shape(weight) != saved[key].shape:
+                raise source.misfit(self._base)
+            with gathered([weight]):  # either side may have been rounded to bf16
+                if not torch.allclose(weight.float(), saved.pop(key).to(weight.device).float(), 2**-7, 1e-7):
+                    raise InputError(
+                        f"The adapter '{source.own.path}' holds other weights for {key} than "
+                        f"'{self._base.path}'. Merge it with peft and name the result."
+                    )
 
     def activate(self, name: str | None) -> None:
         """Not between a forward pass and its backward pass, which would get a wrong gradient in silence."""
@@ -85,12 +103,29 @@ class Adapters:
     def merge(self, name: str) -> None:
         """Folds the model's only adapter into its weights, and removes it."""
         assert self._peft is not None
+        self._untie_if_adapted()
         for layer in self._model.modules():
             if isinstance(layer, LoraLayer):
                 with gathered(layer.get_base_layer().parameters(), modify=True):
                     layer.merge(safe_merge=True, adapter_names=[name])
         cast(LoraModel, self._peft.base_model).unload()
         self._peft = None
+
+    def _untie_if_adapted(self) -> None:
+        """Merged into a weight that the embeddings and the head share, an adapter would change both."""
+        ends: list[Any] = [self._model.get_input_embeddings(), self._model.get_output_embeddings()]
+        first, last = (getattr(each, "base_layer", each) for each in ends)
+        if first.weight is not last.weight or not any(isinstance(each, LoraLayer) for each in ends):
+            return
+        if is_sharded(last.weight):
+            raise InputError(
+                "Under ZeRO-3, an adapter on tied embeddings cannot be merged. "
+                "Write the whole model with `rlhf export --merge`, and name that."
+            )
+        last.weight = nn.Parameter(last.weight.detach().clone(), requires_grad=False)
+        for config in (self._model.config, self._model.config.get_text_config()):
+            config.tie_word_embeddings = False
+        self._model.all_tied_weights_keys = {}
 
     def save(self, name: str, folder: Path, head: Tensor | None, is_language_model: bool) -> None:
         assert self._peft is not None
@@ -153,7 +188,6 @@ def check_plain(source: Source) -> None:
         "bias": config.bias != "none" or config.lora_bias,
         "init_lora_weights": config.init_lora_weights not in (True, False, "gaussian", "eva", "orthogonal"),
         "trainable_token_indices": config.trainable_token_indices,
-        "target_parameters": config.target_parameters,
         "layer_replication": config.layer_replication,
     }
     if used := [setting for setting, value in extras.items() if value]:

@@ -2,7 +2,9 @@
 
 import contextlib
 import copy
+import json
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -66,6 +68,8 @@ def describe_model(settings: ModelSettings) -> ModelDescription:
         tokenizer = AutoTokenizer.from_pretrained(
             source.tokenizer.path, config=config, **source.tokenizer.options(trust)
         )
+        if not tokenizer.chat_template and (file := source.tokenizer.find("chat_template.json")):
+            tokenizer.chat_template = json.loads(Path(file).read_bytes())["chat_template"]  # the processor's
         stop_ids = _stop_ids(source.base, config, tokenizer)
     except Exception as error:  # the hub client and each file format have errors of their own
         cause = describe(error).splitlines()[0]

@@ -17,12 +17,14 @@ from rlhf.errors import InputError
 from rlhf.models.backbone import Backbone
 from rlhf.models.decoder import States
 from rlhf.models.flops import PassShape, TrainingFlops
+from rlhf.models.record import RECORD_FILE, Record
 from rlhf.models.saving import persistent_buffers, save_whole
 from rlhf.models.shards import full_shape, gathered
-from rlhf.models.source import RECORD_FILE, Record, Source, find_source
+from rlhf.models.source import Source, find_source
 from rlhf.models.weights import fingerprint
 from rlhf.recipe.models import ModelSettings
 from rlhf.recipe.train import TrainSettings
+from rlhf.storage import checksums
 
 HEAD = "score.weight"
 _OF_TOKENS: tuple[Output, ...] = ("logprobs", "entropies", "top_probabilities")
@@ -167,7 +169,8 @@ class Role:
         if isinstance(chat_template, str):
             backbone.description.tokenizer.chat_template = chat_template
         backbone.description.tokenizer.save_pretrained(folder)
-        Record(list(outputs), bool(chat_template), template_kwargs, backbone.fingerprints).write(folder)
+        sums = checksums(folder.glob("*.safetensors"))
+        Record(list(outputs), bool(chat_template), template_kwargs, backbone.fingerprints, sums).write(folder)
         with suppress(OSError):  # safetensors lets only the owner read, and a cluster may run as another user
             for file in folder.glob("*.safetensors"):
                 shutil.copymode(folder / RECORD_FILE, file)

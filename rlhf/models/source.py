@@ -1,6 +1,5 @@
 """What a model's path holds: whole weights, or an adapter and the name of its base."""
 
-import dataclasses
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,25 +10,11 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers.utils import cached_file
 
-from rlhf.algorithms.objective import Output
 from rlhf.errors import InputError, describe
+from rlhf.models.record import RECORD_FILE, DamagedModel, Record, read_record
+from rlhf.recipe.stored import find_beside
 
-RECORD_FILE, ADAPTER_WEIGHTS = "rlhf.json", "adapter_model.safetensors"
-FORMAT_VERSION = 1
-
-
-@dataclass(frozen=True)
-class Record:
-    """What rlhf notes beside a model that it saves."""
-
-    outputs: list[Output]  # what it was trained to give: "logprobs", "score", "values" or "head"
-    chat_template: bool
-    template_kwargs: dict[str, Any]
-    base_fingerprints: dict[str, str]  # of the base as it was loaded, and of its unquantized parts
-
-    def write(self, folder: Path) -> None:
-        values = {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
-        (folder / RECORD_FILE).write_text(json.dumps(values, indent=2))
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
 
 @dataclass(frozen=True)
@@ -62,6 +47,15 @@ class Source:
     def tokenizer(self) -> Location:
         return self.own if self.adapter is None or self.own.find("tokenizer_config.json") else self.base
 
+    def verify(self) -> None:
+        """Refuses weights that are no longer what rlhf saved. It reads them all, so call it once in a run."""
+        if not (folder := Path(self.own.path)).is_dir():
+            return
+        if self.record is not None:
+            self.record.verify(folder)
+        if self.adapter is not None:
+            self.adapter_weights()  # a cut file shows even without a checksum
+
     def misfit(self, base: Location) -> InputError:
         return InputError(
             f"The adapter '{self.own.path}' does not fit '{base.path}', so it was made for another base. "
@@ -86,7 +80,7 @@ class Source:
             with safe_open(file, framework="pt") as weights:
                 return {key: weights.get_tensor(key) for key in weights.keys() if key.endswith(suffix)}  # noqa: SIM118
         except SafetensorError as error:
-            raise InputError(f"{file} is damaged ({error}). Restore it.") from None
+            raise DamagedModel(Path(file).parent, f"{name}: {error}") from None
 
 
 def find_source(path: str, revision: str | None) -> Source:
@@ -96,8 +90,8 @@ def find_source(path: str, revision: str | None) -> Source:
             "Name its final/." if (Path(path) / "final").is_dir() else "Name a model folder or hub model."
         )
         raise InputError(f"There is no {Path(path) / 'config.json'}. {advice}")
+    record = read_record(Path(file).parent) if (file := own.find(RECORD_FILE)) else None
     try:
-        record = _read_record(own)
         file = own.find("adapter_config.json")
         adapter = PeftConfig.from_pretrained(str(Path(file).parent)) if file else None
     except (ValueError, KeyError, TypeError) as error:
@@ -106,19 +100,12 @@ def find_source(path: str, revision: str | None) -> Source:
         return Source(own, own, None, record)
     if not isinstance(adapter, LoraConfig) or not adapter.base_model_name_or_path:
         raise InputError(f"'{path}' is not a LoRA adapter with a named base. Merge it and name the result.")
-    base = Location(adapter.base_model_name_or_path, adapter.revision or "main")
+    base_path = adapter.base_model_name_or_path
+    base_path = find_beside(base_path, Path(path).parent) if Path(path).is_absolute() else base_path
+    base = Location(base_path, adapter.revision or "main")
     if Path(base.path).is_absolute() and not base.find("config.json"):
         raise InputError(
             f"'{path}' is an adapter for {base.path}, where there is no model. "
             "Put it back, or correct base_model_name_or_path in adapter_config.json."
         )
     return Source(own, base, adapter, record)
-
-
-def _read_record(location: Location) -> Record | None:
-    if (file := location.find(RECORD_FILE)) is None:
-        return None
-    values = json.loads(Path(file).read_text())
-    if values["format_version"] > FORMAT_VERSION:
-        raise InputError(f"'{location.path}' was written by a newer rlhf. Upgrade to load it.")
-    return Record(**{field.name: values[field.name] for field in dataclasses.fields(Record)})

@@ -13,7 +13,7 @@ _KINDS = ("function", "environment", "tools", "script")
 
 
 class SandboxSettings(Section):
-    url: Annotated[str, Field(pattern="^https?://")] | None = None
+    url: Annotated[str, Field(pattern=r"^(https?://|\$\{)")] | None = None
     """A SandboxFusion service to use instead of bubblewrap. Programs are posted to `URL/run_code`."""
     run_without_sandbox: bool = False
     """Runs the code in a plain subprocess, with your files, network and user."""

@@ -19,13 +19,14 @@ class ReadSettings(Section):
     """How to read one data set. A set takes the column names and `encoding` that it lacks from `data`."""
 
     split: Text | None = None
-    """Of a hub or saved data set. By default `train`, or for evaluation `test`, then `validation`."""
+    """Of a hub or saved data set, or a workbook's sheet. By default `train`, or for evaluation `test`, then
+    `validation`."""
     subset: Text | None = None
     """Of a hub data set that has several."""
     encoding: Text | None = None
-    """The code page of text files that are not Unicode, as in `cp1251`. By default it is detected."""
+    """The encoding of text files, as in `cp1251`. By default it is detected."""
     prompt_key: Text | None = None
-    """The column of the prompt. By default it is found by name. `a.b` is the field `b` of the column `a`."""
+    """The column of the prompt. By default it is found by name. `a.b.c` is a field inside the column `a`."""
     answer_key: Text | None = None
     """The column of the answer, or in `sft` of the reply. By default it is found by name."""
     source_key: Text | None = None
@@ -36,6 +37,9 @@ class ReadSettings(Section):
     """The column of the other reply. By default `rejected`."""
     reward_key: Text | None = None
     """The column of a reply's score, in the stages that learn from scores. By default `reward` or `score`."""
+    last_turn: Literal["continue", "answer"] | None = None
+    """For prompts that end with the assistant: the reply continues that turn, or it is a finished reply,
+    which becomes the answer. By default [the file decides](data.md#prompts-that-end-with-the-assistant)."""
 
     @field_validator("encoding")
     @classmethod

@@ -1,6 +1,7 @@
 """From a file, the files that it extends and `key=value` overrides to one validated recipe."""
 
 import os
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -9,11 +10,16 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from rlhf.errors import InputError
+from rlhf.masking import is_secret, remember
 from rlhf.recipe.data import ReadSettings
 from rlhf.recipe.paths import absolute, expand_shorthand, resolve_paths
 from rlhf.recipe.presets import merge
 from rlhf.recipe.schema import Recipe
+from rlhf.recipe.secrets import Place, places, secrets_in
+from rlhf.recipe.stored import follow_move, has_moved
+from rlhf.recipe.variables import FILLED_IN, REFERENCE, substituted, variables_in
 from rlhf.recipe.yaml_text import MOST_BYTES, parse_yaml
+from rlhf.storage import is_url
 
 
 def load_recipe(
@@ -30,10 +36,64 @@ def load_recipe(
     values = {key: value for key, value in values.items() if value is not None}  # as in eval=null
     values.setdefault("output_dir", f"runs/{Path(path).stem}")
     resolve_paths(values, Path.cwd(), as_written)
+    if isinstance(values.get("agent"), dict):
+        values["agent"] = [values["agent"]]
+    remember(secrets_in(values))
+    try:
+        return _with_variables(values)
+    except ValidationError as error:
+        raise InputError(f"{path}: " + "\n".join(map(_explain, error.errors()))) from None
+
+
+def validate_saved(values: dict[str, Any], origin: Path) -> Recipe:
+    """A recipe that a run has saved. Keys that were added since then get their defaults."""
     try:
         return Recipe.model_validate(values)
     except ValidationError as error:
-        raise InputError(f"{path}: " + "\n".join(map(_explain, error.errors()))) from None
+        problem = _explain(error.errors()[0])
+        raise InputError(f"The recipe that is saved in {origin} is damaged. Restore it. {problem}") from None
+
+
+def _with_variables(values: dict[str, Any]) -> Recipe:
+    """Fills in the environment's variables. Text that may be a secret is left out of the saved form."""
+    parsed, private = list[tuple[Place, str]](), list[tuple[Place, str]]()
+    for place in places(values):
+        if not (isinstance(place.value, str) and (names := variables_in(place.value))):
+            continue
+        text = substituted(place.value, str(place))
+        is_named_secret = any(is_secret(name, text) for name in (*names, place.name * place.is_free_form))
+        value = text if is_named_secret or "args" in place.path else _as_yaml(text, place)
+        if not isinstance(value, str):
+            parsed.append((place, text))
+            place.put(value)
+        elif is_named_secret or place.is_free_form or is_url(text):
+            private.append((place, text))
+        else:
+            place.put(text)
+    try:
+        saved = Recipe.model_validate(values)
+    except ValidationError as error:  # such as a number for `tracking.name`
+        wants_text = [each["loc"] for each in error.errors() if each["type"] == "string_type"]
+        for place, text in parsed:
+            if any(place.path == location[: len(place.path)] for location in wants_text):
+                place.put(text)
+        saved = Recipe.model_validate(values)
+    if not private:
+        return saved
+    saved = saved.model_copy(deep=True)
+    for place, text in private:
+        place.put(text)
+    remember(secrets_in(values))
+    recipe = Recipe.model_validate(values, context=FILLED_IN)
+    recipe._with_variables = saved
+    return recipe
+
+
+def _as_yaml(text: str, place: Place) -> Any:
+    """A value that is only a variable may be a number, a truth value, null or a list."""
+    if REFERENCE.fullmatch(place.value) and re.fullmatch(r"[-+.\deE]+|true|false|null|\[.*\]", text, re.I):
+        return parse_yaml(text, str(place))
+    return text
 
 
 def load_read_settings(overrides: Iterable[str]) -> ReadSettings:
@@ -66,6 +126,8 @@ def _read_with_bases(
         for key, value in values.items()
         if value is not None or key in ("agent", "critic", "cluster")
     }
+    if has_moved(path):
+        follow_move(values, path.parent)
     resolve_paths(values, path.parent, as_written)
     base = values.pop("extends", None)
     if base is None:
@@ -73,7 +135,10 @@ def _read_with_bases(
     if not isinstance(base, str):
         raise InputError(f"{path}: 'extends' should be the path of one recipe.")
     return merge(
-        _read_with_bases(Path(absolute(base, path.parent)), (*extended_by, path), as_written), values
+        _read_with_bases(
+            Path(absolute(substituted(base, "extends"), path.parent)), (*extended_by, path), as_written
+        ),
+        values,
     )
 
 
@@ -83,14 +148,14 @@ def _apply_override(values: dict[str, Any], override: str) -> None:
     keys = dotted.split(".")
     if not equals or not all(keys):
         raise InputError(f"The override '{override}' should have the form key=value, as in train.steps=5.")
-    value = expand_shorthand(dotted, parse_yaml(text, f"The override '{override}'"))
+    value = expand_shorthand(dotted, parse_yaml(text, f"The override of '{dotted}'"))
     node: Any = values
     for depth, name in enumerate(keys):
         key: Any = name
         if isinstance(node, list):
             if not name.isdecimal() or int(name) >= len(node):
                 parent = ".".join(keys[:depth])
-                raise InputError(f"'{override}': {parent} is a list of {len(node)}, counted from 0.")
+                raise InputError(f"'{dotted}': {parent} is a list of {len(node)}, counted from 0.")
             key = int(name)
         below = node[key] if isinstance(node, list) else node.get(key)
         if depth < len(keys) - 1:

@@ -4,11 +4,13 @@ import glob
 import os
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from rlhf.errors import InputError
 from rlhf.recipe.agent import PYTHON_TOOL, SUITES
+from rlhf.recipe.variables import UnsetVariable, substituted, variables_in
 from rlhf.storage import is_url
 from rlhf.user_code import is_reference
 
@@ -19,6 +21,11 @@ def absolute(path: str, folder: Path) -> str:
     if "://" in path:
         raise InputError(f"'{path}' is a URL. Give a path on this machine.")
     return os.path.normpath(folder / os.path.expanduser(path))  # noqa: PTH111 (pathlib's raises on ~name)
+
+
+def file_of(path: str) -> Path:
+    """The path itself, or the FILE.py of FILE.py:NAME."""
+    return Path(re.sub(r"(?<=\.py):\w+$", "", path))
 
 
 def folder_or_hub_name(path: str, folder: Path) -> str:
@@ -80,7 +87,7 @@ DATA_KEYS: dict[str, Callable[[str, Path], str]] = {
     "data.mix.*.path": _data,
     "algorithm.text_mix.path": _data,
 }
-_PATH_KEYS: dict[str, Callable[[str, Path], str]] = {
+PATH_KEYS: dict[str, Callable[[str, Path], str]] = {
     **CODE_KEYS,
     **DATA_KEYS,
     "model.path": folder_or_hub_name,
@@ -114,9 +121,12 @@ def resolve_paths(values: dict[str, Any], folder: Path, keep: tuple[str, ...] = 
     for pattern in SHORTHANDS:
         for parent, key in strings_at(values, pattern.split(".")):
             parent[key] = expand_shorthand(pattern, parent[key])
-    for pattern, resolve in _PATH_KEYS.items():
+    for pattern, resolve in PATH_KEYS.items():
         for parent, key in strings_at(values, pattern.split(".")) if pattern not in keep else ():
-            parent[key] = resolve(parent[key], folder)
+            with suppress(UnsetVariable):  # an override may replace it; otherwise the loader refuses it
+                path = resolve(substituted(parent[key], pattern), folder)
+                # A URL may hold a password, so its variables are filled in with the other secrets.
+                parent[key] = parent[key] if is_url(path) and variables_in(parent[key]) else path
 
 
 def strings_at(node: Any, pattern: list[str]) -> list[tuple[Any, Any]]:

@@ -5,16 +5,17 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import parse_qs, urlsplit
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from rlhf.recipe.agent import SandboxSettings
 from rlhf.recipe.models import Placement
 from rlhf.recipe.section import Count, Label, Positive, Section, Text, Whole
+from rlhf.recipe.variables import FILLED_IN, variables_in
 from rlhf.user_code import check_reference
 
 _KINDS = ("name", "function", "model", "judge", "url", "regex", "json_schema", "length")
 _SERVERS = ("judge", "url")
-SECRET_NAME = re.compile(
+_SECRET_NAME = re.compile(
     r"(?i)(.*[_-])?((api|access|secret|subscription)[_-]?key|token|secret|password|authorization)|key"
 )
 _KINDS_OF_KEY = {
@@ -106,11 +107,14 @@ class RewardSettings(Section):
 
     @field_validator("url")
     @classmethod
-    def _check_url(cls, url: str | None) -> str | None:
-        if url is not None:
+    def _check_url(cls, url: str | None, info: ValidationInfo) -> str | None:
+        if url is not None and not variables_in(url):
             parts = urlsplit(url)
-            if "@" in parts.netloc or any(map(SECRET_NAME.fullmatch, parse_qs(parts.query))):
-                raise ValueError("a password or key here would be saved with the run. Use 'api_key_env'.")
+            has_secret = "@" in parts.netloc or any(map(_SECRET_NAME.fullmatch, parse_qs(parts.query)))
+            if has_secret and info.context != FILLED_IN:
+                raise ValueError(
+                    "a password or key here would be saved with the run. Use 'api_key_env', or ${env:NAME}."
+                )
             if re.search(r",\s*https?://", url):
                 raise ValueError("give one address. Put several servers behind a load balancer.")
             if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
@@ -143,6 +147,11 @@ class RewardSettings(Section):
     @property
     def kind(self) -> str:
         return next(kind for kind in _KINDS if getattr(self, kind) is not None)
+
+    @property
+    def is_plain_rule(self) -> bool:
+        """It gives 1 or 0 from the reply alone, and depends on nothing that could fail."""
+        return self.name in ("math", "exact_match") or self.kind in ("regex", "json_schema", "length")
 
     @property
     def most_at_once(self) -> int:

@@ -58,6 +58,12 @@ class Recipe(Section):
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     """Decides the adapter's start, the data order and every sample."""
 
+    _with_variables: "Recipe | None" = None  # the same before its secrets were filled in
+
+    def saved_form(self) -> dict[str, Any]:
+        """What may be written down: a variable that may hold a secret stays a reference."""
+        return (self._with_variables or self).model_dump(mode="json")
+
     @model_validator(mode="before")
     @classmethod
     def _apply_preset(cls, values: Any) -> Any:

@@ -53,3 +53,12 @@ class TrainSettings(Section):
     """`auto`, `never`, or a checkpoint's folder. See [Recovery](recovery.md#resuming)."""
     timeout_seconds: Positive = 3600
     """The longest wait for one call to a Ray actor, loading included."""
+
+    @classmethod
+    def _advice_for_unknown(cls, key: str) -> str:
+        if "epoch" in key.lower() and key.lower() not in ("epoch", "ppo_epochs"):
+            return (
+                "A run's length is 'steps': for N passes over the data, N x rows / rollout.prompts_per_step. "
+                "'epochs' is something else, the passes over one step's episodes."
+            )
+        return super()._advice_for_unknown(key)

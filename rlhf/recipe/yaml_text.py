@@ -1,6 +1,7 @@
 """YAML as people mean it: `1e-6` is a number, `010` is ten, and a repeated key is an error."""
 
 import re
+import sys
 from collections.abc import Hashable
 from itertools import chain
 from typing import Any
@@ -8,25 +9,27 @@ from typing import Any
 import yaml
 
 from rlhf.errors import InputError
-from rlhf.recipe.encodings import find_encoding
+from rlhf.text_encoding import detect_encoding, is_unicode
 
 MOST_BYTES, MOST_DEPTH = 2**20, 50
 MOST_SIZE = 10**6  # characters and values, with every alias written out
+MOST_VALUES = 50_000  # as they are written, since each takes PyYAML a tenth of a millisecond
 _FLOAT_TAG, _INT_TAG = "tag:yaml.org,2002:float", "tag:yaml.org,2002:int"
 _PASTED_SPACE = re.compile(r"^[ -]*+([\w.]++: *+)?\xa0", re.MULTILINE)
 _ADVICE = {
     "'\\t'": "Indent with spaces, not tabs.",
     "'`'": "Remove the lines of the code fence.",
     "mapping values are not allowed": "Check the indentation, and quote text that holds ': '.",
+    "but got '{'": "Inside braces or brackets, put ${env:NAME} in quotes.",
     "escape": "Put text with backslashes in single quotes.",
 }
-EXPONENT = re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$")
+EXPONENT = re.compile(r"^[-+]?(\d+(\.\d*)?|\.\d+)[eE][-+]?\d+$")
 
 
 class _Loader(yaml.SafeLoader):
     def __init__(self, text: str) -> None:
         super().__init__(text)
-        self._depth = 0
+        self._depth = self._values = 0
         self._extents: dict[yaml.Node, tuple[int, int]] = {}  # the size and height of each finished node
 
     def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
@@ -36,7 +39,10 @@ class _Loader(yaml.SafeLoader):
         self._depth -= 1
         if node is not None and not is_alias:
             self._extents[node] = self._extent_of(node)
-        if node is not None and node not in self._extents:
+        self._values += 1
+        if self._values > MOST_VALUES:
+            problem = f"this has over {MOST_VALUES:,} values, the limit for a recipe; move the data to a file"
+        elif node is not None and node not in self._extents:
             problem = "an alias stands inside what it names; write the value out"
         elif node is None or self._extents[node][1] > MOST_DEPTH:
             problem = f"the values are nested over {MOST_DEPTH} levels deep; flatten them"
@@ -84,7 +90,7 @@ def parse_yaml(text: str | bytes, origin: str) -> Any:
             f"{origin} is over {MOST_BYTES // 2**20} MiB, the limit for a recipe. Is it the data?"
         )
     try:
-        text = text if isinstance(text, str) else text.decode(find_encoding([text]) or "utf-8")
+        text = text if isinstance(text, str) else _decoded(text, origin)
         if pasted := _PASTED_SPACE.search(text):
             line = f"line {text.count(chr(10), 0, pasted.end()) + 1}"
             raise InputError(f"{origin} {line} has a no-break space, as web pages do. Type a plain one.")
@@ -100,6 +106,12 @@ def parse_yaml(text: str | bytes, origin: str) -> Any:
         raise InputError(f"{origin}{line}: {error.problem}.{advice}") from None
     except yaml.reader.ReaderError as error:
         raise InputError(f"{origin} is not plain text ({error.reason}). Save it as UTF-8.") from None
+
+
+def _decoded(data: bytes, origin: str) -> str:
+    if not is_unicode(encoding := detect_encoding(data)):
+        print(f"note: {origin} is not UTF-8 and was read as {encoding}. Save it as UTF-8.", file=sys.stderr)
+    return data.decode(encoding)
 
 
 def _unshared(value: Any) -> Any:

@@ -27,6 +27,7 @@ class Binding:
     by_position: list[str]
     by_name: Signature
     options: dict[str, Any] = field(default_factory=dict)
+    is_a_guess: bool = False  # the signature names nothing, as that of a decorator's wrapper
 
     @classmethod
     def of(cls, function: RewardFunction, settings: RewardSettings) -> "Binding":
@@ -54,7 +55,8 @@ class Binding:
             raise InputError(
                 f"The reward '{settings.title}' does not take the option '{unknown[0]}'. {advice}"
             )
-        return cls(convention, by_position, by_name, options)
+        is_a_guess = bool(parameters) and not names and settings.written_for is None
+        return cls(convention, by_position, by_name, options, is_a_guess)
 
     @property
     def offered(self) -> set[str]:

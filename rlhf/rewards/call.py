@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from rlhf.rewards.failures import RewardFailure
+from rlhf.rewards.failures import ReplyFailure
 
 
 @dataclass(frozen=True)
@@ -14,6 +14,7 @@ class Score:
     extras: dict[str, float] = field(default_factory=dict)  # logged, and no part of the reward
     failure: str | None = None
     lines: list[float] | None = None  # for process rewards
+    is_ours: bool = False  # the failure is none that the reply could have caused
 
 
 @dataclass
@@ -32,7 +33,7 @@ class Call:
         self.logged[column] = values
 
     def read(self, result: Any) -> list[Score]:
-        """One score for each episode. Raises RewardFailure if it is unclear which belongs to which."""
+        """One score for each episode. Raises ReplyFailure if it is unclear which belongs to which."""
         if self.count is None:
             is_wrapped = self.unwraps and isinstance(result, tuple | list) and result
             return [_score(result[0] if is_wrapped else result, {})]
@@ -42,7 +43,7 @@ class Call:
         if not isinstance(values, list | tuple):
             values = [values] if self.count == 1 else None
         if values is None or len(values) != self.count:
-            raise RewardFailure(f"returned {result!r:.60}, not a list of {self.count} rewards")
+            raise ReplyFailure(f"returned {result!r:.60}, not a list of {self.count} rewards")
         logged = {name: self._for_each(value, self.count) for name, value in self.logged.items()}
         return [
             _score(value, {name: column[n] for name, column in logged.items()})
@@ -52,7 +53,7 @@ class Call:
     def _without_logs(self, result: dict[str, Any]) -> Any:
         """OpenRLHF's form."""
         if "rewards" not in result:
-            raise RewardFailure(f"returned {result!r:.60}, which has no 'rewards'")
+            raise ReplyFailure(f"returned {result!r:.60}, which has no 'rewards'")
         self.logged["scores"] = result.get("scores")
         if isinstance(logs := result.get("extra_logs"), dict):
             self.logged |= logs

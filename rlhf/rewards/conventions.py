@@ -69,7 +69,7 @@ _OPENRLHF: Values = {
 # Any function may have these, but only by naming them, since some are costly.
 ON_REQUEST: Values = {
     "raw_response": _OURS["raw_response"],
-    "prefill": lambda each: each.run.prefill,
+    "prefill": lambda each: each.run.prefill + (each.task.prefill or "").removeprefix(each.run.prefill),
     "response_tokens": lambda each: None if (ids := each.token_ids) is None else len(ids),
     "episode": lambda each: each.episode,
 }

@@ -1,6 +1,7 @@
 """How a reward fails, how long it is waited for, and which failures earn another attempt."""
 
 import asyncio
+import socket
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -18,6 +19,14 @@ _MOST_CAUSES = 10
 
 class RewardFailure(Exception):
     """A reward gave no usable value. The message follows the reward's name."""
+
+
+class ReplyFailure(RewardFailure):
+    """One that another reply might not have caused. The others are ours."""
+
+
+class Exhausted(ReplyFailure):
+    """The check ran out of time, stack or memory."""
 
 
 class PassingFailure(RewardFailure):
@@ -42,17 +51,20 @@ def failure_of(error: BaseException, file: Path | None) -> RewardFailure:
     """For what a function raised."""
     if isinstance(error, RewardFailure):
         return error
-    return (PassingFailure if _is_passing(error) else RewardFailure)(f"raised {explain(error, file)}")
+    lasting = Exhausted if isinstance(error, RecursionError | MemoryError) else ReplyFailure
+    return (PassingFailure if is_passing(error) else lasting)(f"raised {explain(error, file)}")
 
 
-def _is_passing(error: BaseException | None) -> bool:
+def is_passing(error: BaseException | None) -> bool:
     """HTTP clients wrap the socket's error in their own, and each keeps the status in another place."""
     for _ in range(_MOST_CAUSES):
         if error is None:
             break
         holders = error, getattr(error, "response", None)
         statuses = (getattr(each, name, None) for each in holders for name in ("status", "status_code"))
-        if isinstance(error, ConnectionError | Unavailable) or any(map(is_passing_status, statuses)):
+        if isinstance(error, ConnectionError | socket.gaierror | Unavailable) or any(
+            map(is_passing_status, statuses)
+        ):
             return True
         error = error.__cause__ or error.__context__
     return False

@@ -8,13 +8,15 @@ import traceback
 from bdb import BdbQuit
 from collections.abc import Callable, Coroutine
 from functools import partial
+from pathlib import Path
 from types import FrameType
 from typing import Any, TypeVar
 
 from rlhf.recipe.rewards import RewardSettings
 from rlhf.rewards.call import Call, Score
-from rlhf.rewards.failures import RewardFailure, failure_of, too_late
+from rlhf.rewards.failures import Exhausted, failure_of, too_late
 from rlhf.rewards.functions import load_function, source_file
+from rlhf.user_code import running
 
 Result = TypeVar("Result")
 
@@ -28,7 +30,7 @@ class InlineCaller:
 
     def __init__(self, settings: RewardSettings) -> None:
         self._settings = settings
-        self._function = load_function(settings)
+        self._function, self._file = load_function(settings), source_file(settings) or Path()
         self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
 
     async def call(self, call: Call) -> list[Score]:
@@ -44,17 +46,18 @@ class InlineCaller:
             # The alarm repeats, in case a bare `except:` swallows it.
             signal.setitimer(signal.ITIMER_REAL, seconds, 1.0)
             try:
-                result = self._function(*call.args, **call.kwargs)
-                return call.read(self._await(result) if inspect.iscoroutine(result) else result)
+                with running(self._file):
+                    result = self._function(*call.args, **call.kwargs)
+                    return call.read(self._await(result) if inspect.iscoroutine(result) else result)
             finally:
                 signal.setitimer(signal.ITIMER_REAL, 0)
                 signal.signal(signal.SIGALRM, previous)
         except _Late:
-            raise RewardFailure(too_late(seconds)) from None
+            raise Exhausted(too_late(seconds)) from None
         except (BdbQuit, KeyboardInterrupt):
             raise
         except BaseException as error:  # SystemExit, CancelledError and some libraries' timeouts too
-            raise failure_of(error, source_file(self._settings)) from None
+            raise failure_of(error, self._file) from None
 
     def _await(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
         loop = self._runner.get_loop()

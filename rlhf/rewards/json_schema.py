@@ -42,9 +42,12 @@ def schema_rule(schema: dict[str, Any] | str, title: str) -> Callable[..., bool]
         fenced = _FENCED.fullmatch(response.strip())
         try:
             value = json.loads(fenced[1] if fenced else response, parse_constant=_refuse)
-        except json.JSONDecodeError:
+        except (ValueError, RecursionError):  # also a number of thousands of digits
             return False
-        return validator.is_valid(value)
+        try:
+            return validator.is_valid(value)
+        except (ArithmeticError, RecursionError):  # such as 1e999 under multipleOf
+            return False
 
     return score
 

@@ -16,7 +16,7 @@ from typing import Any
 from rlhf.episode import Episode
 from rlhf.errors import InputError
 from rlhf.recipe.rewards import RewardSettings
-from rlhf.rewards.failures import RewardFailure
+from rlhf.rewards.failures import ReplyFailure, RewardFailure
 
 _FIELD = re.compile(r"\{(\{[^\W\d]\w*\})\}|\{([^\W\d]\w*)\}")  # {{word}} is the text {word}
 _BY_THE_POLICY = ("response", "raw_response", "solution_str", "episode")
@@ -71,7 +71,7 @@ class Question:
     def reward(self, answer: Any) -> float:
         match answer:
             case {"choices": [{"finish_reason": "length"}, *_]}:
-                raise RewardFailure("was cut off before its verdict. Raise 'max_tokens' in its 'options'")
+                raise ReplyFailure("was cut off before its verdict. Raise 'max_tokens' in its 'options'")
             case {"choices": [{"message": {"content": str(text)}}, *_]}:
                 return self._verdict(text)
         raise RewardFailure(f"got {answer!r:.120}, which is not a chat completion with text")
@@ -82,9 +82,9 @@ class Question:
         out_of = rf"(?: ?/ ?{re.escape(f'{high:g}')})?"
         found = re.fullmatch(rf"[*`: ]+(-?\d+(?:\.\d+)?){out_of}[*`.\s]*", rest.partition("\n")[0])
         if not marker or not found:
-            raise RewardFailure(f"gave no verdict in the form asked for. Its answer ends {text[-120:]!r}")
+            raise ReplyFailure(f"gave no verdict in the form asked for. Its answer ends {text[-120:]!r}")
         if not low <= (score := float(found[1])) <= high:
-            raise RewardFailure(f"gave {score:g}, outside its scale of {low:g} to {high:g}")
+            raise ReplyFailure(f"gave {score:g}, outside its scale of {low:g} to {high:g}")
         return (score - low) / (high - low)
 
 

@@ -1,84 +1,124 @@
 """The `math` reward: 1 if the response's final answer equals the reference's, otherwise 0.
 
-One rule finds the final answer on both sides: the last \\boxed{...} or `#### ...` line, whichever comes
-later. Without either, it is what math-verify reads from the text: a stated final answer, or else the
-last expression. math-verify then compares values, so 1,250 and 1250.0 are equal, as are 1/2 and 0.5.
-An answer in words is compared as text, since as a product of symbols "on" would equal "no".
+math-verify reads and compares the values, so 1,250 and 1250.0 are equal, as are 1/2 and 0.5. What is here
+covers the cases in which it would accept a wrong answer: lists, words, times of day and tiny numbers.
 """
 
+import cmath
 import logging
 import re
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from decimal import Decimal
 from functools import lru_cache
-from typing import Any
+from itertools import pairwise
+from typing import Any, NoReturn
 
 from math_verify import parse, verify
 
-_MARKER = re.compile(r"\\boxed\s*\{|(?<!#)####(?!#)")
-_WORD = re.compile(r"(?<![\\A-Za-z{])[A-Za-z]{3,}(?![A-Za-z(])")
-_WORDS = re.compile(r"(?:\\text\w*\{)?\s*([A-Za-z][A-Za-z ]*[A-Za-z])\s*\}?\.?")
-_NUMBER = re.compile(
-    r"(-?)\\?\$?(-?(?:\d{1,3}(?:(?:\\?,| |\{,\})\d{3})+|\d+)(?:\.\d+)?(?:[eE][-+]?\d{1,2})?)"
-)
+from rlhf.rewards.failures import RewardFailure
+from rlhf.rewards.final_answer import FinalAnswer, final_answer
 
-# Its own deadlines turn a slow check into a wrong answer. Ours leave the episode unscored.
-logging.getLogger("math_verify").setLevel(logging.ERROR)
+CPU_SECONDS = 3  # for one reply; time on the clock would turn a busy machine into wrong answers
+
+_NUMBER = re.compile(
+    r"-?(?:\d{1,3}(?:(?:\\?,|,\\!| |\{,\})\d{3}(?!\d))+|\d+)(?:\.\d+)?(?:[eE][-+]?\d{1,2}\b)?"
+)
+_TEXT = re.compile(r"\\(?:text\w*|mbox|mathrm(?=\{[^{}]{2}))\{([^{}]*)\}")
+_UNIT = re.compile(r"(?<=[\d}a-z)])(?:\s|\\[ ,;!]|~)*+\\(?:text\w*|mbox)\{[^{}\d]*\}(?:\^\{?\d\}?)?\.?$")
+_WORD = re.compile(r"(?<![\\A-Za-z{])(?:[A-Za-z]{3,}(?![A-Za-z(])|(?i:is|it|so|we|to|of|at|be)\s)")
+_WORDS = re.compile(r"[A-Za-z][A-Za-z ]*[A-Za-z]")
+_AND = re.compile(r"[\s$,(]++(?:and|or)[\s$]++|(?<=\d)(?:\s|\\q?quad|\|(?=\s))++(?=\d++(?!/))")
+_HEDGE = re.compile(r"(?i)\b(or|either|maybe|perhaps|possibly|alternatively|could|might)\b")
+_LIST_GAP = re.compile(r"(?s)(?:[^A-Za-z=+*/^:<>×÷\\{}]*|.*(?:[,;]|\band)[\s$*]*)")  # noqa: RUF001
+_TIME = re.compile(r"(?i)(?<![\d:])0?(\d{1,2}:[0-5]\d(?::[0-5]\d)?)(?![\d:])\W*+(?:([ap])\.?m\b)?")
+_TINY = 1e-3  # math-verify rounds to 6 decimals, which leaves too few digits below this
+
+logging.getLogger("math_verify").setLevel(logging.ERROR)  # it warns that its own deadlines are off
 
 
 def score(response: str, answer: Any) -> float:
     """A list of answers accepts any of them."""
-    marked = _marked_answer(response)
-    references = [str(one).strip() for one in (answer if isinstance(answer, list) else [answer])]
-    return float(any(_matches(response, marked, _marked_answer(one) or one) for one in references))
-
-
-def _matches(response: str, marked: str | None, reference: str) -> bool:
-    if not any(map(str.isalnum, reference)):
-        raise ValueError(f"the reference answer {reference[-80:]!r} holds no value to compare with")
-    stated = (marked or response).strip()
-    if stated == reference:  # math-verify finds no bare "(1,2)" in a text
-        return True
-    if expected := _WORDS.fullmatch(reference):
-        words = _WORDS.fullmatch(stated)
-        return words is not None and words[1].lower() == expected[1].lower()
-    given = _parse(response) if marked is None else _parse_expression(marked)
-    return verify(_parse_expression(reference), given, timeout_seconds=None)
-
-
-def _marked_answer(text: str) -> str | None:
-    for marker in reversed(list(_MARKER.finditer(text))):
-        read = _rest_of_line if marker.group() == "####" else _up_to_closing_brace
-        if found := read(text[marker.end() :]).strip():
-            return found
-    return None
-
-
-def _rest_of_line(text: str) -> str:
-    """Markdown headings start with #### too, so "18 eggs a day" gives 18, but "2. Count the eggs" nothing."""
-    line = text.strip().partition("\n")[0].strip("*_ ")
-    if not _WORD.search(line):
-        return line
-    number = _NUMBER.match(line)
-    return number.group() if number and line[number.end()] == " " else ""
-
-
-def _up_to_closing_brace(text: str) -> str:
-    depth = 1
-    for index, character in enumerate(text):
-        depth += {"{": 1, "}": -1}.get(character, 0)
-        if depth == 0:
-            return text[:index]
-    return ""
+    references = [_reference(str(one)) for one in (answer if isinstance(answer, list) else [answer])]
+    with suppress(_TooSlow), _cpu_limit():
+        given = final_answer(response)
+        readings = [given, *([FinalAnswer(given.with_other_boxes)] if given.with_other_boxes else [])]
+        return float(any(_matches(each, *reference) for each in readings for reference in references))
+    return 0.0
 
 
 @lru_cache(maxsize=4096)
-def _parse_expression(text: str) -> list[Any]:
-    """Bare text such as `\\frac{1}{2}` is read as LaTeX; text with words around it is searched."""
-    if number := _NUMBER.fullmatch(text.removesuffix(".")):
+def _reference(text: str) -> tuple[str, list[Any]]:
+    found = final_answer(text)
+    if not any(map(str.isalnum, stated := found.with_other_boxes or found.text)):
+        raise RewardFailure(f"found no value to compare with in the reference answer {text[-80:]!r}")
+    return _plain(stated), _values(FinalAnswer(stated, found.is_marked)) or _parse(stated)
+
+
+def _matches(given: FinalAnswer, reference: str, expected: list[Any]) -> bool:
+    if (stated := _plain(given.text)) == reference:
+        return True
+    if _WORDS.fullmatch(reference):  # as a product of symbols, "on" would equal "no"
+        return stated.lower() == reference.lower()
+    if time := _TIME.fullmatch(reference):  # as a ratio, 2:15 would equal 4:30
+        times = _TIME.findall(stated.lower())
+        halves = {half for _, half in times} | {(time[2] or "").lower()}
+        return {each for each, _ in times} == {time[1]} and len(halves - {""}) < 2
+    values = _values(given)
+    return bool(verify(expected, values, timeout_seconds=None)) and not _differ_though_tiny(expected, values)
+
+
+def _values(answer: FinalAnswer) -> list[Any]:
+    """What math-verify reads. Of several candidates it would take one, so they become a set, or nothing."""
+    unitless = answer.text if _HEDGE.search(answer.text) else _UNIT.sub("", answer.text)
+    text = _plain(unitless)
+    if number := _NUMBER.fullmatch(text.replace("\\$", "").replace("$", "")):
         # In LaTeX a comma could separate two values, and the e of 1e-05 is Euler's number.
-        text = number[1] + format(Decimal(re.sub(r"[\\, {}]", "", number[2])), "f")
-    return (_WORD.search(text) and _parse(text)) or _parse(f"\\boxed{{{text.strip('$')}}}")
+        return _parse(f"${Decimal(re.sub('[^-+.0-9eE]', '', number[0])):f}$")
+    if not _WORD.search(listed := _AND.sub(", ", text)) and (answer.is_marked or "\n" not in text):
+        values = parse(f"\\boxed{{{listed}}}", extraction_mode="first_match", parsing_timeout=None)
+        if not all(isinstance(each, str) for each in values):  # it gives back the text that it cannot read
+            return values
+    numbers = list(_NUMBER.finditer(text := text.replace("\\quad", " ")))
+    pairs = list(pairwise(numbers))[0 if answer.is_marked else -1 :]
+    gaps = [text[a.end() : b.start()] for a, b in pairs if a[0] != b[0]]
+    if any(_HEDGE.search(gap) or _LIST_GAP.fullmatch(gap) for gap in gaps):
+        return []
+    text = next((line for line in reversed(text.splitlines()) if re.search(r"\d|\\[a-z]|\$", line)), text)
+    if not re.search(r"\\[(\[]|\$[^$]*\\[^$]*\$", text):  # math-verify finds LaTeX only between delimiters
+        text = re.sub(r"(?<!\S)\S*?\\[a-z]+\S*?(?=[.,]?(?!\S))", r"$\g<0>$", text.replace("$", ""))
+    return _parse(f"The final answer is {text}" if answer.is_marked else text)
+
+
+def _plain(text: str) -> str:
+    return _TEXT.sub(r" \1 ", text).strip().removesuffix(".").strip("$* ").strip()
 
 
 def _parse(text: str) -> list[Any]:
     return parse(text, parsing_timeout=None)
+
+
+def _differ_though_tiny(expected: list[Any], given: list[Any]) -> bool:
+    with suppress(TypeError, ValueError, OverflowError, AttributeError):  # they need not be numbers
+        a, b = (complex(getattr(side[0], "rhs", side[0]).doit()) for side in (expected, given))
+        return max(abs(a), abs(b)) < _TINY and not cmath.isclose(a, b, rel_tol=_TINY)
+    return False
+
+
+class _TooSlow(BaseException):
+    """Not an Exception, which math-verify would catch."""
+
+
+@contextmanager
+def _cpu_limit() -> Iterator[None]:
+    def give_up(*_: object) -> NoReturn:
+        raise _TooSlow
+
+    previous = signal.signal(signal.SIGPROF, give_up)
+    signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS, 0.1)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        signal.signal(signal.SIGPROF, previous)

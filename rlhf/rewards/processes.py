@@ -10,9 +10,10 @@ from asyncio.subprocess import PIPE, Process
 from typing import Any
 
 from rlhf.errors import describe
+from rlhf.masking import known_secrets
 from rlhf.recipe.rewards import RewardSettings
 from rlhf.rewards.call import Call, Score
-from rlhf.rewards.failures import RewardFailure, deadline, too_late
+from rlhf.rewards.failures import Exhausted, RewardFailure, deadline, too_late
 from rlhf.rewards.worker import HEADER_BYTES, frame
 
 _START_SECONDS = 300
@@ -70,7 +71,7 @@ class ProcessCaller:
             else:
                 self._idle.append(process)
                 return result
-        return RewardFailure(f"{causes[0]}, twice" if causes[0] == causes[1] else ", and then ".join(causes))
+        return Exhausted(f"{causes[0]}, twice" if causes[0] == causes[1] else ", and then ".join(causes))
 
     def _take_idle(self) -> Process | None:
         self._idle = [process for process in self._idle if process.returncode is None]
@@ -85,7 +86,9 @@ class ProcessCaller:
                 process = await asyncio.create_subprocess_exec(
                     *_COMMAND, stdin=PIPE, stdout=PIPE, start_new_session=True
                 )
-                failure = await _exchange(process, (self._settings, sys.path), _START_SECONDS)
+                failure = await _exchange(
+                    process, (self._settings, sys.path, known_secrets()), _START_SECONDS
+                )
             except (_Lost, OSError) as error:
                 cause = str(error) if isinstance(error, _Lost) else describe(error)
                 continue

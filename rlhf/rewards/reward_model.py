@@ -14,7 +14,7 @@ from rlhf.recipe.data import TemplateSettings
 from rlhf.recipe.models import ModelSettings
 from rlhf.recipe.rewards import RewardSettings
 from rlhf.rewards.classifier import adapter_label_count
-from rlhf.rewards.failures import RewardFailure
+from rlhf.rewards.failures import ReplyFailure
 
 _NOT_CLASSIFIERS = ("ForCausalLM", "LMHeadModel", "ForMaskedLM", "ForConditionalGeneration")
 
@@ -66,10 +66,10 @@ class RewardModel:
             else:
                 (tokens,) = self.renderer.encode([self.renderer.render(task, turns, awaits_reply=False)])
         except InputError as error:
-            raise RewardFailure(f"cannot read the episode. {error}") from None
+            raise ReplyFailure(f"cannot read the episode. {error}") from None
         limit = min(self.description.context_length or math.inf, self.description.tokenizer.model_max_length)
         if not 0 < len(tokens) <= limit:
-            raise RewardFailure(f"reads 1 to {limit} tokens, and the episode has {len(tokens)}")
+            raise ReplyFailure(f"reads 1 to {limit} tokens, and the episode has {len(tokens)}")
         return tokens
 
 

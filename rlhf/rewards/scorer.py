@@ -1,4 +1,4 @@
-"""Sums a recipe's rewards for an episode. A failure leaves it unscored; it is never a reward of 0."""
+"""Sums a recipe's rewards for an episode. A failure of ours is never a reward of 0."""
 
 import asyncio
 import math
@@ -11,14 +11,17 @@ from rlhf.episode import Episode, Task, Tokens, by_group
 from rlhf.recipe.rewards import RewardSettings
 from rlhf.rewards.attempt import Attempt, Run
 from rlhf.rewards.binding import Binding
+from rlhf.rewards.blame import Floors
 from rlhf.rewards.call import Score
-from rlhf.rewards.failures import RewardFailure, with_retries
+from rlhf.rewards.failures import Exhausted, ReplyFailure, RewardFailure, with_retries
 from rlhf.rewards.inline import InlineCaller
 from rlhf.rewards.processes import ProcessCaller
 from rlhf.rewards.reward import Reward, check_rewards
 from rlhf.rewards.servers import ServerCaller
 
 __all__ = ["ModelCaller", "Reward", "Scorer", "check_rewards"]
+
+_NO_VALUE = "every reward returned None"
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,7 @@ class Scorer:
         self._optional, self._run = optional, Run(renderer, steps)
         self.step = 0  # how many the run has finished
         inline = inline and threading.current_thread() is threading.main_thread()
-        self._rewards, self._models = rewards, models
+        self._rewards, self._models, self._floors = rewards, models, Floors()
         self._weights = {each.settings.title: each.settings.weight for each in rewards}
         self._callers = {
             each.settings.title: _caller(each.settings, inline) for each in rewards if each.binding
@@ -78,7 +81,11 @@ class Scorer:
                 episode.reward = sum(parts)
             elif episode.error or not self._optional:
                 episode.reward, episode.components = None, {}
-                episode.error = episode.error or "every reward returned None"
+                episode.error = episode.error or _NO_VALUE
+        scored = {episode.group for episode in tasks if episode.reward is not None}
+        for episode in tasks:  # where other replies to the task have a value, the task is not the cause
+            episode.reply_failed |= episode.error == _NO_VALUE and episode.group in scored
+        self._floors.apply(list(tasks))
 
     async def _call_each(self, attempts: list[Attempt], takes_group: bool) -> None:
         """In the recipe's order, so that neither a sum's rounding nor a failure's cause depends on timing."""
@@ -87,18 +94,22 @@ class Scorer:
             if reward.binding and (reward.binding.convention.unit == "group") == takes_group:
                 wanted = [e for e in attempts if reward.applies_to(e.task) and e.episode.error is None]
                 if wanted:
-                    await self._call(reward.settings.title, reward.binding, wanted, step)
+                    await self._call(reward.settings, reward.binding, wanted, step)
 
-    async def _call(self, title: str, binding: Binding, attempts: list[Attempt], step: int) -> None:
+    async def _call(
+        self, settings: RewardSettings, binding: Binding, attempts: list[Attempt], step: int
+    ) -> None:
+        title = settings.title
         try:
             call = binding.call(attempts, step)
             scores = await with_retries(lambda: self._callers[title].call(call))
         except RewardFailure as failure:
-            scores = [Score(failure=str(failure))] * len(attempts)
+            scores = [_after_failure(failure, settings, binding)] * len(attempts)
         for attempt, score in zip(attempts, scores, strict=True):
             episode = attempt.episode
             if score.failure is not None:
                 episode.error = f"the reward '{title}' {score.failure}"
+                episode.reply_failed = not score.is_ours
             elif score.value is not None:
                 episode.components[title] = score.value
             episode.components |= {f"{title}/{name}": value for name, value in score.extras.items()}
@@ -112,6 +123,7 @@ class Scorer:
                 transcript = model.encode(task, episode)
             except RewardFailure as failure:
                 episode.error = f"the reward '{title}' {failure}"
+                episode.reply_failed = isinstance(failure, ReplyFailure)
             else:
                 readings[episode] = Episode(
                     episode.task, episode.group, episode.sample, transcript=transcript
@@ -125,6 +137,13 @@ class Scorer:
 
     async def close(self) -> None:
         await asyncio.gather(*(caller.close() for caller in self._callers.values()))
+
+
+def _after_failure(failure: RewardFailure, settings: RewardSettings, binding: Binding) -> Score:
+    if isinstance(failure, Exhausted) and settings.is_plain_rule:
+        return Score(0.0 if settings.weight >= 0 else 1.0)  # the worse of its two values
+    hint = ". If it is written for verl, TRL or OpenRLHF, set 'written_for'" * binding.is_a_guess
+    return Score(failure=f"{failure}{hint}", is_ours=not isinstance(failure, ReplyFailure))
 
 
 def _caller(settings: RewardSettings, inline: bool) -> InlineCaller | ProcessCaller | ServerCaller:

@@ -11,7 +11,7 @@ from rlhf.errors import InputError, describe
 from rlhf.recipe.rewards import RewardSettings
 from rlhf.rewards import failures
 from rlhf.rewards.call import Call, Score
-from rlhf.rewards.failures import Overdue, PassingFailure, RewardFailure
+from rlhf.rewards.failures import Overdue, PassingFailure, ReplyFailure, RewardFailure
 from rlhf.rewards.judge import Question
 
 if TYPE_CHECKING:
@@ -71,7 +71,8 @@ class ServerCaller:
         if status in (401, 403):  # such an answer often quotes a part of the key
             raise RewardFailure(f"got HTTP status {status}. Check the key that 'api_key_env' names")
         if not 200 <= status < 300:
-            kind = PassingFailure if failures.is_passing_status(status) else RewardFailure
+            lasting = ReplyFailure if status in (400, 413, 422) else RewardFailure  # as for too long a text
+            kind = PassingFailure if failures.is_passing_status(status) else lasting
             raise kind(f"got HTTP status {status}: {text[:200]!r}")
         try:
             return json.loads(text)

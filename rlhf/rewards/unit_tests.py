@@ -3,24 +3,23 @@
 import ast
 import contextlib
 import json
+import math
 import re
 import secrets
 import textwrap
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
 from typing import Any
 
-from rlhf.data.rows import plain_name
-from rlhf.errors import InputError, Unavailable, describe
+from rlhf.errors import InputError, Unavailable
 from rlhf.recipe.agent import SandboxSettings
 from rlhf.recipe.rewards import RewardSettings
 from rlhf.rewards.failures import PassingFailure, RewardFailure
+from rlhf.rewards.row_tests import Calls, Case, read_tests
 from rlhf.sandbox import runner
 
-_COLUMNS = ("tests", "test_list", "test")
-_SETUP_COLUMNS = ("test_imports", "test_setup_code")  # MBPP's
 _SPARE_SECONDS = 3
-_BLOCK = re.compile(r"^ *(`{3,})[^`\n]*\n(.*?)(?:\1`*[ \t\r]*$|\Z)", re.DOTALL | re.MULTILINE)
+_TOO_MUCH_OUTPUT = "expects more output than the sandbox allows. Raise 'sandbox.output_kib'"
+_BLOCK = re.compile(r"^ *(`{3,})([^`\n]*)\n(.*?)(?:\1`*[ \t\r]*$|\Z)", re.DOTALL | re.MULTILINE)
 
 # An exit status proves nothing, since the code can exit with 0. Only reaching the last line prints the
 # token, and it is stored backwards so that printing this source does not.
@@ -37,12 +36,14 @@ def run(code, tests, token, write=os.write, leave=os._exit, exec=exec):
     leave(0)
 run({code!r}, {tests!r}, {token!r})
 """
-
-
-@dataclass(frozen=True)
-class _Case:
-    stdin: str
-    stdout: str
+# The expected results stay outside the sandbox. LeetCode's signatures use `List` without importing it.
+_TYPING = "import builtins, typing; vars(builtins).update({n: getattr(typing, n) for n in typing.__all__})\n"
+_CALLS = """\
+import json as _json
+_function = getattr(Solution(), {name!r}) if "Solution" in globals() else globals()[{name!r}]
+_results = [_function(*each) for each in _json.loads({arguments!r})]
+print("\\n" + _json.dumps(_results, default=list), flush=True)
+"""
 
 
 def make_reward(settings: RewardSettings) -> Callable[..., Awaitable[float]]:
@@ -55,10 +56,12 @@ def make_reward(settings: RewardSettings) -> Callable[..., Awaitable[float]]:
     runner.check(sandbox)
 
     async def score(response: str, row: dict[str, Any], answer: Any = None) -> float:
-        tests, code = _tests_of(row, answer), _code_of(response)
+        tests, code = read_tests(row, answer), _code_of(response)
         try:
             if isinstance(tests, str):
                 return float(await _passes_asserts(sandbox, code, tests))
+            if isinstance(tests, Calls):
+                return float(await _passes_calls(sandbox, code, tests))
             return float(await _passes_cases(sandbox, code, tests))
         except Unavailable as error:
             raise PassingFailure(f"could not run the code: {error}") from None
@@ -72,9 +75,29 @@ async def _passes_asserts(sandbox: SandboxSettings, code: str, tests: str) -> bo
     return result.status == 0 and token in result.stdout
 
 
-async def _passes_cases(sandbox: SandboxSettings, code: str, cases: list[_Case]) -> bool:
+async def _passes_calls(sandbox: SandboxSettings, code: str, calls: Calls) -> bool:
+    if len(json.dumps(calls.results)) >= sandbox.output_kib << 10:
+        raise RewardFailure(_TOO_MUCH_OUTPUT)
+    tests = _CALLS.format(name=calls.name, arguments=json.dumps(calls.arguments))
+    result = await runner.run(sandbox, _TYPING + _HARNESS.format(code=code, tests=tests, token=b""))
+    with contextlib.suppress(ValueError, RecursionError, OverflowError, TypeError):
+        pairs = zip(json.loads(result.stdout.rstrip().rpartition("\n")[2]), calls.results, strict=True)
+        # APPS wraps many results in a list.
+        return result.status == 0 and all(_same(a, b) or _same([a], b) for a, b in pairs)
+    return False
+
+
+def _same(found: Any, expected: Any) -> bool:
+    if isinstance(found, list) and isinstance(expected, list):
+        return len(found) == len(expected) and all(map(_same, found, expected))
+    if isinstance(expected, float) and isinstance(found, int | float):
+        return math.isclose(found, expected, rel_tol=1e-6, abs_tol=1e-9)
+    return found == expected
+
+
+async def _passes_cases(sandbox: SandboxSettings, code: str, cases: list[Case]) -> bool:
     if any(len(case.stdout.encode()) >= sandbox.output_kib << 10 for case in cases):
-        raise RewardFailure("expects more output than the sandbox allows. Raise 'sandbox.output_kib'")
+        raise RewardFailure(_TOO_MUCH_OUTPUT)
     for case in cases:
         result = await runner.run(sandbox, code, case.stdin)
         if result.status != 0 or _lines(result.stdout) != _lines(case.stdout):
@@ -87,60 +110,13 @@ def _lines(output: str) -> list[str]:
 
 
 def _code_of(response: str) -> str:
-    blocks = _BLOCK.findall(response)
-    return textwrap.dedent(blocks[-1][1] if blocks else response)
+    """The last block that is a program. Replies often end with a block that shows its output."""
+    blocks = [(tag.strip().lower(), textwrap.dedent(text)) for _, tag, text in _BLOCK.findall(response)]
+    programs = [text for tag, text in blocks if tag.startswith("py") or (not tag and _is_program(text))]
+    return (programs or [text for _, text in blocks] or [textwrap.dedent(response)])[-1]
 
 
-def _tests_of(row: dict[str, Any], answer: Any) -> str | list[_Case]:
-    row = {plain_name(column): value for column, value in row.items()} | row
-    match tests := _unpacked(next((row[column] for column in _COLUMNS if row.get(column)), answer)):
-        case {"fn_name": str()}:
-            raise RewardFailure("cannot read cases with a 'fn_name'. Write them as asserts")
-        case {"inputs": [_, *_] as inputs, "outputs": [*outputs]} if len(inputs) == len(outputs):
-            return [_case_of({"input": a, "output": b}) for a, b in zip(inputs, outputs, strict=True)]
-        case [dict(), *_]:
-            return [_case_of(case) for case in tests]
-        case str() | [str(), *_]:
-            parts = [*(_unpacked(row.get(column)) or "" for column in _SETUP_COLUMNS), tests]
-            source = "\n".join(part if isinstance(part, str) else "\n".join(part) for part in parts)
-            return _runnable(source, row.get("entry_point"))
-    raise RewardFailure(f"found no tests. Put them in one of the columns {', '.join(_COLUMNS)}")
-
-
-def _unpacked(value: Any) -> Any:
-    """A CSV cell holds a list as JSON, or as the Python literal that pandas writes."""
-    for parse in (json.loads, ast.literal_eval) if isinstance(value, str) else ():
-        with contextlib.suppress(ValueError, SyntaxError, TypeError):
-            return parse(value)
-    return value
-
-
-def _case_of(case: Any) -> _Case:
-    match case:
-        case {"input": str(stdin), "output": str(stdout)} | {"stdin": str(stdin), "stdout": str(stdout)}:
-            return _Case(stdin, stdout)
-    raise RewardFailure(f"cannot read the case {case!r:.80}. Give it the strings 'input' and 'output'")
-
-
-def _runnable(tests: str, entry_point: str | None) -> str:
-    """Refuses tests that all code would pass, or none."""
-    try:
-        tree = ast.parse(tests)
-    except (SyntaxError, ValueError) as error:
-        raise RewardFailure(f"found tests that are not Python ({describe(error)}). Fix the row") from None
-    if not any(map(_can_fail, ast.walk(tree))):
-        raise RewardFailure(f"found no tests: {tests.strip()!r:.60} asserts nothing")
-    defined = {node.name for node in tree.body if isinstance(node, ast.FunctionDef | ast.ClassDef)}
-    unused = defined - {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
-    if entry_point and "check" in unused:
-        return f"{tests}\ncheck({entry_point})"
-    if idle := sorted(name for name in unused if name == "check" or name.lower().startswith("test")):
-        raise RewardFailure(f"found tests that define '{idle[0]}' and never call it. Add the call")
-    return tests
-
-
-def _can_fail(node: ast.AST) -> bool:
-    """The word `assert` in a comment or a string checks nothing."""
-    if isinstance(node, ast.Call):
-        return "assert" in ast.unparse(node.func)
-    return isinstance(node, ast.Assert | ast.Raise)
+def _is_program(text: str) -> bool:
+    with contextlib.suppress(SyntaxError, ValueError, RecursionError, MemoryError):
+        return any(isinstance(node, ast.FunctionDef | ast.Call) for node in ast.walk(ast.parse(text)))
+    return False

@@ -10,9 +10,11 @@ import sys
 from typing import Any, BinaryIO
 
 from rlhf.errors import InputError
+from rlhf.masking import masked_console, remember
 from rlhf.rewards.call import Score
 from rlhf.rewards.failures import RewardFailure, failure_of
 from rlhf.rewards.functions import load_function, source_file
+from rlhf.user_code import ending_forks
 
 HEADER_BYTES = 8
 _GRACE_SECONDS = 5
@@ -39,7 +41,8 @@ def main() -> None:
         results.write(frame(result))
         results.flush()
 
-    settings, sys.path[:] = _receive(calls)
+    settings, sys.path[:], secrets = _receive(calls)
+    remember(secrets)
     try:
         function = load_function(settings)
     except InputError as error:
@@ -51,8 +54,9 @@ def main() -> None:
             # The controller kills a call that is late. This ends one whose controller has died.
             signal.alarm(math.ceil(settings.timeout_seconds) + _GRACE_SECONDS)
             try:
-                result = function(*call.args, **call.kwargs)
-                scores = call.read(runner.run(result) if inspect.iscoroutine(result) else result)
+                with ending_forks():
+                    result = function(*call.args, **call.kwargs)
+                    scores = call.read(runner.run(result) if inspect.iscoroutine(result) else result)
             except BaseException as error:  # SystemExit, CancelledError and some libraries' timeouts too
                 scores = failure_of(error, source_file(settings))
             signal.alarm(0)
@@ -60,4 +64,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    with masked_console():
+        main()

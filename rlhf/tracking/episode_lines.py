@@ -8,6 +8,7 @@ import numpy as np
 from pydantic_core import to_json
 
 from rlhf.episode import Episode, Floats, by_group
+from rlhf.masking import masked, masked_values
 from rlhf.tracking.token_texts import TokenTexts
 
 
@@ -44,9 +45,13 @@ def episode_line(episode: Episode, texts: TokenTexts) -> str:
         "greedy_reward": episode.baseline.reward if episode.baseline else None,
         "messages": episode.messages,
     }
+    sequences = _sequences(episode, texts)
+    if any(masked(text := "".join(each["tokens"])) != text for each in sequences):
+        sequences = []  # their ids would give the secret away
     # pydantic writes floats ten times as fast, but refuses the lone surrogates that a message may hold.
-    sequences = to_json(_sequences(episode, texts), ensure_ascii=True, inf_nan_mode="null").decode()
-    return f'{json.dumps(fields, default=str).removesuffix("}")}, "sequences": {sequences}}}\n'
+    tokens = to_json(sequences, ensure_ascii=True, inf_nan_mode="null").decode()
+    others = json.dumps(masked_values(fields), default=lambda each: masked(str(each)))
+    return f'{others.removesuffix("}")}, "sequences": {tokens}}}\n'
 
 
 def _sequences(episode: Episode, texts: TokenTexts) -> list[dict[str, Any]]:

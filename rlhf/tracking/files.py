@@ -3,9 +3,13 @@
 import json
 import math
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from rlhf import storage
+from rlhf.errors import InputError
+from rlhf.masking import masked
 from rlhf.tracking.metrics import Metrics
 
 
@@ -15,13 +19,25 @@ def whole_lines(file: Path) -> Iterator[bytes]:
         yield from (line for line in stream if line.endswith(b"\n"))
 
 
+def json_lines(file: Path, key: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each whole line's object, which must have that key, with its place in the file."""
+    for number, line in enumerate(whole_lines(file), 1):
+        values = None
+        with suppress(ValueError, RecursionError):
+            values = json.loads(line)
+        if isinstance(values, dict) and isinstance(values.get(key), int | list):
+            yield f"{file.name} line {number}", values
+        elif line.strip():
+            raise InputError(f"{file} line {number} is not a JSON object with '{key}'. Remove it.")
+
+
 class RunLog:
     def __init__(self, folder: Path) -> None:
         self._metrics, self._episodes = folder / "metrics.jsonl", folder / "episodes"
 
     def read_metrics(self) -> Iterator[Metrics]:
         if self._metrics.exists():
-            yield from (json.loads(line) for line in whole_lines(self._metrics) if line.strip())
+            yield from (line for _, line in json_lines(self._metrics, "step"))
 
     def episode_files(self) -> dict[int, Path]:
         """By step, in order."""
@@ -38,7 +54,7 @@ class RunLog:
 
     def write_metrics(self, step: int, metrics: Metrics) -> None:
         # JSON has no NaN.
-        line = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+        line = {masked(name): value if math.isfinite(value) else None for name, value in metrics.items()}
         storage.append(self._metrics, json.dumps({"step": step, **line}) + "\n")
 
     def write_episodes(self, step: int, lines: Iterable[str]) -> None:

@@ -1,7 +1,7 @@
 """The guards: they watch each step for the ways in which a run goes wrong without an error."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -16,7 +16,7 @@ _GAP, _ENTROPY = "policy/logprob_gap", "policy/entropy"
 _EXACT_GAP, _ROUGH_GAP = 1e-3, 0.1  # rounding alone stays well below these
 _GAP_GROWTH, _NEARING = 5, 0.3  # over the first steps' gap, and of the limit
 _FIRST_STEPS, _STEPS_BETWEEN_REPEATS = 3, 10
-_MOST_OUT_OF_RANGE = 0.02
+_MOST_OUT_OF_RANGE, _LEAST_ADVANTAGE = 0.02, 1e-3
 _BY_CHANCE = ("constant", "truncated", "entropy")  # one step may trip these in a healthy run
 
 
@@ -26,7 +26,7 @@ class Health:
     is_exact: bool  # activations are fp32
     cuts_are_meant: bool
     logged: Iterable[Metrics]  # before this start
-    steps_left: int
+    steps: int  # of the whole run, which may be shorter than the patience
     warn: Callable[[str], None]
 
     def __post_init__(self) -> None:
@@ -43,7 +43,7 @@ class Health:
         self._first = [*self._first, metrics][:_FIRST_STEPS]
         self._streaks = Counter({guard: self._streaks[guard] + 1 for guard in problems})
         for guard, problem in problems.items():
-            has_lasted = self._streaks[guard] >= min(self.settings.patience, self.steps_left)
+            has_lasted = self._streaks[guard] >= min(self.settings.patience, self.steps)
             if has_lasted and guard in self.settings.stop_on:
                 raise Unhealthy(
                     f"Stopped at step {step}: {problem} To go on, take '{guard}' out of guards.stop_on."
@@ -60,6 +60,9 @@ class Health:
         settings = self.settings
         if not all(math.isfinite(value) for name, value in metrics.items() if name.endswith("/grad_norm")):
             yield "gradient", "a gradient was not finite, and was skipped. Lower train.learning_rate."
+        elif metrics.get("policy/grad_norm") == 0 and _should_have_learnt(episodes):
+            advice = "Check your own loss, and whether clipping or a correction masks every token."
+            yield "gradient", f"the policy's gradient is 0, although advantages are not. {advice}"
 
         gap, most = metrics.get(_GAP, 0.0), gap_limit(settings, self.is_exact)
         differ = f"sampler and learner differ by {gap:.2g} per token"
@@ -94,6 +97,15 @@ class Health:
         if kind not in self._last_warned or step - self._last_warned[kind] >= _STEPS_BETWEEN_REPEATS:
             self._last_warned[kind] = step
             self.warn(f"step {step}: {message}")
+
+
+def _should_have_learnt(episodes: list[Episode]) -> bool:
+    """Equal replies with opposite advantages cancel each other."""
+    sums = defaultdict[tuple[int, bytes], float](float)
+    for episode in episodes:
+        if episode.advantages is not None and episode.sequences:
+            sums[episode.group, episode.action_ids.tobytes()] += float(episode.advantages.sum())
+    return any(abs(each) > _LEAST_ADVANTAGE for each in sums.values())
 
 
 def gap_limit(settings: GuardSettings, is_exact: bool) -> float:

@@ -52,14 +52,19 @@ def staleness_metrics(episodes: list[Episode], version: int) -> Metrics:
 
 
 def evaluation_metrics(name: str, episodes: list[Episode]) -> Metrics:
-    """Each task counts once, however many of its samples were scored."""
+    """Each task counts once. A reply that made its own scoring fail counts as a wrong one."""
     scored = [episode for episode in episodes if episode.reward is not None]
-    groups = by_group(scored)
-    by_task = {"reward": [_rewards(group) for group in groups]}
+    counted = [episode for episode in episodes if episode.evaluated_reward is not None] if scored else []
+
+    def rewards_by_task(some: list[Episode]) -> list[list[float]]:
+        return [[each.evaluated_reward or 0.0 for each in group] for group in by_group(some)]
+
+    by_task = {"reward": rewards_by_task(counted)}
     if len(titles := _titles(scored)) > 1:
+        groups = by_group(scored)
         by_task |= {f"component/{title}": [_components(group, title) for group in groups] for title in titles}
-    for source, own in _by_source(scored).items():
-        by_task[f"source/{source}/reward"] = [_rewards(group) for group in by_group(own)]
+    for source, own in _by_source(counted).items():
+        by_task[f"source/{source}/reward"] = rewards_by_task(own)
     means = _means(
         {f"eval/{name}/{key}": [fmean(row) for row in rows if row] for key, rows in by_task.items()}
     )

@@ -4,17 +4,19 @@ import json
 import re
 from typing import Any
 
+from rlhf.masking import masked
+
 # Control characters would move the cursor or recolour the screen; bidirectional marks reorder the line.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
-    return _UNSAFE.sub(lambda match: match.group().encode("unicode_escape").decode(), text)
+    return _UNSAFE.sub(lambda match: match.group().encode("unicode_escape").decode(), masked(text))
 
 
 def shortened(text: str, length: int) -> str:
     """At most about `length` characters, with the start and the end."""
-    if len(text) > length:
+    if len(text := masked(text)) > length:
         text = f"{text[: length // 2]} ... {text[-length // 2 :]}"
     return printable(text)
 

@@ -10,7 +10,6 @@ The spool is a file because a pipe would fill up: training then neither waits no
 import json
 import netrc
 import os
-import re
 import secrets
 import select
 import subprocess
@@ -26,13 +25,15 @@ import psutil
 from rlhf import storage
 from rlhf.episode import Episode
 from rlhf.errors import describe
-from rlhf.recipe.rewards import SECRET_NAME
+from rlhf.masking import masked_values
+from rlhf.recipe.secrets import without_secrets
 from rlhf.recipe.tracking import TrackingSettings
 from rlhf.tracking.metrics import Metrics
 from rlhf.tracking.text import printable
 from rlhf.tracking.wandb_table import episode_table
 
 _URL_SECONDS, _SERVER_SECONDS, _CLOSING_SECONDS = 5.0, 20.0, 30.0
+_RUN_ID = "wandb/run-id"
 
 
 class WandbSink:
@@ -54,7 +55,13 @@ class WandbSink:
         run_id = _run_id(folder)
         files = Path(tempfile.mkdtemp(prefix="rlhf-wandb-")) if storage.is_url(folder) else folder
         names = {"project": settings.project, "entity": settings.entity, "name": settings.name or folder.name}
-        run = {"id": run_id, "mode": mode, "dir": str(files), "config": _without_secrets(config), **names}
+        run = {
+            "id": run_id,
+            "mode": mode,
+            "dir": str(files),
+            "config": without_secrets(config, if_in_doubt=True),
+            **names,
+        }
         with tempfile.NamedTemporaryFile(buffering=0) as spool:  # lives on, nameless, while it is open
             self._spool = Path(spool.name).open("ab", buffering=0)  # noqa: SIM115
             self._process = subprocess.Popen(
@@ -95,7 +102,7 @@ class WandbSink:
         if self._process is None:
             return
         try:
-            self._spool.write(json.dumps(message, default=float).encode() + b"\n")
+            self._spool.write(json.dumps(masked_values(message), default=float).encode() + b"\n")
         except OSError as error:
             self._warn(f"W&B is off for the rest of this run ({describe(error)}).")
             self._stop()
@@ -129,25 +136,20 @@ class WandbSink:
         return process.returncode
 
 
-def _without_secrets(value: Any, name: str = "") -> Any:
-    """Options for users' code are free in form, so they may hold a key, or a URL with a password."""
-    match value:
-        case dict():
-            return {key: _without_secrets(each, str(key)) for key, each in value.items()}
-        case list():
-            return [_without_secrets(each, name) for each in value]
-        case str():
-            return "hidden" if SECRET_NAME.fullmatch(name) else re.sub(r"://[^/\s]+@", "://hidden@", value)
-    return value
-
-
 def _run_id(folder: Path) -> str:
     """It stays with the folder, so that a resumed run goes on in the same W&B run."""
-    file = folder / "wandb" / "run-id"
-    if not file.exists():
+    file = folder / _RUN_ID
+    if not (file.exists() and file.read_text().strip()):
         storage.make_folder(file.parent)
         storage.write_whole(file, secrets.token_hex(6))
     return file.read_text().strip()
+
+
+def part_from_original(folder: Path, original: Path) -> None:
+    """A copy of a run gets a W&B run of its own. One that was moved keeps its own."""
+    ours, theirs = folder / _RUN_ID, original / _RUN_ID
+    if not storage.is_url(folder) and ours.is_file() and theirs.is_file() and not ours.samefile(theirs):
+        ours.unlink()
 
 
 def choose_mode(settings: TrackingSettings) -> str:

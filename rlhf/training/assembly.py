@@ -14,6 +14,7 @@ from rlhf.cluster.remote_agents import RemoteAgents
 from rlhf.cluster.router import Router
 from rlhf.cluster.transfer import Transfer
 from rlhf.learning.learner import Learner
+from rlhf.masking import known_secrets
 from rlhf.rewards.scorer import Scorer
 from rlhf.tracking.console import Display
 from rlhf.tracking.health import Health
@@ -31,6 +32,7 @@ from rlhf.training.roles import Roles, keep, start_roles
 from rlhf.training.rollouts import Rollouts
 from rlhf.training.run_folder import RunFolder
 from rlhf.training.stage import Stage
+from rlhf.training.start_warnings import unlearnable_tokens
 from rlhf.training.stopping import StopSignal
 from rlhf.training.stream import Stream
 from rlhf.training.toolkit import make_toolkit
@@ -57,9 +59,11 @@ class Assembly:
             check_starting_points(start, starting_points)
             await roles.load_state(start.path)
         self.display.say("\n".join(await roles.describe()))
+        for warning in await unlearnable_tokens(self.plan, roles.main):
+            self.display.warn(warning)
 
         folder.begin(progress, starting_points)
-        tracker, scorer = await self._tracker(roles, folder, progress), self.scorer(roles)
+        tracker, scorer = await self._tracker(roles, folder), self.scorer(roles)
         rollouts = await self.rollouts(roles, scorer)
         stage = self.stage(roles, rollouts, scorer, progress.position)
         stage.state = progress.stage_state
@@ -128,17 +132,18 @@ class Assembly:
     async def _agents(self) -> PlayWith:
         if (seats := self.plan.layout.agent_seats) is None:
             return lambda index, task, ask: self.plan.agents[index].play(task, ask)
-        workers = await self.runtime.start("agent worker", seats, AgentWorker, self.plan.recipe.agents)
+        agents = self.plan.recipe.agents
+        workers = await self.runtime.start("agent worker", seats, AgentWorker, agents, known_secrets())
         return RemoteAgents(keep(workers, self.allowance, self.stack)).play
 
-    async def _tracker(self, roles: Roles, folder: RunFolder, progress: Progress) -> Tracker:
+    async def _tracker(self, roles: Roles, folder: RunFolder) -> Tracker:
         recipe, display = self.plan.recipe, self.display
-        wandb = WandbSink(recipe.tracking, folder.path, recipe.model_dump(mode="json"), display.warn)
+        wandb = WandbSink(recipe.tracking, folder.path, recipe.saved_form(), display.warn)
         self.stack.push(lambda error_type, *_: wandb.close(failed=error_type is not None))
         if wandb.location:
             display.say(f"W&B        {wandb.location}")
         is_exact = (await roles.main.workers.call(Learner.summary)).is_exact
         cuts_are_meant = recipe.rollout.ignore_eos and recipe.algorithm.truncated == "keep"
-        logged, steps_left = folder.log.read_metrics(), recipe.train.steps - progress.step
-        health = Health(recipe.guards, is_exact, cuts_are_meant, logged, steps_left, display.warn)
+        logged = folder.log.read_metrics()
+        health = Health(recipe.guards, is_exact, cuts_are_meant, logged, recipe.train.steps, display.warn)
         return Tracker(display, folder.log, wandb, health, recipe.tracking, self.plan.renderer)

@@ -1,6 +1,5 @@
 """Moves a trained model's weights part of the way back to where its run began."""
 
-import json
 import re
 from collections import defaultdict
 from dataclasses import dataclass
@@ -17,11 +16,10 @@ from rlhf.errors import InputError
 from rlhf.learning.microbatches import split_by_tokens
 from rlhf.models.backbone import Backbone
 from rlhf.models.role import Role, RoleSpec
-from rlhf.recipe.schema import Recipe
-from rlhf.tracking.files import RunLog, whole_lines
-from rlhf.training.checkpoints import Checkpoint, complete_checkpoints, read_checkpoint
+from rlhf.tracking.files import RunLog, json_lines
+from rlhf.training.checkpoints import Checkpoint, complete_checkpoints, is_checkpoint, read_checkpoint
 from rlhf.training.placement import main_role
-from rlhf.training.run_folder import final_step
+from rlhf.training.saved_models import saved_model
 
 _LAST_STEPS, _MOST_EPISODES = 10, 256
 _UPDATES, _EPISODES_PER_UPDATE, _RATE, _PASS_TOKENS = 60, 16, 0.1, 1024
@@ -36,21 +34,25 @@ class Averaging:
     @classmethod
     def of(cls, source: Path, share: float, adaptive: bool) -> "Averaging":
         """`source` is a run's final/ or one of its checkpoints."""
-        if (source / "state.json").is_file():
+        if is_checkpoint(source):
             checkpoint = read_checkpoint(source)
             run, step = source.parents[1], checkpoint.progress.step
         elif source.name == "final" and (saved := complete_checkpoints(source.with_name("checkpoints"))):
-            checkpoint, run, step = read_checkpoint(saved[-1]), source.parent, final_step(source) or 0
+            checkpoint, run, step = (
+                read_checkpoint(saved[-1]),
+                source.parent,
+                saved_model(str(source)).step or 0,
+            )
         else:
             raise InputError(f"--average needs to know where {source} began. Name its run's folder.")
-        if not main_role(Recipe.model_validate(checkpoint.recipe)).predicts_tokens:
+        if not main_role(checkpoint.recipe_here()).predicts_tokens:
             raise InputError(
                 f"{source} scores text, and has no earlier head to go back to. Leave out --average."
             )
         return cls(checkpoint, share, best_episodes(run, step) if adaptive else [])
 
     def apply(self, trained: Role) -> None:
-        start = Recipe.model_validate(self.checkpoint.recipe).model
+        start = self.checkpoint.recipe_here().model
         settings = trained.spec.model.model_copy(update={"path": start.path, "revision": start.revision})
         blend = Blend(trained, Role(Backbone(settings), RoleSpec("start", settings, ("logprobs",)), seed=0))
         blend.apply(self.share, blend.learn_shares(self.share, self.episodes) if self.episodes else None)
@@ -59,11 +61,7 @@ class Averaging:
 def best_episodes(run: Path, step: int) -> list[Episode]:
     """Those of the last steps up to that one whose reward is at least their mean, the best first."""
     files = [file for number, file in RunLog(run).episode_files().items() if number <= step]
-    rows = [
-        (json.loads(line), f"{file.name} line {number}")
-        for file in files[-_LAST_STEPS:]
-        for number, line in enumerate(whole_lines(file), 1)
-    ]
+    rows = [(row, origin) for file in files[-_LAST_STEPS:] for origin, row in json_lines(file, "sequences")]
     episodes = [
         saved_episode(row, origin)[1]
         for row, origin in rows
@@ -82,8 +80,9 @@ class Blend:
         self._role, self._weights = trained, dict(trained.backbone.model.named_parameters())
         self._trained = {name: weight.detach().clone() for name, weight in self._weights.items()}
         self._way_back = {
-            name: each.detach().sub_(self._trained[name])
-            for name, each in start.backbone.model.named_parameters()
+            name: each.detach() - self._trained[name]
+            for name, each in start.backbone.model.named_parameters(remove_duplicate=False)
+            if name in self._trained  # a merged adapter may have untied the head
         }
         layers = defaultdict[str, list[str]](list)
         for name in self._weights:

@@ -1,20 +1,25 @@
 """Checkpoints on disk: safetensors and JSON, with no pickle. docs/recovery.md describes the format."""
 
+import copy
 import dataclasses
 import json
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from rlhf import storage
 from rlhf.errors import InputError, describe
-from rlhf.storage import flush_to_disk, make_folder, remove_folder, removed_if_unwritable, write_whole
+from rlhf.recipe.loading import validate_saved
+from rlhf.recipe.schema import Recipe
+from rlhf.recipe.stored import follow_move
 from rlhf.tracking.metrics import Metrics
 
 FORMAT_VERSION = 1
 _MANIFEST, _STATE = "manifest.json", "state.json"
+_DAMAGE = (OSError, ValueError, KeyError, TypeError, AttributeError)
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,12 @@ class Checkpoint:
     data_fingerprint: str
     starting_points: dict[str, str]  # a fingerprint of each role's weights before the first step
 
+    def recipe_here(self) -> Recipe:
+        """With the paths of its project as they are now."""
+        values = copy.deepcopy(self.recipe)
+        follow_move(values, self.path.parent.parent)
+        return validate_saved(values, self.path)
+
 
 def complete_checkpoints(folder: Path) -> list[Path]:
     """Oldest first. A folder without its manifest is a save that never finished."""
@@ -60,8 +71,8 @@ def writing(checkpoint: Checkpoint) -> Iterator[None]:
     """The body writes the roles' files into `checkpoint.path`. The manifest follows, and makes it count."""
     folder = checkpoint.path
     _remove(folder)
-    with removed_if_unwritable(folder):
-        make_folder(folder)
+    with storage.removed_if_unwritable(folder):
+        storage.make_folder(folder)
         yield
         _finish(checkpoint)
 
@@ -75,42 +86,74 @@ def _finish(checkpoint: Checkpoint) -> None:
         "starting_points": checkpoint.starting_points,
     }
     (folder / _STATE).write_text(json.dumps(state, indent=2))
-    sizes = {file.name: file.stat().st_size for file in sorted(folder.iterdir())}
-    flush_to_disk(folder)
-    write_whole(folder / _MANIFEST, json.dumps({"format_version": FORMAT_VERSION, "files": sizes}, indent=2))
+    files = sorted(each for each in folder.iterdir() if each.is_file())
+    manifest = {
+        "format_version": FORMAT_VERSION,
+        "files": {file.name: file.stat().st_size for file in files},
+        "checksums": storage.checksums(files),
+    }
+    storage.flush_to_disk(folder)
+    storage.write_whole(folder / _MANIFEST, json.dumps(manifest, indent=2))
 
 
-def read_checkpoint(folder: Path) -> Checkpoint:
+def is_checkpoint(folder: Path) -> bool:
+    return (folder / _STATE).is_file() or ((folder / _MANIFEST).is_file() and folder.name.startswith("step-"))
+
+
+def read_checkpoint(folder: Path, verify: bool = True) -> Checkpoint:
+    """`verify` reads every file, to compare it with its checksum."""
     if not (folder / _MANIFEST).is_file():
         raise InputError(
             f"{folder} is not a complete checkpoint. Name a folder such as checkpoints/step-000010."
         )
     try:
-        manifest = json.loads((folder / _MANIFEST).read_text())
-        if manifest["format_version"] > FORMAT_VERSION:
-            raise InputError(f"{folder} was written by a newer rlhf. Upgrade to resume it.")
-        for name, size in manifest["files"].items():
-            if (folder / name).stat().st_size != size:
-                raise ValueError(f"{name} should have {size} bytes")
-        state = json.loads((folder / _STATE).read_text())
-        fingerprints = state["data_fingerprint"], state["starting_points"]
-        progress = state["progress"] | {"position": Position(**state["progress"]["position"])}
-        return Checkpoint(folder, Progress(**progress), state["recipe"], *fingerprints)
-    except (OSError, ValueError, KeyError, TypeError) as error:
+        return _read(folder, verify)
+    except _DAMAGE as error:
         raise InputError(
-            f"The checkpoint {folder} is damaged ({describe(error)}). "
-            "Move it away to resume from the one before."
+            f"The checkpoint {folder} is damaged ({describe(error)}). {_way_back(folder)}"
         ) from None
 
 
+def _read(folder: Path, verify: bool) -> Checkpoint:
+    manifest = json.loads((folder / _MANIFEST).read_text())
+    if manifest["format_version"] > FORMAT_VERSION:
+        raise InputError(f"{folder} was written by a newer rlhf. Upgrade to resume it.")
+    for name, size in manifest["files"].items():
+        if (folder / name).stat().st_size != size:
+            raise ValueError(f"{name} should have {size} bytes")
+    if verify:
+        storage.verify(folder, manifest.get("checksums", {}))  # early releases wrote none
+    state = json.loads((folder / _STATE).read_text())
+    fingerprints = state["data_fingerprint"], state["starting_points"]
+    progress = state["progress"] | {"position": Position(**state["progress"]["position"])}
+    return Checkpoint(folder, Progress(**progress), state["recipe"], *fingerprints)
+
+
+def _way_back(damaged: Path) -> str:
+    for other in reversed(complete_checkpoints(damaged.parent)):
+        with suppress(InputError, *_DAMAGE):
+            if other != damaged and _read(other, verify=True):
+                return (
+                    f"The last good one is {other}. Name it, or move the later ones away to resume from it."
+                )
+    return "No other checkpoint there is good. Restore it, or choose another output_dir."
+
+
 def prune(folder: Path, kept: set[int]) -> None:
-    """Removes all other steps, and so unfinished saves too."""
+    """Removes all other steps, and so unfinished saves too, unless a user has added files to one."""
     for path in folder.glob("step-*"):
-        if re.fullmatch(r"step-\d+", path.name) and step_of(path) not in kept:
+        if re.fullmatch(r"step-\d+", path.name) and step_of(path) not in kept and not _has_additions(path):
             _remove(path)
+
+
+def _has_additions(folder: Path) -> bool:
+    with suppress(*_DAMAGE):
+        ours = {_MANIFEST, *json.loads((folder / _MANIFEST).read_text())["files"]}
+        return any(each.name not in ours and not each.name.startswith(".") for each in folder.iterdir())
+    return False
 
 
 def _remove(folder: Path) -> None:
     if folder.exists():
         (folder / _MANIFEST).unlink(missing_ok=True)  # first, so that half a checkpoint never counts
-        remove_folder(folder)
+        storage.remove_folder(folder)

@@ -15,14 +15,15 @@ from rlhf.recipe.loading import load_recipe
 from rlhf.recipe.models import LoraSettings, ReferenceSettings
 from rlhf.recipe.paths import folder_or_hub_name
 from rlhf.recipe.schema import Recipe
+from rlhf.recipe.stored import RECIPE_FILE
 from rlhf.tracking.console import Display
 from rlhf.tracking.estimates import Estimate
 from rlhf.training.assembly import Assembly
-from rlhf.training.checkpoints import Position, complete_checkpoints, step_of
+from rlhf.training.checkpoints import Position, is_checkpoint
 from rlhf.training.export import export
 from rlhf.training.launch import with_workers
 from rlhf.training.plan import Plan, make_plan
-from rlhf.training.run_folder import final_step
+from rlhf.training.saved_models import SavedModel, saved_model
 from rlhf.training.workloads import Workload
 
 Results = dict[str, dict[str, Any]]  # by set
@@ -32,38 +33,28 @@ def evaluate(
     source: str, overrides: list[str], model: str | None, success: float, local: bool, display: Display
 ) -> Results:
     """`source` is a recipe, or a run's folder, which stands for its recipe and its latest model."""
-    is_run = (Path(source) / "recipe.yaml").is_file()
-    recipe = load_recipe(Path(source) / "recipe.yaml" if is_run else source, overrides)
+    is_run = (Path(source) / RECIPE_FILE).is_file()
+    recipe = load_recipe(Path(source) / RECIPE_FILE if is_run else source, overrides)
     if not recipe.eval.sets:
         raise InputError(f"{source} has no evaluation set. Add one, as in eval.sets.test=test.jsonl.")
     if is_run and model is None and any(each.startswith(("model=", "model.path=")) for each in overrides):
         raise InputError("A run's folder stands for its own model. Name another with --model.")
     named = model or (source if is_run else None)
-    path = _latest(folder_or_hub_name(named, Path.cwd())) if named else recipe.model.path
-    display.say(f"model      {path}")
+    saved = (
+        saved_model(folder_or_hub_name(named, Path.cwd())) if named else SavedModel(recipe.model.path, None)
+    )
+    display.say(f"model      {saved}")
+    path, has_pools = saved.path, recipe.cluster and recipe.cluster.pools
     # Beside the checkpoint if there are other nodes, since they must see it.
-    is_checkpoint, has_pools = Path(path, "state.json").is_file(), recipe.cluster and recipe.cluster.pools
-    with tempfile.TemporaryDirectory(
-        dir=Path(path).parent if is_checkpoint and has_pools else None
-    ) as scratch:
-        if is_checkpoint:
+    beside = Path(path).parent if is_checkpoint(Path(path)) and has_pools else None
+    with tempfile.TemporaryDirectory(dir=beside) as scratch:
+        if is_checkpoint(Path(path)):
             export(Path(path), Path(scratch, "model"), False, "float32", recipe.model.trust_remote_code)
             path = f"{scratch}/model"
         plan = _without_unknown_losses(make_plan(_for_evaluation(recipe, path), local), display)
         results = with_workers(plan, local, display, lambda parts: _evaluate(parts, success))
     display.say("\n".join(_describe(name, result, success) for name, result in results.items()))
     return results
-
-
-def _latest(path: str) -> str:
-    if not Path(path, "recipe.yaml").is_file():
-        return path
-    # A run that was finished and then extended has checkpoints that are newer than its final/.
-    saved, final = complete_checkpoints(Path(path, "checkpoints")), Path(path, "final")
-    if not saved and not final.is_dir():
-        raise InputError(f"The run in {path} has saved no model yet. Name one with --model.")
-    is_newest = final.is_dir() and (not saved or final_step(final) == step_of(saved[-1]))
-    return str(final if is_newest else saved[-1])
 
 
 def _for_evaluation(recipe: Recipe, path: str) -> Recipe:
@@ -129,11 +120,12 @@ def _summarise(
         [e.error for e in episodes if e.reward is None],
     )
     for episode in episodes:
-        if episode.reward is not None:
-            rewards[identity(episode)].append(episode.reward)
-    if not rewards:
+        if episode.evaluated_reward is not None:
+            rewards[identity(episode)].append(episode.evaluated_reward)
+    if len(errors) == len(episodes):
         raise RunError(f"No episode of '{name}' could be scored, because {errors[0]}. Fix that.")
     counts = {"tasks": len(rewards), "episodes": len(episodes), "unscored": len(errors)}
+    counts["counted_as_wrong"] = sum(each.counts_as is not None for each in episodes)
     cut = {"truncated_share": sum(each.finish != "stop" for each in episodes) / len(episodes)}
     estimate = dataclasses.asdict(Estimate.of(list(rewards.values()), success))
     return estimate | counts | cut | ({"first_error": errors[0]} if errors else {})
@@ -151,5 +143,7 @@ def _describe(name: str, result: dict[str, Any], success: float) -> str:
             f"{result['episodes']} episodes, {result['truncated_share']:.0%} of them cut at a limit",
         ]
     if result.get("unscored"):
-        lines.append(f"{result['unscored']} are unscored and left out: {result['first_error']}")
+        wrong = result["counted_as_wrong"]
+        fate = f"{wrong} count as wrong and {result['unscored'] - wrong} are left out"
+        lines.append(f"{result['unscored']} are unscored, of which {fate}: {result['first_error']}")
     return f"{name:<10} " + f"\n{'':<11}".join(lines)

@@ -1,5 +1,6 @@
 """Writes a trained model out for use elsewhere: as it was trained, or merged into its base."""
 
+import os
 import shutil
 import tempfile
 from pathlib import Path
@@ -14,11 +15,11 @@ from rlhf.models.role import Role, RoleSpec
 from rlhf.models.saving import with_system_errors
 from rlhf.models.source import find_source
 from rlhf.recipe.models import ModelSettings
-from rlhf.recipe.schema import Recipe
 from rlhf.training.averaging import Averaging
-from rlhf.training.checkpoints import Checkpoint, read_checkpoint
+from rlhf.training.checkpoints import Checkpoint, is_checkpoint, read_checkpoint
 from rlhf.training.placement import main_role
 from rlhf.training.resuming import check_starting_points
+from rlhf.training.saved_models import SavedModel, saved_model
 
 Dtype = Literal["float32", "bfloat16"]
 
@@ -31,17 +32,18 @@ def export(
     trust_remote_code: bool,
     average: float | None = None,
     adaptive: bool = False,
-) -> None:
-    """`destination` appears whole or not at all. `average` is the share of the starting weights."""
+) -> SavedModel:
+    """Returns what was exported. `destination` appears whole or not at all.
+
+    `average` is the share of the starting weights.
+    """
     if (adaptive and average is None) or (average is not None and not 0 < average < 1):
         raise InputError("Give --average the share of the starting weights, between 0 and 1, as in 0.2.")
-    source = source.absolute()
     if destination.exists() and not (destination.is_dir() and not any(destination.iterdir())):
         raise InputError(f"{destination} already exists. Choose a new folder.")
-    if (source / "recipe.yaml").is_file():
-        if not (source / "final").is_dir():
-            raise InputError(f"The run in {source} has not finished. Name one of its checkpoints.")
-        source /= "final"
+    source = Path((saved := saved_model(os.path.abspath(source))).path)  # noqa: PTH100
+    if not is_checkpoint(source):
+        find_source(str(source), None).verify()
     try:
         destination.parent.mkdir(parents=True, exist_ok=True)
         scratch = tempfile.TemporaryDirectory(dir=destination.parent)
@@ -51,7 +53,7 @@ def export(
         ) from None
     with scratch as folder, with_system_errors(destination):
         averaging = None if average is None else Averaging.of(source, average, adaptive)
-        if (source / "state.json").is_file():
+        if is_checkpoint(source):
             source = _from_checkpoint(source, Path(folder) / "trained", trust_remote_code)
         elif averaging is not None:
             _starting_role(averaging.checkpoint, trust_remote_code)
@@ -61,13 +63,26 @@ def export(
         elif dtype != "float32":
             raise InputError("An adapter stays in float32. Add --merge, or leave out --dtype.")
         else:
-            shutil.copytree(source, result)
+            _copy_adapter(source, result, destination)
         result.replace(destination)
+    return saved
+
+
+def _copy_adapter(source: Path, folder: Path, destination: Path) -> None:
+    """`folder` and `destination` may lie inside `source`."""
+    unfinished = {folder.parent.resolve(), destination.resolve()}
+    shutil.copytree(
+        source, folder, ignore=lambda top, names: [n for n in names if Path(top, n).resolve() in unfinished]
+    )
+    found = find_source(str(source), None)
+    if found.adapter and found.adapter.base_model_name_or_path != found.base.path:  # the project has moved
+        found.adapter.base_model_name_or_path = found.base.path
+        found.adapter.save_pretrained(str(folder))
 
 
 def _starting_role(checkpoint: Checkpoint, trust_remote_code: bool) -> Role:
     """Refuses weights that have changed since the run began."""
-    recipe = Recipe.model_validate(checkpoint.recipe)
+    recipe = checkpoint.recipe_here()
     recipe.model.trust_remote_code = trust_remote_code
     if recipe.model.lora is None:
         recipe.model.dtype = "float32"  # as the checkpoint's weights are
@@ -85,7 +100,7 @@ def _from_checkpoint(path: Path, folder: Path, trust_remote_code: bool) -> Path:
         for name, weight in role.trainable.items():
             weight.copy_(file.get_tensor(f"{spec.name}/{name}"))
     folder.mkdir()
-    renderer = role.backbone.description.renderer(Recipe.model_validate(checkpoint.recipe).data)
+    renderer = role.backbone.description.renderer(checkpoint.recipe_here().data)
     role.save(folder, renderer.saved_template, renderer.template_kwargs)
     return folder
 

@@ -29,9 +29,9 @@ def train(recipe: Recipe, local: bool) -> Path:
     fingerprint = plan.data_fingerprint()
     folder, stop = RunFolder(recipe, fingerprint), StopSignal()
     with folder.claim.held(), _explaining_a_full_disk(folder):
-        start = find_start(recipe, folder, fingerprint)
-        display.say("\n".join([*plan.describe(), _describe_start(recipe, folder, start)]))
-        if folder.final_step() != recipe.train.steps:
+        start = find_start(plan, folder, fingerprint)
+        display.say("\n".join([*plan.describe(), _describe_start(folder, start)]))
+        if not folder.is_finished:
             # Ray installs a SIGTERM handler of its own when it starts, so ours comes after.
             with runtime_for(plan, local, display) as runtime, stop.listening():
                 try:
@@ -73,14 +73,14 @@ def check(recipe: Recipe) -> None:
     fingerprint = plan.data_fingerprint()
     folder = RunFolder(recipe, fingerprint)
     try:
-        start = _describe_start(recipe, folder, find_start(recipe, folder, fingerprint))
+        start = _describe_start(folder, find_start(plan, folder, fingerprint))
     except InputError as refusal:  # the recipe itself is sound
         start = f"start      refused: {refusal}"
     Display().say("\n".join([*plan.describe(), start, "", *describe_memory(plan)]))
 
 
-def _describe_start(recipe: Recipe, folder: RunFolder, start: Checkpoint | None) -> str:
-    if folder.final_step() == recipe.train.steps:
+def _describe_start(folder: RunFolder, start: Checkpoint | None) -> str:
+    if folder.is_finished:
         return "start      this run has already finished; raise train.steps to go on"
     done = start.progress.step if start else 0
     lost = sum(line["step"] > done for line in folder.log.read_metrics())

@@ -54,7 +54,7 @@ class Loop:
                 await self.rollouts.abort()
             await self._save_checkpoint()
             raise
-        with self.folder.new_final(self.progress.step) as path:
+        with self.folder.new_final(self.progress.step, self.tracker.display.warn) as path:
             await self.roles.main.save_model(path, self.plan.renderer)
 
     async def _step(self, clock: Stopwatch) -> None:

@@ -10,6 +10,7 @@ from rlhf.models.adapters import check_plain, check_targets
 from rlhf.models.description import ModelDescription, build_skeleton, describe_model
 from rlhf.models.loading import check_quantization
 from rlhf.models.role import RoleSpec
+from rlhf.models.source import find_source
 from rlhf.recipe.models import CriticSettings, ModelSettings, ReferenceSettings
 from rlhf.recipe.schema import Recipe
 from rlhf.rewards.reward_model import RewardModel
@@ -83,6 +84,9 @@ def place_roles(recipe: Recipe, model: ModelDescription, reward_models: list[Rew
                 f"{section}: cannot share the policy's backbone, because {obstacle}. Remove its 'placement'."
             )
         (separate if obstacle or asked == "separate" else shared).append(spec)
+    starts = [spec.model for spec in (*shared, *separate)] + [each.model for each in reward_models]
+    for path, revision in {(each.path, each.revision) for each in [*starts, main.head_from] if each}:
+        find_source(path, revision).verify()
     classifiers = [reward for reward in reward_models if not reward.trained_here]
     return Placement(shared, separate, classifiers, min(filter(None, contexts), default=None))
 

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from rlhf.agents.agent import Agent, check_agents, gives_rewards
 from rlhf.algorithms.own_parts import load_own_parts
@@ -15,6 +16,8 @@ from rlhf.episode import AGENT
 from rlhf.errors import InputError
 from rlhf.generation.interface import EngineSpec, VllmNeeds
 from rlhf.models.description import ModelDescription, describe_model
+from rlhf.models.loading import default_device
+from rlhf.recipe.data import TemplateSettings
 from rlhf.recipe.rollout import DEFAULT_CACHE_TOKENS
 from rlhf.recipe.schema import Recipe
 from rlhf.rewards.reward_model import RewardModel
@@ -42,6 +45,7 @@ class Plan:
     measured_sets: dict[str, ExampleSet]  # an offline stage's own loss is taken on these
     mixed_texts: ExampleSet | None
     notes: list[str]  # on the data: what was guessed or skipped, repeats and overlap
+    defaults: dict[str, Any]  # by key: what an open setting stands for with this data and model
 
     @property
     def data(self) -> PromptSet | PromptMix | ExampleSet:
@@ -148,6 +152,17 @@ class Plan:
         )
 
 
+def _model_defaults(recipe: Recipe, model: ModelDescription) -> dict[str, Any]:
+    """A cluster's controller may have no GPU where its workers do."""
+    on_gpu = default_device().type == "cuda" or (
+        recipe.cluster and any(e.gpus for e in recipe.cluster.pools.values())
+    )
+    return {
+        "model.dtype": "bfloat16" if on_gpu else "float32",
+        "data.chat_template": model.renderer(TemplateSettings()).template is not None,
+    }
+
+
 def make_plan(recipe: Recipe, local: bool = False) -> Plan:
     recipe = recipe.model_copy(update={"cluster": None}) if local else recipe
     load_own_parts(recipe.algorithm)
@@ -203,4 +218,5 @@ def make_plan(recipe: Recipe, local: bool = False) -> Plan:
         measured,
         texts,
         [*dict.fromkeys(loader.notes), *repeats],
+        {**loader.defaults, **_model_defaults(recipe, model)},
     )

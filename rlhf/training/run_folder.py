@@ -1,24 +1,23 @@
 """A run's `output_dir`, and how checkpoints and `final/` get there whole."""
 
-import json
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from rlhf import storage
 from rlhf.errors import InputError
-from rlhf.models.source import RECORD_FILE
 from rlhf.recipe.schema import Recipe
-from rlhf.recipe.yaml_text import dump_yaml, parse_yaml
+from rlhf.recipe.stored import RECIPE_FILE, read_stored, stored_text
 from rlhf.tracking.files import RunLog
-from rlhf.training import checkpoints
+from rlhf.tracking.wandb_sink import part_from_original
+from rlhf.training import checkpoints, final_folder
 from rlhf.training.checkpoints import Checkpoint, Progress
 from rlhf.training.claim import Claim
 from rlhf.training.retention import steps_to_keep
 
-_HEADER = "# The resolved recipe of this run, written by rlhf.\n"
-_OUTPUTS = ("recipe.yaml", "metrics.jsonl", "episodes", "checkpoints", "final")
+_OUTPUTS = (RECIPE_FILE, "metrics.jsonl", "episodes", "checkpoints", "final")
 
 
 class RunFolder:
@@ -35,9 +34,8 @@ class RunFolder:
 
     def earlier_recipe(self) -> dict[str, Any] | None:
         """The recipe of the run that this folder holds. Refuses a folder whose files are not a run's."""
-        file = self.path / "recipe.yaml"
-        if file.is_file() and (text := file.read_text(errors="replace")).startswith(_HEADER):
-            return parse_yaml(text, str(file))
+        if (stored := read_stored(self.path)) is not None:
+            return stored
         if foreign := [name for name in _OUTPUTS if (self.path / name).exists()]:
             raise InputError(
                 f"{self.path / foreign[0]} is not from a run and would be replaced. "
@@ -48,9 +46,9 @@ class RunFolder:
     def begin(self, progress: Progress, starting_points: dict[str, str]) -> None:
         self.claim.confirm()
         self._starting_points = starting_points
-        storage.write_whole(
-            self.path / "recipe.yaml", _HEADER + dump_yaml(self._recipe.model_dump(mode="json"))
-        )
+        if origin := (read_stored(self.path) or {}).get("output_dir"):
+            part_from_original(self.path, Path(origin))
+        storage.write_whole(self.path / RECIPE_FILE, stored_text(self._recipe.saved_form()))
         self.log.rewind(
             last_logged=progress.step - (progress.unlogged is not None), last_trained=progress.step
         )
@@ -68,7 +66,7 @@ class RunFolder:
     def new_checkpoint(self, progress: Progress) -> Iterator[Path]:
         self.claim.confirm()
         path = self.checkpoint_path(progress.step)
-        recipe = self._recipe.model_dump(mode="json")
+        recipe = self._recipe.saved_form()
         with checkpoints.writing(
             Checkpoint(path, progress, recipe, self._data_fingerprint, self._starting_points)
         ):
@@ -76,34 +74,11 @@ class RunFolder:
         saved = list(map(checkpoints.step_of, checkpoints.complete_checkpoints(self.checkpoints)))
         checkpoints.prune(self.checkpoints, steps_to_keep(saved, self.log.read_metrics(), self._recipe.train))
 
-    def final_step(self) -> int | None:
-        return final_step(self.final)
+    @cached_property
+    def is_finished(self) -> bool:
+        """As it was when first asked."""
+        return final_folder.holds_step(self.final, self._recipe.train.steps)
 
-    @contextmanager
-    def new_final(self, step: int) -> Iterator[Path]:
-        """It counts once its record has the step. On a disk, an earlier one stays until then."""
+    def new_final(self, step: int, warn: Callable[[str], None]) -> AbstractContextManager[Path]:
         self.claim.confirm()
-        renames = not storage.is_url(self.path)
-        partial, replaced = (
-            self.path / "final.partial" if renames else self.final,
-            self.path / "final.replaced",
-        )
-        (partial / RECORD_FILE).unlink(missing_ok=True)
-        for leftover in (partial, replaced):
-            storage.remove_folder(leftover)
-        storage.make_folder(partial)
-        with storage.removed_if_unwritable(partial):
-            yield partial
-            storage.flush_to_disk(partial)
-        record = json.loads((partial / RECORD_FILE).read_text())
-        storage.write_whole(partial / RECORD_FILE, json.dumps(record | {"step": step}, indent=2))
-        if renames:
-            if self.final.exists():
-                self.final.rename(replaced)
-            partial.rename(self.final)
-            storage.remove_folder(replaced)
-
-
-def final_step(final: Path) -> int | None:
-    record = final / RECORD_FILE
-    return json.loads(record.read_text()).get("step") if record.is_file() else None
+        return final_folder.new_final(self.final, step, warn)

@@ -15,6 +15,7 @@ from rlhf.cluster.parcel import pack
 from rlhf.cluster.sealed import seal
 from rlhf.errors import InputError, Interrupted
 from rlhf.recipe.loading import load_recipe
+from rlhf.recipe.variables import variables_in
 from rlhf.tracking.text import printable
 
 if TYPE_CHECKING:
@@ -51,6 +52,8 @@ def submit(
     requirements = [line for each in extras.requirements for line in _read_requirements(each)]
     if any(re.search(r"https?://[^/@\s$]+@", line) for line in requirements):
         raise InputError("--pip: Ray would store a URL's credentials. Give the nodes a ~/.netrc instead.")
+    for name in sorted({*variables_in(str(recipe.saved_form()))} - {*extras.variables}):
+        _say(f"The recipe names the variable {name}. The cluster must have it, or else add --env {name}.")
     jobs = _connect(address)
     if check:
         from rlhf.training.plan import make_plan

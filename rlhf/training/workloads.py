@@ -46,6 +46,7 @@ class DataLoader:
     context_length: int | None
     engine: str
     notes: list[str] = field(default_factory=list)  # on how the files were read
+    defaults: dict[str, str] = field(default_factory=dict)  # the columns that open keys stand for
     _held_out: dict[str | None, HeldOut] = field(default_factory=dict)  # by part of the mix
 
     def training_prompts(self) -> Workload:
@@ -54,7 +55,7 @@ class DataLoader:
             table = read_training_table(self.recipe.data, part)
             tasks, columns = self._tasks(table, part)
             parts[part] = self._prompts(table, self._hold_out(part, table, tasks), columns, sampling)
-            self.notes.extend(table.notes)
+            self._note(table, part)
         return Workload(self._joined(parts), self.recipe.rollout.samples_per_prompt, sampling)
 
     def training_examples(self) -> ExampleSet:
@@ -66,8 +67,16 @@ class DataLoader:
             self._hold_out(None, table, tasks)
             held = {id(row) for _, row in self._held_out[None].table.rows}
             table = table.with_rows([each for each in table.rows if id(each[1]) not in held])
+        examples = self._examples(table)
+        self._note(table, None)
+        return examples
+
+    def _note(self, table: Table, part: str | None) -> None:
         self.notes.extend(table.notes)
-        return self._examples(table)
+        section = "data" if part is None else f"data.mix.{part}"
+        for key, found in table.defaults.items():
+            if len(columns := {each for each in found if each}) == 1:
+                self.defaults[f"{section}.{key}"] = columns.pop()
 
     def mixed_texts(self) -> ExampleSet | None:
         if (mix := self.recipe.algorithm.text_mix) is None:
@@ -168,7 +177,7 @@ class DataLoader:
             index = agent_for(agents, source)
             return index is None or bool(agents[index].tools) or "{prompt}" in "".join(agents[index].args)
 
-        return read_tasks(table, source, needs_prompt, self._chats)
+        return read_tasks(table, source, needs_prompt, self._chats, can_continue=not agents)
 
     def _prompts(self, table: Table, tasks: list[Task], columns: Columns, sampling: Sampling) -> PromptSet:
         limits = self._limits.of_prompts(sampling.max_new_tokens)

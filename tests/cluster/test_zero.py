@@ -355,12 +355,12 @@ def whole_after_an_update(_, folder):
         reads.append(np.concatenate(learner.update("policy", batch, 0.01).logprobs))
     reads.append(np.concatenate(learner.read("policy", batch.episodes, "logprobs")))
     matrices = {name: each for name, each in learner.backbone.model.named_parameters() if "norm" not in name}
-    return {("lora_" in name, each.numel() > 0) for name, each in matrices.items()}, reads
+    return [name for name, each in matrices.items() if ("lora_" in name) != (each.numel() > 0)], reads
 
 
 def test_under_zero_3_adapters_stay_whole_between_passes_and_follow_their_updates(ranks, model_folder):
-    kinds, reads = run(ranks.call(whole_after_an_update, model_folder()))
-    assert kinds == {(True, True), (False, False)}
+    misplaced, reads = run(ranks.call(whole_after_an_update, model_folder()))
+    assert misplaced == []
     one, _ = twins(ranks, model_folder(), {"zero_stage": 1}, weight_decay=0.0, adam_epsilon=1e-8)
     batch = policy_batch(branching_episodes(), correction="none")
     expected = [np.concatenate(run(one["policy"].update(batch, 1)).logprobs) for _ in reads]

@@ -1,6 +1,5 @@
 """Reads a run's folder, which may be in use or left by a kill."""
 
-import json
 import math
 import os
 from collections import Counter
@@ -10,8 +9,10 @@ from typing import Any
 
 from rlhf import storage
 from rlhf.errors import InputError, describe
+from rlhf.masking import remember
+from rlhf.recipe.secrets import secrets_in
 from rlhf.recipe.yaml_text import parse_yaml
-from rlhf.tracking.files import RunLog, whole_lines
+from rlhf.tracking.files import RunLog, json_lines
 from rlhf.tracking.text import printable
 
 Series = dict[int, float | None]  # by step, in order; None is a value that was not finite
@@ -71,14 +72,8 @@ def _advice(folder: Path) -> str:
 
 def _read_series(file: Path) -> dict[str, Series]:
     found: dict[str, Series] = {}
-    for number, line in enumerate(whole_lines(file), 1):
-        if not line.strip():
-            continue
-        try:
-            values = json.loads(line)
-            step = int(values.pop("step"))
-        except (ValueError, TypeError, KeyError, AttributeError):
-            raise InputError(f"{file} line {number} is not a JSON object with a step. Remove it.") from None
+    for _, values in json_lines(file, "step"):
+        step = values.pop("step")
         for name, value in values.items():
             found.setdefault(name, {})[step] = finite(value)
     return {printable(name): dict(sorted(series.items())) for name, series in found.items()}
@@ -88,6 +83,7 @@ def _facts(folder: Path, series: dict[str, Series]) -> list[str]:
     done = max((max(steps) for steps in series.values()), default=0)
     try:
         recipe = parse_yaml((folder / "recipe.yaml").read_bytes(), "recipe.yaml")
+        remember(secrets_in(recipe))  # early releases did not mask them in episodes
         model, planned = Path(recipe["model"]["path"]).name, recipe["train"]["steps"]
         return [printable(str(recipe["algorithm"]["name"])), printable(model), f"step {done} of {planned}"]
     except (OSError, InputError, KeyError, TypeError):  # the metrics may have been copied alone

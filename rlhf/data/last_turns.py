@@ -1,0 +1,36 @@
+"""A prompt that ends with the assistant is either the start of a reply, or a finished conversation."""
+
+import re
+from typing import Any
+
+from rlhf.data.columns import Table
+from rlhf.episode import Message
+
+_CONVERSATION_COLUMNS = ("messages", "conversations", "conversation")
+_BROKEN_OFF = re.compile(r"(?s).*(\S\s+[^\W\d]+|[,:=(]|<\w+>)\s*")
+
+
+def are_prefills(table: Table, column: str | None, endings: list[tuple[Message, Any]]) -> bool:
+    """Decides once for a file. `endings` are the assistant's last turns, each with its row's answer."""
+    if table.settings.last_turn is not None:
+        return table.settings.last_turn == "continue"
+    if any(
+        turn.get("prefix") is True or turn.get("partial") is True for turn, _ in endings
+    ):  # as in chat APIs
+        return True
+    if str(column).lower() in _CONVERSATION_COLUMNS or any(turn.get("tool_calls") for turn, _ in endings):
+        return False
+    texts = [(turn["content"], answer) for turn, answer in endings]
+    if all(answer is None for _, answer in texts):
+        return all(_BROKEN_OFF.fullmatch(text[-200:]) for text, _ in texts)
+    return 2 * sum(_ends_in(text, answer) for text, answer in texts) <= len(texts) - 1
+
+
+def _ends_in(text: str, answer: Any) -> bool:
+    return bool(re.search(rf"(?<!\w){re.escape(str(answer).strip()[-80:])}\W*\Z", text[-200:]))
+
+
+def describe_last_turns(name: str, count: int, continued: bool) -> str:
+    fate = "which the reply continues" if continued else "which is left out of the prompt"
+    other = "answer takes it for a finished reply" if continued else "continue has the reply continue it"
+    return f"{name}: {count} prompts end with the assistant's turn, {fate}; data.last_turn={other}"

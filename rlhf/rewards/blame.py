@@ -1,0 +1,42 @@
+"""What a failure is worth. One that the reply caused never beats a scored reply; ours are left out.
+
+A failure is ours if it is known to be: a connection, a server, the sandbox, a lost worker or a row without
+tests. Any other is the reply's, since a policy can learn to cause it.
+"""
+
+import math
+from collections import defaultdict
+
+from rlhf.episode import AGENT, Episode, by_group
+
+
+class Floors:
+    """The lowest reward that each source has given so far, which stands for a wrong answer."""
+
+    def __init__(self) -> None:
+        self._lowest = defaultdict[str, float](lambda: math.inf)
+
+    def apply(self, episodes: list[Episode]) -> None:
+        """Takes whole groups, once they have their rewards."""
+        for episode in episodes:
+            self._lowest[episode.source] = min([self._lowest[episode.source], *_earned([episode])])
+        for group in by_group(episodes):
+            earned = _earned(group)
+            for episode in group:
+                lowest = self._lowest[episode.source]
+                if episode.reward is None and episode.reply_failed:
+                    episode.counts_as = min(lowest, 0.0)
+                elif episode.reward is not None and episode.finish == "time":
+                    _lower(episode, min(earned, default=lowest))
+
+
+def _earned(episodes: list[Episode]) -> list[float]:
+    return [each.reward for each in episodes if each.reward is not None and each.finish != "time"]
+
+
+def _lower(episode: Episode, floor: float) -> None:
+    """An episode that ran out of time was never judged, and may have hung its environment."""
+    assert episode.reward is not None
+    if (excess := episode.reward - floor) > 0:
+        episode.reward = floor
+        episode.components[AGENT] = episode.components.get(AGENT, 0.0) - excess
