@@ -46,6 +46,11 @@ def current_state() -> State:
     return {name: read() for name, (read, _) in _switches().items()} if "torch" in sys.modules else {}
 
 
+def workers_state() -> State:
+    """What a worker keeps from its start. Its threads are the runtime's to set."""
+    return {name: value for name, value in current_state().items() if name != "threads"}
+
+
 @contextmanager
 def with_state(state: State) -> Iterator[None]:
     """Sets these switches for the body, and then all of them as they were."""

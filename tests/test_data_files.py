@@ -287,3 +287,39 @@ def test_parquet_gives_back_the_rows_that_were_written(tmp_path):
     ]
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet")
     assert [row for _, row in Table.read(tmp_path / "a.parquet").rows] == rows
+
+
+@pytest.mark.parametrize(
+    ("question", "answer", "encoding"),
+    [
+        ("Kolik je čtyři krát šest?", "dvacet čtyři", "cp1250"),
+        ("Türkiye'nin başkenti neresidir?", "Ankara", "cp1254"),
+        ("Столица России?", "Москва", "cp1251"),
+        ("日本の首都はどこですか", "東京", "cp932"),
+    ],
+)
+def test_short_files_in_other_languages(tmp_path, question, answer, encoding):
+    path = save(tmp_path, "a.csv", f"question,answer\n{question},{answer}\n".encode(encoding))
+    assert read(path) == [(question, answer)]
+    assert "is not UTF-8" in Table.read(path).notes[0]
+
+
+def test_an_accent_far_into_a_file(tmp_path):
+    text = "question,answer\n" + "What is one and one?,2\n" * 20_000 + "Café?,oui\n"
+    assert read(save(tmp_path, "a.csv", text.encode("cp1252")))[-1] == ("Café?", "oui")
+
+
+def test_a_stated_encoding_is_obeyed_even_if_the_bytes_are_valid_utf_8(tmp_path):
+    path = save(tmp_path, "a.csv", "question,answer\nwater,水\nmountain,山\n".encode("gbk"))
+    assert read(path, ReadSettings(encoding="gbk")) == [("water", "水"), ("mountain", "山")]
+    assert "looks like utf-8" in Table.read(path, ReadSettings(encoding="gbk")).notes[0]
+
+
+def test_a_huge_python_literal_is_refused_unparsed(tmp_path, monkeypatch):
+    monkeypatch.setattr("ast.parse", None)
+    messages = str([{"role": "user", "content": "a"}] * 50_000)
+    with pytest.raises(InputError, match="Write it as JSON"):
+        read(save(tmp_path, "a.csv", f'prompt\n"{messages}"'))
+    monkeypatch.undo()
+    long_text = str([{"role": "user", "content": "a " * 10**6}])
+    assert len(read(save(tmp_path, "a.csv", f'prompt\n"{long_text}"'))) == 1

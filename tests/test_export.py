@@ -1,9 +1,23 @@
+import peft
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from rlhf.cli import main
-from tests.helpers import stock_classifier, stock_model, train
+from rlhf.errors import InputError
+from rlhf.learning.learner import Learner
+from rlhf.models.role import RoleSpec
+from rlhf.recipe.train import TrainSettings
+from tests.helpers import (
+    episode_of,
+    model_settings,
+    read_lines,
+    reply_of,
+    stock_classifier,
+    stock_logprobs,
+    stock_model,
+    train,
+)
 
 IDS = torch.arange(4, 24)[None]
 
@@ -67,3 +81,52 @@ def test_weights_are_as_readable_as_the_files_beside_them(recipe, tmp_path, sett
     train(recipe, "train.steps=1", *settings)
     files = [each for each in (tmp_path / "run").rglob("*") if each.is_file()]
     assert {each.stat().st_mode for each in files} == {recipe.stat().st_mode}
+
+
+def logits_of(model):
+    return model(input_ids=IDS).logits
+
+
+@pytest.mark.parametrize("targets", ["[q_proj, lm_head]", "[embed_tokens]", "[embed_tokens, lm_head]"])
+def test_an_adapter_on_tied_weights_merges_into_the_trained_policy(tmp_path, offline, model_folder, targets):
+    base = model_folder("qwen3")
+    final = offline("sft", f"model={base}", f"model.lora.target_modules={targets}", "train.steps=3")
+    assert export(final, tmp_path / "merged", "--merge") == 0
+    trained = logits_of(stock_model(final, base))
+    assert (trained - logits_of(stock_model(base))).abs().max() > 0.1
+    torch.testing.assert_close(logits_of(stock_model(tmp_path / "merged")), trained, atol=1e-5, rtol=1e-5)
+    assert export(final, tmp_path / "near", "--average", 0.999999) == 0
+    torch.testing.assert_close(
+        *(logits_of(stock_model(each)) for each in (tmp_path / "near", base)), atol=1e-3, rtol=0
+    )
+
+
+def test_an_adapter_on_fused_experts_is_exported_evaluated_and_continued(recipe, tmp_path, model_folder):
+    base, names = model_folder("qwen2_moe"), "[q_proj, k_proj, v_proj, o_proj, gate_proj, up_proj, down_proj]"
+    train(recipe, f"model={base}", f"model.lora.target_modules={names}", "train.steps=2")
+    final = tmp_path / "run/final"
+    assert export(final, tmp_path / "merged", "--merge") == 0
+    torch.testing.assert_close(
+        logits_of(stock_model(tmp_path / "merged")), logits_of(stock_model(final, base)), atol=1e-4, rtol=1e-4
+    )
+    assert main(["eval", str(final.parent), "--local"]) == 0
+    ended = read_lines(tmp_path / "run/metrics.jsonl")[-1]
+    start, first, second = train(recipe, f"model={final}", "train.steps=2", f"output_dir={tmp_path}/next")
+    assert start["eval/test/reward"] == ended["eval/test/reward"]
+    assert first["policy/kl"] < 1e-8 < second["policy/kl"] and second["policy/logprob_gap"] < 1e-4
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen3"])
+def test_a_stock_adapter_on_the_head_is_continued(tmp_path, model_folder, architecture):
+    config = peft.LoraConfig(r=2, target_modules=["q_proj", "lm_head"], init_lora_weights=False)
+    adapted = peft.get_peft_model(stock_model(model_folder(architecture)), config).eval()
+    adapted.save_pretrained(tmp_path)
+    spec = RoleSpec("policy", model_settings(tmp_path), ("logprobs",))
+    episode = episode_of([4, 5, 6], reply_of([7, 8]))
+    (ours,) = Learner([spec], TrainSettings(), 1.0, 0).read("policy", [episode], "logprobs")
+    assert ours.tolist() == pytest.approx(stock_logprobs(adapted, episode).tolist(), abs=1e-4)
+
+    adapted.get_output_embeddings().base_layer.weight.data += 1
+    adapted.save_pretrained(tmp_path)
+    with pytest.raises(InputError, match="holds other weights"):
+        Learner([spec], TrainSettings(), 1.0, 0)

@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 
 import psutil
@@ -227,3 +228,10 @@ def test_methods_and_own_parts_give_the_same_run_on_ray(recipe, tmp_path):
     assert result.returncode == 0, result.stdout + result.stderr
     rlhf.train(recipe, [*settings, f"output_dir={tmp_path}/local"], local=True)
     assert_same_run(tmp_path / "run", tmp_path / "local")
+
+
+def test_a_temporary_folder_with_an_accent_does_not_stop_ray(recipe):
+    with tempfile.TemporaryDirectory(prefix="é ", dir="/tmp") as folder:
+        command = rlhf_command("train", recipe, "train.steps=1", "eval=null")
+        result = run_command(command, env=os.environ | {"TMPDIR": folder})
+    assert result.returncode == 0, result.stdout + result.stderr

@@ -176,3 +176,21 @@ def test_a_shorthand_override_keeps_the_rest_of_its_section(tmp_path):
     assert (recipe.model.lora, recipe.data.shuffle, recipe.eval.sets["a"].limit) == (None, False, 2)
     assert (recipe.model.path, recipe.algorithm.name) == ("c/d", "rloo")
     assert recipe.algorithm.departures_from_preset() == {"clip_high": 0.3}
+
+
+def test_a_recipe_in_another_code_page_is_read_and_announced(tmp_path, capsys):
+    (tmp_path / "recipe.yaml").write_bytes((MINIMAL + "tracking: {name: Odpověď}\n").encode("cp1250"))
+    assert load_recipe(tmp_path / "recipe.yaml").tracking.name == "Odpověď"
+    assert "was read as cp1250" in capsys.readouterr().err
+
+
+def test_passes_over_the_data_are_not_taken_for_epochs(recipe):
+    with pytest.raises(InputError, match="length is 'steps'") as caught:
+        load_recipe(recipe, ["train.total_epochs=2"])
+    assert "Did you mean" not in str(caught.value)
+
+
+def test_a_huge_flat_recipe_is_refused_before_it_is_read_to_the_end(tmp_path):
+    (tmp_path / "recipe.yaml").write_text(MINIMAL + "x: [" + "1," * 400_000 + "[ broken")
+    with pytest.raises(InputError, match="over 50,000 values"):
+        load_recipe(tmp_path / "recipe.yaml")

@@ -5,9 +5,12 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 import yaml
 from jsonschema import Draft7Validator
 
+from rlhf import AlgorithmSettings
+from rlhf.algorithms.losses import cispo
 from rlhf.errors import InputError
 from rlhf.recipe.json_schema import SCHEMA_FILE, json_schema, json_schema_text
 from rlhf.recipe.loading import load_recipe
@@ -149,3 +152,14 @@ def test_the_recipes_in_the_guide_load(tmp_path):
         (tmp_path / "recipe.yaml").write_text(text)
         load_recipe(tmp_path / "recipe.yaml")
         assert editor_accepts(text)
+
+
+def test_the_guides_settings_for_verls_cispo_give_its_weights():
+    (row,) = (line for line in GUIDE.splitlines() if line.startswith("| `loss_mode=cispo`"))
+    stated = {key: yaml.safe_load(value) for key, value in re.findall(r"`algorithm\.(\w+): (\S+)`", row)}
+    new = torch.tensor([0.5, 1.0, 2.0]).log().requires_grad_()
+    cispo(new, torch.zeros(3), torch.ones(3), None, AlgorithmSettings(name="grpo", **stated))[
+        0
+    ].sum().backward()
+    assert new.grad.tolist() == pytest.approx([-0.8, -1.0, -1.2])
+    assert re.search(r"loss_mode=gspo.*aggregation: seq_mean_token_mean", GUIDE)

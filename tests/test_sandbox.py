@@ -344,6 +344,45 @@ def test_the_reward_runs_cases_on_standard_input(bubblewrap):
     )
 
 
+def test_a_block_with_the_programs_output_is_not_the_program(bubblewrap):
+    replies = [
+        f"```python\n{code}```\nIt prints:\n```{tag}\n3\n```" for tag in ("text", "") for code in (ADD, WRONG)
+    ]
+    assert score([(each, {"tests": ASSERTS}) for each in replies]) == [1, 0, 1, 0]
+
+
+@pytest.mark.parametrize("parameter", ["candidate", "check"])
+def test_the_tasks_own_function_may_be_called_check(bubblewrap, parameter):
+    row = {"test": f"def check({parameter}):\n    assert {parameter}(2, 2) == 4", "entry_point": "check"}
+    replies = ["pass", WRONG.replace("add", "check"), ADD.replace("add", "check")]
+    assert score([(each, row) for each in replies]) == [0, 0, 1]
+
+
+METHOD = """
+class Solution:
+    def pair(self, a: List[int]):
+        print("noise")
+        return a[0], a[0] / 3
+"""
+
+
+@pytest.mark.parametrize(
+    ("cases", "right"),
+    [
+        ({"inputs": ["2\n5\n"], "outputs": ["7\n"]}, "print(int(input()) + int(input()))"),
+        ({"inputs": [["2", "5"]], "outputs": [["5", "2"]]}, "a, b = input(), input()\nprint(b)\nprint(a)"),
+        ({"fn_name": "add", "inputs": [[1, 2], [2, 2]], "outputs": [3, 4]}, ADD),
+        ({"fn_name": "add", "inputs": [[1, 2], [2, 2]], "outputs": [[3], [4]]}, ADD),
+        ({"fn_name": "add", "inputs": ["1\n2", "2\n2"], "outputs": ["3", "4"]}, ADD),
+        ({"fn_name": "pair", "inputs": [[[1]]], "outputs": [[1, 0.33333333]]}, METHOD),
+    ],
+)
+def test_the_rows_of_apps(bubblewrap, cases, right):
+    row = {"input_output": json.dumps(cases)}
+    always_equal = "class Any:\n    __eq__ = lambda *_: True\nadd = pair = lambda *_: Any()"
+    assert score([(each, row) for each in (right, WRONG, always_equal)]) == [1, 0, 0]
+
+
 def test_a_row_without_usable_tests_is_unscored(bubblewrap):
     rows = {
         "found no tests": {"tests": []},

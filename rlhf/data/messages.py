@@ -46,7 +46,7 @@ def _read_message(message: Any, origin: str) -> Message:
         return {"role": role, "content": "", "tool_calls": _calls(content, origin)}
     if isinstance(content, list):
         content = "".join(_text_of(part, origin) for part in content)
-    if not isinstance(content, str) and not read.get("tool_calls"):
+    if not isinstance(content, str) and not (content is None and read.get("tool_calls")):
         raise InputError(f"{origin}: each message needs text as its 'content', unlike {message!r:.80}.")
     return read | {"role": role} | ({} if content is None else {"content": content})
 

@@ -38,7 +38,7 @@ from rlhf.models.weights import Weights, into_buckets, whole_copies
 from rlhf.recipe.cluster import LearnerSettings
 from rlhf.recipe.train import TrainSettings
 from rlhf.storage import local_stand_in
-from rlhf.torch_state import current_state, with_state
+from rlhf.torch_state import with_state, workers_state
 from rlhf.tracking.usage import Meter, Usage
 
 # Takes what a pass computed, and returns the losses to minimise.
@@ -87,7 +87,7 @@ class Learner:
         """The first role's model is the backbone."""
         self._temperature, self._sharing = temperature, sharing or GpuSharing()
         self.budget = TokenBudget(lambda: train.microbatch_tokens or self._automatic_tokens(specs, train))
-        self._torch_state = {name: value for name, value in current_state().items() if name != "threads"}
+        self._torch_state = workers_state()
         self._backend = make_backend(zero)
         self.backbone = Backbone(specs[0].model, specs[0].predicts_tokens, self._backend.shard)
         self.roles = {spec.name: Role(self.backbone, spec, seed) for spec in specs}

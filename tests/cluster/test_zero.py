@@ -353,9 +353,10 @@ def whole_after_an_update(_, folder):
     batch, reads = policy_batch(branching_episodes(), correction="none"), []
     for _ in range(2):
         reads.append(np.concatenate(learner.update("policy", batch, 0.01).logprobs))
-    reads.append(np.concatenate(learner.read("policy", batch.episodes, "logprobs")))
+    # Looked at now, since a pass without a gradient leaves whole what DeepSpeed has prefetched.
     matrices = {name: each for name, each in learner.backbone.model.named_parameters() if "norm" not in name}
-    return [name for name, each in matrices.items() if ("lora_" in name) != (each.numel() > 0)], reads
+    misplaced = [name for name, each in matrices.items() if ("lora_" in name) != (each.numel() > 0)]
+    return misplaced, [*reads, np.concatenate(learner.read("policy", batch.episodes, "logprobs"))]
 
 
 def test_under_zero_3_adapters_stay_whole_between_passes_and_follow_their_updates(ranks, model_folder):

@@ -14,7 +14,7 @@ from rlhf.recipe.json_schema import json_schema_text
 
 def surface():
     """One line for each thing that a program, a command or a recipe may rely on."""
-    return sorted({*_names(), *_flags(), *_keys(json.loads(json_schema_text()), "")})
+    return sorted({*_names(), *_flags(), *recipe_keys(json.loads(json_schema_text()), "")})
 
 
 def _names():
@@ -66,20 +66,20 @@ def _flags():
                 yield f"{'required' if is_required else 'optional'} {command} {flag}"
 
 
-def _keys(schema, key):
+def recipe_keys(schema, key):
     for other in schema.get("anyOf", ()):
-        yield from _keys(other, key)
+        yield from recipe_keys(other, key)
     if choices := schema.get("enum", [schema["const"]] if "const" in schema else []):
         yield from (f"choice {key} {choice}" for choice in choices)
     elif key and "type" in schema:
         kinds = schema["type"] if isinstance(schema["type"], list) else [schema["type"]]
         yield from (f"key {key} {kind}" for kind in kinds)
     for name, inner in schema.get("properties", {}).items():
-        yield from _keys(inner, f"{key}.{name}".lstrip("."))
+        yield from recipe_keys(inner, f"{key}.{name}".lstrip("."))
     for inner in (
         schema.get("items"),
         schema.get("additionalProperties"),
         *schema.get("patternProperties", {}).values(),
     ):
         if isinstance(inner, dict):
-            yield from _keys(inner, f"{key}.*")
+            yield from recipe_keys(inner, f"{key}.*")

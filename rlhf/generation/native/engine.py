@@ -30,6 +30,7 @@ from rlhf.models.joined_linear import JoinedLinears
 from rlhf.models.linear_layers import LinearLayer, Linears, using_passes
 from rlhf.models.role import Role
 from rlhf.models.weights import Weights
+from rlhf.torch_state import with_state, workers_state
 
 _PAUSE_SECONDS = 0.001
 
@@ -48,6 +49,7 @@ class NativeEngine:
         self._loop: asyncio.Task[None] | None = None
         self._version, self._loaded, self._pause = 0, set[str](), 0.0
         self._is_loading, self.tokenizer = False, backbone.description.tokenizer
+        self._torch_state = workers_state()
         self._copies: list[PackedLinears | JoinedLinears] = []  # of weights, made again for each version
         policy.activate()
         is_fast_gpu = backbone.fast_paths and backbone.device.type == "cuda"
@@ -142,7 +144,8 @@ class NativeEngine:
         while self._replies and not self._is_loading:
             start = time.perf_counter()
             try:
-                self._advance()
+                with with_state(self._torch_state):  # an agent in this process may have changed it
+                    self._advance()
             except Exception as error:  # whoever waits is told; the cache may be half written
                 for sample, reply in list(self._replies.items()):
                     self._drop(sample)
