@@ -4,9 +4,9 @@ import json
 import os
 import re
 import sys
-import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from functools import partial
 from typing import Any, TextIO, cast
 from urllib.parse import quote, unquote
 
@@ -101,6 +101,11 @@ def masked_console() -> Iterator[None]:
         with redirect_stdout(out), redirect_stderr(err):
             yield
     except Exception:
-        if sys.excepthook is sys.__excepthook__:
-            sys.excepthook = lambda _, error, __: traceback.print_exception(error, file=err)
+        if not isinstance(sys.excepthook, partial):
+            sys.excepthook = partial(_report_masked, sys.excepthook)
         raise
+
+
+def _report_masked(hook: Callable[..., Any], *error: Any) -> None:
+    with redirect_stderr(cast(TextIO, _MaskedStream(sys.stderr))):
+        hook(*error)

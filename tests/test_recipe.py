@@ -194,3 +194,7 @@ def test_a_huge_flat_recipe_is_refused_before_it_is_read_to_the_end(tmp_path):
     (tmp_path / "recipe.yaml").write_text(MINIMAL + "x: [" + "1," * 400_000 + "[ broken")
     with pytest.raises(InputError, match="over 50,000 values"):
         load_recipe(tmp_path / "recipe.yaml")
+
+
+def test_an_emoji_in_a_recipe_that_was_written_as_json(recipe):
+    assert load_recipe(recipe, [r'tracking.name="\ud83d\ude00"']).tracking.name == "\U0001f600"

@@ -1,7 +1,9 @@
 """A secret may be written in many ways. None leaves the process, and one from a variable is never saved."""
 
 import json
+import os
 import re
+import sys
 
 import pytest
 
@@ -152,3 +154,9 @@ def test_a_job_carries_a_variables_name_and_not_its_value(recipe, tmp_path_facto
     assert loaded.rewards[0].url.endswith(SECRET)
     pack(loaded, [], folder := tmp_path_factory.mktemp("job"))
     assert files_with(SECRET, folder) == set() and "${env:K}" in (folder / "recipe.yaml").read_text()
+
+
+def test_the_traceback_that_ends_a_program_is_masked():
+    source = "from rlhf.masking import *\nremember([])\nwith masked_console(): {}[os.environ['MY_API_KEY']]"
+    result = run_command([sys.executable, "-c", source], env=os.environ | {"MY_API_KEY": SECRET})
+    assert f"KeyError: '{HIDDEN}'" in result.stderr

@@ -39,7 +39,7 @@ def make_parser() -> argparse.ArgumentParser:
 
     data = commands.add_parser("data", help="print a file's rows as the trainer will see them")
     data.add_argument(
-        "file", help="JSON Lines, JSON, parquet, CSV or TSV; a glob, saved data set or hub name"
+        "file", help="JSON Lines, JSON, parquet, CSV, TSV or xlsx; a glob, saved data set or hub name"
     )
     data.add_argument(
         "overrides", nargs="*", default=[], metavar="key=value", help="as in split=test or prompt_key=title"

@@ -116,8 +116,10 @@ def _decoded(data: bytes, origin: str) -> str:
 
 def _unshared(value: Any) -> Any:
     """An override of one alias must leave the others as they are."""
+    if isinstance(value, str):  # JSON writes an emoji as two escapes, which PyYAML leaves apart
+        return value.encode("utf-16", "surrogatepass").decode("utf-16")
     if isinstance(value, dict):
-        return {key: _unshared(item) for key, item in value.items()}
+        return {_unshared(key): _unshared(item) for key, item in value.items()}
     return [_unshared(item) for item in value] if isinstance(value, list) else value
 
 

@@ -31,6 +31,7 @@ class RunFolder:
         self.log = RunLog(self.path)
         self.checkpoints, self.final = self.path / "checkpoints", self.path / "final"
         self._recipe, self._data_fingerprint = recipe, data_fingerprint
+        self._saved_recipe = recipe.saved_form()  # before users' code can change its options
 
     def earlier_recipe(self) -> dict[str, Any] | None:
         """The recipe of the run that this folder holds. Refuses a folder whose files are not a run's."""
@@ -48,7 +49,7 @@ class RunFolder:
         self._starting_points = starting_points
         if origin := (read_stored(self.path) or {}).get("output_dir"):
             part_from_original(self.path, Path(origin))
-        storage.write_whole(self.path / RECIPE_FILE, stored_text(self._recipe.saved_form()))
+        storage.write_whole(self.path / RECIPE_FILE, stored_text(self._saved_recipe))
         self.log.rewind(
             last_logged=progress.step - (progress.unlogged is not None), last_trained=progress.step
         )
@@ -66,9 +67,8 @@ class RunFolder:
     def new_checkpoint(self, progress: Progress) -> Iterator[Path]:
         self.claim.confirm()
         path = self.checkpoint_path(progress.step)
-        recipe = self._recipe.saved_form()
         with checkpoints.writing(
-            Checkpoint(path, progress, recipe, self._data_fingerprint, self._starting_points)
+            Checkpoint(path, progress, self._saved_recipe, self._data_fingerprint, self._starting_points)
         ):
             yield path
         saved = list(map(checkpoints.step_of, checkpoints.complete_checkpoints(self.checkpoints)))
