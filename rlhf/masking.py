@@ -12,16 +12,17 @@ from urllib.parse import quote, unquote
 
 HIDDEN = "[hidden]"
 
+# Both match a name in lower case with an underscore on either side of each word, as in _judge_api_key_.
 _CREDENTIAL = re.compile(
-    r"(?i).*((api|access|secret|private|subscription|auth|bearer|client|openai|anthropic|hf|wandb)[_-]?"
-    r"(key|token|secret)|passw(or)?d|passphrase|authorization|credentials?|cookie)"
+    r"(api|access|secret|private|subscription|auth|client|openai|anthropic|hf|wandb)_?(key|token|secret)s?_"
+    r"|(passw(or)?d|passphrase|authorization|credential|cookie|_bearer)s?_"
 )
 # These also name columns, tokens of a vocabulary and the word to guess in a game, so the value decides.
-_MAYBE_CREDENTIAL = re.compile(
-    r"(?i)(?!(answer|prompt|source|input|output|label|sort|eos|bos|pad|stop)[_-])"
-    r"(.*[_-]|.*(?-i:[a-z](?=[A-Z])))?(key|token|secret|auth|sig|signature|pass|pwd)"
+_MAYBE_CREDENTIAL = re.compile(r"_(key|token|secret|auth|sig|signature|pass|pat)s?_|._pwd_")
+_NO_CREDENTIAL = re.compile(
+    r"^_(answer|prompt|source|input|output|label|sort|eos|bos|pad|stop)_key_|_(env|file|path|dir|mode|sock)_$"
 )
-_ORDINARY = re.compile(r"[A-Za-z][a-z]*([_. ][A-Za-z][a-z]*)*|.*[\s<>\[\]].*|", re.DOTALL)
+_ORDINARY = re.compile(r"[A-Za-z][a-z]*([_. ][A-Za-z][a-z]*)*(_?\d\d?)?|.*[\s<>\[\]].*|.{0,9}", re.DOTALL)
 _SCHEME = re.compile(r"(?i)^(bearer|basic|token) ")
 _SHORTEST = 8  # characters; a shorter value would also match innocent text
 _SHORTEST_WITH_DIGITS = 6
@@ -31,17 +32,23 @@ _known: list[str] = []  # the longest first
 
 
 def looks_random(value: str) -> bool:
-    """False for words, sentences and markup."""
+    """False for words, sentences, markup and anything short."""
     return not _ORDINARY.fullmatch(_SCHEME.sub("", value))
 
 
+def _words(name: str) -> str:
+    words = "_".join(re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)).lower()
+    return "" if _NO_CREDENTIAL.search(f"_{words}_") else f"_{words}_"
+
+
 def may_be_secret(name: str) -> bool:
-    return bool(_CREDENTIAL.fullmatch(name) or _MAYBE_CREDENTIAL.fullmatch(name))
+    return bool(_CREDENTIAL.search(_words(name)) or _MAYBE_CREDENTIAL.search(_words(name)))
 
 
 def is_secret(name: str, value: str) -> bool:
     """Whether a setting or a variable with this name and value holds a credential."""
-    return bool(_CREDENTIAL.fullmatch(name)) or (may_be_secret(name) and looks_random(value))
+    is_named_so = _CREDENTIAL.search(_words(name)) or (may_be_secret(name) and looks_random(value))
+    return bool(is_named_so) and not (value.startswith("/") and os.path.exists(value))  # noqa: PTH110
 
 
 def remember(secrets: Iterable[str]) -> None:

@@ -8,8 +8,6 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from importlib.machinery import ModuleSpec
-from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -66,8 +64,7 @@ def _import_file(path: Path, kind: str) -> ModuleType:
     try:
         with running(path):
             if _RELATIVE_IMPORT.search(source):
-                _import_package(f"{name}_package", root)
-                module.__package__ = ".".join([f"{name}_package", *path.parent.relative_to(root).parts])
+                module.__package__ = _register_packages(f"{name}_package", root, path.parent)
             exec(compile(source, path, "exec"), vars(module))
     except (Exception, SystemExit) as error:
         del sys.modules[name]
@@ -86,14 +83,26 @@ def package_root(file: Path) -> Path:
     return root
 
 
-def _import_package(name: str, root: Path) -> None:
-    """Under a name of ours, since its own may be that of an installed library."""
-    opening = root / "__init__.py"
-    spec = (opening.is_file() and spec_from_file_location(name, opening)) or ModuleSpec(name, None)
-    spec.submodule_search_locations = [str(root)]
-    package = sys.modules[name] = module_from_spec(spec)
-    if spec.loader is not None:
-        spec.loader.exec_module(package)
+def _register_packages(name: str, root: Path, folder: Path) -> str:
+    """Those from `root` down to `folder`, under a name of ours, since their own may be a library's."""
+    if folder != root:
+        name = f"{_register_packages(name, root, folder.parent)}.{folder.name}"
+    package = sys.modules[name] = ModuleType(name)
+    opening = folder / "__init__.py"
+
+    def run_opening(attribute: str) -> Any:
+        """Only once it is needed, since it may import far more than the user's file does."""
+        is_module = (folder / attribute).is_dir() or (folder / f"{attribute}.py").is_file()
+        if is_module or (attribute.startswith("_") and attribute != "__version__") or not opening.is_file():
+            raise AttributeError(attribute)
+        del vars(package)["__getattr__"]
+        exec(compile(opening.read_bytes(), opening, "exec"), vars(package))
+        return getattr(sys.modules[name], attribute)
+
+    vars(package).update(
+        __path__=[str(folder)], __package__=name, __file__=str(opening), __getattr__=run_opening
+    )
+    return name
 
 
 @contextmanager

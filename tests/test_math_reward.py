@@ -99,6 +99,30 @@ from tests.scoring import load, score
         (r"\boxed{1 \frac{1}{2}}", "1.5", 1),
         (r"\boxed{10,\!000}", "10000", 1),
         (r"\boxed{\boxed{5}}", "5", 1),
+        (r"\boxed{\text{not } 9}", "9", 0),
+        (r"\boxed{3 \text{ hours } 20 \text{ minutes}}", "3", 0),
+        (r"Answer: 1 + \sqrt{3} meters", r"\sqrt{3}", 0),
+        (r"Answer: 2 \sqrt{3} units", r"\sqrt{12}", 1),
+        ("Answer: 9. Or 8.", "9", 0),
+        ("<answer>In 3 days she earns 18 dollars</answer>", "3", 0),
+        (r"\boxed{4}", "4abc", 0),
+        (r"\boxed{2:15}", r"4\!:\!30", 0),
+        (r"\boxed{12\,\mathrm{cm}^2}", "12", 1),
+        (r"\boxed{9.8\,\mathrm{m/s^2}}", "9.8", 1),
+        (r"\boxed{2\sqrt{3}\ \mathrm{units}}", r"2\sqrt{3}", 1),
+        (r"\boxed{\log_2 3}", r"\log_{2}{3}", 1),
+        (r"\boxed{\frac 1 2}", "0.5", 1),
+        (r"\boxed{2^3 3^2}", "72", 1),
+        (r"\boxed{5 : 12}", "5:12", 1),
+        (r"\boxed{\frac{5}{12}}", "5:12", 1),
+        (r"\boxed{7}", r"We have $\boxed{3}$, so the total is $\boxed{7}$.", 1),
+        ("Therefore, in 4 weeks, 28 eggs are laid.", "28", 1),
+        ("Total = 5 + 10\n15", "15", 1),
+        ("Since the answer is a multiple of 5, we try.\nThe answer is 35.", "35", 1),
+        ("Answer:\nFirst 3+4=7.\nThen 7*2=14.\nSo she has 14 apples.", "14", 1),
+        ("Answer:\nyes", "yes", 1),
+        ("#### Step1: go\nThe answer is 21", "21", 1),
+        ("#### **1.** Setup\nTotal 21", "21", 1),
     ],
 )
 def test_math(response, answer, expected):
@@ -173,3 +197,8 @@ def test_a_hung_check_scores_0_from_any_thread():
 def test_a_reference_without_a_value_is_a_failure_not_a_wrong_answer():
     with pytest.raises(RewardFailure, match="no value"):
         math_answer.score("3", "???")
+
+
+@pytest.mark.parametrize("word", ["and also", "then", "else", "as well as", "to"])
+def test_any_words_between_two_values_in_a_box_make_them_candidates(word):
+    assert [math_answer.score(rf"\boxed{{9 \text{{ {word} }} 8}}", each) for each in ("9", "8")] == [0, 0]

@@ -162,6 +162,18 @@ def test_a_copied_project_resumes(run, tmp_path, tmp_path_factory):
     assert len(train(copy / "recipe.yaml")) == 5 and len(read_lines(run / "metrics.jsonl")) == 3
 
 
+def test_the_run_of_a_copied_project_uses_the_copys_files(run, tmp_path, tmp_path_factory):
+    copy = shutil.copytree(tmp_path, tmp_path_factory.mktemp("elsewhere") / "project")
+    (copy / "reward.py").write_text("def score(): return 7")
+    assert train(copy / "run/recipe.yaml", "train.steps=3")[-1]["reward/mean"] == 7
+
+
+def test_a_final_that_is_a_link_stays_one(recipe, run, tmp_path):
+    (run / "final").symlink_to((run / "final").rename(tmp_path / "served"))
+    train(recipe)
+    assert (run / "final").is_symlink() and read_record(tmp_path / "served").step == 4
+
+
 def test_a_default_that_is_written_out_and_a_new_label_change_nothing(recipe, model_folder):
     train(recipe, "algorithm=ppo", "train.steps=1")
     written_out = [

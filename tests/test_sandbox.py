@@ -409,3 +409,10 @@ def test_a_sandbox_failure_leaves_the_episode_unscored(service, monkeypatch):
 def test_the_reward_must_outlast_its_sandbox():
     with pytest.raises(InputError, match="'timeout_seconds' to at least 33"):
         Reward.load(RewardSettings(name="unit_tests", sandbox=SandboxSettings(seconds=30)))
+
+
+def test_a_block_that_shows_the_programs_use_is_not_the_program(bubblewrap):
+    endings = ["pycon\n>>> add(1, 2)\n3", "python\nprint(add(1, 2))", "\nCounter({'a': 1})"]
+    replies = [f"```python\n{ADD}```\n```{each}\n```" for each in endings]
+    replies.append(f"```python\n{WRONG}```\n```\nadd = lambda a, b: a + b\n```")
+    assert score([(each, {"tests": ASSERTS}) for each in replies]) == [1] * 4

@@ -83,6 +83,12 @@ def test_no_secret_leaves_a_run(recipe, tmp_path, monkeypatch, by_variable):
         {"agent": [{"args": ["--config", '{"apiKey": "X"}']}]},
         {"agent": [{"options": {"keys": {"db_password": "X"}}}]},
         {"algorithm": {"options": {"judgeKey": "X"}}},
+        {"algorithm": {"options": {"api_key_1": "X"}}},
+        {"algorithm": {"options": {"keys": ["X"]}}},
+        {"algorithm": {"options": {"secrets": {"judge": "X"}}}},
+        {"algorithm": {"options": {"headers": [["Authorization", "Token X"]]}}},
+        {"algorithm": {"options": {"command": "grade --api-key X"}}},
+        {"algorithm": {"options": {"command": "curl -u me:X"}}},
         {"rollout": {"vllm": {"hf_token": "X"}}},
         {"output_dir": "sftp://me:X@127.0.0.1/run"},
     ],
@@ -97,7 +103,23 @@ def test_each_way_of_writing_one_is_found(written):
 def test_ordinary_settings_are_no_secrets():
     options = {"answer_key": "col-1234", "key": "solution", "stop_token": "<|im_end|>", "secret": "elephant"}
     values = {"data": {"source_key": "set-2024"}, "agent": [{"options": options | {"sort_by_key": 12345678}}]}
+    values["algorithm"] = {"options": {"gold_key": "answer_1", "target_token": "42", "score_key": "pass@8"}}
     assert without_secrets(values) == values
+
+
+def test_paths_in_the_environment_are_no_secrets(tmp_path, monkeypatch):
+    for name in ("PWD", "OLDPWD", "APPLICATION_CREDENTIALS"):
+        monkeypatch.setenv(name, str(tmp_path))
+    remember([])
+    assert masked(f"{tmp_path}/run") == f"{tmp_path}/run"
+
+
+def test_a_list_or_digits_from_a_variable_keep_their_form(recipe, monkeypatch):
+    monkeypatch.setenv("MANY", json.dumps([SECRET]))
+    monkeypatch.setenv("DIGITS", "0123")
+    loaded = load_recipe(recipe, ["rewards.0.options={a: '${env:MANY}', b: '${env:DIGITS}'}"])
+    assert loaded.rewards[0].options == {"a": [SECRET], "b": "0123"}
+    assert SECRET not in json.dumps(loaded.saved_form()) + masked(SECRET)
 
 
 def test_a_secret_that_is_escaped_or_cut_short_is_masked():

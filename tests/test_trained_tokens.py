@@ -65,6 +65,25 @@ def test_a_completion_continues_the_assistants_last_turn(tmp_path, completion):
     assert trained(examples) == [("<s>u:2+2?<end>a:the sum is", " four.<end>")]
 
 
+def test_a_completion_that_repeats_the_turns_answer_is_no_continuation(tmp_path):
+    examples = load(tmp_path, {"messages": says("q", "the sum is 4."), "completion": "4"})
+    assert trained(examples) == [("<s>u:q<end>a:", "the sum is 4.<end>")]
+    rows = (
+        {"prompt": says("q", "0.11"), "completion": "1"},
+        {"prompt": says("q", "it is"), "completion": " 4"},
+    )
+    assert [actions for _, actions in trained(load(tmp_path, *rows))] == ["1<end>", " 4<end>"]
+
+
+def test_the_label_of_a_yes_or_no_question_is_no_verdict(tmp_path):
+    assert len(load(tmp_path, {"question": "is the sky green?", "answer": "no", "label": False})) == 1
+
+
+def test_a_row_without_a_final_answer_keeps_its_solution(tmp_path):
+    rows = ({"prompt": "q", "solution": "worked", "final_answer": each} for each in ("4", None))
+    assert [task.answer for task in tasks_of(tmp_path, *rows)[0]] == ["4", "worked"]
+
+
 def test_both_sides_of_a_pair_continue_it_too(tmp_path):
     examples = load(tmp_path, {"prompt": says("q", "it is"), "chosen": " 4", "rejected": " 5"}, sides=2)
     assert trained(examples) == [("<s>u:q<end>a:it is", f" {n}<end>") for n in (4, 5)]
@@ -86,6 +105,8 @@ def test_a_sampled_reply_continues_a_prefill(recipe, capsys):
         ({"prompt": says("q", "First, add")}, {}, True),
         ({"prompt": says("q", "Let me think."), "answer": "4"}, {}, True),
         ({"prompt": says("q", "It is 4."), "answer": "4"}, {}, False),
+        ({"prompt": says("q", "It is 4 apples."), "answer": "4"}, {}, False),
+        ({"prompt": says("q", "```python\n")}, {}, True),
         ({"prompt": says("q", "It is 4.")}, {}, False),
         ({"prompt": says("q", "First, add")}, {"last_turn": "answer"}, False),
         ({"messages": says("q", "It is four"), "answer": "4"}, {}, False),

@@ -169,6 +169,14 @@ def test_a_reward_file_may_import_from_its_package(tmp_path, inline, is_package)
     assert rewards_of(load(function=f"{folder}/mine.py:f"), ["a"], inline) == [3]
 
 
+def test_a_packages_opening_runs_only_if_something_of_it_is_imported(tmp_path):
+    (tmp_path / "__init__.py").write_text("VALUE = 1\nimport not_installed")
+    (tmp_path / "beside.py").write_text("B = 2")
+    assert rewards_of(reward(tmp_path, "from .beside import B\ndef score(): return B"), ["a"]) == [2]
+    (tmp_path / "__init__.py").write_text("VALUE = 1")
+    assert rewards_of(reward(tmp_path, "from . import VALUE\ndef score(): return VALUE"), ["a"]) == [1]
+
+
 def test_a_decorated_trl_reward_is_told_of_written_for(tmp_path):
     source = """
         def logged(function): return lambda *args, **kwargs: function(*args, **kwargs)

@@ -16,10 +16,8 @@ PROMPT_COLUMNS = (
     *("prompt", "messages", "conversations", "conversation"),
     *("question", "problem", "instruction", "query", "input"),
 )
-ANSWER_COLUMNS = (
-    *("answer", "ground_truth", "reward_model.ground_truth", "final_answer", "expected_answer"),
-    *("solution", "target", "label"),
-)
+SHORT_ANSWER_COLUMNS = ("reward_model.ground_truth", "final_answer", "expected_answer")
+ANSWER_COLUMNS = ("answer", "ground_truth", *SHORT_ANSWER_COLUMNS, "solution", "target", "label")
 REPLY_COLUMNS = ("completion", "response", "output", "answer", "solution")
 SOURCE_COLUMNS = ("data_source", "datasource")
 PAIR_COLUMNS = ("chosen", "rejected")

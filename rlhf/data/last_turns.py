@@ -7,7 +7,7 @@ from rlhf.data.columns import Table
 from rlhf.episode import Message
 
 _CONVERSATION_COLUMNS = ("messages", "conversations", "conversation")
-_BROKEN_OFF = re.compile(r"(?s).*(\S\s+[^\W\d]+|[,:=(]|<\w+>)\s*")
+_BROKEN_OFF = re.compile(r"(?s).*(\S\s+[^\W\d]+|[,:=({\[]|<\w+>|```\w+)\s*")
 
 
 def are_prefills(table: Table, column: str | None, endings: list[tuple[Message, Any]]) -> bool:
@@ -23,11 +23,19 @@ def are_prefills(table: Table, column: str | None, endings: list[tuple[Message, 
     texts = [(turn["content"], answer) for turn, answer in endings]
     if all(answer is None for _, answer in texts):
         return all(_BROKEN_OFF.fullmatch(text[-200:]) for text, _ in texts)
-    return 2 * sum(_ends_in(text, answer) for text, answer in texts) <= len(texts) - 1
+    return not mostly_finished(texts)
 
 
-def _ends_in(text: str, answer: Any) -> bool:
-    return bool(re.search(rf"(?<!\w){re.escape(str(answer).strip()[-80:])}\W*\Z", text[-200:]))
+def mostly_finished(texts: list[tuple[str, Any]]) -> bool:
+    """Whether at least half of these turns already give the answer that stands beside them."""
+    return 2 * sum(_gives(text.strip(), str(answer).strip()) for text, answer in texts) >= len(texts)
+
+
+def _gives(text: str, answer: str) -> bool:
+    """It ends in the answer, or has it in a whole sentence or a box."""
+    following = "" if text.endswith((".", "!")) else r"\W*\Z"
+    found = re.search(rf"(?<![\w.]){re.escape(answer[:80])}(?!\w)" + following * (len(answer) <= 80), text)
+    return bool(found or text == answer or re.search(r"\\boxed\{[^}]", text))
 
 
 def describe_last_turns(name: str, count: int, continued: bool) -> str:

@@ -13,6 +13,7 @@ from rlhf.data.columns import (
     PAIR_COLUMNS,
     PROMPT_COLUMNS,
     REPLY_COLUMNS,
+    SHORT_ANSWER_COLUMNS,
     SOURCE_COLUMNS,
     Table,
     cell,
@@ -43,15 +44,19 @@ class Columns:
 
     @classmethod
     def of(cls, table: Table) -> "Columns":
-        prompt, label = table.find(PROMPT_COLUMNS, "prompt_key"), table.find(["label"])
+        prompt, label = table.find(PROMPT_COLUMNS, "prompt_key"), table.find(["kto_tag", "label"])
         pair = tuple(filter(None, (table.find([side], f"{side}_key") for side in PAIR_COLUMNS)))
         pair = pair if len(pair) == 2 else _swift_pair(table, prompt)
         labels = (value for _, row in table.rows if (value := cell(row, label)) is not None)
         first = str(next(labels, None) if label else None).lower()
         is_judged = table.find(["completion"]) and first in VERDICTS
+        is_quiz = table.find(REPLY_COLUMNS) == table.find(["answer", "solution"]) is not None
+        is_quiz = is_quiz and prompt != table.find(
+            ["messages", "conversations"]
+        )  # its label is a yes or a no
         # Beside other replies, 0 and 1 are more often classes than verdicts.
         has_verdicts = is_judged or (
-            first in ("true", "false") and table.settings.answer_key != label and not pair
+            first in ("true", "false") and table.settings.answer_key != label and not pair and not is_quiz
         )
         replies = () if is_judged else REPLY_COLUMNS
         answers = [name for name in (*ANSWER_COLUMNS, *replies) if not (is_judged and name == "label")]
@@ -103,6 +108,8 @@ def read_tasks(
         columns = replace(columns, prompt=table.find(["text"]))
     needs_prompt, usual_source = cache(needs_prompt), source or table.name
     _unify_answers(table, columns.answer)
+    is_short = columns.answer == table.find(SHORT_ANSWER_COLUMNS) and not table.settings.answer_key
+    worked = table.find(["solution"]) if is_short else None  # for the rows that lack the short one
     for origin, row in table.rows:
         own_source = str(cell(row, columns.source) or usual_source)
         prompt: str | list[Message] = ""
@@ -111,6 +118,7 @@ def read_tasks(
         if chats and is_transcript(prompt):
             prompt = from_transcript(str(prompt))
         answer = read_answer(row, origin, columns.answer)
+        answer = read_answer(row, origin, worked) if answer is None else answer
         tasks.append(make_task(row, origin, prompt, answer, own_source, salt=source))
     if ending := [index for index, task in enumerate(tasks) if task.prefill is not None]:
         turns = [(tasks[index].messages[-1], tasks[index].answer) for index in ending]

@@ -14,7 +14,7 @@ _WRITTEN_OUT = re.compile(r"""\[\s*\{\s*["'](role|content|from|value)["']\s*:"""
 _SPEAKER_MARK = re.compile(r"\n\n(Human|Assistant):")  # in transcripts laid out like Anthropic's HH
 _OPENING = re.compile(r"\s*Human:")
 _TEXTS = (None, "text", "input_text", "output_text")  # types of a message's parts
-_LOSS_MARKS = ("weight", "loss_weight", "loss", "train", "training")
+_LOSS_MARKS = ("weight", "loss_weight", "loss_scale", "loss", "train", "training")
 ASSISTANT_MARK = "\n\nAssistant:"
 
 

@@ -6,12 +6,15 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from rlhf.data.columns import REPLY_COLUMNS, Table, cell
+from rlhf.data.last_turns import mostly_finished
 from rlhf.data.layouts import VERDICTS, Columns, make_task, read_answer, read_prompt
 from rlhf.data.messages import ASSISTANT_MARK, from_transcript, is_trained, is_transcript, read_messages
 from rlhf.data.rows import Row
 from rlhf.data.sides import read_reply, separate
 from rlhf.episode import Message, Task
 from rlhf.errors import InputError
+
+_SAMPLE_ROWS = 200
 
 
 @dataclass(frozen=True)
@@ -38,14 +41,16 @@ def reply_columns(table: Table) -> list[str]:
 
 
 def _continuation_column(table: Table, prompt: str) -> str | None:
-    """The reply that continues the assistant's last turn. A column that repeats that turn is none."""
+    """The reply that continues the assistant's last turn. A column that repeats its answer is none."""
     usual = ["completion", *(["response", "output"] if prompt.lower() == "prompt" else [])]
-    origin, row = table.rows[0]
-    if table.settings.last_turn == "answer" or cell(row, column := table.find(usual)) is None:
-        return None
-    last = read_messages(cell(row, prompt), origin)[-1].get("content") or ""
-    reply = read_reply(row, origin, str(column))[-1].get("content") or ""
-    return None if last.strip().endswith(reply.strip()) else column
+    if (column := table.find(usual)) is None or table.settings.last_turn is not None:
+        return column if table.settings.last_turn == "continue" else None
+    texts = []
+    for origin, row in table.rows[:_SAMPLE_ROWS]:
+        match read_messages(cell(row, prompt), origin):
+            case [*_, {"role": "assistant", "content": text}] if cell(row, column) not in (None, ""):
+                texts.append((text, read_reply(row, origin, column)[-1].get("content")))
+    return None if mostly_finished(texts) else column
 
 
 def _is_conversation(table: Table, column: str | None) -> bool:
@@ -68,6 +73,11 @@ def read_demonstrations(
         )
     has_prompt = columns.prompt is not None and columns.prompt not in sides
     demonstrations, left_out = [], Counter[str]()
+    label = None if columns.verdict or columns.pair or keeps_bad else table.find(["label"])
+    if label not in (None, *sides) and {str(cell(row, label)) for _, row in table.rows} == {"0", "1"}:
+        table.notes.append(
+            f"{table.path.name}: all rows are imitated; a '{label}' of false, not 0, leaves one out"
+        )
     for origin, row in table.rows:
         if columns.verdict and not keeps_bad and not _is_good(row, origin, columns.verdict):
             left_out[f"bad examples by their '{columns.verdict}'"] += 1

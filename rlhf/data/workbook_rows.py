@@ -92,6 +92,8 @@ def _text(value: Any, number_format: str) -> str:
             return unescape(value).replace("\r\n", "\n")
         case bool():
             return str(value).upper()
+        case int() | float() if number_format.endswith(("\\%", '"%"')):  # a sign that scales nothing
+            return f"{value:.15g}%"
         case int() | float() if number_format.endswith("%"):
             return f"{value * 100:.15g}%"
         case int() if re.fullmatch("0+", number_format):

@@ -56,14 +56,16 @@ def validate_saved(values: dict[str, Any], origin: Path) -> Recipe:
 
 def _with_variables(values: dict[str, Any]) -> Recipe:
     """Fills in the environment's variables. Text that may be a secret is left out of the saved form."""
-    parsed, private = list[tuple[Place, str]](), list[tuple[Place, str]]()
+    parsed, private = list[tuple[Place, str]](), list[tuple[Place, Any]]()
     for place in places(values):
         if not (isinstance(place.value, str) and (names := variables_in(place.value))):
             continue
         text = substituted(place.value, str(place))
-        is_named_secret = any(is_secret(name, text) for name in (*names, place.name * place.is_free_form))
-        value = text if is_named_secret or "args" in place.path else _as_yaml(text, place)
-        if not isinstance(value, str):
+        is_named_secret = place.is_secret(text) or any(is_secret(name, text) for name in names)
+        value = text if "args" in place.path else _as_yaml(text, place)
+        if isinstance(value, list) and place.is_free_form:
+            private.append((place, value))
+        elif not (isinstance(value, str) or is_named_secret):
             parsed.append((place, text))
             place.put(value)
         elif is_named_secret or place.is_free_form or is_url(text):
@@ -81,8 +83,8 @@ def _with_variables(values: dict[str, Any]) -> Recipe:
     if not private:
         return saved
     saved = saved.model_copy(deep=True)
-    for place, text in private:
-        place.put(text)
+    for place, value in private:
+        place.put(value)
     remember(secrets_in(values))
     recipe = Recipe.model_validate(values, context=FILLED_IN)
     recipe._with_variables = saved
@@ -91,7 +93,9 @@ def _with_variables(values: dict[str, Any]) -> Recipe:
 
 def _as_yaml(text: str, place: Place) -> Any:
     """A value that is only a variable may be a number, a truth value, null or a list."""
-    if REFERENCE.fullmatch(place.value) and re.fullmatch(r"[-+.\deE]+|true|false|null|\[.*\]", text, re.I):
+    if REFERENCE.fullmatch(place.value) and re.fullmatch(
+        r"(?!0\d)[-+.\deE]+|true|false|null|\[.*\]", text, re.I
+    ):
         return parse_yaml(text, str(place))
     return text
 
@@ -147,7 +151,8 @@ def _apply_override(values: dict[str, Any], override: str) -> None:
     dotted, equals, text = override.partition("=")
     keys = dotted.split(".")
     if not equals or not all(keys):
-        raise InputError(f"The override '{override}' should have the form key=value, as in train.steps=5.")
+        start = re.split(r"[:\s]", dotted)[0]  # the rest may be a secret
+        raise InputError(f"The override '{start}' should have the form key=value, as in train.steps=5.")
     value = expand_shorthand(dotted, parse_yaml(text, f"The override of '{dotted}'"))
     node: Any = values
     for depth, name in enumerate(keys):

@@ -12,9 +12,11 @@ from rlhf.recipe.variables import REFERENCE, variables_in
 
 _FREE_FORM = {"options", "args", "vllm", "url"}  # the keys under which a credential can stand
 _USER_AND_PASSWORD = re.compile(r"://([^/\s]+)@")
-_NAMED = re.compile(
-    r"""(?<![\w-])([\w-]++)["']?\s*+[=:]\s*+["']?(?=((?:Bearer |Basic )?[^\s&"',;}]{1,2000}))"""
+_NAMED = re.compile(  # name=value, name: value and --name value
+    r"""(?<![\w-])(-++[\w-]++(?= )|[\w-]++(?=["']?\s*+[=:]))["']?\s*+[=:]?\s*+["']?"""
+    r"""(?=((?:Bearer |Basic |Token )?[^\s&"',;}]{1,2000}))"""
 )
+_LOGIN = re.compile(r"(?:\bBearer |(?<!\S)(?:-u|--user) [^\s:]++:)([^\s\"']+)")  # the second is curl's
 _ISSUED = re.compile(r"(?<![\w-])(?:sk-|hf_|ghp_|gsk_|xai-|AIza)[\w-]{12,}")  # by well-known services
 
 
@@ -36,13 +38,18 @@ class Place:
         self.holder[self.path[-1]] = value
 
     @property
-    def name(self) -> str:
-        """Its key. In a list, the flag before it, or else the list's key."""
-        if isinstance(self.holder, list) and (index := self.path[-1]):
-            before = self.holder[index - 1]
-            if isinstance(before, str) and re.fullmatch(r"--?[\w-]+", before):
-                return before.lstrip("-")
-        return next((each for each in reversed(self.path) if isinstance(each, str)), "")
+    def names(self) -> list[str]:
+        """The free-form keys above it, and in a list the flag or the header's name before it."""
+        start = next((n for n, key in enumerate(self.path) if key in _FREE_FORM), len(self.path))
+        names = [key for key in self.path[start:] if isinstance(key, str)]
+        before = self.holder[self.path[-1] - 1] if isinstance(self.holder, list) and self.path[-1] else None
+        is_name = names and isinstance(before, str) and re.fullmatch(r"-[\w-]+|[A-Z][A-Za-z-]+", before)
+        return [*names, str(before)] if is_name else names
+
+    def is_secret(self, value: str) -> bool:
+        """Only its own name makes a secret of ordinary words, since a section may hold other settings too."""
+        own, above = self.names[-1:], self.names[:-1] if looks_random(value) else []
+        return any(is_secret(name, value) for name in own + above)
 
     @property
     def is_free_form(self) -> bool:
@@ -62,12 +69,14 @@ def secrets_in(values: dict[str, Any]) -> Iterator[str]:
     """Those that are written out, and the values of the variables that stand for one."""
     for place in places(values):
         yield from (each for each in _written_at(place) if "${" not in each)
-        if place.name == "api_key_env":
+        if place.path[-1] == "api_key_env":
             yield os.environ.get(str(place.value), "")
         for name in variables_in(str(place.value)):
             value = os.environ.get(name, "")
-            if place.is_free_form and (looks_random(value) or is_secret(place.name, value)):
+            if place.is_free_form and (looks_random(value) or place.is_secret(value)):
                 yield value
+            if place.is_free_form and value.startswith(("[", "{")):
+                yield from filter(looks_random, re.split(r"""[\s"',\[\]{}]+""", value))
 
 
 def without_secrets(values: dict[str, Any], if_in_doubt: bool = False) -> dict[str, Any]:
@@ -78,7 +87,7 @@ def without_secrets(values: dict[str, Any], if_in_doubt: bool = False) -> dict[s
     values = copy.deepcopy(values)
     for place in places(values):
         if isinstance(place.value, str):
-            is_doubtful = if_in_doubt and place.is_free_form and may_be_secret(place.name)
+            is_doubtful = if_in_doubt and any(map(may_be_secret, place.names[-1:]))
             text = _USER_AND_PASSWORD.sub(f"://{HIDDEN}@", REFERENCE.sub(HIDDEN, place.value))
             place.put(HIDDEN if is_doubtful else text)
         for secret in sorted(filter(None, _written_at(place)), key=len, reverse=True):
@@ -88,11 +97,11 @@ def without_secrets(values: dict[str, Any], if_in_doubt: bool = False) -> dict[s
 
 def _written_at(place: Place) -> Iterator[str]:
     text = str(place.value)
-    if place.is_free_form and type(place.value) in (str, int) and is_secret(place.name, text):
-        if isinstance(place.value, str) or is_secret(place.name, ""):  # `key: 3` is no credential
-            yield text
+    is_text = isinstance(place.value, str)
+    if (is_text or type(place.value) is int) and place.is_secret(text if is_text else ""):  # not `key: 3`
+        yield text
     elif place.is_free_form or re.match(r"\w+://", text):
         for both in _USER_AND_PASSWORD.findall(text):
             yield from (both, both.partition(":")[2])
         yield from (value for name, value in _NAMED.findall(text) if is_secret(name.lstrip("-"), value))
-        yield from _ISSUED.findall(text)
+        yield from (*_ISSUED.findall(text), *filter(looks_random, _LOGIN.findall(text)))

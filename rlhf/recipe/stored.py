@@ -60,11 +60,11 @@ def find_beside(path: str, run: Path) -> str:
 
 
 def _moved_along(path: str, origin: str, run: Path) -> str:
-    """A path that is gone is looked for at the same place relative to the run."""
-    if not (path.startswith("/") and origin.startswith("/")) or is_url(run) or _exists(path):
+    """Its twin at the same place relative to the run, if the path is gone or the whole project was copied."""
+    if not (path.startswith("/") and origin.startswith("/")) or is_url(run):
         return path
-    candidate = os.path.normpath(run.absolute() / os.path.relpath(path, origin))
-    return candidate if _exists(candidate) else path
+    twin = os.path.normpath(run.absolute() / os.path.relpath(path, origin))
+    return twin if _exists(twin) and (run.name == Path(origin).name or not _exists(path)) else path
 
 
 def _exists(path: str) -> bool:

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 
 _TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL | re.IGNORECASE)
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
-_BETWEEN_BOXES = re.compile(r"[^.!?\n]{0,30}")
+_BETWEEN_BOXES = re.compile(r"(?:\\text|\\q?quad|and|or|[a-z](?:_\{?\w\}?)? ?=|[\s$,;\\(){}]){0,30}")
 # Markdown headings start with #### too: "18 eggs a day" is an answer, and "2. Count the eggs" is none.
-_HASHES = re.compile(r"(?<!#)####(?!#)[ \t]*+\n?(?![ \t*]*(?:\d+[.):] +\S|[A-Za-z]{3,} ))(.+)")
+_HASHES = re.compile(r"(?<!#)####(?!#)[ \t]*+\n?(?![ \t*]*(?:\d+[.):]\** +\S|[A-Za-z]{3,}\d*:? ))(.+)")
 _LAST_HASHES = re.compile(r"(?<!#)#### *-?[\d,.]*\d\s*\Z")
 _ANNOUNCED = re.compile(
-    r"(?i)\banswer[*_]*(?: is\b:?|:)[*_]*\s*+(.+?)(?:\.\s|,? (?:because|since|which)\b|$)", re.M
+    r"(?im)\banswer[*_]*(?: is\b:?|:)[*_]*+(?:\s++(?=.*\s*\Z)|[ \t]*+)"  # a later line only if it is the last
+    r"(.+?)(?:\.\s(?!or\b|maybe|perhaps)|,? (?:because|since|which)\b|$)"
 )
 
 
@@ -37,6 +38,8 @@ def final_answer(text: str) -> FinalAnswer:
     for marker in (_HASHES, _ANNOUNCED):
         if found := marker.findall(text):
             with_values = [each for each in found if re.search(r"\d", each)]
+            # "The answer is a multiple of 5" describes it, and gives no candidate.
+            with_values = [each for each in with_values if not re.match("[a-z]+ [a-z]", each)] or with_values
             if with_values or (
                 len(found[-1].split()) <= 3 and not re.search(r"\d", text.rpartition(found[-1])[2])
             ):

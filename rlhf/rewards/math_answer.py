@@ -12,7 +12,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from decimal import Decimal
 from functools import lru_cache
-from itertools import pairwise
 from typing import Any, NoReturn
 
 from math_verify import parse, verify
@@ -22,16 +21,21 @@ from rlhf.rewards.final_answer import FinalAnswer, final_answer
 
 CPU_SECONDS = 3  # for one reply; time on the clock would turn a busy machine into wrong answers
 
-_NUMBER = re.compile(
-    r"-?(?:\d{1,3}(?:(?:\\?,|,\\!| |\{,\})\d{3}(?!\d))+|\d+)(?:\.\d+)?(?:[eE][-+]?\d{1,2}\b)?"
-)
+_NUMBER = re.compile(r"-?(?:\d{1,3}(?:(?:\\?,| |\{,\})\d{3}(?!\d))+|\d+)(?:\.\d+)?(?:[eE][-+]?\d{1,2}\b)?")
 _TEXT = re.compile(r"\\(?:text\w*|mbox|mathrm(?=\{[^{}]{2}))\{([^{}]*)\}")
-_UNIT = re.compile(r"(?<=[\d}a-z)])(?:\s|\\[ ,;!]|~)*+\\(?:text\w*|mbox)\{[^{}\d]*\}(?:\^\{?\d\}?)?\.?$")
-_WORD = re.compile(r"(?<![\\A-Za-z{])(?:[A-Za-z]{3,}(?![A-Za-z(])|(?i:is|it|so|we|to|of|at|be)\s)")
+_UNIT = re.compile(  # in a text command, or as plain words
+    r"(?<=[\d}a-z)])(?:(?:[\s~/]|\\[ ,;])*+\\(?:text\w*|mbox|mathrm(?!\{[ie]\}))\{(?:\^\d|[^{}\d])*+\}"
+    r"(?:\^\{?-?\d\}?)?)++\.?$|(?<=[\d}$)])(?: [A-Za-z]{3,})(?: [A-Za-z]+)*+\.?$"
+)
+_WORD = re.compile(r"(?<![\\\w{])(?:[A-Za-z]{3,}(?![A-Za-z(])|(?i:is|it|so|we|to|of|at|be)\s)")
 _WORDS = re.compile(r"[A-Za-z][A-Za-z ]*[A-Za-z]")
-_AND = re.compile(r"[\s$,(]++(?:and|or)[\s$]++|(?<=\d)(?:\s|\\q?quad|\|(?=\s))++(?=\d++(?!/))")
+_AND = re.compile(r"[\s$,(]++(?:and|or)[\s$]++|(?<=\d)(?:\s*+\\q?quad|\s\|)\s*+(?=\d)")
 _HEDGE = re.compile(r"(?i)\b(or|either|maybe|perhaps|possibly|alternatively|could|might)\b")
-_LIST_GAP = re.compile(r"(?s)(?:[^A-Za-z=+*/^:<>×÷\\{}]*|.*(?:[,;]|\band)[\s$*]*)")  # noqa: RUF001
+_NOT_A_VALUE = re.compile(r"(?i)\b(not|than|least|most)\W+\d")
+_LIST_GAP = re.compile(r"[\s,;|$*()-]*(?:and[\s$*]*)?")
+_VALUE_THEN_CONTEXT = re.compile(
+    r"\S+ (?:[A-Za-z]+ )+(?:in|for|per|from|of|after|over) "
+)  # 2 eggs in 18 days
 _TIME = re.compile(r"(?i)(?<![\d:])0?(\d{1,2}:[0-5]\d(?::[0-5]\d)?)(?![\d:])\W*+(?:([ap])\.?m\b)?")
 _TINY = 1e-3  # math-verify rounds to 6 decimals, which leaves too few digits below this
 
@@ -61,7 +65,7 @@ def _matches(given: FinalAnswer, reference: str, expected: list[Any]) -> bool:
         return True
     if _WORDS.fullmatch(reference):  # as a product of symbols, "on" would equal "no"
         return stated.lower() == reference.lower()
-    if time := _TIME.fullmatch(reference):  # as a ratio, 2:15 would equal 4:30
+    if ":" in stated and (time := _TIME.fullmatch(reference)):  # as a ratio, 2:15 would equal 4:30
         times = _TIME.findall(stated.lower())
         halves = {half for _, half in times} | {(time[2] or "").lower()}
         return {each for each, _ in times} == {time[1]} and len(halves - {""}) < 2
@@ -71,19 +75,18 @@ def _matches(given: FinalAnswer, reference: str, expected: list[Any]) -> bool:
 
 def _values(answer: FinalAnswer) -> list[Any]:
     """What math-verify reads. Of several candidates it would take one, so they become a set, or nothing."""
-    unitless = answer.text if _HEDGE.search(answer.text) else _UNIT.sub("", answer.text)
-    text = _plain(unitless)
+    text = _plain(answer.text if _HEDGE.search(answer.text) else _UNIT.sub("", answer.text))
     if number := _NUMBER.fullmatch(text.replace("\\$", "").replace("$", "")):
         # In LaTeX a comma could separate two values, and the e of 1e-05 is Euler's number.
         return _parse(f"${Decimal(re.sub('[^-+.0-9eE]', '', number[0])):f}$")
-    if not _WORD.search(listed := _AND.sub(", ", text)) and (answer.is_marked or "\n" not in text):
+    listed = _AND.sub(", ", text)
+    if re.fullmatch(r"[\d\s.,-]+", listed):  # LaTeX would add or multiply numbers that stand side by side
+        listed = re.sub(r"(?<=\d)\s+(?=\d)", ", ", listed)
+    if not _WORD.search(listed) and (answer.is_marked or "\n" not in text):
         values = parse(f"\\boxed{{{listed}}}", extraction_mode="first_match", parsing_timeout=None)
         if not all(isinstance(each, str) for each in values):  # it gives back the text that it cannot read
             return values
-    numbers = list(_NUMBER.finditer(text := text.replace("\\quad", " ")))
-    pairs = list(pairwise(numbers))[0 if answer.is_marked else -1 :]
-    gaps = [text[a.end() : b.start()] for a, b in pairs if a[0] != b[0]]
-    if any(_HEDGE.search(gap) or _LIST_GAP.fullmatch(gap) for gap in gaps):
+    if _is_undecided(_plain(answer.text).replace("\\quad", " "), answer.is_marked):
         return []
     text = next((line for line in reversed(text.splitlines()) if re.search(r"\d|\\[a-z]|\$", line)), text)
     if not re.search(r"\\[(\[]|\$[^$]*\\[^$]*\$", text):  # math-verify finds LaTeX only between delimiters
@@ -91,8 +94,25 @@ def _values(answer: FinalAnswer) -> list[Any]:
     return _parse(f"The final answer is {text}" if answer.is_marked else text)
 
 
+def _is_undecided(prose: str, is_marked: bool) -> bool:
+    """A marked answer must hold one value. Working holds many, so there only the last two are looked at."""
+    if is_marked:
+        result = prose.strip() if _AND.search(prose) else prose.rpartition("=")[2].strip()
+        values = {each for each in re.sub(r"\$[^$]*\\[^$]*\$", "0", result).split() if re.search(r"\d", each)}
+        is_clear = len(values) < 2 or (result[0] in "-$0123456789" and _VALUE_THEN_CONTEXT.match(result))
+        return not is_clear or bool(_NOT_A_VALUE.search(result) or (len(values) > 1 and _HEDGE.search(prose)))
+    *_, first, last = None, None, *_NUMBER.finditer(prose)
+    if first is None or last is None or first[0] == last[0]:
+        return False
+    gap, unit = prose[first.end() : last.start()], re.match(r" [A-Za-z]{3}", prose[last.end() :])
+    is_operand = prose[: first.start()].rstrip().endswith(tuple("+*/"))
+    repeats_unit = unit and gap.startswith(unit[0]) and re.fullmatch(r" \w+(,| and) ", gap)
+    return bool(_HEDGE.search(gap) or repeats_unit or (_LIST_GAP.fullmatch(gap) and not is_operand))
+
+
 def _plain(text: str) -> str:
-    return _TEXT.sub(r" \1 ", text).strip().removesuffix(".").strip("$* ").strip()
+    text = _TEXT.sub(r" \1 ", text).replace("\\!", "").replace(" : ", ":")
+    return text.strip().removesuffix(".").strip("$* ").strip()
 
 
 def _parse(text: str) -> list[Any]:

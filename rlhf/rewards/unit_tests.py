@@ -1,6 +1,5 @@
 """The `unit_tests` reward: 1 if the response's code passes all of the row's tests, otherwise 0."""
 
-import ast
 import contextlib
 import json
 import math
@@ -20,6 +19,8 @@ from rlhf.sandbox import runner
 _SPARE_SECONDS = 3
 _TOO_MUCH_OUTPUT = "expects more output than the sandbox allows. Raise 'sandbox.output_kib'"
 _BLOCK = re.compile(r"^ *(`{3,})([^`\n]*)\n(.*?)(?:\1`*[ \t\r]*$|\Z)", re.DOTALL | re.MULTILINE)
+_PYTHON = re.compile(r"py(thon)?3?\b")
+_SOLVES = re.compile(r"^[ \t]*(async def|def|class) |=\s*lambda\b|\b(input\(|stdin\b|open\(0)", re.MULTILINE)
 
 # An exit status proves nothing, since the code can exit with 0. Only reaching the last line prints the
 # token, and it is stored backwards so that printing this source does not.
@@ -110,13 +111,8 @@ def _lines(output: str) -> list[str]:
 
 
 def _code_of(response: str) -> str:
-    """The last block that is a program. Replies often end with a block that shows its output."""
+    """The last block that is a solution. Replies often end with one that shows its use or its output."""
     blocks = [(tag.strip().lower(), textwrap.dedent(text)) for _, tag, text in _BLOCK.findall(response)]
-    programs = [text for tag, text in blocks if tag.startswith("py") or (not tag and _is_program(text))]
-    return (programs or [text for _, text in blocks] or [textwrap.dedent(response)])[-1]
-
-
-def _is_program(text: str) -> bool:
-    with contextlib.suppress(SyntaxError, ValueError, RecursionError, MemoryError):
-        return any(isinstance(node, ast.FunctionDef | ast.Call) for node in ast.walk(ast.parse(text)))
-    return False
+    python = [text for tag, text in blocks if _PYTHON.match(tag)]
+    solutions = [text for tag, text in blocks if (not tag or _PYTHON.match(tag)) and _SOLVES.search(text)]
+    return (solutions or python or [text for _, text in blocks] or [textwrap.dedent(response)])[-1]

@@ -33,7 +33,8 @@ def new_final(final: Path, step: int, warn: Callable[[str], None]) -> Iterator[P
         yield final
         _stamp(final, step)
         return
-    partial, replaced = final.with_name("final.partial"), final.with_name("final.replaced")
+    final = final.resolve() if final.is_symlink() else final
+    partial, replaced = (final.with_name(f"{final.name}.{state}") for state in ("partial", "replaced"))
     if replaced.exists():  # a kill came between the steps below
         _carry_over(replaced, final, warn) if final.exists() else replaced.rename(final)
     storage.remove_folder(partial)
