@@ -7,11 +7,13 @@ _TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL | re.I
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _BETWEEN_BOXES = re.compile(r"(?:\\text|\\q?quad|and|or|[a-z](?:_\{?\w\}?)? ?=|[\s$,;\\(){}]){0,30}")
 # Markdown headings start with #### too: "18 eggs a day" is an answer, and "2. Count the eggs" is none.
-_HASHES = re.compile(r"(?<!#)####(?!#)[ \t]*+\n?(?![ \t*]*(?:\d+[.):]\** +\S|[A-Za-z]{3,}\d*:? ))(.+)")
+_HASHES = re.compile(
+    r"(?<!#)####(?!#)[ \t]*+\n?(?![ \t*]*(?:\d+[.):]\** +\S|[A-Za-z][A-Za-z-]{2,}\d*:? |[A-Z][.)] +\w))(.+)"
+)
 _LAST_HASHES = re.compile(r"(?<!#)#### *-?[\d,.]*\d\s*\Z")
 _ANNOUNCED = re.compile(
     r"(?im)\banswer[*_]*(?: is\b:?|:)[*_]*+(?:\s++(?=.*\s*\Z)|[ \t]*+)"  # a later line only if it is the last
-    r"(.+?)(?:\.\s(?!or\b|maybe|perhaps)|,? (?:because|since|which)\b|$)"
+    r"((?:.|\n(?=or\b))+?)(?:\.\s(?!or\b|maybe|perhaps)|,? (?:because|since|which)\b|$(?!\nor\b))"
 )
 
 

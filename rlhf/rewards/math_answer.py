@@ -24,9 +24,10 @@ CPU_SECONDS = 3  # for one reply; time on the clock would turn a busy machine in
 _NUMBER = re.compile(r"-?(?:\d{1,3}(?:(?:\\?,| |\{,\})\d{3}(?!\d))+|\d+)(?:\.\d+)?(?:[eE][-+]?\d{1,2}\b)?")
 _TEXT = re.compile(r"\\(?:text\w*|mbox|mathrm(?=\{[^{}]{2}))\{([^{}]*)\}")
 _UNIT = re.compile(  # in a text command, or as plain words
-    r"(?<=[\d}a-z)])(?:(?:[\s~/]|\\[ ,;])*+\\(?:text\w*|mbox|mathrm(?!\{[ie]\}))\{(?:\^\d|[^{}\d])*+\}"
-    r"(?:\^\{?-?\d\}?)?)++\.?$|(?<=[\d}$)])(?: [A-Za-z]{3,})(?: [A-Za-z]+)*+\.?$"
+    r"(?<=[\d}a-z)])(?:(?:[\s~/]|\\[ ,;])*+\\(?:text\w*|mbox|mathrm)(?!\{[ie]\})\{(?:\^\d|[^{}\d])*+\}"
+    r"(?:\^\{?-?\d\}?)?)++\.?$|(?<=[\d}$)!π])(?: [A-Za-z]{3,})(?: [A-Za-z]+)*+\.?$"
 )
+_ORDINAL = re.compile(r"\^\{?\\(?:text|mathrm)\{(?:st|nd|rd|th)\}\}?")
 _WORD = re.compile(r"(?<![\\\w{])(?:[A-Za-z]{3,}(?![A-Za-z(])|(?i:is|it|so|we|to|of|at|be)\s)")
 _WORDS = re.compile(r"[A-Za-z][A-Za-z ]*[A-Za-z]")
 _AND = re.compile(r"[\s$,(]++(?:and|or)[\s$]++|(?<=\d)(?:\s*+\\q?quad|\s\|)\s*+(?=\d)")
@@ -111,6 +112,7 @@ def _is_undecided(prose: str, is_marked: bool) -> bool:
 
 
 def _plain(text: str) -> str:
+    text = re.sub(r"√\s*(\d+)", r"\\sqrt{\1}", _ORDINAL.sub("", text)).replace("π", "\\pi ")
     text = _TEXT.sub(r" \1 ", text).replace("\\!", "").replace(" : ", ":")
     return text.strip().removesuffix(".").strip("$* ").strip()
 
