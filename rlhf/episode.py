@@ -7,7 +7,10 @@ generators fill in its tokens, rewards its score, and the algorithm its advantag
 An *action* is a token that the policy sampled. Every other token is context and carries no loss.
 """
 
-from dataclasses import dataclass, field
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -18,6 +21,46 @@ Floats = NDArray[np.float32]
 Message = dict[str, Any]
 Finish = Literal["stop", "length", "turns", "time"]  # all but the first name a limit
 AGENT = "agent"  # the component of a reward that comes from the agent or its environment
+Identities = NDArray[Any]  # token ids, widened to int64 where there are media: see `identities`
+_ID_BITS, _MEDIA_BITS = 21, 42
+
+
+@dataclass(frozen=True)
+class Media:
+    """The content of an image or another medium, which many episodes may show."""
+
+    data: bytes = field(repr=False)
+
+    @cached_property
+    def hash(self) -> str:
+        return hashlib.blake2b(self.data, digest_size=16).hexdigest()
+
+
+@dataclass(frozen=True, slots=True)
+class MediaSpan:
+    """The placeholder tokens from `start` up to `stop`, which stand for that medium."""
+
+    start: int
+    stop: int
+    media: Media
+
+    def moved(self, by: int) -> "MediaSpan":
+        return replace(self, start=self.start + by, stop=self.stop + by)
+
+
+def identities(token_ids: Tokens, media: Sequence[MediaSpan]) -> Identities:
+    """What the token tree and the prefix cache match on: a token's id, and above it its medium's hash."""
+    if not media:
+        return token_ids
+    found = token_ids.astype(np.int64)
+    for span in media:
+        found[span.start : span.stop] += (1 + int(span.media.hash, 16) % (2**_MEDIA_BITS - 1)) << _ID_BITS
+    return found
+
+
+def ids_of(tokens: Identities) -> Identities:
+    """The token ids in these identities."""
+    return tokens & (2**_ID_BITS - 1)
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +97,8 @@ class Reply:
     # Generators decode, since there are many of them and one controller.
     text: str | None = None  # without special tokens or the stop id
     raw_text: str | None = None  # with both
+    arrays: dict[str, np.ndarray] = field(default_factory=dict)  # more for each token, such as expert routes
+    media: list[MediaSpan] = field(default_factory=list)
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,28 +109,44 @@ class TokenSequence:
     action_mask: NDArray[np.bool_]
     logprobs: Floats  # the sampler's; 0 on context
     versions: NDArray[np.int32]  # steps that the sampling policy had been trained for; -1 on context
+    arrays: dict[str, np.ndarray] = field(default_factory=dict)  # the replies'; 0 where a token has none
+    media: list[MediaSpan] = field(default_factory=list)
 
     @classmethod
-    def of_turn(cls, context: Tokens, reply: Reply) -> "TokenSequence":
+    def of_turn(cls, context: Tokens, reply: Reply, media: Sequence[MediaSpan] = ()) -> "TokenSequence":
+        """`media` lie in the context."""
+
         def after_context(filling: float, values: NDArray[Any]) -> NDArray[Any]:
-            return np.concatenate([np.full(len(context), filling, values.dtype), values])
+            return np.concatenate([np.full((len(context), *values.shape[1:]), filling, values.dtype), values])
 
         return cls(
             token_ids=np.concatenate([context, reply.token_ids], dtype=np.int32),
             action_mask=after_context(False, np.ones(len(reply.token_ids), np.bool_)),
             logprobs=after_context(0, reply.logprobs),
             versions=after_context(-1, reply.versions),
+            arrays={name: after_context(0, values) for name, values in reply.arrays.items()},
+            media=[*media, *(span.moved(len(context)) for span in reply.media)],
         )
 
     def __len__(self) -> int:
         return len(self.token_ids)
 
+    @property
+    def identities(self) -> Identities:
+        return identities(self.token_ids, self.media)
+
     def followed_by(self, other: "TokenSequence") -> "TokenSequence":
+        def joined(name: str, like: np.ndarray) -> np.ndarray:
+            zeros = [np.zeros((len(each), *like.shape[1:]), like.dtype) for each in (self, other)]
+            return np.concatenate([self.arrays.get(name, zeros[0]), other.arrays.get(name, zeros[1])])
+
         return TokenSequence(
             np.concatenate([self.token_ids, other.token_ids]),
             np.concatenate([self.action_mask, other.action_mask]),
             np.concatenate([self.logprobs, other.logprobs]),
             np.concatenate([self.versions, other.versions]),
+            {name: joined(name, like) for name, like in (self.arrays | other.arrays).items()},
+            [*self.media, *(span.moved(len(self)) for span in other.media)],
         )
 
 
@@ -129,8 +190,8 @@ class Episode:
     reply_failed: bool = False
     counts_as: float | None = None
 
-    def add_turn(self, context: Tokens, reply: Reply) -> None:
-        """Record that `reply` was sampled after exactly `context`.
+    def add_turn(self, context: Tokens, reply: Reply, media: Sequence[MediaSpan] = ()) -> None:
+        """Record that `reply` was sampled after exactly `context`, which shows these `media`.
 
         With actions in capitals:
 
@@ -139,10 +200,11 @@ class Episode:
             context a b d E f,  reply G   ->  [a b C d E], [a b d e f G]     history was rewritten
         """
         last = self.sequences[-1] if self.sequences else None
-        if last is not None and np.array_equal(context[: len(last)], last.token_ids):
-            self.sequences[-1] = last.followed_by(TokenSequence.of_turn(context[len(last) :], reply))
+        if last is not None and np.array_equal(identities(context, media)[: len(last)], last.identities):
+            later = [span.moved(-len(last)) for span in media if span.start >= len(last)]
+            self.sequences[-1] = last.followed_by(TokenSequence.of_turn(context[len(last) :], reply, later))
         else:
-            self.sequences.append(TokenSequence.of_turn(context, reply))
+            self.sequences.append(TokenSequence.of_turn(context, reply, media))
         self.turn_ends.append(len(reply.token_ids) + (self.turn_ends[-1] if self.turn_ends else 0))
         self.finish = reply.finish
 
@@ -156,10 +218,10 @@ class Episode:
         return self.counts_as if self.reward is None else self.reward
 
     @property
-    def inputs(self) -> list[Tokens]:
+    def inputs(self) -> list[Identities]:
         """Every run of tokens that a model may be given for this episode."""
-        transcripts = [] if self.transcript is None else [self.transcript]
-        return [sequence.token_ids for sequence in self.sequences] + transcripts
+        transcripts: list[Identities] = [] if self.transcript is None else [self.transcript]
+        return [sequence.identities for sequence in self.sequences] + transcripts
 
     @property
     def action_count(self) -> int:
@@ -176,6 +238,10 @@ class Episode:
     @property
     def sampler_versions(self) -> NDArray[np.int32]:
         return np.concatenate([sequence.versions[sequence.action_mask] for sequence in self.sequences])
+
+    def action_array(self, name: str) -> np.ndarray:
+        """The rows of that per-token array for the actions."""
+        return np.concatenate([sequence.arrays[name][sequence.action_mask] for sequence in self.sequences])
 
 
 def by_group(episodes: list[Episode]) -> list[list[Episode]]:

@@ -8,9 +8,22 @@ import numpy as np
 from rlhf.episode import Episode
 from rlhf.recipe.algorithm import AlgorithmSettings
 
-PLAIN_FIELDS = (
-    *("task", "group", "sample", "finish", "source", "turn_ends"),
-    *("action_limit", "inherited", "counts", "reward"),
+# Text, and what one step has worked out. Every other field of an episode is replayed with it.
+FORGOTTEN = frozenset(
+    {
+        *(
+            "messages",
+            "components",
+            "line_scores",
+            "error",
+            "baseline",
+            "transcript",
+            "margin",
+            "uncorrected",
+            "notes",
+        ),
+        *("old_logprobs", "reference_logprobs", "values", "returns", "shaping", "advantages"),
+    }
 )
 
 
@@ -63,4 +76,5 @@ class ReplayBuffer:
 
 def remembered(episode: Episode) -> Episode:
     """Only what is needed to train on it again."""
-    return Episode(**{key: getattr(episode, key) for key in (*PLAIN_FIELDS, "sequences", "turn_rewards")})
+    kept = (each.name for each in dataclasses.fields(Episode) if each.name not in FORGOTTEN)
+    return Episode(**{name: getattr(episode, name) for name in kept})

@@ -3,6 +3,7 @@
 import math
 import re
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
@@ -61,7 +62,9 @@ def saved_episode(row: Row, origin: str, column: str | None = "reward") -> tuple
             {"messages": messages, "reward": reward}, origin, prompt, None, str(row.get("source") or "")
         )
         sequences = [
-            TokenSequence(*(np.array(each[name], kind) for name, kind in _ARRAYS.items()))
+            TokenSequence(
+                **dict[str, Any]({name: np.array(each[name], kind) for name, kind in _ARRAYS.items()})
+            )
             for each in row["sequences"]
         ]
         episode = Episode(task.id, 0, 0, messages, sequences, row["finish"], reward=reward)

@@ -1,9 +1,10 @@
 """What every generation engine offers."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, Protocol
 
-from rlhf.episode import Reply, Tokens
+from rlhf.episode import MediaSpan, Reply, Tokens
 from rlhf.models.role import RoleSpec
 from rlhf.models.weights import Weights
 from rlhf.recipe.rollout import RolloutSettings
@@ -34,6 +35,7 @@ class Request:
     sampling: Sampling
     seed: int
     urgent: bool = False  # goes before the requests that are waiting
+    media: Sequence[MediaSpan] = ()  # in the context
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from rlhf.episode import Finish, Reply
+from rlhf.episode import Finish, Reply, identities
 from rlhf.generation.interface import Request
 
 
@@ -12,6 +12,7 @@ class Sample:
     def __init__(self, request: Request) -> None:
         self.sampling, self.urgent = request.sampling, request.urgent
         self.tokens: list[int] = request.context.tolist()  # the context, then the reply so far
+        self.identities: list[int] = identities(request.context, request.media).tolist()  # of the same
         # A stream of its own, one draw a token, makes a sample's randomness independent of its batch.
         self.random = np.random.default_rng(request.seed)
         self._context_length = len(self.tokens)
@@ -30,6 +31,7 @@ class Sample:
         size = 1 if may_stop else max(len(tokens), 1)
         for start in range(0, len(tokens), size):
             self.tokens += tokens[start : start + size]
+            self.identities += tokens[start : start + size]
             self._logprobs += logprobs[start : start + size]
             self._versions += [version] * size
             if reply := self._finished_reply(decode):

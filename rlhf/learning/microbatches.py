@@ -6,7 +6,7 @@ from statistics import fmean
 import numpy as np
 
 from rlhf.algorithms.objective import Example
-from rlhf.episode import Episode, Reply, Tokens
+from rlhf.episode import Episode, Identities, Reply
 from rlhf.models.tree import common_prefix_length
 
 
@@ -46,7 +46,7 @@ def _fill(examples: list[Example], budget: int, enough: float, share_prefixes: b
     return parts
 
 
-def _inputs(example: Example) -> list[Tokens]:
+def _inputs(example: Example) -> list[Identities]:
     return [tokens for episode in example for tokens in episode.inputs]
 
 

@@ -6,7 +6,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AutoModelForCausalLM
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from rlhf.episode import Tokens
+from rlhf.episode import Identities
 from rlhf.errors import InputError
 from rlhf.models.adapters import Adapters
 from rlhf.models.allocator import keep_freed_memory
@@ -104,7 +104,7 @@ class Backbone:
             )
         return self.adapters.load(source)
 
-    def states(self, sequences: list[Tokens], positions: list[Indices]) -> States:
+    def states(self, sequences: list[Identities], positions: list[Indices]) -> States:
         """The final hidden states at each sequence's `positions`. What follows the last is not computed."""
         inputs = [tokens[: where[-1] + 1] for tokens, where in zip(sequences, positions, strict=True)]
         if not self.uses_tree:

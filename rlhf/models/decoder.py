@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from rlhf.device import to_device
-from rlhf.episode import Tokens
+from rlhf.episode import Identities, ids_of
 from rlhf.models.attention import Attend, AttentionLayer, layer_windows
 from rlhf.models.tree import Indices, TokenTree, build_tree
 from rlhf.models.tree_attention import TreeAttention
@@ -72,7 +72,7 @@ def distinct_kinds(calls: list[AttentionCall]) -> list[AttentionCall]:
 
 def tree_states(
     model: PreTrainedModel,
-    sequences: list[Tokens],
+    sequences: list[Identities],
     positions: list[Indices],
     attention: Callable[[TokenTree, torch.device], AttendOnTree] = TreeAttention,
 ) -> States:
@@ -83,7 +83,7 @@ def tree_states(
     return States(hidden, np.concatenate(rows))
 
 
-def row_states(model: PreTrainedModel, sequences: list[Tokens], positions: list[Indices]) -> States:
+def row_states(model: PreTrainedModel, sequences: list[Identities], positions: list[Indices]) -> States:
     """As `tree_states`, with nothing shared."""
     width = max(map(len, sequences))
     hidden = model.base_model(
@@ -93,8 +93,8 @@ def row_states(model: PreTrainedModel, sequences: list[Tokens], positions: list[
     return States(hidden.flatten(0, 1), np.concatenate(rows))
 
 
-def padded_rows(sequences: list[Tokens], device: torch.device) -> Tensor:
+def padded_rows(sequences: list[Identities], device: torch.device) -> Tensor:
     """Padding on the right needs no mask, since no real token comes after it."""
     width = max(map(len, sequences))
     rows = np.stack([np.pad(tokens, (0, width - len(tokens)), mode="edge") for tokens in sequences])
-    return to_device(rows, device, torch.long)
+    return to_device(ids_of(rows), device, torch.long)

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from rlhf.episode import Tokens
+from rlhf.episode import Identities
 from rlhf.models.attention import layer_windows
 from rlhf.models.shards import full_shape
 from rlhf.models.tree import Indices, common_prefix_length
@@ -52,7 +52,7 @@ class PassShape:
     head_rows: int  # the log-probabilities that it reads
 
     @classmethod
-    def of(cls, sequences: list[Tokens], head_rows: int, share_prefixes: bool = True) -> "PassShape":
+    def of(cls, sequences: list[Identities], head_rows: int, share_prefixes: bool = True) -> "PassShape":
         ordered = sorted(sequences, key=np.ndarray.tobytes)
         shared = np.array([0, *starmap(common_prefix_length, pairwise(ordered))])
         return cls(shared * share_prefixes, np.array([len(each) for each in ordered]), head_rows)

@@ -106,7 +106,7 @@ class Role:
         self.activate()
         acting = [s for episode in episodes for s in episode.sequences if s.action_mask.any()]
         # An action's log-probability and its value are both read at the token before it.
-        before = [(s.token_ids, np.flatnonzero(s.action_mask) - 1) for s in acting if reads - {"score"}]
+        before = [(s.identities, np.flatnonzero(s.action_mask) - 1) for s in acting if reads - {"score"}]
         after = [(tokens, places + 1) for tokens, places in before if "head_after" in reads]
         judged = [e.transcript for e in episodes if e.transcript is not None and "score" in reads]
         wanted = before + after + [(tokens, np.array([len(tokens) - 1])) for tokens in judged]

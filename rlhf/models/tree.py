@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from rlhf.episode import Tokens
+from rlhf.episode import Identities, ids_of
 
 Indices = NDArray[np.int64]
 
@@ -34,20 +34,22 @@ def pad_tree(tree: TokenTree, size: int) -> TokenTree:
     return TokenTree(np.pad(tree.token_ids, spare), np.pad(tree.depth, spare), end, tree.paths)
 
 
-def common_prefix_length(first: Tokens, second: Tokens) -> int:
+def common_prefix_length(first: Identities, second: Identities) -> int:
     shorter = min(len(first), len(second))
     differences = np.flatnonzero(first[:shorter] != second[:shorter])
     return int(differences[0]) if len(differences) else shorter
 
 
-def build_tree(sequences: list[Tokens]) -> TokenTree:
+def build_tree(sequences: list[Identities]) -> TokenTree:
+    """Packs the sequences. Tokens are shared only if their identities are equal, media included."""
+    rows = [each.astype(np.int64) for each in sequences]  # in one width, to be sorted as bytes
     capacity = sum(map(len, sequences))
     token_ids, depth, end = np.empty((3, capacity), dtype=np.int64)
     paths = [np.empty(0, dtype=np.int64)] * len(sequences)
-    size, previous, path = 0, np.empty(0, dtype=np.int32), np.empty(0, dtype=np.int64)
+    size, previous, path = 0, np.empty(0, dtype=np.int64), np.empty(0, dtype=np.int64)
     # In sorted order, no earlier sequence shares more with a sequence than the one just before it.
-    for index in sorted(range(len(sequences)), key=lambda index: sequences[index].tobytes()):
-        sequence = sequences[index]
+    for index in sorted(range(len(sequences)), key=lambda index: rows[index].tobytes()):
+        sequence = rows[index]
         shared = common_prefix_length(previous, sequence)
         branch = np.arange(size, size + len(sequence) - shared)
         token_ids[branch], depth[branch] = sequence[shared:], np.arange(shared, len(sequence))
@@ -55,4 +57,4 @@ def build_tree(sequences: list[Tokens]) -> TokenTree:
         previous, path = sequence, np.concatenate([path[:shared], branch])
         end[path] = size
         paths[index] = path
-    return TokenTree(token_ids[:size], depth[:size], end[:size], paths)
+    return TokenTree(ids_of(token_ids[:size]), depth[:size], end[:size], paths)

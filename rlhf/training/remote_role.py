@@ -15,8 +15,8 @@ from rlhf.cluster.turns import Turns
 from rlhf.data.chat import Renderer
 from rlhf.episode import Episode, Floats
 from rlhf.learning.learner import Learner, Update
+from rlhf.learning.serialization import ToRead, ToTrain
 from rlhf.learning.shares import deal
-from rlhf.learning.shipping import ToRead, ToTrain
 from rlhf.models.role import RoleSpec
 from rlhf.rewards.classifier import Classifier
 

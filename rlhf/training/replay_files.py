@@ -1,60 +1,54 @@
 """The replay buffer in a checkpoint: its arrays as safetensors, and the rest as JSON."""
 
-import dataclasses
 import json
+from itertools import islice
 from pathlib import Path
+from typing import Any
 
-import numpy as np
 import safetensors.numpy
 
-from rlhf.algorithms.buffer import PLAIN_FIELDS, Entry
+from rlhf.algorithms.buffer import FORGOTTEN, Entry
 from rlhf.algorithms.replay import Replay
-from rlhf.episode import Episode, TokenSequence
+from rlhf.codec import Encoded, decode, encode
+from rlhf.episode import Episode
 
 _ARRAYS, _RECORD = "replay.safetensors", "replay.json"
-_FIELDS = [each.name for each in dataclasses.fields(TokenSequence)]
 
 
 def write_replay(replay: Replay, folder: Path) -> None:
-    """Each array holds all the episodes' values, one after the other."""
-    episodes = [episode for entry in replay.buffer.entries for episode in entry.episodes]
-    sequences = [sequence for episode in episodes for sequence in episode.sequences]
-    rows = {name: [getattr(sequence, name) for sequence in sequences] for name in _FIELDS}
-    rows["old_logprobs"] = [each.old_logprobs for each in episodes if each.old_logprobs is not None]
-    arrays = {name: np.concatenate(each) for name, each in rows.items() if each}
-    (folder / _ARRAYS).write_bytes(safetensors.numpy.save(arrays))
-    entries = [
-        {"step": entry.step, "priority": entry.priority, "episodes": list(map(_describe, entry.episodes))}
-        for entry in replay.buffer.entries
-    ]
-    (folder / _RECORD).write_text(json.dumps({"entries": entries, "group_means": replay.group_means}))
-
-
-def _describe(episode: Episode) -> dict[str, object]:
-    return {key: getattr(episode, key) for key in PLAIN_FIELDS} | {
-        "turn_rewards": list(episode.turn_rewards.items()),
-        "lengths": list(map(len, episode.sequences)),
-        "has_old_logprobs": episode.old_logprobs is not None,
+    """Saves the buffer into a checkpoint's folder."""
+    entries = replay.buffer.entries
+    encoded = encode(Episode, [e for each in entries for e in each.episodes], FORGOTTEN - {"old_logprobs"})
+    record = {
+        "entries": [{"step": e.step, "priority": e.priority, "count": len(e.episodes)} for e in entries],
+        "columns": encoded.columns,
+        "group_means": replay.group_means,
     }
+    (folder / _ARRAYS).write_bytes(safetensors.numpy.save(encoded.arrays))
+    (folder / _RECORD).write_text(json.dumps(record))
 
 
 def read_replay(replay: Replay, folder: Path) -> None:
+    """Replaces the buffer with that of a checkpoint."""
     record = json.loads((folder / _RECORD).read_text())
-    unread = safetensors.numpy.load((folder / _ARRAYS).read_bytes())
+    arrays = safetensors.numpy.load((folder / _ARRAYS).read_bytes())
+    if "columns" not in record:
+        _migrate_rows(record, arrays)
+    entries, replay.group_means = record["entries"], record["group_means"]
+    episodes = iter(decode(Episode, Encoded(sum(e["count"] for e in entries), record["columns"], arrays)))
+    replay.buffer.entries = [
+        Entry(list(islice(episodes, e["count"])), e["step"], e["priority"]) for e in entries
+    ]
 
-    def take(name: str, count: int) -> np.ndarray:
-        taken, unread[name] = unread[name][:count].copy(), unread[name][count:]
-        return taken
 
-    replay.group_means, replay.buffer.entries = record["group_means"], []
+def _migrate_rows(record: dict[str, Any], arrays: dict[str, Any]) -> None:
+    """The first release wrote an object for each episode, with the lengths of its sequences."""
+    rows = [row for entry in record["entries"] for row in entry["episodes"]]
     for entry in record["entries"]:
-        episodes = []
-        for saved in entry["episodes"]:
-            episode = Episode(
-                **{key: saved[key] for key in PLAIN_FIELDS}, turn_rewards=dict(saved["turn_rewards"])
-            )
-            episode.sequences = [TokenSequence(*(take(f, n) for f in _FIELDS)) for n in saved["lengths"]]
-            if saved["has_old_logprobs"]:
-                episode.old_logprobs = take("old_logprobs", episode.action_count)
-            episodes.append(episode)
-        replay.buffer.entries.append(Entry(episodes, entry["step"], entry["priority"]))
+        entry["count"] = len(entry["episodes"])
+    columns = record["columns"] = {key: [row[key] for row in rows] for key in (rows[0] if rows else ())}
+    columns["sequences"] = [len(row["lengths"]) for row in rows]
+    columns["old_logprobs"] = [row["turn_ends"][-1] if row["has_old_logprobs"] else None for row in rows]
+    for name in arrays.keys() - {"old_logprobs"}:
+        arrays[f"sequences.{name}"] = arrays.pop(name)
+        columns[f"sequences.{name}"] = [length for row in rows for length in row["lengths"]]

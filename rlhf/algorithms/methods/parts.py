@@ -26,6 +26,7 @@ def excerpt(episode: Episode, start: int, stop: int) -> tuple[Tokens, Reply]:
         if start < len(places):
             own = places[start:stop]
             reply = Reply(sequence.token_ids[own], sequence.logprobs[own], sequence.versions[own], "stop")
+            reply.arrays.update({name: values[own] for name, values in sequence.arrays.items()})
             return sequence.token_ids[: own[0]], reply
         start, stop = start - len(places), stop - len(places)
     raise IndexError("the episode has fewer actions")

@@ -1,8 +1,9 @@
 """Decides which slot of the key-value store holds which token.
 
 A token's keys and values depend only on the tokens before it, so a slot is named by its parent slot
-and its token id. Samples with a common prefix, be it a prompt, a system message, earlier turns or the
-same first words, walk through the same slots. A slot that nobody holds stays until its room is needed.
+and its identity, which is its id with any medium that it stands for. Samples with a common prefix, be it
+a prompt, a system message, earlier turns or the same first words, walk through the same slots. A slot that
+nobody holds stays until its room is needed.
 """
 
 from collections import OrderedDict

@@ -57,7 +57,7 @@ class RowBatch:
             if room < 0:
                 break
             del self._waiting[sample]
-            newcomers.setdefault(tuple(sample.tokens), []).append(sample)
+            newcomers.setdefault(tuple(sample.identities), []).append(sample)
         self._cohorts += map(_Cohort, newcomers.values())
 
 

@@ -127,7 +127,7 @@ class Scheduler:
         for sample, path in list(self._running.items()):
             while sample in self._running and path.length < len(sample.tokens):
                 if self.cache.available:
-                    path.extend(sample.tokens[path.length], self.cache)
+                    path.extend(sample.identities[path.length], self.cache)
                 else:
                     self._preempt_youngest()
 
@@ -136,9 +136,9 @@ class Scheduler:
             sample = next(iter(self._waiting))
             # Leave each running sample room for its next tokens, or the newcomer would be evicted at once.
             headroom = len(self._running) * (1 + 2 * self.lookahead)
-            if self.cache.cost(sample.tokens) + headroom > self.cache.available:
+            if self.cache.cost(sample.identities) + headroom > self.cache.available:
                 return
             del self._waiting[sample]
             path = self._running[sample] = _Path(sample.longest)
-            for token in sample.tokens:
+            for token in sample.identities:
                 path.extend(token, self.cache)
