@@ -19,14 +19,14 @@ from typing import Any
 
 from benchmarks.shapes import MODEL, random_texts, write_rows
 from benchmarks.simulated import SimulatedRuntime
+from rlhf.checkpoint.run_folder import RunFolder
 from rlhf.cluster.faults import Allowance
+from rlhf.planning.plan import Plan, make_plan
 from rlhf.recipe.loading import load_recipe
 from rlhf.tracking.console import Display
 from rlhf.tracking.metrics import Metrics
 from rlhf.training.assembly import Assembly
 from rlhf.training.launch import runtime_for
-from rlhf.training.plan import Plan, make_plan
-from rlhf.training.run_folder import RunFolder
 from rlhf.training.stopping import StopSignal
 
 TOKENS, PROMPT_TOKENS, LEARNERS, GENERATORS, TIMED_STEPS = 4096, 256, 4, 2, 2

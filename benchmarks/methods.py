@@ -14,9 +14,9 @@ from statistics import fmean
 
 import rlhf
 from benchmarks.sides import print_row
+from rlhf.commands.evaluate import evaluate
+from rlhf.commands.export import export
 from rlhf.tracking.console import Display
-from rlhf.training.evaluate import evaluate
-from rlhf.training.export import export
 
 RECIPES = Path(__file__).parents[1] / "recipes/methods"
 # Each baseline is followed by its methods. A recipe's name may be followed by overrides.

@@ -7,7 +7,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from rlhf.agents.policy import LimitReached, Policy, Turn
+from rlhf.agents.policy import Policy
+from rlhf.agents.turn import LimitReached, Turn
 from rlhf.episode import Episode, Task, TokenSequence, by_group
 from rlhf.errors import InputError, RunError, Unavailable
 from rlhf.masking import masked_console

@@ -14,9 +14,9 @@ from rlhf.agents.agent import Agent
 from rlhf.agents.runner import EpisodeRunner
 from rlhf.agents.worker import AgentWorker
 from rlhf.cli import main
-from rlhf.cluster.keeper import Keeper
 from rlhf.cluster.local import LocalGroup
 from rlhf.cluster.remote_agents import RemoteAgents
+from rlhf.cluster.supervisor import Keeper
 from rlhf.data.chat import Renderer
 from rlhf.data.columns import Table
 from rlhf.data.layouts import read_tasks

@@ -11,9 +11,9 @@ from rlhf.algorithms.correction import mismatch_weights
 from rlhf.algorithms.filters import mixed_groups, with_enough_advantage
 from rlhf.algorithms.kl import adapted_kl_coef, estimate_kl
 from rlhf.algorithms.losses import policy_loss, value_loss
+from rlhf.algorithms.methods.supervised import bradley_terry, dpo, value_regression
 from rlhf.algorithms.minibatches import policy_objective, split_for_updates
 from rlhf.algorithms.objective import Forward
-from rlhf.algorithms.offline import bradley_terry, dpo, value_regression
 from rlhf.algorithms.returns import whiten
 from rlhf.algorithms.schedules import learning_rate
 from rlhf.algorithms.segments import Segments

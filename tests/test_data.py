@@ -14,9 +14,9 @@ from rlhf.data.limits import Limits
 from rlhf.data.order import take
 from rlhf.data.prompts import encode_prompts
 from rlhf.errors import InputError
+from rlhf.planning.plan import make_plan
 from rlhf.recipe.data import DataSettings
 from rlhf.recipe.loading import load_recipe
-from rlhf.training.plan import make_plan
 from tests import tiny
 from tests.helpers import train, write_lines
 

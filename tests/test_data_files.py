@@ -11,10 +11,10 @@ import pyarrow.parquet
 import pytest
 
 from rlhf.cli import main
-from rlhf.cluster import parcel
-from rlhf.data import json_rows, text_files
+from rlhf.cluster.jobs import working_dir as parcel
 from rlhf.data.columns import Table
 from rlhf.data.layouts import read_tasks
+from rlhf.data.readers import json_rows, text_files
 from rlhf.data.rows import MOST_ROW_SIZE
 from rlhf.errors import InputError
 from rlhf.recipe.data import EvalSet, ReadSettings

@@ -8,8 +8,9 @@ import openai
 import psutil
 import pytest
 
-from rlhf.agents.policy import Policy, Question, Turn
+from rlhf.agents.policy import Policy
 from rlhf.agents.script import script_agent
+from rlhf.agents.turn import Question, Turn
 from rlhf.episode import Task
 from rlhf.errors import InputError
 

@@ -10,14 +10,15 @@ from rlhf.generation.interface import Sampling
 from rlhf.generation.native import cached_attention, sparse_attention
 from rlhf.generation.native.sampling import pick_tokens
 from rlhf.learning.microbatches import split_by_tokens
-from rlhf.models import flex_attention, fused_decoder, products, tree_attention
-from rlhf.models.attention import AttentionLayer
+from rlhf.models.attention import flex_attention, tree_attention
+from rlhf.models.attention.blocks import as_bias, attend_blocks
+from rlhf.models.attention.flex_attention import TILE, FlexTreeAttention
+from rlhf.models.attention.interface import AttentionLayer
+from rlhf.models.attention.tree import build_tree
+from rlhf.models.attention.tree_attention import TreeAttention
 from rlhf.models.backbone import Backbone
-from rlhf.models.blocks import as_bias, attend_blocks
 from rlhf.models.fast_paths import with_gradients
-from rlhf.models.flex_attention import TILE, FlexTreeAttention
-from rlhf.models.tree import build_tree
-from rlhf.models.tree_attention import TreeAttention
+from rlhf.models.kernels import fused_decoder, products
 from rlhf.recipe.models import LoraSettings
 from tests import helpers
 from tests.helpers import (

@@ -7,14 +7,14 @@ import pytest
 import torch
 
 import rlhf
+from rlhf.checkpoint import lock as claim
+from rlhf.checkpoint.lock import Claim
+from rlhf.checkpoint.retention import steps_to_keep
 from rlhf.errors import InputError, RunError, Unhealthy
 from rlhf.recipe.safety import GuardSettings
 from rlhf.recipe.train import TrainSettings
 from rlhf.storage import as_path
 from rlhf.tracking.health import Health
-from rlhf.training import claim
-from rlhf.training.claim import Claim
-from rlhf.training.retention import steps_to_keep
 from tests.helpers import (
     branching_episodes,
     episode_of,

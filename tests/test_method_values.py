@@ -18,10 +18,10 @@ from rlhf.algorithms.methods.direct_advantage import DirectAdvantage
 from rlhf.algorithms.methods.esrl import DropConfident, confidence
 from rlhf.algorithms.methods.parts import line_ends
 from rlhf.algorithms.methods.process_rewards import ProcessRewards, line_rewards
+from rlhf.algorithms.methods.supervised import success_loss
 from rlhf.algorithms.methods.text_mix import TextMix
 from rlhf.algorithms.minibatches import policy_objective
 from rlhf.algorithms.objective import Forward
-from rlhf.algorithms.offline import success_loss
 from rlhf.algorithms.replay import Turns
 from rlhf.algorithms.shaping import shaped_score
 from rlhf.errors import RunError

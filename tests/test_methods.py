@@ -13,9 +13,9 @@ from rlhf.algorithms.methods.text_mix import text_loss
 from rlhf.algorithms.objective import Head, Minibatch, Objective
 from rlhf.cli import main
 from rlhf.models.role import RoleSpec
+from rlhf.planning.plan import make_plan
 from rlhf.recipe.loading import load_recipe
 from rlhf.recipe.train import TrainSettings
-from rlhf.training.plan import make_plan
 from tests import tiny
 from tests.helpers import (
     assert_same_run,

@@ -10,14 +10,14 @@ import torch
 from rlhf.cli import main
 from rlhf.data.chat import Renderer
 from rlhf.data.columns import Table
+from rlhf.data.data_spec import Needs
 from rlhf.data.examples import load_examples
 from rlhf.data.limits import Limits
-from rlhf.data.needs import Needs
 from rlhf.data.transcripts import Transcriber
 from rlhf.errors import InputError
+from rlhf.planning.plan import make_plan
 from rlhf.recipe.data import DataSettings
 from rlhf.recipe.loading import load_recipe
-from rlhf.training.plan import make_plan
 from tests import tiny
 from tests.helpers import (
     assert_same_run,

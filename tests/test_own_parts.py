@@ -11,7 +11,7 @@ import yaml
 import rlhf
 from rlhf.algorithms.losses import policy_loss
 from rlhf.algorithms.objective import Forward
-from rlhf.cluster.parcel import pack
+from rlhf.cluster.jobs.working_dir import pack
 from rlhf.recipe.loading import load_recipe
 from tests.helpers import assert_same_run, branching_episodes, episodes_of, refusal, train
 

@@ -6,16 +6,16 @@ import numpy as np
 import pytest
 
 from rlhf.cluster.bundles import can_fit, cut, seat
+from rlhf.cluster.colocation import Turns
 from rlhf.cluster.group import Seats
-from rlhf.cluster.keeper import Keeper
 from rlhf.cluster.local import LocalGroup
 from rlhf.cluster.router import Router
-from rlhf.cluster.turns import Turns
+from rlhf.cluster.supervisor import Keeper
 from rlhf.errors import InputError, RunError
 from rlhf.generation.generator import Generator
 from rlhf.generation.interface import Request, Sampling
 from rlhf.learning.learner import Learner
-from rlhf.learning.shares import deal
+from rlhf.learning.partition import deal
 from rlhf.recipe.cluster import PoolSettings
 from tests.helpers import buckets_of, episode_of, load, make_engine, make_learner, reply_of, tokens, train
 

@@ -19,7 +19,7 @@ from rlhf.errors import InputError
 from rlhf.generation.interface import Request, Sampling
 from rlhf.generation.native.scheduler import Scheduler
 from rlhf.generation.sample import Sample
-from rlhf.models.tree import build_tree
+from rlhf.models.attention.tree import build_tree
 from rlhf.recipe.data import ReadSettings
 from rlhf.recipe.json_schema import json_schema
 from rlhf.recipe.loading import load_recipe

@@ -160,7 +160,7 @@ def test_our_ray_calls_nobody_and_lets_nobody_in(recipe, tmp_path):
 
 JOINING = """
 import os, sys, subprocess
-from rlhf.cluster.ray_connection import connect
+from rlhf.cluster.ray.connection import connect
 with connect():
     import ray
     environment = os.environ | {"RAY_ADDRESS": ray.get_runtime_context().gcs_address}

@@ -11,14 +11,14 @@ from safetensors.numpy import save_file
 
 from rlhf import AlgorithmSettings, Replay
 from rlhf.algorithms.buffer import ReplayBuffer
+from rlhf.checkpoint.replay_files import read_replay
 from rlhf.codec import Encoded, decode, encode
 from rlhf.episode import Episode, Media, MediaSpan, TokenSequence
 from rlhf.generation.interface import Request, Sampling
 from rlhf.generation.native.scheduler import Scheduler
 from rlhf.generation.sample import Sample
 from rlhf.learning.serialization import ToTrain
-from rlhf.models.tree import build_tree
-from rlhf.training.replay_files import read_replay
+from rlhf.models.attention.tree import build_tree
 from tests.helpers import (
     episode_of,
     logprobs_of,
@@ -37,7 +37,8 @@ import dataclasses, sys
 import numpy as np
 import rlhf
 from rlhf.agents.recorder import Recorder
-from rlhf.algorithms import losses, minibatches
+from rlhf.algorithms import losses
+from rlhf.algorithms import minibatches
 
 record = Recorder._record
 def with_routes(self, context, reply):

@@ -11,12 +11,12 @@ from rlhf.algorithms.replay import Imitate
 from rlhf.algorithms.schedules import at_step
 from rlhf.algorithms.shaping import shaped_score
 from rlhf.algorithms.window import Window
+from rlhf.checkpoint.checkpoints import Position
 from rlhf.cluster.local import LocalGroup
 from rlhf.errors import RunError
 from rlhf.recipe.algorithm import AlgorithmSettings
 from rlhf.recipe.presets import PRESETS
 from rlhf.recipe.train import TrainSettings
-from rlhf.training.checkpoints import Position
 from rlhf.training.curriculum import Curriculum
 from rlhf.training.online import OnlineStage
 from rlhf.training.remote_role import RemoteRole

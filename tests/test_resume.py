@@ -9,9 +9,9 @@ import torch
 from safetensors.torch import load_file
 
 import rlhf
+from rlhf.checkpoint.lock import Claim
 from rlhf.errors import InputError, Interrupted, RunError
 from rlhf.learning.learner import Learner
-from rlhf.training.claim import Claim
 from rlhf.training.rollouts import Rollouts
 from tests import tiny
 from tests.helpers import assert_same_run

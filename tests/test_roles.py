@@ -11,11 +11,11 @@ from rlhf.algorithms.objective import Minibatch
 from rlhf.cli import main
 from rlhf.learning.learner import Learner
 from rlhf.models.role import HEAD, RoleSpec
+from rlhf.planning.plan import make_plan
 from rlhf.recipe.algorithm import AlgorithmSettings
 from rlhf.recipe.loading import load_recipe
 from rlhf.recipe.models import CriticSettings
 from rlhf.recipe.train import TrainSettings
-from rlhf.training.plan import make_plan
 from tests import tiny
 from tests.helpers import (
     assert_same_run,

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from rlhf.cli import main
-from rlhf.cluster.parcel import pack
+from rlhf.cluster.jobs.working_dir import pack
 from rlhf.data.chat import Renderer
 from rlhf.errors import InputError
 from rlhf.masking import HIDDEN, masked, remember

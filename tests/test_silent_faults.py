@@ -12,10 +12,10 @@ import torch
 from rlhf.agents.agent import Agent
 from rlhf.agents.runner import EpisodeRunner
 from rlhf.algorithms.advantages import assign_advantages
-from rlhf.cluster.keeper import Keeper
+from rlhf.cluster.colocation import Turns
 from rlhf.cluster.local import LocalGroup
 from rlhf.cluster.router import Router
-from rlhf.cluster.turns import Turns
+from rlhf.cluster.supervisor import Keeper
 from rlhf.data.chat import Renderer
 from rlhf.data.prompts import Prompt
 from rlhf.episode import Episode, Task

@@ -13,7 +13,8 @@ import torch
 from rlhf.algorithms.losses import policy_loss
 from rlhf.algorithms.objective import Forward
 from rlhf.algorithms.window import Window
-from rlhf.cluster.turns import Turns
+from rlhf.checkpoint.checkpoints import Position
+from rlhf.cluster.colocation import Turns
 from rlhf.episode import Episode
 from rlhf.errors import Interrupted
 from rlhf.generation.generator import Generator
@@ -21,7 +22,6 @@ from rlhf.generation.interface import Request, Sampling
 from rlhf.learning.learner import Learner
 from rlhf.recipe.algorithm import AlgorithmSettings
 from rlhf.recipe.loading import load_recipe
-from rlhf.training.checkpoints import Position
 from rlhf.training.curriculum import Curriculum
 from rlhf.training.stream import Stream
 from tests.helpers import (

@@ -7,8 +7,8 @@ import pytest
 
 import rlhf
 from rlhf.cli import main
-from rlhf.cluster import parcel
-from rlhf.cluster.sealed import FORWARDED, SEALED, seal, unseal
+from rlhf.cluster.jobs import working_dir as parcel
+from rlhf.cluster.jobs.secrets import FORWARDED, SEALED, seal, unseal
 from rlhf.errors import InputError
 from rlhf.recipe.loading import load_recipe
 from tests.helpers import assert_same_run, refusal

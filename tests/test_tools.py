@@ -9,8 +9,9 @@ from typing import Annotated, Literal
 import pytest
 from pydantic import BaseModel, Field
 
-from rlhf.agents.policy import Policy, Turn
+from rlhf.agents.policy import Policy
 from rlhf.agents.tools import Tool, tool_agent
+from rlhf.agents.turn import Turn
 from rlhf.data.tool_calls import parse_tool_calls
 from rlhf.data.tool_format import in_stated_format
 from rlhf.episode import Task

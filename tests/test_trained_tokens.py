@@ -9,9 +9,9 @@ from safetensors.torch import load_file, save_file
 
 from rlhf.data.columns import Table
 from rlhf.data.layouts import read_tasks
+from rlhf.planning.plan import make_plan
 from rlhf.recipe.data import ReadSettings
 from rlhf.recipe.loading import load_recipe
-from rlhf.training.plan import make_plan
 from tests import tiny
 from tests.helpers import episodes_of, train, write_lines
 from tests.test_offline import load, says

@@ -10,7 +10,7 @@ from rich.console import Console
 
 from rlhf.cli import main
 from rlhf.cluster.local import LocalGroup
-from rlhf.cluster.transfer import Transfer
+from rlhf.cluster.weight_sync import Transfer
 from rlhf.errors import RunError
 from rlhf.generation.generator import Generator
 from rlhf.learning.learner import Learner

@@ -4,11 +4,12 @@ import torch
 
 from rlhf.errors import InputError
 from rlhf.learning.microbatches import split_by_tokens
-from rlhf.models import attention, head
-from rlhf.models.attention import AttentionLayer
+from rlhf.models import head
+from rlhf.models.attention import interface as attention
+from rlhf.models.attention.interface import AttentionLayer
+from rlhf.models.attention.tree import build_tree
+from rlhf.models.attention.tree_attention import TreeAttention
 from rlhf.models.backbone import Backbone
-from rlhf.models.tree import build_tree
-from rlhf.models.tree_attention import TreeAttention
 from tests import tiny
 from tests.helpers import episode_of, make_learner, model_settings, reply_of, tokens
 
@@ -74,7 +75,7 @@ def test_a_window_that_we_misread_is_caught_even_if_it_is_long(tmp_path, monkeyp
     folder = tiny.save_model("gemma3", tmp_path, sliding_window=400)
     assert Backbone(model_settings(folder)).model.config.sliding_window == 400
     assert attention.layer_windows(Backbone(model_settings(folder)).model.config) == [400, None]
-    monkeypatch.setattr("rlhf.models.decoder.layer_windows", lambda config: [None, None])
+    monkeypatch.setattr("rlhf.models.attention.decoder.layer_windows", lambda config: [None, None])
     assert "differ" in Backbone(model_settings(folder)).plain_rows_reason
 
 

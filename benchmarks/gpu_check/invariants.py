@@ -10,8 +10,8 @@ import torch
 import transformers
 from torch import Tensor
 
+from rlhf.algorithms.methods.supervised import cross_entropy
 from rlhf.algorithms.objective import Minibatch, Objective
-from rlhf.algorithms.offline import cross_entropy
 from rlhf.episode import Episode
 from rlhf.generation.interface import Request, Sampling
 from rlhf.generation.native.engine import NativeEngine

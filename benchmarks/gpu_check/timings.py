@@ -11,10 +11,10 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from benchmarks.gpu_check.invariants import imitation_of, make_learner
 from rlhf.episode import Episode, Reply
-from rlhf.models.attention import AttentionLayer
+from rlhf.models.attention.interface import AttentionLayer
+from rlhf.models.attention.tree import build_tree
 from rlhf.models.backbone import Backbone
 from rlhf.models.flops import rated_flops
-from rlhf.models.tree import build_tree
 
 
 def seconds(work: Callable[[], object], repeats: int = 1) -> float:

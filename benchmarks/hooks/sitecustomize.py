@@ -40,7 +40,9 @@ PATCHES = {
 }
 if os.environ.get("BENCHMARK_UNSHARED"):
     PATCHES["rlhf.generation.native.prefix_cache"] = give_each_path_its_own_root
-    PATCHES["rlhf.models.tree"] = lambda module: setattr(module, "common_prefix_length", lambda *_: 0)
+    PATCHES["rlhf.models.attention.tree"] = lambda module: setattr(
+        module, "common_prefix_length", lambda *_: 0
+    )
 execute = SourceFileLoader.exec_module
 
 

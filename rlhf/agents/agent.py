@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from rlhf.agents.environment import EnvironmentAgent
-from rlhf.agents.policy import Ask, Outcome, Policy, checked_reward
+from rlhf.agents.policy import Outcome, Policy, checked_reward
+from rlhf.agents.turn import Ask
 from rlhf.episode import Task
 from rlhf.errors import InputError, RunError, suggest
 from rlhf.recipe.agent import PYTHON_TOOL, SUITES, AgentSettings, agent_for

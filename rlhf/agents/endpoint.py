@@ -6,13 +6,13 @@ Each episode has a server of its own. That costs one socket, and nothing of an e
 import asyncio
 import json
 import secrets
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 
 from aiohttp import web
 
 from rlhf.agents import openai_format
-from rlhf.agents.policy import LimitReached, Policy, Turn
+from rlhf.agents.turn import LimitReached, Turn
 from rlhf.errors import describe
 
 _MAX_BODY_BYTES = 64 * 2**20
@@ -20,9 +20,9 @@ _CLOSING_SECONDS = 0.1
 
 
 @asynccontextmanager
-async def serving(policy: Policy) -> AsyncIterator[tuple[str, str]]:
+async def serving(chat: Callable[..., Awaitable[Turn]]) -> AsyncIterator[tuple[str, str]]:
     """Gives the base URL and the key. If a turn fails, so does this block, whatever the agent made of it."""
-    endpoint = _Endpoint(policy)
+    endpoint = _Endpoint(chat)
     server = web.Server(endpoint.handle, access_log=None, handler_cancellation=True, lingering_time=1)
     runner = web.ServerRunner(server, shutdown_timeout=_CLOSING_SECONDS)
     await runner.setup()
@@ -45,8 +45,8 @@ async def _close(endpoint: "_Endpoint", runner: web.ServerRunner) -> None:
 
 
 class _Endpoint:
-    def __init__(self, policy: Policy) -> None:
-        self._policy, self._open = policy, True
+    def __init__(self, chat: Callable[..., Awaitable[Turn]]) -> None:
+        self._ask, self._open = chat, True
         self.root = f"/{secrets.token_hex(8)}/v1"  # the system may give the port to a later episode
         self.key = f"sk-{secrets.token_urlsafe(32)}"
         self.handlers: set[asyncio.Task[web.Response]] = set()
@@ -81,7 +81,7 @@ class _Endpoint:
         except (ValueError, RecursionError) as error:
             return _refusal(400, "invalid_request", f"The request cannot be served: {error}")
         try:
-            turn = await self._policy.chat(
+            turn = await self._ask(
                 question.messages, question.tools, max_tokens=question.max_tokens, stop=question.stop
             )
         except ValueError as error:

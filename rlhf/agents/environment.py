@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from rlhf.agents.calling import OwnThread
-from rlhf.agents.policy import LimitReached, Policy
+from rlhf.agents.policy import Policy
+from rlhf.agents.turn import LimitReached
 from rlhf.episode import Message, Task
 from rlhf.errors import InputError
 from rlhf.rewards.signature import Signature

@@ -3,7 +3,7 @@
 import json
 import re
 
-from rlhf.agents.policy import Question, Turn
+from rlhf.agents.turn import Question, Turn
 from rlhf.data.tool_calls import parse_tool_calls
 from rlhf.episode import Message
 

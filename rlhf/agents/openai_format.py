@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from rlhf.agents.policy import Question, Schema, Turn
+from rlhf.agents.turn import Question, Schema, Turn
 from rlhf.episode import Message
 
 MODEL = "policy"

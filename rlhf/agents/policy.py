@@ -8,49 +8,13 @@ import asyncio
 import copy
 import math
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from rlhf.agents.turn import Ask, LimitReached, Question, Schema, Turn
 from rlhf.episode import Finish, Message
-
-Schema = dict[str, Any]  # of a tool, as OpenAI's API takes it
-
-
-class LimitReached(BaseException):
-    """Ends an agent, whose episode is then scored. No Exception, so that a retry loop cannot swallow it."""
-
-
-@dataclass(frozen=True)
-class Question:
-    messages: list[Message]
-    tools: list[Schema]
-    max_tokens: int | None
-    stop: tuple[str, ...]
-
-
-@dataclass(frozen=True)
-class Turn:
-    """What the policy said."""
-
-    content: str  # without its well-formed tool calls
-    # Each is {"id": ..., "type": "function", "function": {"name": ..., "arguments": {...}}}.
-    tool_calls: list[dict[str, Any]] = field(default_factory=list)
-    problems: list[str] = field(default_factory=list)  # one for each tool call that could not be read
-    finish: Finish = "stop"
-    index: int = 0  # among the episode's turns
-    prompt_tokens: int = 0
-    reply_tokens: int = 0
-
-    @property
-    def message(self) -> Message:
-        """To append to the conversation."""
-        calls = {"tool_calls": copy.deepcopy(self.tool_calls)} if self.tool_calls else {}
-        return {"role": "assistant", "content": self.content, **calls}
-
-
-Ask = Callable[[Question], Awaitable[Turn | Finish]]  # or the limit that leaves no room for a turn
 
 
 @dataclass
@@ -109,7 +73,7 @@ class Policy:
         """The base URL and the key of an OpenAI-compatible API, for this episode alone."""
         from rlhf.agents.endpoint import serving
 
-        async with serving(self) as address:
+        async with serving(self.chat) as address:
             yield address
 
     @contextmanager

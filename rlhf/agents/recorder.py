@@ -15,7 +15,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from rlhf.agents.messages import identity, observed, read_turn
-from rlhf.agents.policy import Question, Schema, Turn
+from rlhf.agents.turn import Question, Schema, Turn
 from rlhf.data.chat import Renderer
 from rlhf.data.prompts import Prompt
 from rlhf.episode import Episode, Finish, Message, Reply, Tokens

@@ -7,8 +7,9 @@ from contextlib import asynccontextmanager, nullcontext
 from functools import partial
 from itertools import count
 
-from rlhf.agents.policy import Ask, Outcome
+from rlhf.agents.policy import Outcome
 from rlhf.agents.recorder import Recorder
+from rlhf.agents.turn import Ask
 from rlhf.algorithms.methods.base import Branch
 from rlhf.concurrency import all_of
 from rlhf.data.chat import Renderer

@@ -14,7 +14,8 @@ from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import to_jsonable_python
 
 from rlhf.agents.calling import OwnThread
-from rlhf.agents.policy import Policy, Schema
+from rlhf.agents.policy import Policy
+from rlhf.agents.turn import Schema
 from rlhf.concurrency import all_of
 from rlhf.episode import Message, Task
 from rlhf.errors import InputError, Unavailable, describe

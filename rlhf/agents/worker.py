@@ -14,7 +14,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from rlhf.agents.agent import Agent
-from rlhf.agents.policy import Outcome, Question, Turn
+from rlhf.agents.policy import Outcome
+from rlhf.agents.turn import Question, Turn
 from rlhf.episode import Finish, Task
 from rlhf.masking import remember
 from rlhf.recipe.agent import AgentSettings

@@ -26,14 +26,14 @@ def run_check(arguments: argparse.Namespace) -> None:
 
     check(recipe)
     if arguments.probe:
-        from rlhf.training.probe import probe
+        from rlhf.commands.probe import probe
 
         probe(recipe, arguments.local)
 
 
 def run_eval(arguments: argparse.Namespace) -> None:
+    from rlhf.commands.evaluate import evaluate
     from rlhf.tracking.console import Display
-    from rlhf.training.evaluate import evaluate
 
     settings = arguments.recipe, arguments.overrides, arguments.model, arguments.success, arguments.local
     with redirect_stdout(sys.stderr) if arguments.json else nullcontext():
@@ -44,7 +44,7 @@ def run_eval(arguments: argparse.Namespace) -> None:
 
 def run_train(arguments: argparse.Namespace) -> None:
     from rlhf import train
-    from rlhf.cluster.sealed import unseal
+    from rlhf.cluster.jobs.secrets import unseal
 
     unseal()
     train(arguments.recipe, arguments.overrides, local=arguments.local)
@@ -54,7 +54,7 @@ def run_sample(arguments: argparse.Namespace) -> None:
     from rlhf.recipe.loading import load_recipe
 
     recipe = load_recipe(arguments.recipe, arguments.overrides)
-    from rlhf.training.sample import sample
+    from rlhf.commands.sample import sample
 
     sample(recipe, arguments.output, arguments.greedy, arguments.limit, arguments.local)
 
@@ -63,13 +63,13 @@ def run_play(arguments: argparse.Namespace) -> None:
     from rlhf.recipe.loading import load_recipe
 
     recipe = load_recipe(arguments.recipe, arguments.overrides)
-    from rlhf.training.play import play
+    from rlhf.commands.play import play
 
     play(recipe, arguments.task, arguments.source)
 
 
 def run_submit(arguments: argparse.Namespace) -> int:
-    from rlhf.training.submit import Extras, submit
+    from rlhf.commands.submit import Extras, submit
 
     extras = Extras(arguments.env, arguments.include, arguments.pip)
     return submit(
@@ -84,19 +84,19 @@ def run_submit(arguments: argparse.Namespace) -> int:
 
 
 def run_status(arguments: argparse.Namespace) -> int:
-    from rlhf.training.submit import status
+    from rlhf.commands.submit import status
 
     return status(arguments.job, arguments.address, arguments.follow)
 
 
 def run_stop(arguments: argparse.Namespace) -> int:
-    from rlhf.training.submit import stop
+    from rlhf.commands.submit import stop
 
     return stop(arguments.job, arguments.address)
 
 
 def run_export(arguments: argparse.Namespace) -> None:
-    from rlhf.training.export import export
+    from rlhf.commands.export import export
 
     form = (
         arguments.merge,

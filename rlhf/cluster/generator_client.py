@@ -3,9 +3,9 @@
 import asyncio
 import itertools
 
+from rlhf.cluster.colocation import Turns
 from rlhf.cluster.group import WorkerGroup
-from rlhf.cluster.keeper import Keeper
-from rlhf.cluster.turns import Turns
+from rlhf.cluster.supervisor import Keeper
 from rlhf.concurrency import first_error
 from rlhf.episode import Reply
 from rlhf.generation.generator import Generator

@@ -6,10 +6,11 @@ from collections import Counter
 from contextlib import suppress
 from functools import partial
 
-from rlhf.agents.policy import Ask, Outcome, Question
+from rlhf.agents.policy import Outcome
+from rlhf.agents.turn import Ask, Question
 from rlhf.agents.worker import AgentWorker, Answer
 from rlhf.cluster.group import WorkerGroup
-from rlhf.cluster.keeper import Keeper, Replaced
+from rlhf.cluster.supervisor import Keeper, Replaced
 from rlhf.concurrency import first_error
 from rlhf.episode import Task
 from rlhf.errors import RunError, describe

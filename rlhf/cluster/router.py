@@ -1,8 +1,8 @@
 """Spreads requests over the generator's replicas."""
 
+from rlhf.cluster.colocation import Turns
 from rlhf.cluster.generator_client import GeneratorClient
-from rlhf.cluster.keeper import Keeper, on_all
-from rlhf.cluster.turns import Turns
+from rlhf.cluster.supervisor import Keeper, on_all
 from rlhf.episode import Reply
 from rlhf.generation.generator import Generator
 from rlhf.generation.interface import Request

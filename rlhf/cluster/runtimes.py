@@ -9,7 +9,7 @@ import torch
 
 from rlhf.cluster.group import Runtime, Seats
 from rlhf.cluster.local import LocalRuntime
-from rlhf.cluster.ray_connection import connect
+from rlhf.cluster.ray.connection import connect
 from rlhf.recipe.cluster import ClusterSettings
 
 
@@ -27,8 +27,8 @@ def open_runtime(
             yield local
         return
     with connect() as environment:
-        from rlhf.cluster.ray_runtime import RayRuntime
-        from rlhf.cluster.reservation import reserve
+        from rlhf.cluster.ray.reservation import reserve
+        from rlhf.cluster.ray.runtime import RayRuntime
 
         own_gpus = max(each.workers * each.devices for each in seats) if torch.cuda.is_available() else 0
         reserving = partial(reserve, cluster.pools, own_gpus, cluster.wait_seconds, say)

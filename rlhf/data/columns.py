@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from rlhf.data.readers import read_rows
+from rlhf.data.readers.files import read_rows
 from rlhf.data.rows import Row, plain_name
 from rlhf.errors import InputError, suggest
 from rlhf.recipe.data import DataSettings, EvalSet, ReadSettings

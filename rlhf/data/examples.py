@@ -7,9 +7,9 @@ from pathlib import Path
 
 from rlhf.data.chat import Renderer
 from rlhf.data.columns import Table
+from rlhf.data.data_spec import Needs
 from rlhf.data.layouts import SWIFT_REJECTED, Columns
 from rlhf.data.limits import Limits
-from rlhf.data.needs import Needs
 from rlhf.data.replies import Demonstration, read_demonstrations, reply_columns
 from rlhf.data.scored import (
     check_tokenizer,

@@ -20,10 +20,11 @@ from rlhf.algorithms.objective import Example, Forward, Minibatch, Output
 from rlhf.episode import Episode, Floats
 from rlhf.learning.backends import make_backend
 from rlhf.learning.budget import TokenBudget
+from rlhf.learning.loss_accumulator import Readings, Tally
 from rlhf.learning.microbatches import filler, split_by_tokens
 from rlhf.learning.offload import Offload
 from rlhf.learning.state_files import state_reader, write_state
-from rlhf.learning.tally import Readings, Tally
+from rlhf.models.attention.tree_attention import TreeAttention
 from rlhf.models.backbone import Backbone
 from rlhf.models.backend import Trained
 from rlhf.models.flops import PassShape, rated_flops
@@ -32,7 +33,6 @@ from rlhf.models.saving import as_saved, with_system_errors
 from rlhf.models.shards import count_weights, full_shape
 from rlhf.models.sizes import Sizes
 from rlhf.models.token_budget import GpuSharing, automatic_tokens
-from rlhf.models.tree_attention import TreeAttention
 from rlhf.models.untrained_rows import count_twins
 from rlhf.models.weights import Weights, into_buckets, whole_copies
 from rlhf.recipe.cluster import LearnerSettings

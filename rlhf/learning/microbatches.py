@@ -7,7 +7,7 @@ import numpy as np
 
 from rlhf.algorithms.objective import Example
 from rlhf.episode import Episode, Identities, Reply
-from rlhf.models.tree import common_prefix_length
+from rlhf.models.attention.tree import common_prefix_length
 
 
 def split_by_tokens(examples: list[Example], budget: int, share_prefixes: bool) -> list[list[Example]]:

@@ -10,19 +10,19 @@ from rlhf.episode import Identities
 from rlhf.errors import InputError
 from rlhf.models.adapters import Adapters
 from rlhf.models.allocator import keep_freed_memory
-from rlhf.models.decoder import States, row_states, tree_states
+from rlhf.models.attention.decoder import States, row_states, tree_states
+from rlhf.models.attention.flex_attention import FlexTreeAttention, flex_is_exact
+from rlhf.models.attention.tree import Indices
+from rlhf.models.attention.tree_attention import TreeAttention
 from rlhf.models.description import describe_model
-from rlhf.models.flex_attention import FlexTreeAttention, flex_is_exact
-from rlhf.models.fused_decoder import fused_passes
-from rlhf.models.fused_linear import FusedLinears
 from rlhf.models.head import LanguageHead
-from rlhf.models.joined_linear import JoinedLinears
-from rlhf.models.linear_layers import LinearLayer
+from rlhf.models.kernels.fused_decoder import fused_passes
+from rlhf.models.kernels.fused_linear import FusedLinears
+from rlhf.models.kernels.joined_linear import JoinedLinears
+from rlhf.models.kernels.linear_layers import LinearLayer
 from rlhf.models.loading import load_weights
 from rlhf.models.shards import Shard, full_shape
 from rlhf.models.source import Source
-from rlhf.models.tree import Indices
-from rlhf.models.tree_attention import TreeAttention
 from rlhf.models.verification import choose_attention
 from rlhf.models.weights import fingerprint
 from rlhf.recipe.models import ModelSettings

@@ -14,9 +14,9 @@ import numpy as np
 from torch import nn
 
 from rlhf.episode import Identities
-from rlhf.models.attention import layer_windows
+from rlhf.models.attention.interface import layer_windows
+from rlhf.models.attention.tree import Indices, common_prefix_length
 from rlhf.models.shards import full_shape
-from rlhf.models.tree import Indices, common_prefix_length
 
 # Dense bf16, from the makers' data sheets. A name that contains another stands before it.
 _RATED_TERAFLOPS = {

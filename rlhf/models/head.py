@@ -12,8 +12,8 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from rlhf.models.fast_paths import agrees, noise, with_gradients
-from rlhf.models.fused_logprobs import LogitScale, aligned, fused_logprobs, with_slope
-from rlhf.models.products import fp32_product
+from rlhf.models.kernels.fused_logprobs import LogitScale, aligned, fused_logprobs, with_slope
+from rlhf.models.kernels.products import fp32_product
 
 CHUNK_LOGITS = {"cpu": 2**23, "cuda": 2**27}
 _Project = Callable[[Tensor], Tensor]

@@ -14,8 +14,8 @@ from rlhf.algorithms.objective import Forward, Head, Output
 from rlhf.device import to_device
 from rlhf.episode import Episode
 from rlhf.errors import InputError
+from rlhf.models.attention.decoder import States
 from rlhf.models.backbone import Backbone
-from rlhf.models.decoder import States
 from rlhf.models.flops import PassShape, TrainingFlops
 from rlhf.models.record import RECORD_FILE, Record
 from rlhf.models.saving import persistent_buffers, save_whole

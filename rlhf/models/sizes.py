@@ -10,11 +10,11 @@ from transformers import AutoModel
 from transformers.pytorch_utils import Conv1D
 
 from rlhf.models.adapters import default_targets
+from rlhf.models.attention.tree_attention import MOST_KEPT
 from rlhf.models.description import build_skeleton, describe_model
-from rlhf.models.fused_decoder import KNOWN_MODELS
 from rlhf.models.head import CHUNK_LOGITS
+from rlhf.models.kernels.fused_decoder import KNOWN_MODELS
 from rlhf.models.role import RoleSpec
-from rlhf.models.tree_attention import MOST_KEPT
 from rlhf.recipe.models import ModelSettings
 
 _QUANTIZED_BYTES = {"4bit": 0.57, "8bit": 1.0}  # NF4 keeps a scale for every 64 values

@@ -13,8 +13,8 @@ from transformers.masking_utils import eager_mask
 
 from rlhf.episode import Tokens
 from rlhf.errors import InputError, describe
-from rlhf.models.attention import ATTENTION_NAME
-from rlhf.models.decoder import States, attention_calls, padded_rows, row_states, tree_states
+from rlhf.models.attention.decoder import States, attention_calls, padded_rows, row_states, tree_states
+from rlhf.models.attention.interface import ATTENTION_NAME
 from rlhf.models.fast_paths import relative_error
 from rlhf.models.head import LanguageHead
 

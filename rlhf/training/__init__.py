@@ -1,1 +1,1 @@
-"""The controller. Start at loop.py."""
+"""The controller: the training loop, its stages and rollouts, and the roles as it calls them."""

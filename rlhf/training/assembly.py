@@ -8,35 +8,35 @@ from rlhf.agents.runner import EpisodeRunner, PlayWith
 from rlhf.agents.worker import AgentWorker
 from rlhf.algorithms.methods.choice import offline_method, online_methods
 from rlhf.algorithms.window import Window
+from rlhf.checkpoint.checkpoints import Checkpoint, Position, Progress
+from rlhf.checkpoint.lock import check_visible
+from rlhf.checkpoint.resuming import check_starting_points
+from rlhf.checkpoint.run_folder import RunFolder
 from rlhf.cluster.faults import Allowance
 from rlhf.cluster.group import Runtime
 from rlhf.cluster.remote_agents import RemoteAgents
 from rlhf.cluster.router import Router
-from rlhf.cluster.transfer import Transfer
+from rlhf.cluster.weight_sync import Transfer
 from rlhf.learning.learner import Learner
 from rlhf.masking import known_secrets
+from rlhf.planning.plan import Plan
+from rlhf.planning.workloads import Workload
 from rlhf.rewards.scorer import Scorer
 from rlhf.tracking.console import Display
 from rlhf.tracking.health import Health
 from rlhf.tracking.tracker import Tracker
 from rlhf.tracking.wandb_sink import WandbSink
-from rlhf.training.checkpoints import Checkpoint, Position, Progress
-from rlhf.training.claim import check_visible
 from rlhf.training.curriculum import Curriculum
 from rlhf.training.loop import Loop
+from rlhf.training.method_context import make_toolkit
 from rlhf.training.offline import OfflineStage
 from rlhf.training.online import OnlineStage
-from rlhf.training.plan import Plan
-from rlhf.training.resuming import check_starting_points
 from rlhf.training.roles import Roles, keep, start_roles
 from rlhf.training.rollouts import Rollouts
-from rlhf.training.run_folder import RunFolder
 from rlhf.training.stage import Stage
 from rlhf.training.start_warnings import unlearnable_tokens
 from rlhf.training.stopping import StopSignal
 from rlhf.training.stream import Stream
-from rlhf.training.toolkit import make_toolkit
-from rlhf.training.workloads import Workload
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,10 @@ from rlhf.algorithms.replay import SUCCESS
 from rlhf.data.order import take_mixed
 from rlhf.data.prompts import Prompt
 from rlhf.errors import Unhealthy
+from rlhf.planning.workloads import Workload
 from rlhf.tracking.health import unscored_because
 from rlhf.tracking.metrics import Metrics
 from rlhf.training.rollouts import Rollouts
-from rlhf.training.workloads import Workload
 
 _STEPS_AT_ONCE = 4  # of prompts, while tasks are selected
 _SELECTED = "selected_tasks.json"

@@ -7,18 +7,18 @@ from contextlib import AbstractContextManager, AsyncExitStack, contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
+from rlhf.checkpoint.checkpoints import Checkpoint, read_checkpoint
+from rlhf.checkpoint.resuming import find_start
+from rlhf.checkpoint.run_folder import RunFolder
 from rlhf.cluster.faults import Allowance, WorkerLost
 from rlhf.cluster.group import Runtime
 from rlhf.cluster.runtimes import open_runtime
 from rlhf.errors import InputError, Interrupted, RunError
+from rlhf.planning.memory_report import describe_memory
+from rlhf.planning.plan import Plan, make_plan
 from rlhf.recipe.schema import Recipe
 from rlhf.tracking.console import Display
 from rlhf.training.assembly import Assembly
-from rlhf.training.checkpoints import Checkpoint, read_checkpoint
-from rlhf.training.memory.report import describe_memory
-from rlhf.training.plan import Plan, make_plan
-from rlhf.training.resuming import find_start
-from rlhf.training.run_folder import RunFolder
 from rlhf.training.stopping import StopRequested, StopSignal
 
 Result = TypeVar("Result")

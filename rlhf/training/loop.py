@@ -16,14 +16,14 @@ import dataclasses
 import math
 import time
 
+from rlhf.checkpoint.checkpoints import Progress
+from rlhf.checkpoint.run_folder import RunFolder
 from rlhf.errors import Unhealthy
+from rlhf.planning.plan import Plan
 from rlhf.tracking.metrics import Metrics, Stopwatch, evaluation_metrics
 from rlhf.tracking.tracker import Tracker
-from rlhf.training.checkpoints import Progress
-from rlhf.training.plan import Plan
 from rlhf.training.roles import Roles
 from rlhf.training.rollouts import Rollouts
-from rlhf.training.run_folder import RunFolder
 from rlhf.training.stage import Stage
 from rlhf.training.stopping import StopRequested, StopSignal
 

@@ -8,13 +8,13 @@ import numpy as np
 
 from rlhf.algorithms.methods.base import CRITIC, REFERENCE, OfflineMethod
 from rlhf.algorithms.objective import Minibatch
+from rlhf.checkpoint.checkpoints import Position
 from rlhf.data.examples import EncodedRow, ExampleSet
 from rlhf.data.order import take
 from rlhf.episode import Episode
 from rlhf.errors import InputError
 from rlhf.rewards.scorer import Scorer
 from rlhf.tracking.metrics import Metrics, reward_metrics
-from rlhf.training.checkpoints import Position
 from rlhf.training.remote_role import RemoteRole
 from rlhf.training.stage import Batch
 from rlhf.training.update_metrics import objective_metrics, step_metrics, update_metrics

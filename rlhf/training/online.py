@@ -20,6 +20,7 @@ from rlhf.algorithms.objective import Objective
 from rlhf.algorithms.own_parts import replay_rule
 from rlhf.algorithms.schedules import at_step
 from rlhf.algorithms.shaping import shaped_score
+from rlhf.checkpoint.replay_files import read_replay, write_replay
 from rlhf.concurrency import first_error
 from rlhf.episode import Episode, Tokens
 from rlhf.recipe.algorithm import AlgorithmSettings
@@ -27,7 +28,6 @@ from rlhf.recipe.models import CriticSettings
 from rlhf.recipe.train import TrainSettings
 from rlhf.tracking.metrics import Metrics
 from rlhf.training.remote_role import RemoteRole
-from rlhf.training.replay_files import read_replay, write_replay
 from rlhf.training.rollouts import opening
 from rlhf.training.stage import Batch
 from rlhf.training.stream import Stream

@@ -10,13 +10,13 @@ import numpy as np
 
 from rlhf.algorithms.objective import Minibatch, Output
 from rlhf.algorithms.schedules import learning_rate
+from rlhf.cluster.colocation import Turns
 from rlhf.cluster.group import WorkerGroup
-from rlhf.cluster.turns import Turns
 from rlhf.data.chat import Renderer
 from rlhf.episode import Episode, Floats
 from rlhf.learning.learner import Learner, Update
+from rlhf.learning.partition import deal
 from rlhf.learning.serialization import ToRead, ToTrain
-from rlhf.learning.shares import deal
 from rlhf.models.role import RoleSpec
 from rlhf.rewards.classifier import Classifier
 

@@ -9,11 +9,11 @@ from itertools import starmap
 from pathlib import Path
 from typing import TypeVar
 
+from rlhf.cluster.colocation import Turns
 from rlhf.cluster.faults import Allowance, WorkerLost
 from rlhf.cluster.group import Runtime, WorkerGroup
-from rlhf.cluster.keeper import Keeper
 from rlhf.cluster.local import LocalRuntime
-from rlhf.cluster.turns import Turns
+from rlhf.cluster.supervisor import Keeper
 from rlhf.concurrency import first_error
 from rlhf.episode import Episode
 from rlhf.errors import RunError
@@ -21,15 +21,15 @@ from rlhf.generation.generator import Generator, generator_on_learner, load_gene
 from rlhf.learning.backends import make_backend
 from rlhf.learning.learner import Learner
 from rlhf.models.token_budget import GpuSharing
+from rlhf.planning.device_placement import GENERATOR, Layout
+from rlhf.planning.plan import Plan
+from rlhf.planning.role_assignment import reward_role
 from rlhf.recipe.cluster import LearnerSettings
 from rlhf.recipe.models import ModelSettings
 from rlhf.rewards.classifier import Classifier
 from rlhf.rewards.scorer import ModelCaller
 from rlhf.tracking.metrics import Metrics
 from rlhf.tracking.usage import Usage, usage_metrics
-from rlhf.training.layout import GENERATOR, Layout
-from rlhf.training.placement import reward_role
-from rlhf.training.plan import Plan
 from rlhf.training.remote_role import RemoteClassifier, RemoteRole
 
 _CLOSING_SECONDS = 30

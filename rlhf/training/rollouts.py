@@ -9,15 +9,15 @@ import numpy as np
 
 from rlhf.agents.runner import EpisodeRunner, Revise
 from rlhf.algorithms.methods.base import Branch, Method
+from rlhf.cluster.colocation import Turns
 from rlhf.cluster.router import Router
-from rlhf.cluster.transfer import Transfer
-from rlhf.cluster.turns import Turns
+from rlhf.cluster.weight_sync import Transfer
 from rlhf.concurrency import all_of
 from rlhf.data.prompts import Prompt
 from rlhf.episode import Episode, Reply, Tokens
 from rlhf.errors import RunError
 from rlhf.generation.interface import Request, Sampling
-from rlhf.training.workloads import Workload
+from rlhf.planning.workloads import Workload
 
 # Keeps the random streams apart.
 _TRAINING, _EVALUATION, _SELECTION, _PROBE, _REVISION = 1, 2, 4, 5, 6

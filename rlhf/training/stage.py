@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+from rlhf.checkpoint.checkpoints import Position
 from rlhf.episode import Episode
 from rlhf.tracking.metrics import Metrics
-from rlhf.training.checkpoints import Position
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from rlhf.data.examples import ExampleSet
 from rlhf.learning.learner import Learner
-from rlhf.training.plan import Plan
+from rlhf.planning.plan import Plan
 from rlhf.training.remote_role import RemoteRole
 
 _ROWS = 256

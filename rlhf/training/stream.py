@@ -13,12 +13,12 @@ from dataclasses import dataclass
 
 from rlhf.algorithms.filters import mixed_groups
 from rlhf.algorithms.window import Window
+from rlhf.checkpoint.checkpoints import Position
 from rlhf.episode import Episode, by_group
 from rlhf.errors import RunError, Unhealthy
 from rlhf.recipe.algorithm import AlgorithmSettings
 from rlhf.tracking.health import unscored_because
 from rlhf.tracking.metrics import rollout_metrics, staleness_metrics
-from rlhf.training.checkpoints import Position
 from rlhf.training.curriculum import Curriculum
 from rlhf.training.rollouts import Rollouts
 from rlhf.training.stage import Batch

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from rlhf.cluster.ray_connection import LATE_START, START_ATTEMPTS
+from rlhf.cluster.ray.connection import LATE_START, START_ATTEMPTS
 from tests.helpers import need, run_command
 
 PROJECT = Path(__file__).parents[2]

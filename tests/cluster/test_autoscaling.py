@@ -44,7 +44,7 @@ CONFIG = {
 }
 ASKING = """
 import ray
-from rlhf.cluster.reservation import reserve
+from rlhf.cluster.ray.reservation import reserve
 from rlhf.errors import InputError, RunError
 from rlhf.recipe.cluster import PoolSettings
 

@@ -14,7 +14,7 @@ if any(word.endswith("dashboard/agent.py") for word in sys.orig_argv[1:3]) and n
 """
 USING = """
 import psutil
-from rlhf.cluster.ray_connection import connect
+from rlhf.cluster.ray.connection import connect
 with connect():
     import ray
     print(ray.get(ray.remote(lambda: "alive").remote()))

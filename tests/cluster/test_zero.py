@@ -12,27 +12,27 @@ from safetensors.torch import load_file
 
 from rlhf.algorithms.losses import value_loss
 from rlhf.algorithms.methods import archer
+from rlhf.algorithms.methods.supervised import offline_objectives
 from rlhf.algorithms.methods.text_mix import text_loss
 from rlhf.algorithms.objective import Head, Minibatch, Objective
-from rlhf.algorithms.offline import offline_objectives
+from rlhf.cluster.colocation import Turns
 from rlhf.cluster.group import Seats
 from rlhf.cluster.local import LocalGroup
 from rlhf.cluster.runtimes import open_runtime
-from rlhf.cluster.turns import Turns
 from rlhf.episode import Episode
 from rlhf.learning.backends import make_backend
 from rlhf.learning.learner import Learner
 from rlhf.learning.offload import Offload
-from rlhf.learning.shares import deal
+from rlhf.learning.partition import deal
 from rlhf.learning.zero import config
 from rlhf.models import head, saving
 from rlhf.models.role import RoleSpec
+from rlhf.planning.plan import make_plan
 from rlhf.recipe.cluster import ClusterSettings, LearnerSettings
 from rlhf.recipe.loading import load_recipe
 from rlhf.recipe.models import LoraSettings
 from rlhf.recipe.train import TrainSettings
 from rlhf.rewards.classifier import Classifier
-from rlhf.training.plan import make_plan
 from rlhf.training.remote_role import RemoteClassifier, RemoteRole
 from tests import tiny
 from tests.helpers import (

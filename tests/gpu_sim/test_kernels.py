@@ -17,7 +17,7 @@ from rlhf.generation.native import kernel_attention, kernels
 from rlhf.generation.native.kernel_attention import KernelAttention
 from rlhf.generation.native.scheduler import Span
 from rlhf.generation.native.slot_store import AddressedStore
-from rlhf.models.attention import AttentionLayer
+from rlhf.models.attention.interface import AttentionLayer
 from rlhf.models.fast_paths import relative_error
 
 CPU = torch.device("cpu")

@@ -9,10 +9,10 @@ import torch
 
 from rlhf.algorithms.critics import critic_design, critic_objective
 from rlhf.algorithms.methods import alol, archer, dqo, gere, oreal
+from rlhf.algorithms.methods.supervised import offline_objectives
 from rlhf.algorithms.minibatches import policy_objective
 from rlhf.algorithms.objective import Head, Minibatch, Objective
-from rlhf.algorithms.offline import offline_objectives
-from rlhf.cluster.transfer import Transfer
+from rlhf.cluster.weight_sync import Transfer
 from rlhf.learning.backends import make_backend
 from rlhf.learning.learner import Learner
 from rlhf.models.role import RoleSpec

@@ -10,8 +10,8 @@ from rlhf.algorithms.methods.esrl import DropConfident
 from rlhf.algorithms.methods.gere import Gere
 from rlhf.algorithms.methods.process_rewards import ProcessRewards
 from rlhf.algorithms.methods.recap import Reweighting
+from rlhf.algorithms.methods.supervised import Supervised
 from rlhf.algorithms.methods.text_mix import TextMix
-from rlhf.algorithms.offline import Supervised
 
 _OFFLINE: dict[str, type[OfflineMethod]] = {
     "alol": LeftoverLunch,

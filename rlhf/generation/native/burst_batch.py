@@ -16,7 +16,7 @@ from rlhf.generation.native.scheduler import Span
 from rlhf.generation.native.slot_store import AddressedStore
 from rlhf.generation.native.tree_batch import TreeBatch
 from rlhf.generation.sample import Sample
-from rlhf.models.attention import Attend
+from rlhf.models.attention.interface import Attend
 from rlhf.models.backbone import Backbone
 from rlhf.models.fast_paths import agrees
 

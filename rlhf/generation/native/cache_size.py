@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from rlhf.device import free_gpu_bytes
+from rlhf.models.attention.decoder import attention_calls
 from rlhf.models.backbone import Backbone
-from rlhf.models.decoder import attention_calls
 from rlhf.recipe.rollout import DEFAULT_CACHE_TOKENS
 
 

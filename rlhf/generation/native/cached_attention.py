@@ -10,8 +10,8 @@ from rlhf.device import to_device
 from rlhf.generation.native.scheduler import Span
 from rlhf.generation.native.slot_store import SlotStore
 from rlhf.generation.native.sparse_attention import SparseAttention
-from rlhf.models.attention import AttentionLayer
-from rlhf.models.blocks import Block, BlockBatch, attend_in_batches, in_batches
+from rlhf.models.attention.blocks import Block, BlockBatch, attend_in_batches, in_batches
+from rlhf.models.attention.interface import AttentionLayer
 
 # A block attends to the union of its spans' slots, which reads a prefix that they share once.
 # The price is arithmetic on the pairs that are masked, so a block holds few spans.

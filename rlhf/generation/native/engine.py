@@ -24,10 +24,10 @@ from rlhf.generation.native.packed_layers import PackedLinears
 from rlhf.generation.native.row_batch import RowBatch
 from rlhf.generation.native.tree_batch import TreeBatch
 from rlhf.generation.sample import Sample
-from rlhf.models.fused_decoder import fused_passes
-from rlhf.models.fused_linear import FusedLinears
-from rlhf.models.joined_linear import JoinedLinears
-from rlhf.models.linear_layers import LinearLayer, Linears, using_passes
+from rlhf.models.kernels.fused_decoder import fused_passes
+from rlhf.models.kernels.fused_linear import FusedLinears
+from rlhf.models.kernels.joined_linear import JoinedLinears
+from rlhf.models.kernels.linear_layers import LinearLayer, Linears, using_passes
 from rlhf.models.role import Role
 from rlhf.models.weights import Weights
 from rlhf.torch_state import with_state, workers_state

@@ -22,9 +22,9 @@ from rlhf.generation.native.kernel_attention import KernelAttention, tile, uploa
 from rlhf.generation.native.sampling import Drawn, SamplingSteps, checked, sample_tokens, settings_table
 from rlhf.generation.native.slot_store import AddressedStore
 from rlhf.generation.sample import Sample
+from rlhf.models.attention.decoder import packed_states
+from rlhf.models.attention.tree import Indices
 from rlhf.models.backbone import Backbone
-from rlhf.models.decoder import packed_states
-from rlhf.models.tree import Indices
 
 _FEWEST_ROWS, _ROW_STEP = 8, 64
 _DEPTH, _SLOT, _DRAW = 2, 4, 5  # rows of a step's inputs; those before the slot are the tiles

@@ -18,11 +18,11 @@ from rlhf.device import to_device
 from rlhf.generation.native.cached_attention import CachedAttention
 from rlhf.generation.native.scheduler import Span
 from rlhf.generation.native.slot_store import AddressedStore
-from rlhf.models.attention import AttentionLayer
+from rlhf.models.attention.decoder import attention_calls, distinct_kinds
+from rlhf.models.attention.interface import AttentionLayer
+from rlhf.models.attention.tree import Indices
 from rlhf.models.compiled import compiled_on_gpu
-from rlhf.models.decoder import attention_calls, distinct_kinds
 from rlhf.models.fast_paths import agrees, noise
-from rlhf.models.tree import Indices
 
 TILE_TOKENS = 64
 _NO_WINDOW = 2**30

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from rlhf.models.elementwise import gated
-from rlhf.models.linear_layers import LinearLayer
-from rlhf.models.products import pack, product
+from rlhf.models.kernels.elementwise import gated
+from rlhf.models.kernels.linear_layers import LinearLayer
+from rlhf.models.kernels.products import pack, product
 
 
 class PackedLinears:

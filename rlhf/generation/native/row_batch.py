@@ -14,8 +14,8 @@ from transformers import Cache, PreTrainedModel
 from rlhf.device import to_device
 from rlhf.generation.native.sampling import Drawn, draw_next_tokens
 from rlhf.generation.sample import Sample
+from rlhf.models.attention.decoder import States
 from rlhf.models.backbone import Backbone
-from rlhf.models.decoder import States
 
 
 class RowBatch:

@@ -13,7 +13,7 @@ from rlhf.device import to_device
 from rlhf.errors import RunError
 from rlhf.generation.interface import Sampling
 from rlhf.generation.sample import Sample
-from rlhf.models.decoder import States
+from rlhf.models.attention.decoder import States
 from rlhf.models.head import LanguageHead
 
 Drawn = tuple[Sample, list[int], list[float]]  # a sample, its next tokens and their log-probabilities

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from rlhf.generation.native.prefix_cache import PrefixCache
 from rlhf.generation.sample import Sample
-from rlhf.models.tree import Indices
+from rlhf.models.attention.tree import Indices
 
 
 @dataclass(frozen=True)

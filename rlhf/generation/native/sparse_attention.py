@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag
 
 from rlhf.generation.native.scheduler import Span, padded_paths
-from rlhf.models.attention import AttentionLayer
-from rlhf.models.blocks import as_bias, attend_blocks
+from rlhf.models.attention.blocks import as_bias, attend_blocks
+from rlhf.models.attention.interface import AttentionLayer
 from rlhf.models.fast_paths import agrees, noise
 
 

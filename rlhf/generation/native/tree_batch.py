@@ -9,9 +9,9 @@ from rlhf.generation.native.sampling import Drawn, draw_next_tokens
 from rlhf.generation.native.scheduler import Scheduler, Span
 from rlhf.generation.native.slot_store import SlotStore
 from rlhf.generation.native.sparse_attention import sparse_is_exact
-from rlhf.models.attention import Attend
+from rlhf.models.attention.decoder import States, packed_states
+from rlhf.models.attention.interface import Attend
 from rlhf.models.backbone import Backbone
-from rlhf.models.decoder import States, packed_states
 
 
 class TreeBatch(Scheduler):

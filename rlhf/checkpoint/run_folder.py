@@ -1,0 +1,84 @@
+"""A run's `output_dir`, and how checkpoints and `final/` get there whole."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from rlhf import storage
+from rlhf.checkpoint import checkpoints, final_folder
+from rlhf.checkpoint.checkpoints import Checkpoint, Progress
+from rlhf.checkpoint.lock import Claim
+from rlhf.checkpoint.retention import steps_to_keep
+from rlhf.errors import InputError
+from rlhf.recipe.schema import Recipe
+from rlhf.recipe.stored import RECIPE_FILE, read_stored, stored_text
+from rlhf.tracking.files import RunLog
+from rlhf.tracking.wandb_sink import part_from_original
+
+_OUTPUTS = (RECIPE_FILE, "metrics.jsonl", "episodes", "checkpoints", "final")
+
+
+class RunFolder:
+    def __init__(self, recipe: Recipe, data_fingerprint: str) -> None:
+        self.path = recipe.output_path
+        if storage.in_ray_job_folder(self.path):
+            raise InputError(
+                f"output_dir: {self.path} is in the job's temporary folder. {storage.LASTING_OUTPUT}"
+            )
+        self.claim = Claim(self.path)
+        self.log = RunLog(self.path)
+        self.checkpoints, self.final = self.path / "checkpoints", self.path / "final"
+        self._recipe, self._data_fingerprint = recipe, data_fingerprint
+        self._saved_recipe = recipe.saved_form()  # before users' code can change its options
+
+    def earlier_recipe(self) -> dict[str, Any] | None:
+        """The recipe of the run that this folder holds. Refuses a folder whose files are not a run's."""
+        if (stored := read_stored(self.path)) is not None:
+            return stored
+        if foreign := [name for name in _OUTPUTS if (self.path / name).exists()]:
+            raise InputError(
+                f"{self.path / foreign[0]} is not from a run and would be replaced. "
+                "Choose another output_dir."
+            )
+        return None
+
+    def begin(self, progress: Progress, starting_points: dict[str, str]) -> None:
+        self.claim.confirm()
+        self._starting_points = starting_points
+        if origin := (read_stored(self.path) or {}).get("output_dir"):
+            part_from_original(self.path, Path(origin))
+        storage.write_whole(self.path / RECIPE_FILE, stored_text(self._saved_recipe))
+        self.log.rewind(
+            last_logged=progress.step - (progress.unlogged is not None), last_trained=progress.step
+        )
+
+    def checkpoint_path(self, step: int) -> Path:
+        return self.checkpoints / f"step-{step:06d}"
+
+    def has_checkpoint(self, step: int) -> bool:
+        return self.checkpoint_path(step) in checkpoints.complete_checkpoints(self.checkpoints)
+
+    def newest_checkpoint(self) -> Path | None:
+        return next(reversed(checkpoints.complete_checkpoints(self.checkpoints)), None)
+
+    @contextmanager
+    def new_checkpoint(self, progress: Progress) -> Iterator[Path]:
+        self.claim.confirm()
+        path = self.checkpoint_path(progress.step)
+        with checkpoints.writing(
+            Checkpoint(path, progress, self._saved_recipe, self._data_fingerprint, self._starting_points)
+        ):
+            yield path
+        saved = list(map(checkpoints.step_of, checkpoints.complete_checkpoints(self.checkpoints)))
+        checkpoints.prune(self.checkpoints, steps_to_keep(saved, self.log.read_metrics(), self._recipe.train))
+
+    @cached_property
+    def is_finished(self) -> bool:
+        """As it was when first asked."""
+        return final_folder.holds_step(self.final, self._recipe.train.steps)
+
+    def new_final(self, step: int, warn: Callable[[str], None]) -> AbstractContextManager[Path]:
+        self.claim.confirm()
+        return final_folder.new_final(self.final, step, warn)

@@ -1,0 +1,68 @@
+"""Who may use a pool's devices. Generators and learners there sleep and wake in turn, unless they overlap."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from rlhf.cluster.group import WorkerGroup
+from rlhf.cluster.supervisor import Keeper, on_all
+from rlhf.generation.generator import Generator
+from rlhf.learning.learner import Learner
+
+Result = TypeVar("Result")
+
+
+@dataclass
+class Turns:
+    """A sleeping learner keeps its weights on the device, so it can send them in the generator's turn."""
+
+    generators: list[Keeper[Generator]] = field(default_factory=list)  # none if nobody has to sleep
+    learners: list[WorkerGroup[Learner]] = field(default_factory=list)
+    _one_call: asyncio.Lock = field(default_factory=asyncio.Lock)
+    _generating: bool | None = None
+    _switching: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+    async def to_generate(self) -> None:
+        if self.generators:
+            await asyncio.shield(self._switch(generating=True))
+
+    async def to_learn(self) -> None:
+        if self.generators:
+            await asyncio.shield(self._switch(generating=False))
+
+    async def learn(self, calls: Callable[[], Awaitable[Result]]) -> Result:
+        await self.to_learn()
+        return await self.in_order(calls)
+
+    async def in_order(self, calls: Callable[[], Awaitable[Result]]) -> Result:
+        """Ranks must make their calls in one order, and Ray does not promise that for calls that overlap.
+
+        So the next waits until these have ended, even if their caller was cancelled.
+        """
+        await self._one_call.acquire()
+        running = asyncio.ensure_future(calls())
+        running.add_done_callback(self._let_next_in)
+        return await asyncio.shield(running)
+
+    async def give_up_generators(self) -> None:
+        self.generators = []
+        await asyncio.gather(*(each.call(Learner.wake) for each in self.learners))
+
+    def _let_next_in(self, ended: asyncio.Future[Result]) -> None:
+        self._one_call.release()
+        if not ended.cancelled():
+            ended.exception()  # nobody may be left to fetch it
+
+    async def _switch(self, generating: bool) -> None:
+        """Shielded, since Ctrl-C must not leave one side half awake before the checkpoint is saved."""
+        async with self._switching:
+            if self._generating == generating:
+                return
+            if generating:
+                await asyncio.gather(*(each.call(Learner.sleep) for each in self.learners))
+                await on_all(self.generators, lambda one: one.call(Generator.wake))
+            else:
+                await on_all(self.generators, lambda one: one.call(Generator.sleep))
+                await asyncio.gather(*(each.call(Learner.wake) for each in self.learners))
+            self._generating = generating

@@ -1,0 +1,1 @@
+"""Submitting a run as a Ray job: the Jobs API, the working folder and its secrets."""

@@ -1,0 +1,149 @@
+"""`rlhf eval`: a model on each of a recipe's evaluation sets."""
+
+import dataclasses
+import tempfile
+from collections import defaultdict
+from collections.abc import Hashable
+from pathlib import Path
+from typing import Any
+
+from rlhf.checkpoint.checkpoints import Position, is_checkpoint
+from rlhf.checkpoint.saved_models import SavedModel, saved_model
+from rlhf.commands.export import export
+from rlhf.episode import Episode
+from rlhf.errors import InputError, RunError
+from rlhf.planning.plan import Plan, make_plan
+from rlhf.planning.workloads import Workload
+from rlhf.recipe.agent import agent_for
+from rlhf.recipe.algorithm import AlgorithmSettings
+from rlhf.recipe.loading import load_recipe
+from rlhf.recipe.models import LoraSettings, ReferenceSettings
+from rlhf.recipe.paths import folder_or_hub_name
+from rlhf.recipe.schema import Recipe
+from rlhf.recipe.stored import RECIPE_FILE
+from rlhf.tracking.console import Display
+from rlhf.tracking.estimates import Estimate
+from rlhf.training.assembly import Assembly
+from rlhf.training.launch import with_workers
+
+Results = dict[str, dict[str, Any]]  # by set
+
+
+def evaluate(
+    source: str, overrides: list[str], model: str | None, success: float, local: bool, display: Display
+) -> Results:
+    """`source` is a recipe, or a run's folder, which stands for its recipe and its latest model."""
+    is_run = (Path(source) / RECIPE_FILE).is_file()
+    recipe = load_recipe(Path(source) / RECIPE_FILE if is_run else source, overrides)
+    if not recipe.eval.sets:
+        raise InputError(f"{source} has no evaluation set. Add one, as in eval.sets.test=test.jsonl.")
+    if is_run and model is None and any(each.startswith(("model=", "model.path=")) for each in overrides):
+        raise InputError("A run's folder stands for its own model. Name another with --model.")
+    named = model or (source if is_run else None)
+    saved = (
+        saved_model(folder_or_hub_name(named, Path.cwd())) if named else SavedModel(recipe.model.path, None)
+    )
+    display.say(f"model      {saved}")
+    path, has_pools = saved.path, recipe.cluster and recipe.cluster.pools
+    # Beside the checkpoint if there are other nodes, since they must see it.
+    beside = Path(path).parent if is_checkpoint(Path(path)) and has_pools else None
+    with tempfile.TemporaryDirectory(dir=beside) as scratch:
+        if is_checkpoint(Path(path)):
+            export(Path(path), Path(scratch, "model"), False, "float32", recipe.model.trust_remote_code)
+            path = f"{scratch}/model"
+        plan = _without_unknown_losses(make_plan(_for_evaluation(recipe, path), local), display)
+        results = with_workers(plan, local, display, lambda parts: _evaluate(parts, success))
+    display.say("\n".join(_describe(name, result, success) for name, result in results.items()))
+    return results
+
+
+def _for_evaluation(recipe: Recipe, path: str) -> Recipe:
+    """Without the roles and the optimiser state that only training needs."""
+    own = recipe.model
+    model = own if path == own.path else own.model_copy(update={"path": path, "revision": None})
+    if recipe.algorithm.is_offline:  # its loss may compare with the model that the run began from
+        start = {"path": own.path, "revision": own.revision} if recipe.reference.path is None else {}
+        return recipe.model_copy(
+            update={"model": model, "reference": recipe.reference.model_copy(update=start)}
+        )
+    cluster = recipe.cluster and recipe.cluster.model_copy(update={"critic": None, "reference": None})
+    changes = {
+        "model": model.model_copy(
+            update={"lora": model.lora or LoraSettings()}
+        ),  # a new adapter adds nothing
+        "algorithm": AlgorithmSettings(name="grpo"),
+        "critic": None,
+        "reference": ReferenceSettings(),
+        "rollout": recipe.rollout.model_copy(update={"max_staleness": 0}),
+        "cluster": cluster,
+    }
+    return recipe.model_copy(update=changes)
+
+
+def _without_unknown_losses(plan: Plan, display: Display) -> Plan:
+    if plan.recipe.algorithm.critic_kind != "trained" or not plan.measured_sets:
+        return plan
+    reason = f"The loss of {plan.recipe.algorithm.name} needs the critic, which a saved model lacks."
+    if not plan.sampled_sets:
+        raise InputError(f"{reason} Add rewards, and an evaluation set of prompts.")
+    display.warn(f"{reason} It is left out.")
+    return dataclasses.replace(plan, measured_sets={})
+
+
+async def _evaluate(parts: Assembly, success: float) -> Results:
+    plan, roles = parts.plan, await parts.roles()
+    scorer, results = parts.scorer(roles), defaultdict[str, dict[str, Any]](dict)
+    rollouts = await parts.rollouts(roles, scorer)
+    for key, value in (await parts.stage(roles, rollouts, scorer, Position()).evaluate()).items():
+        _, name, measure = key.split("/", 2)
+        results[name][measure] = value
+    if rollouts is not None:
+        await rollouts.use_weights(0)
+        for name, workload in plan.sampled_sets.items():
+            results[name] |= _summarise(
+                name, await rollouts.for_evaluation(workload), workload, plan, success
+            )
+    return dict(results)
+
+
+def _summarise(
+    name: str, episodes: list[Episode], workload: Workload, plan: Plan, success: float
+) -> dict[str, Any]:
+    def identity(episode: Episode) -> Hashable:
+        """Files often repeat a question under several indices. An agent's task may lie in any column."""
+        task = workload.prompts.prompts[episode.group].task
+        has_agent = agent_for(plan.recipe.agents, task.source) is not None
+        return task.id if has_agent else repr((task.prompt, task.answer, task.source))
+
+    rewards, errors = (
+        defaultdict[Hashable, list[float]](list),
+        [e.error for e in episodes if e.reward is None],
+    )
+    for episode in episodes:
+        if episode.evaluated_reward is not None:
+            rewards[identity(episode)].append(episode.evaluated_reward)
+    if len(errors) == len(episodes):
+        raise RunError(f"No episode of '{name}' could be scored, because {errors[0]}. Fix that.")
+    counts = {"tasks": len(rewards), "episodes": len(episodes), "unscored": len(errors)}
+    counts["counted_as_wrong"] = sum(each.counts_as is not None for each in episodes)
+    cut = {"truncated_share": sum(each.finish != "stop" for each in episodes) / len(episodes)}
+    estimate = dataclasses.asdict(Estimate.of(list(rewards.values()), success))
+    return estimate | counts | cut | ({"first_error": errors[0]} if errors else {})
+
+
+def _describe(name: str, result: dict[str, Any], success: float) -> str:
+    lines = [f"{key} {value:.3f}" for key, value in result.items() if "/" in key]
+    if "reward" in result:
+        interval = result["interval"]
+        bounds = f"95% interval {interval[0]:.3f} to {interval[1]:.3f}" if interval else "no interval"
+        passes = ", ".join(f"pass@{k} {value:.3f}" for k, value in result["pass_at"].items())
+        lines += [
+            f"reward {result['reward']:.3f} ({bounds}) over {result['tasks']} distinct tasks",
+            f"{passes}, where a reward of {success:g} or more passes (--success)",
+            f"{result['episodes']} episodes, {result['truncated_share']:.0%} of them cut at a limit",
+        ]
+    if result.get("unscored"):
+        wrong = result["counted_as_wrong"]
+        fate = f"{wrong} count as wrong and {result['unscored'] - wrong} are left out"
+        lines.append(f"{result['unscored']} are unscored, of which {fate}: {result['first_error']}")
+    return f"{name:<10} " + f"\n{'':<11}".join(lines)

@@ -1,0 +1,109 @@
+"""`rlhf play`: a person takes the policy's place for one episode. No model is loaded."""
+
+import asyncio
+import json
+import re
+
+from rlhf.agents.agent import Agent
+from rlhf.agents.calling import OwnThread
+from rlhf.agents.messages import observed, read_turn
+from rlhf.agents.policy import Outcome
+from rlhf.agents.runner import apply_outcome
+from rlhf.agents.turn import Question, Turn
+from rlhf.data.columns import read_training_table
+from rlhf.data.layouts import read_tasks
+from rlhf.episode import Episode, Finish, Message, Task
+from rlhf.errors import InputError, suggest
+from rlhf.recipe.agent import AgentSettings, agent_for
+from rlhf.recipe.schema import Recipe
+from rlhf.rewards.scorer import Reward, Scorer
+from rlhf.tracking.text import printable
+
+_NO_SPECIALS = re.compile("(?!)")
+
+
+def play(recipe: Recipe, number: int, source: str | None) -> None:
+    task = _find_task(recipe, number, source)
+    if (index := agent_for(recipe.agents, task.source)) is None:
+        raise InputError(f"No agent applies to {task.origin}, so there is nothing to play. Add an 'agent'.")
+    _say(f"{task.origin}. End a line with \\ to go on; call a tool as in [NAME(KEY=VALUE)]; Ctrl-D leaves.")
+    asyncio.run(_play(recipe, Agent(recipe.agents[index]), task))
+
+
+def _find_task(recipe: Recipe, number: int, source: str | None) -> Task:
+    data = recipe.data
+    files = data.mix
+    if source is not None and source not in files:
+        raise InputError(
+            f"data.mix has no '{source}'. {suggest(source, files) if files else 'Leave it out.'}"
+        )
+    source = source or next(iter(files), None)
+    tasks, _ = read_tasks(read_training_table(data, source), source, lambda _: False)
+    if not 1 <= number <= len(tasks):
+        raise InputError(f"--task should be from 1 to {len(tasks)}.")
+    return tasks[number - 1]
+
+
+async def _play(recipe: Recipe, agent: Agent, task: Task) -> None:
+    episode = Episode(task.id, 0, 0, source=task.source)
+    person = _Person(episode, agent.settings)
+    outcome = await agent.play(task, person.ask)
+    if person.has_left:
+        return
+    apply_outcome(episode, outcome, agent.settings)
+    scorer = Scorer([Reward.load(each) for each in recipe.rewards if not each.model], True, {})
+    try:
+        if episode.error is None:
+            await scorer.call_functions(episode, task, episode.messages[-1]["content"])
+        await scorer.finish({episode: task})
+    finally:
+        await scorer.close()
+    _report(episode, outcome, [each.title for each in recipe.rewards if each.model])
+
+
+class _Person:
+    def __init__(self, episode: Episode, limits: AgentSettings) -> None:
+        self._episode, self._limits, self._opening, self.has_left = episode, limits, list[Message](), False
+
+    async def ask(self, question: Question) -> Turn | Finish:
+        episode, turns = self._episode, len(self._episode.turn_ends)
+        most_chars = self._limits.max_observation_chars
+        messages = observed(question.messages, self._opening, most_chars, _NO_SPECIALS)
+        self._opening = self._opening or messages
+        for tool in question.tools if not turns else ():
+            _say(f"tool: {json.dumps(tool.get('function', tool))}")
+        is_continued = messages[: len(episode.messages)] == episode.messages
+        for message in messages[len(episode.messages) if is_continued else 0 :]:
+            _say(f"{message['role']}: {message.get('content', '')}")
+        if turns >= self._limits.max_turns:
+            return "turns"
+        try:
+            with OwnThread() as thread:
+                turn = read_turn(await thread.call(_read_reply), question, _NO_SPECIALS, turns)
+        except EOFError:
+            self.has_left = True
+            return "turns"
+        episode.messages = [*messages, turn.message]
+        episode.turn_ends.append(turns + 1)
+        return turn
+
+
+def _read_reply() -> str:
+    lines = [input("> ")]
+    while lines[-1].endswith("\\"):
+        lines[-1:] = lines[-1].removesuffix("\\"), input("  ")
+    return "\n".join(lines)
+
+
+def _report(episode: Episode, outcome: Outcome, unasked: list[str]) -> None:
+    for turn, reward in sorted(outcome.turn_rewards.items()):
+        _say(f"turn {turn + 1}: reward {reward:g}")
+    parts = ", ".join(f"{name} {value:g}" for name, value in episode.components.items())
+    result = (
+        f"reward {episode.reward:g} ({parts})" if episode.reward is not None else f"unscored: {episode.error}"
+    )
+    _say(f"{result}; finish: {episode.finish}" + "".join(f"; {title} was not asked" for title in unasked))
+
+
+def _say(text: str) -> None:
+    print(printable(text), flush=True)

@@ -1,0 +1,1 @@
+"""The file formats and the hub. `files.py` picks the reader for a path."""

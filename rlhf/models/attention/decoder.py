@@ -1,0 +1,100 @@
+"""Runs a model up to its final hidden states: as a token tree, or as plain rows on the stock attention."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from rlhf.device import to_device
+from rlhf.episode import Identities, ids_of
+from rlhf.models.attention.interface import Attend, AttentionLayer, layer_windows
+from rlhf.models.attention.tree import Indices, TokenTree, build_tree
+from rlhf.models.attention.tree_attention import TreeAttention
+
+AttentionCall = tuple[AttentionLayer, list[Tensor], Tensor | None]  # with query, key and value, and the sinks
+
+
+class AttendOnTree(Attend, Protocol):
+    """Attention for the tokens of one tree, which may have been padded."""
+
+    tree: TokenTree
+
+
+@dataclass(frozen=True)
+class States:
+    """Final hidden states for a list of tokens. Tokens with one prefix have the same row."""
+
+    hidden: Tensor  # [rows, width]
+    rows: Indices  # [tokens]
+
+    def select(self, rows: Indices) -> Tensor:
+        return self.hidden.index_select(0, to_device(rows, self.hidden.device))
+
+
+def packed_states(
+    model: PreTrainedModel, token_ids: Indices | Tensor, depth: Indices | Tensor, attend: Attend
+) -> Tensor:
+    """token_ids, depth: [tokens]. Returns [tokens, width]."""
+    inputs = [e if isinstance(e, Tensor) else to_device(e, model.device) for e in (token_ids, depth)]
+    output = model.base_model(
+        input_ids=inputs[0][None],
+        position_ids=inputs[1][None],
+        use_cache=False,
+        attend=attend,
+        windows=layer_windows(model.config.get_text_config()),
+    )
+    return output.last_hidden_state.squeeze(0)
+
+
+@torch.no_grad()
+def attention_calls(model: PreTrainedModel) -> list[AttentionCall]:
+    """What each layer hands its attention function, in a pass over two tokens."""
+    calls: list[AttentionCall] = []
+
+    def record(
+        layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None
+    ) -> Tensor:
+        calls.append((layer, [query, key, value], None if sinks is None else sinks.detach().clone()))
+        return query.new_zeros(*query.shape[:2], value.shape[-1])
+
+    packed_states(model, np.arange(2), np.arange(2), record)
+    return calls
+
+
+def distinct_kinds(calls: list[AttentionCall]) -> list[AttentionCall]:
+    """One call for each window and shape of heads."""
+    return list({(call[0].window, *(part.shape for part in call[1])): call for call in calls}.values())
+
+
+def tree_states(
+    model: PreTrainedModel,
+    sequences: list[Identities],
+    positions: list[Indices],
+    attention: Callable[[TokenTree, torch.device], AttendOnTree] = TreeAttention,
+) -> States:
+    """The states at each sequence's `positions`, one sequence after the other."""
+    tree = (attend := attention(build_tree(sequences), model.device)).tree
+    hidden = packed_states(model, tree.token_ids, tree.depth, attend)
+    rows = [path[where] for path, where in zip(tree.paths, positions, strict=True)]
+    return States(hidden, np.concatenate(rows))
+
+
+def row_states(model: PreTrainedModel, sequences: list[Identities], positions: list[Indices]) -> States:
+    """As `tree_states`, with nothing shared."""
+    width = max(map(len, sequences))
+    hidden = model.base_model(
+        input_ids=padded_rows(sequences, model.device), use_cache=False
+    ).last_hidden_state
+    rows = [row * width + where for row, where in enumerate(positions)]
+    return States(hidden.flatten(0, 1), np.concatenate(rows))
+
+
+def padded_rows(sequences: list[Identities], device: torch.device) -> Tensor:
+    """Padding on the right needs no mask, since no real token comes after it."""
+    width = max(map(len, sequences))
+    rows = np.stack([np.pad(tokens, (0, width - len(tokens)), mode="edge") for tokens in sequences])
+    return to_device(ids_of(rows), device, torch.long)

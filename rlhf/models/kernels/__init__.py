@@ -1,0 +1,1 @@
+"""Fused layers, fused log-probabilities and matrix products."""

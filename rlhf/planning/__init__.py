@@ -1,0 +1,1 @@
+"""What is decided before weights load: roles, devices, workloads, length limits and memory."""

@@ -1,0 +1,179 @@
+"""How many workers each group has, in which pool, and on which back end or engine."""
+
+import math
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+from typing import Literal
+
+import torch
+
+from rlhf.algorithms.methods.base import CRITIC, REFERENCE
+from rlhf.cluster.group import THIS_MACHINE, Seats
+from rlhf.errors import InputError
+from rlhf.planning.role_assignment import Placement, reward_role
+from rlhf.recipe.cluster import ClusterSettings, LearnerSettings, PoolSettings
+from rlhf.recipe.schema import Recipe
+
+GENERATOR = "generator"
+_DEFAULT_STAGE = 2
+
+
+@dataclass(frozen=True)
+class Layout:
+    cluster: ClusterSettings
+    seats: dict[str, Seats]  # by the group's first role
+    sections: dict[str, str]  # the part of `cluster` that sets each learner group
+    zero: dict[str, LearnerSettings]  # of the groups on DeepSpeed
+    engine: Literal["native", "vllm"]
+
+    def shares_generators_pool(self, group: str) -> bool:
+        return GENERATOR in self.seats and self.seats[group].pool == self.seats[GENERATOR].pool
+
+    @property
+    def is_colocated(self) -> bool:
+        return any(self.shares_generators_pool(name) for name in self.seats if name != GENERATOR)
+
+    @property
+    def takes_turns(self) -> bool:
+        return self.is_colocated and not self.seats[GENERATOR].overlaps
+
+    @property
+    def agent_seats(self) -> Seats | None:
+        """None where agents run in the controller."""
+        asked = self.cluster.agent
+        return (
+            Seats(_pool_name(self.cluster, asked.pool), asked.workers, devices=0, is_async=True)
+            if asked
+            else None
+        )
+
+    def has_gpus(self, group: str) -> bool:
+        return _has_gpus(self.cluster.pools.get(self.seats[group].pool))
+
+    def __str__(self) -> str:
+        def describe(name: str, seats: Seats) -> str:
+            how = f"ZeRO-{self.zero[name].zero_stage}" if name in self.zero else "torch"
+            if name == GENERATOR:
+                how = self.engine + (f" over {seats.devices} devices" if seats.devices > 1 else "")
+            where = "on this machine" if seats.pool == THIS_MACHINE else f"in the pool {seats.pool}"
+            return f"{name} {seats.workers} x {how} {where}"
+
+        return "; ".join(describe(name, seats) for name, seats in self.seats.items())
+
+
+def lay_out(recipe: Recipe, placement: Placement, generates: bool, local: bool) -> Layout:
+    cluster, main = recipe.cluster or ClusterSettings(), placement.main
+    # Each group: the section that is its own, whether it trains, and whether ZeRO-3 can shard it.
+    groups = {main.name: ("learner", True, not main.model.quantization)}
+    for spec in placement.separate:
+        section = spec.name if spec.name in (CRITIC, REFERENCE) else "reward"
+        groups[spec.name] = (section, spec.training is not None, not spec.model.quantization)
+    for reward in placement.classifiers:
+        groups[reward_role(reward)] = ("reward", False, reward.description.source.adapter is None)
+    for section in (CRITIC, REFERENCE, "reward"):
+        if getattr(cluster, section) and all(section != own for own, *_ in groups.values()):
+            raise InputError(
+                f"cluster.{section}: no {section} is a model of its own in this recipe. Remove it."
+            )
+
+    seats, sections, zero = dict[str, Seats](), dict[str, str](), dict[str, LearnerSettings]()
+    for name, (own, trains, shardable) in groups.items():
+        section = sections[name] = own if getattr(cluster, own) else "learner"
+        settings: LearnerSettings = getattr(cluster, section)
+        pool = _pool_name(cluster, settings.pool)
+        workers = _count(f"cluster.{section}.workers", settings.workers, 1, cluster.pools.get(pool))
+        stage = settings.zero_stage or (_DEFAULT_STAGE if workers > 1 else None)
+        if stage == 3 and not shardable:
+            raise InputError(
+                f"ZeRO-3 cannot shard the {name}, which is quantized or a classifier's adapter. "
+                f"Give cluster.{own} a zero_stage of 2."
+            )
+        nodes = (cluster.pools[pool].nodes if cluster.pools else None) or 1
+        if math.gcd(workers, neighbours := max(workers // nodes, 1)) % (settings.base_shards or 1):
+            raise InputError(f"cluster.{section}.base_shards should divide a node's {neighbours} workers.")
+        if stage == 3 or (stage and trains):  # below stage 3, a frozen model is a plain copy in each worker
+            zero[name] = settings.model_copy(update={"zero_stage": stage})
+        seats[name] = Seats(pool, workers, collective=name in zero)
+    _check_base_shards(placement, zero)
+
+    engine: Literal["native", "vllm"] = "native"
+    if generates and recipe.rollout.one_copy:
+        if zero.get(main.name, LearnerSettings()).zero_stage == 3 or cluster.generator.model_dump(
+            exclude_defaults=True
+        ):
+            raise InputError(
+                "rollout.one_copy rules out zero_stage 3 and cluster.generator. Remove one of them."
+            )
+    elif generates:
+        generator, pool = cluster.generator, _pool_name(cluster, cluster.generator.pool)
+        devices = generator.tensor_parallel
+        replicas = _count("cluster.generator.replicas", generator.replicas, devices, cluster.pools.get(pool))
+        seats[GENERATOR] = Seats(pool, replicas, devices, is_async=True)
+        together = [name for name, each in seats.items() if each.pool == pool]
+        if recipe.rollout.max_staleness and together[1:]:
+            seats |= {name: replace(seats[name], overlaps=True) for name in together}
+        engine = choose_engine(recipe, local)
+        _check_engine(recipe, engine)
+    return Layout(cluster, seats, sections, zero, engine)
+
+
+def _pool_name(cluster: ClusterSettings, asked: str | None) -> str:
+    return asked or cluster.learner.pool or next(iter(cluster.pools), THIS_MACHINE)
+
+
+def _has_gpus(pool: PoolSettings | None) -> bool:
+    return torch.cuda.is_available() if pool is None else pool.gpus > 0
+
+
+def _count(key: str, asked: int | None, devices: int, pool: PoolSettings | None) -> int:
+    """By default a group fills a pool of GPUs, and has one worker on each node of a pool of CPUs."""
+    if pool is None or not pool.gpus:
+        return asked or (pool and pool.nodes) or 1
+    count = asked or max(pool.gpus // devices, 1)
+    if count * devices > pool.gpus:
+        raise InputError(
+            f"{key}: {count} x {devices} GPUs is more than the pool's {pool.gpus}. "
+            "Lower it, or enlarge the pool."
+        )
+    return count
+
+
+def _check_base_shards(placement: Placement, zero: dict[str, LearnerSettings]) -> None:
+    for spec in (placement.main, *placement.separate):
+        if spec.name in zero and zero[spec.name].base_shards and spec.training and spec.model.lora is None:
+            raise InputError(f"base_shards is for frozen weights, and the {spec.name} trains all. Remove it.")
+
+
+def choose_engine(recipe: Recipe, local: bool) -> Literal["native", "vllm"]:
+    """The engine that samples, if the run samples at all."""
+    if recipe.rollout.one_copy:
+        return "native"
+    if recipe.rollout.engine != "auto":
+        return recipe.rollout.engine
+    cluster, pool = recipe.cluster or ClusterSettings(), _generators_pool(recipe)
+    installed = pool is not None or find_spec("vllm") is not None  # a pool's nodes are not ours to ask
+    unsuited = local or recipe.model.quantization or _has_fp32_adapter_on_gpus(recipe)
+    suits = _has_gpus(pool) and installed and not unsuited
+    return "vllm" if suits or cluster.generator.tensor_parallel > 1 else "native"
+
+
+def _generators_pool(recipe: Recipe) -> PoolSettings | None:
+    cluster = recipe.cluster or ClusterSettings()
+    return cluster.pools.get(_pool_name(cluster, cluster.generator.pool))
+
+
+def _has_fp32_adapter_on_gpus(recipe: Recipe) -> bool:
+    model = recipe.model
+    return model.dtype == "float32" and model.lora is not None and _has_gpus(_generators_pool(recipe))
+
+
+def _check_engine(recipe: Recipe, engine: str) -> None:
+    if engine == "native" and recipe.cluster and recipe.cluster.generator.tensor_parallel > 1:
+        raise InputError("cluster.generator.tensor_parallel needs vLLM. Remove it, or rollout.engine.")
+    if engine == "vllm" and recipe.model.quantization:
+        raise InputError("vLLM would not round weights as model.quantization does. Use the native engine.")
+    if engine == "vllm" and _has_fp32_adapter_on_gpus(recipe):
+        raise InputError("On a GPU, vLLM runs adapters only in 16 bits. Remove model.dtype.")
+    asked = [recipe.rollout.temperature, *(each.temperature for each in recipe.eval.sets.values())]
+    if engine == "vllm" and not all(0.01 <= each <= 2 for each in asked if each):
+        raise InputError("vLLM takes temperatures from 0.01 to 2. Change it, or use the native engine.")
