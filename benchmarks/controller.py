@@ -20,7 +20,7 @@ from typing import Any
 from benchmarks.shapes import MODEL, random_texts, write_rows
 from benchmarks.simulated import SimulatedRuntime
 from rlhf.checkpoint.run_folder import RunFolder
-from rlhf.cluster.faults import Allowance
+from rlhf.cluster.faults import RestartBudget
 from rlhf.planning.plan import Plan, make_plan
 from rlhf.recipe.loading import load_recipe
 from rlhf.tracking.console import Display
@@ -78,10 +78,12 @@ def plan_for(folder: Path, episodes: int, samples: int) -> Plan:
 
 async def seconds_per_step(plan: Plan, runtime: Any, profile: str | None) -> float:
     timer, folder = Timer(), RunFolder(plan.recipe, "")
-    allowance = Allowance(plan.recipe.recovery, folder.newest_checkpoint, print)
+    restart_budget = RestartBudget(plan.recipe.recovery, folder.newest_checkpoint, print)
     async with AsyncExitStack() as stack:
-        stack.enter_context(folder.claim.held())
-        loop = await Assembly(plan, runtime, allowance, timer, False, stack).loop(folder, None, StopSignal())
+        stack.enter_context(folder.lock.held())
+        loop = await Assembly(plan, runtime, restart_budget, timer, False, stack).loop(
+            folder, None, StopSignal()
+        )
         profiler = cProfile.Profile() if profile else None
         with suppress(_Enough), profiler or nullcontext():
             await loop.run()

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from rlhf.algorithms.objective import Minibatch
-from rlhf.cluster.group import Seats
+from rlhf.cluster.group import ResourceSpec
 from rlhf.episode import Episode, Floats, Reply
 from rlhf.generation.generator import Generator
 from rlhf.generation.interface import EngineSpec, Request
@@ -59,14 +59,16 @@ class SimulatedLearner:
 
     usage = starting_points
 
-    def read(self, role: str, episodes: list[Episode], output: str) -> list[Floats]:
+    def forward_only(self, role: str, episodes: list[Episode], output: str) -> list[Floats]:
         return [np.full(episode.action_count, _LOGPROB, np.float32) for episode in episodes]
 
     def update(self, role: str, minibatch: Minibatch, learning_rate: float) -> Update:
-        logprobs = self.read(role, minibatch.episodes, "logprobs") if "logprobs" in minibatch.reads else []
+        logprobs = (
+            self.forward_only(role, minibatch.episodes, "logprobs") if "logprobs" in minibatch.reads else []
+        )
         return Update({f"{role}/loss": (0.0, 1)}, logprobs, 1.0)
 
-    def buckets(self, role: str, most_bytes: int) -> list[list[str]]:
+    def buckets(self, role: str, max_bytes: int) -> list[list[str]]:
         return [["adapter"]]
 
     def weights(self, role: str, version: int, *_: object) -> Weights:
@@ -99,10 +101,10 @@ class _Redirected:
 class SimulatedRuntime:
     real: Any
 
-    async def start(self, name: str, seats: Seats, role: Callable[..., Any], *args: Any) -> Any:
+    async def start(self, name: str, resources: ResourceSpec, role: Callable[..., Any], *args: Any) -> Any:
         if name == "generator":
-            return await self.real.start(name, seats, partial(_generator, *args))
-        return _Redirected(await self.real.start(name, seats, SimulatedLearner))
+            return await self.real.start(name, resources, partial(_generator, *args))
+        return _Redirected(await self.real.start(name, resources, SimulatedLearner))
 
 
 def _generator(spec: EngineSpec) -> Generator:

@@ -65,6 +65,8 @@ def ids_of(tokens: Identities) -> Identities:
 
 @dataclass(frozen=True, slots=True)
 class Task:
+    """One row of the data: a prompt, its answer and its other columns."""
+
     id: str  # a hash of the row, so it survives shuffling and a change of file format
     prompt: str | list[Message]
     answer: Any
@@ -152,6 +154,8 @@ class TokenSequence:
 
 @dataclass(slots=True, eq=False)
 class Episode:
+    """One attempt at a task: its messages, tokens, reward, and what training works out for it."""
+
     task: str
     group: int  # no two groups of a run's training share an id
     sample: int  # position in the group

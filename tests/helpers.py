@@ -62,7 +62,7 @@ def policy_batch(episodes, weights=None, **algorithm):
 
 
 def logprobs_of(learner, episodes, role="policy"):
-    return learner.read(role, episodes, "logprobs")
+    return learner.forward_only(role, episodes, "logprobs")
 
 
 def make_engine(folder, lora=True, dtype="auto", cache_tokens=4096, max_running=64, **model):
@@ -70,8 +70,8 @@ def make_engine(folder, lora=True, dtype="auto", cache_tokens=4096, max_running=
     return NativeEngine(Role(Backbone(spec.model), spec, seed=0), cache_tokens, max_running)
 
 
-def buckets_of(learner, version, most_bytes=4096):
-    names = learner.buckets("policy", most_bytes)
+def buckets_of(learner, version, max_bytes=4096):
+    names = learner.buckets("policy", max_bytes)
     return [learner.weights("policy", version, names, index, False) for index in range(len(names))]
 
 

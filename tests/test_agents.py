@@ -16,7 +16,7 @@ from rlhf.agents.worker import AgentWorker
 from rlhf.cli import main
 from rlhf.cluster.local import LocalGroup
 from rlhf.cluster.remote_agents import RemoteAgents
-from rlhf.cluster.supervisor import Keeper
+from rlhf.cluster.supervisor import WorkerSupervisor
 from rlhf.data.chat import Renderer
 from rlhf.data.columns import Table
 from rlhf.data.layouts import read_tasks
@@ -143,7 +143,7 @@ def closed(agent):
 def play(agent, generate, samples=1, tokenizer=None, max_tokens=500, remote=False, new_tokens=5):
     async def run():
         renderer = Renderer(tokenizer or tiny.make_tokenizer(), TemplateSettings())
-        here, there = Agent(agent), RemoteAgents([Keeper(LocalGroup(AgentWorker([agent])))])
+        here, there = Agent(agent), RemoteAgents([WorkerSupervisor(LocalGroup(AgentWorker([agent])))])
         how = there.play if remote else lambda _, task, ask: here.play(task, ask)
         runner = EpisodeRunner(generate, renderer, Scorer([], False, {}), max_tokens, [agent], how)
         sampling = Sampling(new_tokens, stop_ids=STOPS)

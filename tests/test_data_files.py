@@ -15,7 +15,7 @@ from rlhf.cluster.jobs import working_dir as parcel
 from rlhf.data.columns import Table
 from rlhf.data.layouts import read_tasks
 from rlhf.data.readers import json_rows, text_files
-from rlhf.data.rows import MOST_ROW_SIZE
+from rlhf.data.rows import MAX_ROW_SIZE
 from rlhf.errors import InputError
 from rlhf.recipe.data import EvalSet, ReadSettings
 from rlhf.recipe.loading import load_recipe
@@ -145,7 +145,7 @@ def test_broken_files_are_named_with_line_and_cause(tmp_path, name, content, mes
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv", "a.parquet"])
 def test_a_row_past_the_size_limit(tmp_path, name):
-    row, path = {"prompt": "a" * (MOST_ROW_SIZE + 1)}, tmp_path / name
+    row, path = {"prompt": "a" * (MAX_ROW_SIZE + 1)}, tmp_path / name
     if name == "a.parquet":
         pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row]), path)
     else:
@@ -159,8 +159,8 @@ def test_nesting_has_a_limit(tmp_path, name):
     def nested(depth):
         return save(tmp_path, name, '{"prompt": "a", "x": ' + "[" * depth + "null" + "]" * depth + "}")
 
-    assert read(nested(json_rows.MOST_DEPTH - 1)) == [("a", None)]
-    for depth in (json_rows.MOST_DEPTH + 1, 10**5):
+    assert read(nested(json_rows.MAX_DEPTH - 1)) == [("a", None)]
+    for depth in (json_rows.MAX_DEPTH + 1, 10**5):
         with pytest.raises(InputError, match="line 1 is nested over 200 levels"):
             read(nested(depth))
 

@@ -224,7 +224,7 @@ def test_base_weights_survive_many_transfers_and_only_the_adapter_moves(model_fo
     for version in range(100):
         transfer(learner, engine, version)
     assert all(torch.equal(weight, before[name]) for name, weight in frozen.items())
-    buckets = [bucket.tensors() for bucket in buckets_of(learner, 0, most_bytes=2000)]
+    buckets = [bucket.tensors() for bucket in buckets_of(learner, 0, max_bytes=2000)]
     assert all(".lora_" in name for bucket in buckets for name in bucket)
     assert (
         len(buckets) > 1 and max(sum(each.nbytes for each in bucket.values()) for bucket in buckets) <= 2000

@@ -51,9 +51,9 @@ def test_annotations_stand_at_their_tokens():
     ("most_episodes", "most_tokens", "kept"),
     [(12, 120, 12), (11, 120, 8), (12, 79, 4), (3, 120, 3), (12, 1, 1)],
 )
-def test_the_sample_is_whole_groups_within_both_limits(most_episodes, most_tokens, kept):
+def test_the_sample_is_whole_groups_within_both_limits(max_episodes, max_tokens, kept):
     episodes = [episode_of([1] * 6, reply_of([2] * 4), n // 4, n % 4) for n in range(12)]
-    assert first_groups(episodes, most_episodes, most_tokens) == episodes[:kept]
+    assert first_groups(episodes, max_episodes, max_tokens) == episodes[:kept]
 
 
 def test_a_run_writes_what_the_learner_saw(recipe):

@@ -123,7 +123,7 @@ def test_a_stock_adapter_on_the_head_is_continued(tmp_path, model_folder, archit
     adapted.save_pretrained(tmp_path)
     spec = RoleSpec("policy", model_settings(tmp_path), ("logprobs",))
     episode = episode_of([4, 5, 6], reply_of([7, 8]))
-    (ours,) = Learner([spec], TrainSettings(), 1.0, 0).read("policy", [episode], "logprobs")
+    (ours,) = Learner([spec], TrainSettings(), 1.0, 0).forward_only("policy", [episode], "logprobs")
     assert ours.tolist() == pytest.approx(stock_logprobs(adapted, episode).tolist(), abs=1e-4)
 
     adapted.get_output_embeddings().base_layer.weight.data += 1

@@ -93,9 +93,9 @@ def broken(*_, **__):
 @pytest.mark.parametrize(
     ("target", "replacement", "message"),
     [
-        ("models.fused_decoder.rotate", lambda heads, *_: heads, "fused decoder layer.*differs"),
-        ("models.fused_logprobs.product", broken, "fused log-probability.*no such kernel"),
-        ("models.products._onednn_pack", broken, "oneDNN.*no such kernel"),
+        ("models.kernels.fused_decoder.rotate", lambda heads, *_: heads, "fused decoder layer.*differs"),
+        ("models.kernels.fused_logprobs.matmul", broken, "fused log-probability.*no such kernel"),
+        ("models.kernels.products._onednn_pack", broken, "oneDNN.*no such kernel"),
         ("generation.native.sparse_attention.embedding_bag", broken, "sparse attention.*no such kernel"),
     ],
 )
@@ -134,10 +134,8 @@ def random_heads(tree):
 
 @pytest.mark.parametrize("most_kept", [0, 99])
 @pytest.mark.parametrize(("window", "softcap", "sinks"), [(None, None, None), (200, 1.5, torch.arange(4.0))])
-def test_batches_of_blocks_give_the_gradient_of_one_whole_mask(
-    monkeypatch, most_kept, window, softcap, sinks
-):
-    monkeypatch.setattr(tree_attention, "MOST_KEPT", most_kept)
+def test_batches_of_blocks_give_the_gradient_of_one_whole_mask(monkeypatch, max_kept, window, softcap, sinks):
+    monkeypatch.setattr(tree_attention, "MAX_KEPT", max_kept)
     tree, layer = random_tree(0), AttentionLayer(0, window, 0.3, softcap)
     parts, places, depth = random_heads(tree), np.arange(len(tree.end)), tree.depth
     mask = (

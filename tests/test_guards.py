@@ -8,7 +8,7 @@ import torch
 
 import rlhf
 from rlhf.checkpoint import lock as claim
-from rlhf.checkpoint.lock import Claim
+from rlhf.checkpoint.lock import RunLock
 from rlhf.checkpoint.retention import steps_to_keep
 from rlhf.errors import InputError, RunError, Unhealthy
 from rlhf.recipe.safety import GuardSettings
@@ -78,11 +78,11 @@ def test_a_guard_saves_before_it_stops(recipe):
     assert (recipe.parent / "run/checkpoints/step-000003/manifest.json").exists()
 
 
-def limit_memory(learner, most_tokens):
+def limit_memory(learner, max_tokens):
     """A pass with more tokens asks the real allocator for more than there is."""
 
     def allocate(_, inputs, output):
-        if output.shape[1] > most_tokens:
+        if output.shape[1] > max_tokens:
             torch.empty(2**60, dtype=torch.uint8)
 
     learner.backbone.model.get_input_embeddings().register_forward_hook(allocate)
@@ -136,12 +136,12 @@ def test_timed_checkpoints_and_the_best_survives_a_resume(recipe):
 def test_at_a_url_a_live_run_keeps_others_out_and_a_dead_one_does_not(tmp_path, monkeypatch):
     monkeypatch.setattr(claim, "BEAT_SECONDS", 0.1)
     folder = as_path(f"memory://{tmp_path.name}/run")
-    first = Claim(folder)
-    with first.held(), pytest.raises(InputError, match="Another run"), Claim(folder).held():
+    first = RunLock(folder)
+    with first.held(), pytest.raises(InputError, match="Another run"), RunLock(folder).held():
         pass
     assert not (folder / ".lock").exists()
     (folder / ".lock").write_text(f"{first.token} 17")  # as a kill would leave it
-    with (second := Claim(folder)).held():
+    with (second := RunLock(folder)).held():
         time.sleep(0.2)
         second.confirm()
         with pytest.raises(RunError, match="taken over"):

@@ -12,7 +12,7 @@ from rlhf.algorithms.advantages import assign_advantages
 from rlhf.algorithms.buffer import ReplayBuffer
 from rlhf.algorithms.critics import critic_objective
 from rlhf.algorithms.methods import alol, archer, averaging, dqo, gere, hl_gauss, macro_actions, recap
-from rlhf.algorithms.methods.base import Step, Toolkit
+from rlhf.algorithms.methods.base import MethodContext, Step
 from rlhf.algorithms.methods.branching import Branching, uncertain_places
 from rlhf.algorithms.methods.direct_advantage import DirectAdvantage
 from rlhf.algorithms.methods.esrl import DropConfident, confidence
@@ -46,7 +46,7 @@ def tools_for(settings, read=None, **others):
     async def read_all(role, episodes, output):
         return [np.array(read(role, each, output), np.float32) for each in episodes]
 
-    return Toolkit(settings, 8, read_all, others.pop("reply_to", None), TEXTS.__getitem__, **others)
+    return MethodContext(settings, 8, read_all, others.pop("reply_to", None), TEXTS.__getitem__, **others)
 
 
 def step_of(settings):

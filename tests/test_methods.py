@@ -108,8 +108,8 @@ def test_the_learner_reads_what_the_stock_model_computes(model_folder, tmp_path,
     )
     learner = make_learner(folder, others=[spec], temperature=0.5)
     tuned, base = stock_twin(learner, folder, tmp_path), stock_model(folder)
-    found = {name: learner.read("policy", episodes, name) for name in ("hidden", "top_probabilities")}
-    found |= {name: learner.read("critic", episodes, name) for name in ("head", "head_after")}
+    found = {name: learner.forward_only("policy", episodes, name) for name in ("hidden", "top_probabilities")}
+    found |= {name: learner.forward_only("critic", episodes, name) for name in ("head", "head_after")}
     for index in (2, 3):
         (sequence,) = episodes[index].sequences
         ids, places = torch.tensor(sequence.token_ids).long()[None], np.flatnonzero(sequence.action_mask)

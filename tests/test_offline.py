@@ -10,7 +10,7 @@ import torch
 from rlhf.cli import main
 from rlhf.data.chat import Renderer
 from rlhf.data.columns import Table
-from rlhf.data.data_spec import Needs
+from rlhf.data.data_spec import DataSpec
 from rlhf.data.examples import load_examples
 from rlhf.data.limits import Limits
 from rlhf.data.transcripts import Transcriber
@@ -41,7 +41,7 @@ def load(tmp_path, *rows, sides=1, limit=500, **values):
         Renderer(tiny.make_tokenizer(), settings), frozenset({tiny.EOS, tiny.END_OF_TURN})
     )
     limits = Limits(limit, "Raise it", settings.overlong == "drop", tiny.VOCABULARY)
-    return load_examples(Table.read(path), settings, Needs(sides, True, False), transcriber, limits)
+    return load_examples(Table.read(path), settings, DataSpec(sides, True, False), transcriber, limits)
 
 
 def marked(examples):

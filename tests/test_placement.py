@@ -5,17 +5,17 @@ import asyncio
 import numpy as np
 import pytest
 
-from rlhf.cluster.bundles import can_fit, cut, seat
-from rlhf.cluster.colocation import Turns
-from rlhf.cluster.group import Seats
+from rlhf.cluster.bundles import can_fit, cut, assign_bundles
+from rlhf.cluster.colocation import ColocationScheduler
+from rlhf.cluster.group import ResourceSpec
 from rlhf.cluster.local import LocalGroup
 from rlhf.cluster.router import Router
-from rlhf.cluster.supervisor import Keeper
+from rlhf.cluster.supervisor import WorkerSupervisor
 from rlhf.errors import InputError, RunError
 from rlhf.generation.generator import Generator
 from rlhf.generation.interface import Request, Sampling
 from rlhf.learning.learner import Learner
-from rlhf.learning.partition import deal
+from rlhf.learning.partition import partition_batch
 from rlhf.recipe.cluster import PoolSettings
 from tests.helpers import buckets_of, episode_of, load, make_engine, make_learner, reply_of, tokens, train
 
@@ -45,9 +45,12 @@ def test_pools_fit_together_or_not_at_all():
 
 def test_a_replica_never_straddles_two_nodes():
     bundles = cut({"other": PoolSettings(gpus=2), "main": PoolSettings(gpus=12)}, [NODE])
-    assert seat("generator", Seats("main", 2, devices=4), bundles) == [(1, range(4)), (2, range(4))]
+    assert assign_bundles("generator", ResourceSpec("main", 2, devices=4), bundles) == [
+        (1, range(4)),
+        (2, range(4)),
+    ]
     with pytest.raises(InputError, match="needs 3 x 4 GPUs, each set on one node"):
-        seat("generator", Seats("main", 3, devices=4), bundles)
+        assign_bundles("generator", ResourceSpec("main", 3, devices=4), bundles)
 
 
 def groups_of(*shapes):
@@ -62,17 +65,17 @@ def groups_of(*shapes):
 
 
 def test_trees_are_dealt_by_cost_and_stay_whole():
-    shares = deal(groups_of((100, [100] * 4), (300, [10] * 10), (100, [200]), (100, [50, 50])), 2)
+    shares = partition_batch(groups_of((100, [100] * 4), (300, [10] * 10), (100, [200]), (100, [50, 50])), 2)
     assert [sorted({episode.group for (episode,) in share}) for share in shares] == [[0, 3], [1, 2]]
 
 
 def test_a_group_is_split_rather_than_leave_ranks_idle():
     examples = groups_of((10, [100] * 8))
-    shares = deal(examples, 4)
+    shares = partition_batch(examples, 4)
     assert [len(share) for share in shares] == [2] * 4 and {e for share in shares for e in share} == {
         *examples
     }
-    assert [len(share) for share in deal(examples[:1], 3)] == [1, 0, 0]
+    assert [len(share) for share in partition_batch(examples[:1], 3)] == [1, 0, 0]
 
 
 def test_a_group_and_its_later_turns_go_to_one_replica(model_folder):
@@ -83,7 +86,7 @@ def test_a_group_and_its_later_turns_go_to_one_replica(model_folder):
             for bucket in buckets_of(learner, version):
                 await replica.load_weights(bucket)
         router, request = (
-            Router([Keeper(LocalGroup(each)) for each in replicas], Turns()),
+            Router([WorkerSupervisor(LocalGroup(each)) for each in replicas], ColocationScheduler()),
             Request(np.ones(3, np.int32), Sampling(2), 0),
         )
         replies = await asyncio.gather(*(router.generate(request, group) for group in (7, 7, 7, 8, 9, 7)))
@@ -111,7 +114,7 @@ def test_colocated_roles_are_never_awake_together_nor_called_asleep(recipe, monk
 
     for name in ("sleep", "wake", "submit", "load_weights"):
         watch(Generator, name)
-    for name in ("sleep", "wake", "read", "update", "save_state", "save_model"):
+    for name in ("sleep", "wake", "forward_only", "update", "save_state", "save_model"):
         watch(Learner, name)
     train(recipe, "train.steps=2", "train.checkpoint_every=0", "algorithm=ppo", "critic.placement=separate")
     # The second step's weights are followed by an evaluation, and that by the checkpoint.
@@ -120,7 +123,7 @@ def test_colocated_roles_are_never_awake_together_nor_called_asleep(recipe, monk
 
 def test_full_weights_travel_in_bounded_buckets_none_of_which_may_go_missing(model_folder):
     learner, engine = make_learner(model_folder(), lora=False), make_engine(model_folder(), lora=False)
-    buckets = buckets_of(learner, 1, most_bytes=16_000)
+    buckets = buckets_of(learner, 1, max_bytes=16_000)
     sizes = [sum(each.nbytes for each in bucket.tensors().values()) for bucket in buckets]
     assert max(sizes) <= 16_000 and sum(sizes) == 4 * learner.summary().trained_parameters
     with pytest.raises(RunError, match="version 1 was lost"):

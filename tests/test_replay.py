@@ -10,7 +10,7 @@ from rlhf.algorithms.covariance import clip_by_covariance
 from rlhf.algorithms.replay import Imitate
 from rlhf.algorithms.schedules import at_step
 from rlhf.algorithms.shaping import shaped_score
-from rlhf.algorithms.window import Window
+from rlhf.algorithms.window import StalenessWindow
 from rlhf.checkpoint.checkpoints import Position
 from rlhf.cluster.local import LocalGroup
 from rlhf.errors import RunError
@@ -49,7 +49,7 @@ def attempt(reward, group=0, sample=0, task="task", length=3, **counts):
 
 def stage_of(learner, algorithm):
     roles = {"policy": RemoteRole(LocalGroup(learner), learner.roles["policy"].spec)}
-    stream = Stream(None, Curriculum(None, 1, None), Window(1, 0), algorithm, Position(), steps=1)
+    stream = Stream(None, Curriculum(None, 1, None), StalenessWindow(1, 0), algorithm, Position(), steps=1)
     return OnlineStage(stream, roles, algorithm, None, TrainSettings(), 8, 0)
 
 

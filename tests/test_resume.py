@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 import rlhf
-from rlhf.checkpoint.lock import Claim
+from rlhf.checkpoint.lock import RunLock
 from rlhf.errors import InputError, Interrupted, RunError
 from rlhf.learning.learner import Learner
 from rlhf.training.rollouts import Rollouts
@@ -125,7 +125,7 @@ def test_resumes_that_would_mix_or_lose_work_are_refused(recipe, tmp_path):
     for override, message in refusals.items():
         with pytest.raises(InputError, match=message):
             train(recipe, override)
-    with Claim(run).held(), pytest.raises(InputError, match="Another run"):
+    with RunLock(run).held(), pytest.raises(InputError, match="Another run"):
         train(recipe)
     assert (run / "metrics.jsonl").read_text() == before
     shutil.copy(tmp_path / "train.jsonl", tmp_path / "moved.jsonl")

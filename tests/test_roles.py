@@ -108,7 +108,7 @@ def test_a_value_is_read_before_its_action(model_folder, offline):
     learner = Learner(
         [RoleSpec("critic", model_settings(folder, lora=False), ("values",))], TrainSettings(), 1.0, 0
     )
-    first, second = learner.read(
+    first, second = learner.forward_only(
         "critic", [episode_of([5, 6], reply_of([7, n, 9])) for n in (8, 20)], "values"
     )
     assert np.array_equal(first[:2], second[:2]) and first[2] != second[2]

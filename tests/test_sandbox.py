@@ -197,7 +197,7 @@ def test_cancelling_ends_running_and_waiting_programs(bubblewrap):
     python, before = python_tool(SandboxSettings(seconds=20)), set(psutil.Process().children())
 
     async def cancel():
-        calls = [asyncio.create_task(python(code + LOOP)) for _ in range(local.MOST_RUNNING + 1)]
+        calls = [asyncio.create_task(python(code + LOOP)) for _ in range(local.MAX_RUNNING + 1)]
         await asyncio.to_thread(wait_until, find)
         for each in calls:
             each.cancel()

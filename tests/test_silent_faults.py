@@ -12,10 +12,10 @@ import torch
 from rlhf.agents.agent import Agent
 from rlhf.agents.runner import EpisodeRunner
 from rlhf.algorithms.advantages import assign_advantages
-from rlhf.cluster.colocation import Turns
+from rlhf.cluster.colocation import ColocationScheduler
 from rlhf.cluster.local import LocalGroup
 from rlhf.cluster.router import Router
-from rlhf.cluster.supervisor import Keeper
+from rlhf.cluster.supervisor import WorkerSupervisor
 from rlhf.data.chat import Renderer
 from rlhf.data.prompts import Prompt
 from rlhf.episode import Episode, Task
@@ -127,7 +127,7 @@ def play_on_two_replicas(folder, agents, answers, samples):
             for bucket in buckets_of(learner, version):
                 await replica.load_weights(bucket)
         runner = EpisodeRunner(
-            Router([Keeper(LocalGroup(each)) for each in replicas], Turns()).generate,
+            Router([WorkerSupervisor(LocalGroup(each)) for each in replicas], ColocationScheduler()).generate,
             Renderer(tiny.make_tokenizer(), TemplateSettings()),
             Scorer([], True, {}),
             100,

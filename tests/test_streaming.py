@@ -12,9 +12,9 @@ import torch
 
 from rlhf.algorithms.losses import policy_loss
 from rlhf.algorithms.objective import Forward
-from rlhf.algorithms.window import Window
+from rlhf.algorithms.window import StalenessWindow
 from rlhf.checkpoint.checkpoints import Position
-from rlhf.cluster.colocation import Turns
+from rlhf.cluster.colocation import ColocationScheduler
 from rlhf.episode import Episode
 from rlhf.errors import Interrupted
 from rlhf.generation.generator import Generator
@@ -48,7 +48,7 @@ def groups_of(recipe, step):
 def test_in_any_order_of_finishing_each_group_is_used_once_and_in_time(seed):
     random = np.random.default_rng(seed)
     size, staleness, steps = int(random.integers(1, 5)), int(random.integers(4)), 12
-    window, started, running, used, rejected = Window(size, staleness), [], [], [], []
+    window, started, running, used, rejected = StalenessWindow(size, staleness), [], [], [], []
     for step in range(1, steps + 1):
         while True:
             for _ in range(window.room(steps - step + 1)):
@@ -71,7 +71,7 @@ def test_in_any_order_of_finishing_each_group_is_used_once_and_in_time(seed):
 
 
 def test_a_step_waits_for_a_slow_group_only_when_it_is_due():
-    window = Window(2, staleness=1)
+    window = StalenessWindow(2, staleness=1)
     for group in range(4):
         window.start(group, 1)
     for group in (1, 2):
@@ -94,7 +94,7 @@ def test_each_token_names_the_weights_that_sampled_it(model_folder, architecture
 
     async def interrupted():
         for version, learner in enumerate(learners):
-            for bucket in buckets_of(learner, version, most_bytes=1000):
+            for bucket in buckets_of(learner, version, max_bytes=1000):
                 await generator.load_weights(bucket)
                 await asyncio.sleep(0)  # no token may come from half of each
             generator.submit({} if version else {0: Request(prompt, Sampling(12), seed=0)})
@@ -189,7 +189,7 @@ def test_filtered_groups_do_not_stop_a_step_that_only_waits_for_a_slow_one():
         curriculum = Curriculum(None, 2, None)
         curriculum.prompt = id
         algorithm = AlgorithmSettings(name="grpo", dynamic_sampling=True, sampling_rounds=2)
-        stream = Stream(rollouts, curriculum, Window(2, 1), algorithm, Position(), steps=3)
+        stream = Stream(rollouts, curriculum, StalenessWindow(2, 1), algorithm, Position(), steps=3)
         return [{each.group for each in (await stream.collect(step)).kept} for step in (1, 2)]
 
     assert asyncio.run(run()) == [{1, 2}, {0, 3}]
@@ -197,7 +197,7 @@ def test_filtered_groups_do_not_stop_a_step_that_only_waits_for_a_slow_one():
 
 def test_a_cancelled_call_keeps_its_place_in_the_ranks_order():
     async def run():
-        turns, order = Turns(), []
+        turns, order = ColocationScheduler(), []
 
         async def call(name, seconds):
             await asyncio.sleep(seconds)
@@ -213,9 +213,9 @@ def test_a_cancelled_call_keeps_its_place_in_the_ranks_order():
 
 
 def test_a_reward_model_scores_groups_while_others_are_generated(recipe, offline, monkeypatch):
-    judged, judge = [], Stream._judge
+    judged, judge = [], Stream._filter_groups
     monkeypatch.setattr(
-        Stream, "_judge", lambda self, task: judged.append(task.result()) or judge(self, task)
+        Stream, "_filter_groups", lambda self, task: judged.append(task.result()) or judge(self, task)
     )
     settings = STALE, f"rewards=[{{model: {offline('reward_model')}}}]", "rollout.prompts_per_step=4"
     assert train(recipe, *settings)[-1]["reward/unscored"] == 0

@@ -45,7 +45,7 @@ def test_the_parcel_holds_code_and_small_data_but_no_secrets(recipe, tmp_path, t
     for name in ("lib/helper.py", ".env", ".git/hook.py", "venv/pyvenv.cfg", "venv/big.py", "notes.txt"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text("")
-    monkeypatch.setattr(parcel, "MOST_BYTES", 400)
+    monkeypatch.setattr(parcel, "MAX_BYTES", 400)
     folder = tmp_path_factory.mktemp("parcel")
     with_tools = load_recipe(recipe, [f"agent.tools=[python, '{tmp_path}/lib/helper.py:add']"])
     assert parcel.pack(with_tools, [], folder) == [str(tmp_path / "train.jsonl")]

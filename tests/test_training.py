@@ -10,7 +10,7 @@ from rich.console import Console
 
 from rlhf.cli import main
 from rlhf.cluster.local import LocalGroup
-from rlhf.cluster.weight_sync import Transfer
+from rlhf.cluster.weight_sync import WeightSync
 from rlhf.errors import RunError
 from rlhf.generation.generator import Generator
 from rlhf.learning.learner import Learner
@@ -92,7 +92,7 @@ def test_several_updates_all_start_from_the_policy_before_the_first(model_folder
 
 
 def test_one_update_without_kl_needs_no_other_pass(recipe, monkeypatch):
-    monkeypatch.delattr(Learner, "read")
+    monkeypatch.delattr(Learner, "forward_only")
     assert train(recipe, "algorithm.kl_coef=0")[-1]["policy/grad_norm"] > 0
 
 
@@ -106,7 +106,7 @@ def test_a_generator_that_misses_a_version_stops_the_run(recipe, monkeypatch):
 
 
 def test_a_skipped_transfer_stops_the_run(recipe, monkeypatch):
-    monkeypatch.setattr(Transfer, "send", lambda self, version: asyncio.sleep(0))
+    monkeypatch.setattr(WeightSync, "send", lambda self, version: asyncio.sleep(0))
     with pytest.raises(RunError, match="Step 2 was given tokens that are 1 versions old"):
         train(recipe)
 

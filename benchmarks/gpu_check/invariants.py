@@ -56,7 +56,7 @@ def check_invariants(
 
     found = [
         ("sampler's log-probabilities", gap([each.sampler_logprobs for each in episodes]), near),
-        ("learner's log-probabilities", gap(learner.read("policy", episodes, "logprobs")), near),
+        ("learner's log-probabilities", gap(learner.forward_only("policy", episodes, "logprobs")), near),
     ]
     for tokens, checkpointing in ((10_000, False), (300, True)):
         split = make_learner(model, dtype, microbatch_tokens=tokens, activation_checkpointing=checkpointing)

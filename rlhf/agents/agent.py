@@ -14,13 +14,15 @@ from rlhf.agents.turn import Ask
 from rlhf.episode import Task
 from rlhf.errors import InputError, RunError, suggest
 from rlhf.recipe.agent import PYTHON_TOOL, SUITES, AgentSettings, agent_for
-from rlhf.rewards.failures import is_passing
+from rlhf.rewards.failures import is_transient
 from rlhf.user_code import ending_forks, explain, load_named
 
 Play = Callable[[Task, Policy], Awaitable[Any]]
 
 
 class Agent:
+    """A recipe's agent once it is loaded, whichever kind it is."""
+
     def __init__(self, settings: AgentSettings) -> None:
         self.settings, self._play = settings, _load(settings)
         self._file = Path((settings.function or settings.environment or "").rpartition(":")[0])
@@ -60,7 +62,7 @@ class Agent:
                 while isinstance(error, BaseExceptionGroup):
                     error = error.exceptions[0]
                 outcome.error = f"the agent raised {explain(error, self._file)}"
-                outcome.reply_failed = not is_passing(error)
+                outcome.reply_failed = not is_transient(error)
         return outcome
 
 

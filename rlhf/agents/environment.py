@@ -19,6 +19,8 @@ _CLOSING_SECONDS = 30
 
 @dataclass(frozen=True)
 class EnvironmentAgent:
+    """Plays an episode against a Gym-style environment, which it builds anew each time."""
+
     build: Callable[..., Any]
     options: dict[str, Any]
 

@@ -31,22 +31,22 @@ def identity(position: int, message: Message) -> str:
 
 
 def observed(
-    messages: list[Message], opening: list[Message], most_chars: int, specials: re.Pattern[str]
+    messages: list[Message], opening: list[Message], max_chars: int, specials: re.Pattern[str]
 ) -> list[Message]:
     """`opening` is the episode's first question, or empty if this is it. What it lacks is an observation."""
     if not messages or not all(isinstance(each, dict) and "role" in each for each in messages):
         raise ValueError(f"messages should be a list of dicts with a 'role', not {messages!r:.80}")
     if not opening and messages[-1] == {"role": "user", "content": ""}:
         raise ValueError("the task has no prompt. Name its column with data.prompt_key")
-    return [e if not opening or e in opening else _as_observation(e, most_chars, specials) for e in messages]
+    return [e if not opening or e in opening else _as_observation(e, max_chars, specials) for e in messages]
 
 
-def _as_observation(message: Message, most_chars: int, specials: re.Pattern[str]) -> Message:
+def _as_observation(message: Message, max_chars: int, specials: re.Pattern[str]) -> Message:
     """A long one loses its middle. A space keeps its text from being read as the model's special tokens."""
     text = message.get("content")
     if message["role"] == "assistant" or not isinstance(text, str):
         return message
-    if len(text) > most_chars:
-        half = most_chars // 2
-        text = text[: most_chars - half] + _CUT.format(len(text) - most_chars) + text[len(text) - half :]
+    if len(text) > max_chars:
+        half = max_chars // 2
+        text = text[: max_chars - half] + _CUT.format(len(text) - max_chars) + text[len(text) - half :]
     return message | {"content": specials.sub(lambda found: f"{found[0][0]} {found[0][1:]}", text)}

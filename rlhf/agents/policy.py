@@ -31,6 +31,8 @@ class Outcome:
 
 
 class Policy:
+    """An agent's client for the model that is being trained."""
+
     def __init__(self, ask: Ask, clock: asyncio.Timeout | None = None) -> None:
         self._ask, self._clock = ask, clock
         self._last_turn: int | None = None

@@ -32,6 +32,8 @@ class _Earlier:
 
 @dataclass
 class Recorder:
+    """Renders an episode's messages to tokens, samples each turn, and records it exactly."""
+
     episode: Episode
     renderer: Renderer
     generate: Callable[[Request, int], Awaitable[Reply]]  # also takes the group

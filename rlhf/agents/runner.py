@@ -47,6 +47,8 @@ class _Quarantine:
 
 @dataclasses.dataclass
 class EpisodeRunner:
+    """Plays and scores groups of episodes concurrently."""
+
     generate: Callable[[Request, int], Awaitable[Reply]]  # also takes the group
     renderer: Renderer
     scorer: Scorer
@@ -55,7 +57,7 @@ class EpisodeRunner:
     play: PlayWith
 
     def __post_init__(self) -> None:
-        self._room = [asyncio.Semaphore(each.most_at_once) for each in self.agents]
+        self._room = [asyncio.Semaphore(each.max_concurrent) for each in self.agents]
         self._quarantine = _Quarantine()
 
     async def run(

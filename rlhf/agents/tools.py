@@ -22,7 +22,7 @@ from rlhf.errors import InputError, Unavailable, describe
 
 _SECTION = re.compile(r"^(Args|Arguments|Parameters|Returns|Yields|Raises|Examples?|Notes?):$", re.MULTILINE)
 _ARGUMENT = re.compile(r"(\w+)\s*(?:\(.*?\))?:(.*)")
-_MOST_COMPLAINTS = 5
+_MAX_COMPLAINTS = 5
 
 
 def tool_agent(
@@ -57,6 +57,8 @@ def tool_agent(
 
 
 class Tool:
+    """A user's function as a tool: its JSON schema, and the checking of the model's calls."""
+
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
         self.name: str = getattr(function, "__name__", "")
@@ -155,7 +157,7 @@ def _read_docstring(docstring: str) -> tuple[str, dict[str, str]]:
 
 
 def _complaints(error: ValidationError) -> str:
-    first = error.errors()[:_MOST_COMPLAINTS]
+    first = error.errors()[:_MAX_COMPLAINTS]
     return " ".join(f"{'.'.join(map(str, each['loc']))}: {each['msg']}." for each in first)
 
 

@@ -16,6 +16,8 @@ class LimitReached(BaseException):
 
 @dataclass(frozen=True)
 class Question:
+    """An agent's request for the policy's next turn."""
+
     messages: list[Message]
     tools: list[Schema]
     max_tokens: int | None

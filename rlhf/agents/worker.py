@@ -40,6 +40,8 @@ class _Running:
 
 
 class AgentWorker:
+    """The worker that runs agents in a process apart from the controller."""
+
     def __init__(self, agents: list[AgentSettings], secrets: Iterable[str] = ()) -> None:
         remember(secrets)
         self._agents = [Agent(each) for each in agents]

@@ -29,6 +29,8 @@ FORGOTTEN = frozenset(
 
 @dataclass(frozen=True, eq=False)
 class Entry:
+    """One item of the replay buffer: an episode or a whole group."""
+
     episodes: list[Episode]
     step: int  # at which it was sampled
     priority: float  # above 0
@@ -44,6 +46,8 @@ class Entry:
 
 @dataclass
 class ReplayBuffer:
+    """Earlier episodes, bounded by their tokens, their age and their number for each task."""
+
     settings: AlgorithmSettings
     entries: list[Entry] = field(default_factory=list)  # oldest first
 

@@ -93,6 +93,8 @@ class Loss:
 
 @dataclass(frozen=True)
 class Objective:
+    """One term of an update's loss, with the weight of each example in it."""
+
     name: str  # begins the names of its metrics
     reads: frozenset[Output]
     loss: Callable[..., Loss]  # takes one `Forward`, or for pairs one of the chosen and one of the rejected
@@ -116,6 +118,8 @@ class Head:
 
 @dataclass(frozen=True)
 class CriticDesign:
+    """A kind of critic: its head, its loss and the outputs that the loss reads."""
+
     reads: frozenset[Output]
     loss: Callable[[Forward], Loss]
     head: Head = Head()

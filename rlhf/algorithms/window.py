@@ -14,7 +14,9 @@ from itertools import islice
 
 
 @dataclass
-class Window:
+class StalenessWindow:
+    """Decides which groups may start and which a step takes, within the limit on staleness."""
+
     groups_per_step: int
     staleness: int
 

@@ -42,6 +42,8 @@ class Progress:
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A checkpoint's folder, and the controller's state that is saved in it."""
+
     path: Path
     progress: Progress
     recipe: dict[str, Any]

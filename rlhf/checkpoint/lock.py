@@ -1,7 +1,7 @@
 """One run at a time may write to a folder, and a run that was killed holds nobody up for long.
 
-On a disk the claim is a lock, which the system releases however the process ends. An object store has no
-locks. There the holder rewrites the claim's file every few seconds, so one that stays the same is stale.
+On a disk it is a file lock, which the system releases however the process ends. An object store has no
+locks. There the holder rewrites the file as a heartbeat, so one that stays the same is stale.
 """
 
 import fcntl
@@ -24,7 +24,9 @@ _FILE = ".lock"
 
 
 @dataclass(frozen=True)
-class Claim:
+class RunLock:
+    """The lock that lets only one run write to a folder."""
+
     folder: Path
     token: str = field(default_factory=lambda: secrets.token_hex(8))
 
@@ -92,11 +94,11 @@ class Claim:
                     (self.folder / _FILE).write_text(f"{self.token} {number}")
 
 
-def check_visible(worker: object, claim: Claim) -> None:
+def check_visible(worker: object, lock: RunLock) -> None:
     """Runs in each learner, since they write and read checkpoints themselves."""
     with suppress(Exception):  # each object store has errors of its own
-        claim.confirm()
+        lock.confirm()
         return
     raise InputError(
-        f"output_dir: the node {socket.gethostname()} cannot see {claim.folder}. {storage.LASTING_OUTPUT}"
+        f"output_dir: the node {socket.gethostname()} cannot see {lock.folder}. {storage.LASTING_OUTPUT}"
     )

@@ -9,7 +9,7 @@ from typing import Any
 from rlhf import storage
 from rlhf.checkpoint import checkpoints, final_folder
 from rlhf.checkpoint.checkpoints import Checkpoint, Progress
-from rlhf.checkpoint.lock import Claim
+from rlhf.checkpoint.lock import RunLock
 from rlhf.checkpoint.retention import steps_to_keep
 from rlhf.errors import InputError
 from rlhf.recipe.schema import Recipe
@@ -21,13 +21,15 @@ _OUTPUTS = (RECIPE_FILE, "metrics.jsonl", "episodes", "checkpoints", "final")
 
 
 class RunFolder:
+    """A run's `output_dir`: its recipe, logs, checkpoints and `final/`."""
+
     def __init__(self, recipe: Recipe, data_fingerprint: str) -> None:
         self.path = recipe.output_path
         if storage.in_ray_job_folder(self.path):
             raise InputError(
                 f"output_dir: {self.path} is in the job's temporary folder. {storage.LASTING_OUTPUT}"
             )
-        self.claim = Claim(self.path)
+        self.lock = RunLock(self.path)
         self.log = RunLog(self.path)
         self.checkpoints, self.final = self.path / "checkpoints", self.path / "final"
         self._recipe, self._data_fingerprint = recipe, data_fingerprint
@@ -45,7 +47,7 @@ class RunFolder:
         return None
 
     def begin(self, progress: Progress, starting_points: dict[str, str]) -> None:
-        self.claim.confirm()
+        self.lock.confirm()
         self._starting_points = starting_points
         if origin := (read_stored(self.path) or {}).get("output_dir"):
             part_from_original(self.path, Path(origin))
@@ -65,7 +67,7 @@ class RunFolder:
 
     @contextmanager
     def new_checkpoint(self, progress: Progress) -> Iterator[Path]:
-        self.claim.confirm()
+        self.lock.confirm()
         path = self.checkpoint_path(progress.step)
         with checkpoints.writing(
             Checkpoint(path, progress, self._saved_recipe, self._data_fingerprint, self._starting_points)
@@ -80,5 +82,5 @@ class RunFolder:
         return final_folder.holds_step(self.final, self._recipe.train.steps)
 
     def new_final(self, step: int, warn: Callable[[str], None]) -> AbstractContextManager[Path]:
-        self.claim.confirm()
+        self.lock.confirm()
         return final_folder.new_final(self.final, step, warn)

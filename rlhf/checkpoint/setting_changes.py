@@ -62,6 +62,8 @@ _UNORDERED = (".target_modules", ".sources", ".stop", ".stop_token_ids")
 
 @dataclass(frozen=True)
 class Change:
+    """A setting that differs from the one that the run was trained with."""
+
     key: str
     before: Any
     after: Any

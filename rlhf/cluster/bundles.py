@@ -1,9 +1,9 @@
-"""Cuts pools into bundles, each of which Ray reserves on one node, and seats workers in them."""
+"""Cuts pools into bundles, each of which Ray reserves on one node, and assigns workers to them."""
 
 from collections import Counter
 from dataclasses import dataclass
 
-from rlhf.cluster.group import Seats
+from rlhf.cluster.group import ResourceSpec
 from rlhf.errors import InputError
 from rlhf.recipe.cluster import PoolSettings
 
@@ -13,6 +13,8 @@ _USUAL_NODE = 8  # devices, where no node is there to say
 
 @dataclass(frozen=True)
 class Bundle:
+    """The part of a pool that Ray reserves on one node."""
+
     pool: str
     resources: Resources
 
@@ -52,23 +54,24 @@ def can_fit(bundles: list[Bundle], nodes: list[Resources], apart: bool) -> bool:
     return True
 
 
-def seat(name: str, seats: Seats, bundles: list[Bundle]) -> list[tuple[int, range]]:
+def assign_bundles(name: str, resources: ResourceSpec, bundles: list[Bundle]) -> list[tuple[int, range]]:
     """For each worker, its bundle and which of that bundle's GPUs it gets. Ranks fill node after node."""
-    own = [index for index, bundle in enumerate(bundles) if bundle.pool == seats.pool]
+    own = [index for index, bundle in enumerate(bundles) if bundle.pool == resources.pool]
     gpus = bundles[own[0]].gpus
-    if not (gpus and seats.devices):
-        return [(own[rank * len(own) // seats.workers], range(0)) for rank in range(seats.workers)]
+    if not (gpus and resources.devices):
+        return [(own[rank * len(own) // resources.workers], range(0)) for rank in range(resources.workers)]
     places = [
-        (index, range(first, first + seats.devices))
+        (index, range(first, first + resources.devices))
         for index in own
-        for first in range(0, gpus - seats.devices + 1, seats.devices)
+        for first in range(0, gpus - resources.devices + 1, resources.devices)
     ]
-    if len(places) < seats.workers:
+    if len(places) < resources.workers:
         raise InputError(
-            f"The {name} needs {seats.workers} x {seats.devices} GPUs, each set on one node, and the pool "
-            f"'{seats.pool}' is {len(own)} x {gpus}. Lower tensor_parallel, or the number of replicas."
+            f"The {name} needs {resources.workers} x {resources.devices} GPUs, each set on one node, and "
+            f"the pool '{resources.pool}' is {len(own)} x {gpus}. "
+            "Lower tensor_parallel, or the number of replicas."
         )
-    return places[: seats.workers]
+    return places[: resources.workers]
 
 
 def describe_need(bundles: list[Bundle]) -> str:

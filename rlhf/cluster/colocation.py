@@ -1,4 +1,4 @@
-"""Who may use a pool's devices. Generators and learners there sleep and wake in turn, unless they overlap."""
+"""Colocation: generators and learners that share devices sleep and wake alternately, unless they overlap."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from rlhf.cluster.group import WorkerGroup
-from rlhf.cluster.supervisor import Keeper, on_all
+from rlhf.cluster.supervisor import WorkerSupervisor, on_all
 from rlhf.generation.generator import Generator
 from rlhf.learning.learner import Learner
 
@@ -14,10 +14,13 @@ Result = TypeVar("Result")
 
 
 @dataclass
-class Turns:
-    """A sleeping learner keeps its weights on the device, so it can send them in the generator's turn."""
+class ColocationScheduler:
+    """Switches shared devices between generating and learning.
 
-    generators: list[Keeper[Generator]] = field(default_factory=list)  # none if nobody has to sleep
+    A sleeping learner keeps its weights on the device, so it can send them while the generator is awake.
+    """
+
+    generators: list[WorkerSupervisor[Generator]] = field(default_factory=list)  # none if nobody has to sleep
     learners: list[WorkerGroup[Learner]] = field(default_factory=list)
     _one_call: asyncio.Lock = field(default_factory=asyncio.Lock)
     _generating: bool | None = None

@@ -22,8 +22,8 @@ class NodeLost(WorkerLost):
         super().__init__("node", message)
 
 
-class Allowance:
-    """Renewed at each checkpoint: a long run has many faults, and only one that holds it back ends it."""
+class RestartBudget:
+    """Restarts allowed per worker, reset at each checkpoint."""
 
     def __init__(
         self, settings: RecoverySettings, newest_checkpoint: Callable[[], object], warn: Callable[[str], None]

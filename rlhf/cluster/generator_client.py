@@ -3,9 +3,9 @@
 import asyncio
 import itertools
 
-from rlhf.cluster.colocation import Turns
+from rlhf.cluster.colocation import ColocationScheduler
 from rlhf.cluster.group import WorkerGroup
-from rlhf.cluster.supervisor import Keeper
+from rlhf.cluster.supervisor import WorkerSupervisor
 from rlhf.concurrency import first_error
 from rlhf.episode import Reply
 from rlhf.generation.generator import Generator
@@ -16,11 +16,11 @@ class GeneratorClient:
     """Requests made in one turn of the event loop are admitted together and in order.
 
     Rounding depends on the shape of a batch, so that is what makes a run repeatable.
-    A generator's successor is sent every request that has had no reply.
+    A restarted generator is sent every request that has had no reply.
     """
 
-    def __init__(self, replica: Keeper[Generator], turns: Turns) -> None:
-        self._replica, self._turns = replica, turns
+    def __init__(self, replica: WorkerSupervisor[Generator], colocation: ColocationScheduler) -> None:
+        self._replica, self._colocation = replica, colocation
         self._ids = itertools.count()
         self._open: dict[int, tuple[Request, asyncio.Future[Reply]]] = {}
         self._unsent: dict[int, Request] = {}
@@ -42,8 +42,8 @@ class GeneratorClient:
     async def _serve(self) -> None:
         try:
             while self._open:
-                await self._turns.to_generate()
-                await self._replica.insist(self._exchange)
+                await self._colocation.to_generate()
+                await self._replica.call_with_retry(self._exchange)
         except Exception as error:
             for _, reply in self._open.values():
                 if not reply.done():

@@ -21,7 +21,7 @@ THIS_MACHINE = "this machine"  # the pool of a recipe that names none
 
 
 @dataclass(frozen=True)
-class Seats:
+class ResourceSpec:
     """Where a group's workers go."""
 
     pool: str = THIS_MACHINE
@@ -40,6 +40,8 @@ class Handle(Generic[Result]):
 
 
 class WorkerGroup(Protocol[Role_co]):
+    """The workers that host one role, as the controller calls them."""
+
     @property
     def members(self) -> Sequence["WorkerGroup[Role_co]"]:
         """Each worker as a group of one, by rank."""
@@ -81,15 +83,17 @@ class WorkerGroup(Protocol[Role_co]):
     ) -> "WorkerGroup[Role]":
         """Builds a second role in the same workers, from the first."""
 
-    async def successor(self) -> "WorkerGroup[Role_co]":
-        """Ends a group of one, and builds its role anew in the same seat."""
+    async def restart(self) -> "WorkerGroup[Role_co]":
+        """Ends a group of one, and builds its role anew on the same devices."""
 
 
 class Runtime(Protocol):
+    """Starts worker groups and watches them, on Ray or in this process."""
+
     async def start(
         self,
         name: str,
-        seats: Seats,
+        resources: ResourceSpec,
         role: Callable[Arguments, Role],
         *args: Arguments.args,
         **kwargs: Arguments.kwargs,

@@ -8,10 +8,12 @@ from typing import Any
 
 import torch
 
-from rlhf.cluster.group import Handle, Seats, invoke
+from rlhf.cluster.group import Handle, ResourceSpec, invoke
 
 
 class LocalGroup:
+    """A worker group of one object in this process."""
+
     def __init__(self, role: Any, thread: ThreadPoolExecutor | None = None) -> None:
         self._role, self._thread, self.members = role, thread, [self]
 
@@ -30,21 +32,23 @@ class LocalGroup:
     async def attach(self, build: Callable[..., Any], *args: Any, **kwargs: Any) -> "LocalGroup":
         return LocalGroup(build(self._role, *args, **kwargs))
 
-    async def successor(self) -> "LocalGroup":
+    async def restart(self) -> "LocalGroup":
         raise NotImplementedError("an object in this process is never lost")
 
 
 class LocalRuntime:
+    """Builds each role as an object in this process, for `--local`."""
+
     def __init__(self) -> None:
         self._cores, self._thread = torch.get_num_threads(), ThreadPoolExecutor(1)
 
     async def start(
-        self, name: str, seats: Seats, role: Callable[..., Any], *args: Any, **kwargs: Any
+        self, name: str, resources: ResourceSpec, role: Callable[..., Any], *args: Any, **kwargs: Any
     ) -> LocalGroup:
-        if seats.overlaps:
+        if resources.overlaps:
             torch.set_num_threads(max(1, self._cores // 2))
         # An update in the event loop would stall the episodes beside it, and run out their clocks.
-        blocks = seats.overlaps and not seats.is_async
+        blocks = resources.overlaps and not resources.is_async
         return LocalGroup(role(*args, **kwargs), self._thread if blocks else None)
 
     async def watch(self) -> None:

@@ -10,7 +10,7 @@ from rlhf.agents.policy import Outcome
 from rlhf.agents.turn import Ask, Question
 from rlhf.agents.worker import AgentWorker, Answer
 from rlhf.cluster.group import WorkerGroup
-from rlhf.cluster.supervisor import Keeper, Replaced
+from rlhf.cluster.supervisor import Replaced, WorkerSupervisor
 from rlhf.concurrency import first_error
 from rlhf.episode import Task
 from rlhf.errors import RunError, describe
@@ -19,9 +19,11 @@ _CLEANING_SECONDS = 30
 
 
 class RemoteAgents:
-    def __init__(self, workers: list[Keeper[AgentWorker]]) -> None:
+    """Spreads episodes over the agent workers, and relays their requests to the policy."""
+
+    def __init__(self, workers: list[WorkerSupervisor[AgentWorker]]) -> None:
         self._open, self._keys = dict.fromkeys(workers, 0), itertools.count()
-        self._homes: dict[str, Keeper[AgentWorker]] = {}
+        self._homes: dict[str, WorkerSupervisor[AgentWorker]] = {}
         self._playing = Counter[str]()
 
     async def play(self, agent: int, task: Task, ask: Ask) -> Outcome:

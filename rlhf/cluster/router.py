@@ -1,8 +1,8 @@
 """Spreads requests over the generator's replicas."""
 
-from rlhf.cluster.colocation import Turns
+from rlhf.cluster.colocation import ColocationScheduler
 from rlhf.cluster.generator_client import GeneratorClient
-from rlhf.cluster.supervisor import Keeper, on_all
+from rlhf.cluster.supervisor import WorkerSupervisor, on_all
 from rlhf.episode import Reply
 from rlhf.generation.generator import Generator
 from rlhf.generation.interface import Request
@@ -14,9 +14,9 @@ class Router:
     A new group goes to the replica with the fewest requests open.
     """
 
-    def __init__(self, replicas: list[Keeper[Generator]], turns: Turns) -> None:
+    def __init__(self, replicas: list[WorkerSupervisor[Generator]], colocation: ColocationScheduler) -> None:
         self._replicas = replicas
-        self._clients = [GeneratorClient(replica, turns) for replica in replicas]
+        self._clients = [GeneratorClient(replica, colocation) for replica in replicas]
         self._open = [0] * len(self._clients)
         self._homes: dict[int, int] = {}
 
@@ -28,8 +28,8 @@ class Router:
         finally:
             self._open[home] -= 1
 
-    async def generate_in_turn(self, request: Request, number: int) -> Reply:
-        """From the replica whose turn that number is."""
+    async def generate_round_robin(self, request: Request, number: int) -> Reply:
+        """Sends the request to replica `number % replicas`."""
         return await self._clients[number % len(self._clients)].generate(request)
 
     def forget_homes(self) -> None:

@@ -7,7 +7,7 @@ from functools import partial
 
 import torch
 
-from rlhf.cluster.group import Runtime, Seats
+from rlhf.cluster.group import ResourceSpec, Runtime
 from rlhf.cluster.local import LocalRuntime
 from rlhf.cluster.ray.connection import connect
 from rlhf.recipe.cluster import ClusterSettings
@@ -16,7 +16,7 @@ from rlhf.recipe.cluster import ClusterSettings
 @contextmanager
 def open_runtime(
     cluster: ClusterSettings | None,
-    seats: list[Seats],
+    resources: list[ResourceSpec],
     timeout_seconds: float,
     say: Callable[[str], None],
     hang_seconds: float = math.inf,
@@ -30,7 +30,7 @@ def open_runtime(
         from rlhf.cluster.ray.reservation import reserve
         from rlhf.cluster.ray.runtime import RayRuntime
 
-        own_gpus = max(each.workers * each.devices for each in seats) if torch.cuda.is_available() else 0
+        own_gpus = max(each.workers * each.devices for each in resources) if torch.cuda.is_available() else 0
         reserving = partial(reserve, cluster.pools, own_gpus, cluster.wait_seconds, say)
         threads = torch.get_num_threads()
         with closing(

@@ -1,11 +1,11 @@
-"""Keeps a worker's seat filled. It is for workers that hold nothing which cannot be made again."""
+"""Restarts lost generators and agent workers, which hold no state that cannot be rebuilt."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Generic, TypeVar
 
-from rlhf.cluster.faults import Allowance, NodeLost, WorkerLost
+from rlhf.cluster.faults import NodeLost, RestartBudget, WorkerLost
 from rlhf.cluster.group import WorkerGroup
 
 Role = TypeVar("Role")
@@ -17,11 +17,13 @@ class Replaced(Exception):
     """The work was lost with its worker, and another is ready."""
 
 
-class Keeper(Generic[Role]):
-    def __init__(self, worker: WorkerGroup[Role], allowance: Allowance | None = None) -> None:
-        """Without an allowance, the worker's loss is passed on."""
-        self.worker, self._allowance = worker, allowance
-        self.prepare: Work[Role, None] | None = None  # brings a successor up to date
+class WorkerSupervisor(Generic[Role]):
+    """Restarts a stateless worker when it is lost, and retries the calls that it had."""
+
+    def __init__(self, worker: WorkerGroup[Role], restart_budget: RestartBudget | None = None) -> None:
+        """Without a restart budget, the worker's loss is passed on."""
+        self.worker, self._restart_budget = worker, restart_budget
+        self.prepare: Work[Role, None] | None = None  # brings a restarted worker up to date
         self._replacing: asyncio.Task[None] | None = None
 
     async def ready(self) -> WorkerGroup[Role]:
@@ -35,15 +37,15 @@ class Keeper(Generic[Role]):
         try:
             return await work(worker)
         except WorkerLost as loss:
-            if self._allowance is None or loss.worker is not worker:
+            if self._restart_budget is None or loss.worker is not worker:
                 raise
             if worker is self.worker and self._replacing is None:
-                self._replacing = asyncio.create_task(self._replace(loss, self._allowance))
+                self._replacing = asyncio.create_task(self._replace(loss, self._restart_budget))
             await self.ready()
             raise Replaced(str(loss).partition("\n")[0]) from None
 
-    async def insist(self, work: Work[Role, Result]) -> Result:
-        """Does the work again on each successor, as far as the allowance goes."""
+    async def call_with_retry(self, work: Work[Role, Result]) -> Result:
+        """Does the work again after each restart, as far as the restart budget goes."""
         while True:
             with suppress(Replaced):
                 return await self.attempt(work)
@@ -52,14 +54,14 @@ class Keeper(Generic[Role]):
         """From now on nobody is replaced."""
         if self._replacing is not None:
             self._replacing.cancel()
-        self._allowance, self._replacing = None, None
+        self._restart_budget, self._replacing = None, None
 
-    async def _replace(self, loss: WorkerLost, allowance: Allowance) -> None:
+    async def _replace(self, loss: WorkerLost, restart_budget: RestartBudget) -> None:
         """If this fails it stays in `_replacing`, so that every later call gets the same error."""
         while True:
-            allowance.spend(loss, "Replacing it")
+            restart_budget.spend(loss, "Replacing it")
             try:
-                self.worker = await self.worker.successor()
+                self.worker = await self.worker.restart()
                 if self.prepare is not None:
                     await self.prepare(self.worker)
             except WorkerLost as another:
@@ -71,5 +73,5 @@ class Keeper(Generic[Role]):
                 return
 
 
-async def on_all(keepers: list[Keeper[Role]], work: Work[Role, Result]) -> list[Result]:
-    return await asyncio.gather(*(each.insist(work) for each in keepers))
+async def on_all(supervisors: list[WorkerSupervisor[Role]], work: Work[Role, Result]) -> list[Result]:
+    return await asyncio.gather(*(each.call_with_retry(work) for each in supervisors))

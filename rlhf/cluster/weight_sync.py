@@ -10,9 +10,9 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
-from rlhf.cluster.colocation import Turns
+from rlhf.cluster.colocation import ColocationScheduler
 from rlhf.cluster.group import Handle, WorkerGroup
-from rlhf.cluster.supervisor import Keeper, Replaced, on_all
+from rlhf.cluster.supervisor import Replaced, WorkerSupervisor, on_all
 from rlhf.errors import RunError
 from rlhf.generation.generator import Generator
 from rlhf.learning.learner import Learner
@@ -20,11 +20,13 @@ from rlhf.models.weights import Weights
 
 
 @dataclass
-class Transfer:
+class WeightSync:
+    """Sends each new version of the policy's weights to every generator."""
+
     learners: WorkerGroup[Learner] | None  # None in one-copy mode, where only the version moves
     role: str
-    turns: Turns  # of the learners' pool
-    generators: list[Keeper[Generator]]
+    colocation: ColocationScheduler  # of the learners' pool
+    generators: list[WorkerSupervisor[Generator]]
     bucket_bytes: int
     saved_form: bool  # vLLM knows whole weights by the names in the model's files
     in_place: bool = False  # a native engine in the learner's process copies from the learner's tensors
@@ -44,19 +46,19 @@ class Transfer:
             return
         present = {each: await each.ready() for each in self.generators}
 
-        async def deliver(keeper: Keeper[Generator], bucket: Handle[Weights]) -> int | None:
+        async def deliver(supervisor: WorkerSupervisor[Generator], bucket: Handle[Weights]) -> int | None:
             with suppress(Replaced):
-                if await keeper.ready() is present[keeper]:
-                    return await keeper.attempt(lambda one: one.receive(Generator.load_weights, bucket))
-            return version  # a successor is sent all of it when it starts
+                if await supervisor.ready() is present[supervisor]:
+                    return await supervisor.attempt(lambda one: one.receive(Generator.load_weights, bucket))
+            return version  # a restarted generator is sent all of it when it starts
 
         await self._send_buckets(version, lambda bucket: [deliver(each, bucket) for each in present])
 
-    async def _catch_up(self, successor: WorkerGroup[Generator]) -> None:
+    async def _catch_up(self, restart: WorkerGroup[Generator]) -> None:
         """In the middle of a step the weights are ahead of their version, which overstates only their age."""
         if self.version is not None:
             await self._send_buckets(
-                self.version, lambda bucket: [successor.receive(Generator.load_weights, bucket)]
+                self.version, lambda bucket: [restart.receive(Generator.load_weights, bucket)]
             )
 
     async def _send_buckets(
@@ -70,7 +72,7 @@ class Transfer:
 
         async def make(index: int) -> Handle[Weights]:
             arguments = self.role, version, buckets, index, self.saved_form, self.in_place
-            return await self.turns.in_order(lambda: learners.hold(Learner.weights, *arguments))
+            return await self.colocation.in_order(lambda: learners.hold(Learner.weights, *arguments))
 
         bucket = await make(0)
         for following in range(1, len(buckets)):

@@ -21,12 +21,14 @@ from rlhf.models.role import Role, RoleSpec
 from rlhf.planning.role_assignment import main_role
 from rlhf.tracking.files import RunLog, json_lines
 
-_LAST_STEPS, _MOST_EPISODES = 10, 256
+_LAST_STEPS, _MAX_EPISODES = 10, 256
 _UPDATES, _EPISODES_PER_UPDATE, _RATE, _PASS_TOKENS = 60, 16, 0.1, 1024
 
 
 @dataclass(frozen=True)
 class Averaging:
+    """A request to average a trained model's weights with those that its run began from."""
+
     checkpoint: Checkpoint  # any of the run's, which says where it began
     share: float
     episodes: list[Episode]  # that each layer's own share is learnt from, if any
@@ -70,11 +72,13 @@ def best_episodes(run: Path, step: int) -> list[Episode]:
     if not episodes:
         raise InputError(f"--adaptive learns from scored episodes, and {run} has saved none. Leave it out.")
     rewards = np.array([each.reward for each in episodes])
-    order = np.argsort(-rewards, kind="stable")[:_MOST_EPISODES]
+    order = np.argsort(-rewards, kind="stable")[:_MAX_EPISODES]
     return [episodes[index] for index in order if rewards[index] >= min(rewards.mean(), rewards.max())]
 
 
 class Blend:
+    """Interpolates a model's weights between its trained and its starting ones, by layer."""
+
     def __init__(self, trained: Role, start: Role) -> None:
         """Both hold whole fp32 weights. It writes to those of `trained`."""
         self._role, self._weights = trained, dict(trained.backbone.model.named_parameters())

@@ -67,8 +67,8 @@ class _Person:
 
     async def ask(self, question: Question) -> Turn | Finish:
         episode, turns = self._episode, len(self._episode.turn_ends)
-        most_chars = self._limits.max_observation_chars
-        messages = observed(question.messages, self._opening, most_chars, _NO_SPECIALS)
+        max_chars = self._limits.max_observation_chars
+        messages = observed(question.messages, self._opening, max_chars, _NO_SPECIALS)
         self._opening = self._opening or messages
         for tool in question.tools if not turns else ():
             _say(f"tool: {json.dumps(tool.get('function', tool))}")

@@ -22,6 +22,8 @@ _PROBE = "probing_for_tools"
 
 
 class Renderer:
+    """Applies the chat template and the tokenizer to tasks and conversations."""
+
     def __init__(self, tokenizer: "PreTrainedTokenizerBase", settings: TemplateSettings) -> None:
         self.tokenizer = tokenizer
         self.template_kwargs = settings.template_kwargs

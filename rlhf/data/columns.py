@@ -28,6 +28,8 @@ _MEDIA = re.compile(r"(image|img|video|audio)s?(_(url|path|file)s?)?|pixel_value
 
 @dataclass(frozen=True)
 class Table:
+    """A data set's rows as they were read, with its columns by name."""
+
     path: Path
     settings: ReadSettings
     rows: list[tuple[str, Row]]  # each with its origin

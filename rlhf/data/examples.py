@@ -7,7 +7,7 @@ from pathlib import Path
 
 from rlhf.data.chat import Renderer
 from rlhf.data.columns import Table
-from rlhf.data.data_spec import Needs
+from rlhf.data.data_spec import DataSpec
 from rlhf.data.layouts import SWIFT_REJECTED, Columns
 from rlhf.data.limits import Limits
 from rlhf.data.replies import Demonstration, read_demonstrations, reply_columns
@@ -27,6 +27,8 @@ from rlhf.recipe.data import ReadSettings
 
 @dataclass(frozen=True, slots=True)
 class EncodedRow:
+    """One row of offline data, as the episodes that are trained on."""
+
     task: Task
     episodes: list[Episode]
 
@@ -37,6 +39,8 @@ class EncodedRow:
 
 @dataclass(frozen=True)
 class ExampleSet:
+    """A data set of tokenised replies or pairs, for an offline stage."""
+
     path: Path
     prompt_column: str | None
     columns: list[str]
@@ -71,10 +75,10 @@ class ExampleSet:
 
 
 def load_examples(
-    table: Table, settings: ReadSettings, needs: Needs, transcriber: Transcriber, limits: Limits
+    table: Table, settings: ReadSettings, needs: DataSpec, transcriber: Transcriber, limits: Limits
 ) -> ExampleSet:
     table = dataclasses.replace(table, settings=table.settings.with_defaults(settings))
-    if needs.sides == 1:  # every turn of the conversation is then imitated
+    if needs.num_completions == 1:  # every turn of the conversation is then imitated
         table = dataclasses.replace(table, names=[each for each in table.names if each not in SWIFT_REJECTED])
     size, table = len(table.rows), only_scored(table) if needs.scored else table
     columns = reply_columns(table)
@@ -85,7 +89,7 @@ def load_examples(
         demonstrations, left_out = read_demonstrations(
             table, transcriber.renderer.template is not None, needs.scored
         )
-        if len(columns) < needs.sides:
+        if len(columns) < needs.num_completions:
             raise InputError(
                 f"{table.path} has no preference pairs. Give it the columns 'chosen' and 'rejected'."
             )
@@ -107,7 +111,9 @@ def load_examples(
         "unscored": size - len(table.rows),
     }
     remark = transcriber.renderer.on_markup(row.task for row in kept)
-    return ExampleSet(table.path, Columns.of(table).prompt, columns[: needs.sides], kept, left_out, remark)
+    return ExampleSet(
+        table.path, Columns.of(table).prompt, columns[: needs.num_completions], kept, left_out, remark
+    )
 
 
 def _saved_rows(table: Table, renderer: Renderer) -> list[EncodedRow]:
@@ -121,7 +127,7 @@ def _saved_rows(table: Table, renderer: Renderer) -> list[EncodedRow]:
 
 
 def _encode(
-    demonstration: Demonstration, group: int, needs: Needs, transcriber: Transcriber, scores: str | None
+    demonstration: Demonstration, group: int, needs: DataSpec, transcriber: Transcriber, scores: str | None
 ) -> EncodedRow:
     task, episodes = demonstration.task, []
     if demonstration.is_bare_text and transcriber.renderer.template is not None:
@@ -129,9 +135,9 @@ def _encode(
             f"{task.origin} has no prompt to put in the chat template. "
             "Add one, or set data.chat_template=false to train on plain text."
         )
-    for side, turns in enumerate(demonstration.replies[: needs.sides]):
+    for side, turns in enumerate(demonstration.replies[: needs.num_completions]):
         episode = Episode(task.id, group, side, [*task.messages, *turns], margin=demonstration.margin)
-        if needs.sides == 2:
+        if needs.num_completions == 2:
             episode.reward = -1.0 if side else 1.0
         elif scores is not None:
             episode.reward = read_score(task.row, task.origin, scores)

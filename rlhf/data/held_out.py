@@ -17,6 +17,8 @@ from rlhf.errors import InputError
 
 @dataclass(frozen=True)
 class HeldOut:
+    """The rows that are split off the training data for evaluation."""
+
     table: Table
     places: NDArray[np.float64]  # of its rows, from 0 to 1; a share takes those below it
 

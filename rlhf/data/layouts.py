@@ -33,6 +33,8 @@ _CANONICAL = json.JSONEncoder(sort_keys=True, default=str, check_circular=False)
 
 @dataclass(frozen=True)
 class Columns:
+    """Which of a table's columns hold the prompt, the answer, the source and a pair."""
+
     prompt: str | None
     answer: str | None
     source: str | None

@@ -11,6 +11,8 @@ from rlhf.errors import InputError
 
 @dataclass(frozen=True)
 class Limits:
+    """The length and the vocabulary that a row must fit, and what happens to one that does not."""
+
     tokens: float
     reason: str  # where that limit comes from, and how to raise it
     drop: bool

@@ -19,6 +19,8 @@ SAMPLE = 2048  # prompts, spread over the set, that are tokenised at once
 
 
 class Prompt:
+    """A task with its prompt's token ids, which may be computed when first used."""
+
     __slots__ = ("_tokens", "task")
 
     def __init__(self, task: Task, token_ids: Tokens | Callable[[Task], Tokens]) -> None:
@@ -33,6 +35,8 @@ class Prompt:
 
 @dataclass(frozen=True)
 class PromptSet:
+    """The prompts of one data set that fit the model."""
+
     path: Path
     columns: Columns
     prompts: list[Prompt]
@@ -73,6 +77,8 @@ class PromptSet:
 
 @dataclass(frozen=True)
 class PromptMix:
+    """Several sets of prompts, each with its weight in training."""
+
     parts: dict[str, tuple[float, PromptSet]]  # by name, with its weight
 
     @cached_property

@@ -12,14 +12,14 @@ from rlhf.errors import InputError
 Row = dict[str, Any]
 Rows = Iterator[tuple[str, Row]]  # each with the place where a person would look: "train.jsonl line 7"
 
-MOST_ROW_SIZE = 2**24  # characters of text, or bytes of Arrow
-_MOST_LITERAL_SIGNS = 300_000  # Python's parser takes about 400 bytes for each
+MAX_ROW_SIZE = 2**24  # characters of text, or bytes of Arrow
+_MAX_LITERAL_SIGNS = 300_000  # Python's parser takes about 400 bytes for each
 _MANY_OBJECTS = 10**6
 
 
 def too_large(origin: str) -> InputError:
     return InputError(
-        f"{origin} is over {MOST_ROW_SIZE // 2**20} MiB, the limit for one row. Shorten or remove it."
+        f"{origin} is over {MAX_ROW_SIZE // 2**20} MiB, the limit for one row. Shorten or remove it."
     )
 
 
@@ -50,7 +50,7 @@ def parse_cell(text: str, origin: str) -> Any:
     """JSON, or a Python literal, which is what pandas writes for a list. Raises ValueError for other text."""
     unreadable = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
     for parse in (json.loads, ast.literal_eval):
-        if parse is ast.literal_eval and sum(map(text.count, "[{(,:+-'\"")) > _MOST_LITERAL_SIGNS:
+        if parse is ast.literal_eval and sum(map(text.count, "[{(,:+-'\"")) > _MAX_LITERAL_SIGNS:
             raise InputError(
                 f"{origin} has a cell with too many values for a Python literal. Write it as JSON."
             )

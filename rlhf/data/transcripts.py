@@ -13,6 +13,8 @@ from rlhf.errors import InputError
 
 @dataclass(frozen=True)
 class Transcriber:
+    """Tokenises written replies as if the policy had sampled them."""
+
     renderer: Renderer
     stop_ids: frozenset[int]
 

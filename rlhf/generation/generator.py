@@ -33,6 +33,8 @@ _VLLM_DEFAULTS = {
 
 
 class Generator:
+    """The worker that samples replies from an engine, and takes new weights."""
+
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._running: dict[int, asyncio.Task[Reply]] = {}
@@ -128,6 +130,6 @@ def generator_on_learner(learner: Learner, spec: EngineSpec) -> Generator:
 
 
 def _native(policy: Role, spec: EngineSpec, owns_weights: bool) -> Generator:
-    automatic = AutomaticCache(spec.longest_episode, spec.shares_devices and not spec.takes_turns)
+    automatic = AutomaticCache(spec.longest_episode, spec.shares_devices and not spec.alternates)
     cache_tokens = spec.rollout.cache_tokens or automatic
     return Generator(NativeEngine(policy, cache_tokens, spec.rollout.max_running, owns_weights))

@@ -31,6 +31,8 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Request:
+    """A request to an engine for one reply to a context."""
+
     context: Tokens
     sampling: Sampling
     seed: int
@@ -60,7 +62,7 @@ class EngineSpec:
     needs: VllmNeeds = VllmNeeds()
 
     @property
-    def takes_turns(self) -> bool:
+    def alternates(self) -> bool:
         return self.shares_devices and not self.rollout.max_staleness
 
     @property
@@ -80,7 +82,7 @@ class EngineSpec:
             return stated
         least = self.least_vllm_bytes
         spare = max(_VLLM_MOST * gpu_bytes - self.needs.learners - least, 0)
-        if self.shares_devices and not self.takes_turns:
+        if self.shares_devices and not self.alternates:
             spare /= 2  # the other half lets the learners make larger passes
         return min((least + spare) / gpu_bytes, _VLLM_MOST)
 
@@ -94,6 +96,8 @@ class EngineSpec:
 
 
 class Engine(Protocol):
+    """An inference engine: the native one or vLLM."""
+
     tokenizer: "PreTrainedTokenizerBase"
 
     async def generate(self, request: Request) -> Reply:

@@ -9,6 +9,8 @@ from rlhf.generation.interface import Request
 
 
 class Sample:
+    """One request while the native engine is generating its reply."""
+
     def __init__(self, request: Request) -> None:
         self.sampling, self.urgent = request.sampling, request.urgent
         self.tokens: list[int] = request.context.tolist()  # the context, then the reply so far

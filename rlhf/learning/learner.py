@@ -20,8 +20,8 @@ from rlhf.algorithms.objective import Example, Forward, Minibatch, Output
 from rlhf.episode import Episode, Floats
 from rlhf.learning.backends import make_backend
 from rlhf.learning.budget import TokenBudget
-from rlhf.learning.loss_accumulator import Readings, Tally
-from rlhf.learning.microbatches import filler, split_by_tokens
+from rlhf.learning.loss_accumulator import LossAccumulator, Readings
+from rlhf.learning.microbatches import dummy_episode, split_by_tokens
 from rlhf.learning.offload import Offload
 from rlhf.learning.state_files import state_reader, write_state
 from rlhf.models.attention.tree_attention import TreeAttention
@@ -47,6 +47,8 @@ _Use = Callable[[Forward], list[Tensor]]
 
 @dataclass(frozen=True)
 class Update:
+    """What one optimiser update reports back to the controller."""
+
     metrics: dict[str, tuple[float, int]]  # "OBJECTIVE/NAME": a sum, and what to divide it by
     logprobs: list[Floats]  # of the mini-batch's episodes before this update, if it read any
     grad_norm: float = 0.0
@@ -54,6 +56,8 @@ class Update:
 
 @dataclass(frozen=True)
 class Summary:
+    """A learner's device, precision and counts of weights, for the start-up message."""
+
     device: str
     precision: str
     held_parameters: int
@@ -75,6 +79,8 @@ class Summary:
 
 
 class Learner:
+    """The worker that runs forward passes and optimiser updates for the roles on one backbone."""
+
     def __init__(
         self,
         specs: list[RoleSpec],
@@ -134,7 +140,7 @@ class Learner:
             lambda tokens: sizes().pass_bytes(factor * tokens, *settings, on_gpu=True),
             backbone.device,
             self._sharing,
-            specs[0].name if self._backend.is_first else None,
+            specs[0].name if self._backend.is_rank_zero else None,
         )
 
     def summary(self) -> Summary:
@@ -159,7 +165,7 @@ class Learner:
         rate = rated_flops(torch.cuda.get_device_name(device)) if device.type == "cuda" and is_bf16 else None
         return {name: meter.report(rate) for name, meter in self._meters.items()}
 
-    def read(self, role: str, episodes: list[Episode], output: Output) -> list[Floats]:
+    def forward_only(self, role: str, episodes: list[Episode], output: Output) -> list[Floats]:
         examples: list[Example] = [(episode,) for episode in episodes]
 
         def attempt() -> list[Floats]:
@@ -192,15 +198,15 @@ class Learner:
 
     def accumulate_gradient(self, role: str, minibatch: Minibatch) -> Update:
         def attempt() -> Update:
-            tally, passes = Tally(minibatch), []
+            accumulator, passes = LossAccumulator(minibatch), []
             for part, temperature in (
                 (minibatch.part(False), self._temperature),
                 (minibatch.part(True), 1.0),
             ):
                 if part.objectives:
-                    passes += self._passes(role, part.examples, part.reads, temperature, tally.add)
+                    passes += self._passes(role, part.examples, part.reads, temperature, accumulator.add)
             self._run(passes)
-            return Update(tally.metrics(self._backend.is_first), tally.logprobs())
+            return Update(accumulator.metrics(self._backend.is_rank_zero), accumulator.logprobs())
 
         return self.budget.fit(attempt, minibatch.examples, self._backend.recover)
 
@@ -220,7 +226,7 @@ class Learner:
     def _pass(
         self, role: str, episodes: list[Episode], reads: frozenset[Output], temperature: float, use: _Use
     ) -> Tensor:
-        forward = self.roles[role].forward(episodes or [filler()], reads, temperature)
+        forward = self.roles[role].forward(episodes or [dummy_episode()], reads, temperature)
         self._shapes += [self.roles[role].last_pass] if episodes else []
         losses = use(forward) if episodes else []
         # These add nothing, but take every rank's backward pass through the same modules.
@@ -235,9 +241,9 @@ class Learner:
     def wake(self) -> None:
         self._moments.to_device()
 
-    def buckets(self, role: str, most_bytes: int) -> list[list[str]]:
+    def buckets(self, role: str, max_bytes: int) -> list[list[str]]:
         """The names of the weights that a generator needs."""
-        return into_buckets(self.roles[role].body, most_bytes)
+        return into_buckets(self.roles[role].body, max_bytes)
 
     def weights(
         self,
@@ -255,7 +261,7 @@ class Learner:
         tensors = {name: self.roles[role].body[name] for name in buckets[index]}
         if in_place and self._backend.shard is None:
             return Weights.in_place(tensors, version, index, len(buckets))
-        tensors = whole_copies(tensors, keep=self._backend.is_first)
+        tensors = whole_copies(tensors, keep=self._backend.is_rank_zero)
         tensors = as_saved(self.backbone.model, tensors) if saved_form else tensors
         self._give_cache_back()
         return Weights.of(tensors, version, index, len(buckets))
@@ -267,7 +273,7 @@ class Learner:
     def save_state(self, folder: Path) -> None:
         self.wake()
         for role, optimizer in self.optimizers.items():
-            if self._backend.is_first:
+            if self._backend.is_rank_zero:
                 write_state(
                     folder / f"{role}.safetensors", role, self.roles[role].trainable, optimizer.state()
                 )
@@ -285,6 +291,6 @@ class Learner:
     def save_model(
         self, role: str, folder: Path, chat_template: str | bool, template_kwargs: dict[str, object]
     ) -> None:
-        place = local_stand_in(folder) if self._backend.is_first else nullcontext()
+        place = local_stand_in(folder) if self._backend.is_rank_zero else nullcontext()
         with with_system_errors(folder), place as destination:
             self.roles[role].save(destination, chat_template, template_kwargs)

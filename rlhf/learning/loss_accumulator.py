@@ -31,7 +31,7 @@ class Readings:
         return [found[each].copy() for each in episodes]  # a view would keep all the others in memory
 
 
-class Tally:
+class LossAccumulator:
     """Turns each pass into its share of the loss, and adds up the metrics."""
 
     def __init__(self, minibatch: Minibatch) -> None:
@@ -60,10 +60,10 @@ class Tally:
             self._logprobs.add(forward)
         return losses
 
-    def metrics(self, is_first: bool) -> dict[str, tuple[float, int]]:
+    def metrics(self, is_rank_zero: bool) -> dict[str, tuple[float, int]]:
         """Sums and counts, which add up over ranks. A loss is a sum already, so one rank counts it."""
         found = defaultdict[str, tuple[float, int]](lambda: (0.0, 0))
-        found.update({f"{each.name}/loss": (0.0, int(is_first)) for each in self._minibatch.objectives})
+        found.update({f"{each.name}/loss": (0.0, int(is_rank_zero)) for each in self._minibatch.objectives})
         totals = torch.stack([total for _, total, _ in self._sums]).tolist() if self._sums else []
         for (name, _, count), total in zip(self._sums, totals, strict=True):
             found[name] = found[name][0] + total, found[name][1] + count

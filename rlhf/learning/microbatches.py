@@ -28,10 +28,10 @@ def split_by_tokens(examples: list[Example], budget: int, share_prefixes: bool) 
     return [batch.examples for batch in batches]
 
 
-def filler() -> Episode:
+def dummy_episode() -> Episode:
     """For a rank that has run out of work while the others go on."""
     token = np.zeros(1, np.int32)
-    episode = Episode("filler", 0, 0, transcript=token)
+    episode = Episode("dummy", 0, 0, transcript=token)
     episode.add_turn(token, Reply(token, np.zeros(1, np.float32), token, "stop"))
     return episode
 

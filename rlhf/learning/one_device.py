@@ -12,7 +12,9 @@ from rlhf.models.shards import Shard
 
 
 class OneDevice:
-    is_first = True
+    """The learner's back end for a single device, in plain torch."""
+
+    is_rank_zero = True
     shard: Shard | None = None
 
     def start(self, model: nn.Module, trained: dict[str, Trained]) -> dict[str, RoleOptimizer]:

@@ -27,6 +27,8 @@ def new_adam_state(weight: Tensor) -> dict[str, Tensor]:
 
 
 class Optimizer:
+    """One role's AdamW, with gradient clipping and fp32 state."""
+
     def __init__(self, parameters: dict[str, nn.Parameter], settings: TrainSettings) -> None:
         self._parameters = parameters
         self._max_grad_norm = settings.max_grad_norm

@@ -12,7 +12,7 @@ from rlhf.models.attention.tree import common_prefix_length
 _ATTENTION_BREAK_EVEN = 20_000  # about the depth at which a 7B model's attention costs what its layers do
 
 
-def deal(examples: list[Example], ranks: int) -> list[list[Example]]:
+def partition_batch(examples: list[Example], ranks: int) -> list[list[Example]]:
     """A group stays on one rank, to share its prompt, unless it is more than a rank's fair share.
 
     With trees that cost 5, 4, 3 and 2, two ranks get 5 + 2 and 4 + 3. A share may be empty.

@@ -14,6 +14,8 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 
 @dataclass(frozen=True)
 class Trained:
+    """The parameters that one role trains, with its optimiser's settings."""
+
     weights: dict[str, nn.Parameter]
     settings: TrainSettings
 
@@ -40,7 +42,7 @@ class RoleOptimizer(Protocol):
 class Backend(Protocol):
     """All ranks of a group make the same calls, in the same order."""
 
-    is_first: bool  # the rank that speaks for all, and writes files
+    is_rank_zero: bool  # the rank that speaks for all, and writes files
     shard: Shard | None  # applied to the model's weights as they load
 
     def start(self, model: nn.Module, trained: dict[str, Trained]) -> dict[str, RoleOptimizer]: ...

@@ -27,6 +27,8 @@ from rlhf.recipe.models import ModelSettings
 
 @dataclass(frozen=True)
 class ModelDescription:
+    """A model's config, tokenizer and stop ids, without its weights."""
+
     source: Source
     config: PreTrainedConfig
     tokenizer: PreTrainedTokenizerBase

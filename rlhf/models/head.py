@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 
 from rlhf.models.fast_paths import agrees, noise, with_gradients
 from rlhf.models.kernels.fused_logprobs import LogitScale, aligned, fused_logprobs, with_slope
-from rlhf.models.kernels.products import fp32_product
+from rlhf.models.kernels.products import fp32_matmul
 
 CHUNK_LOGITS = {"cpu": 2**23, "cuda": 2**27}
 _Project = Callable[[Tensor], Tensor]
@@ -99,7 +99,7 @@ class LanguageHead:
         def project(rows: Tensor) -> Tensor:
             if not (self._is_fused and rows.is_cuda and type(module) is nn.Linear):
                 return forward(rows).float()
-            products = _Fp32Product.apply(rows, aligned(module.weight))
+            products = _Fp32Matmul.apply(rows, aligned(module.weight))
             spare = products.shape[1] - len(module.weight)
             return products if module.bias is None else products + pad(module.bias, (0, spare))
 
@@ -110,13 +110,13 @@ class LanguageHead:
             module.forward = forward
 
 
-class _Fp32Product(torch.autograd.Function):
+class _Fp32Matmul(torch.autograd.Function):
     """Logits that were rounded to bf16 would be as far off as the whole body of the model makes them."""
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(hidden, weight)
-        return fp32_product(hidden, weight)
+        return fp32_matmul(hidden, weight)
 
     @staticmethod
     def backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor, Tensor | None]:

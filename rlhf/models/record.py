@@ -29,6 +29,8 @@ class DamagedModel(InputError):
 
 @dataclass(frozen=True)
 class Record:
+    """The contents of `rlhf.json`: what a saved model was trained for, and on which base."""
+
     outputs: list[Output]  # what it was trained to give: "logprobs", "score", "values" or "head"
     chat_template: bool
     template_kwargs: dict[str, Any]

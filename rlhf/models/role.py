@@ -34,6 +34,8 @@ _WIDE_HEAD_SPREAD = 0.01  # its outputs must not all start alike
 
 @dataclass(frozen=True)
 class RoleSpec:
+    """All that is needed to build a role, such as the policy or the critic."""
+
     name: str
     model: ModelSettings  # where it starts
     outputs: tuple[Output, ...]

@@ -10,7 +10,7 @@ from transformers import AutoModel
 from transformers.pytorch_utils import Conv1D
 
 from rlhf.models.adapters import default_targets
-from rlhf.models.attention.tree_attention import MOST_KEPT
+from rlhf.models.attention.tree_attention import MAX_KEPT
 from rlhf.models.description import build_skeleton, describe_model
 from rlhf.models.head import CHUNK_LOGITS
 from rlhf.models.kernels.fused_decoder import KNOWN_MODELS
@@ -120,7 +120,7 @@ class Sizes:
             layer += 2 * self.adapted_inputs / self.layers
         # Norms work in fp32, and trained ones also keep their normalised input.
         layer += self.normalised * ((1 + is_whole) * 4 / each - 1)
-        layer += 0 if on_gpu else MOST_KEPT // 2 * self.queries  # gathered keys, by the shape of the tree
+        layer += 0 if on_gpu else MAX_KEPT // 2 * self.queries  # gathered keys, by the shape of the tree
         kept = self.layers * (self.width if checkpointing else layer) if trains else 0
         total = tokens * (kept + 2 * layer) * each
         if first.predicts_tokens:

@@ -19,6 +19,8 @@ ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
 @dataclass(frozen=True)
 class Location:
+    """A model's folder or hub name, with its revision."""
+
     path: str  # a folder or a hub name
     revision: str
 
@@ -38,6 +40,8 @@ class Location:
 
 @dataclass(frozen=True)
 class Source:
+    """Where a model's weights come from: whole, or as an adapter on a base."""
+
     own: Location
     base: Location  # the same, unless this is an adapter
     adapter: LoraConfig | None

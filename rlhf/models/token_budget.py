@@ -32,7 +32,7 @@ def tokens_that_fit(pass_bytes: Callable[[int], float], free_bytes: float, shari
 def automatic_tokens(
     pass_bytes: Callable[[int], float], device: torch.device, sharing: GpuSharing, announce_as: str | None
 ) -> int:
-    """The budget for `device` as it is now. Call it once a generator that takes turns has gone to sleep."""
+    """The budget for `device` as it is now. Call it once a colocated generator has gone to sleep."""
     if device.type == "cpu":
         return CPU_TOKENS
     free = free_gpu_bytes(device)

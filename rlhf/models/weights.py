@@ -65,14 +65,14 @@ class Arrivals:
         self.complete = bucket.version if bucket.is_last else None
 
 
-def into_buckets(weights: Mapping[str, Tensor], most_bytes: int) -> list[list[str]]:
+def into_buckets(weights: Mapping[str, Tensor], max_bytes: int) -> list[list[str]]:
     """A weight that is larger than a bucket has one to itself."""
     buckets, room = list[list[str]](), 0
     for name, weight in weights.items():
         size = full_shape(weight).numel() * weight.element_size()
         if not buckets or size > room:
             buckets.append([])
-            room = most_bytes
+            room = max_bytes
         buckets[-1].append(name)
         room -= size
     return buckets

@@ -8,9 +8,9 @@ from typing import Literal
 import torch
 
 from rlhf.algorithms.methods.base import CRITIC, REFERENCE
-from rlhf.cluster.group import THIS_MACHINE, Seats
+from rlhf.cluster.group import THIS_MACHINE, ResourceSpec
 from rlhf.errors import InputError
-from rlhf.planning.role_assignment import Placement, reward_role
+from rlhf.planning.role_assignment import RoleAssignment, reward_role
 from rlhf.recipe.cluster import ClusterSettings, LearnerSettings, PoolSettings
 from rlhf.recipe.schema import Recipe
 
@@ -19,49 +19,51 @@ _DEFAULT_STAGE = 2
 
 
 @dataclass(frozen=True)
-class Layout:
+class DevicePlacement:
+    """Which pool each worker group runs in, and with how many workers and devices."""
+
     cluster: ClusterSettings
-    seats: dict[str, Seats]  # by the group's first role
+    resources: dict[str, ResourceSpec]  # by the group's first role
     sections: dict[str, str]  # the part of `cluster` that sets each learner group
     zero: dict[str, LearnerSettings]  # of the groups on DeepSpeed
     engine: Literal["native", "vllm"]
 
     def shares_generators_pool(self, group: str) -> bool:
-        return GENERATOR in self.seats and self.seats[group].pool == self.seats[GENERATOR].pool
+        return GENERATOR in self.resources and self.resources[group].pool == self.resources[GENERATOR].pool
 
     @property
     def is_colocated(self) -> bool:
-        return any(self.shares_generators_pool(name) for name in self.seats if name != GENERATOR)
+        return any(self.shares_generators_pool(name) for name in self.resources if name != GENERATOR)
 
     @property
-    def takes_turns(self) -> bool:
-        return self.is_colocated and not self.seats[GENERATOR].overlaps
+    def alternates(self) -> bool:
+        return self.is_colocated and not self.resources[GENERATOR].overlaps
 
     @property
-    def agent_seats(self) -> Seats | None:
+    def agent_resources(self) -> ResourceSpec | None:
         """None where agents run in the controller."""
         asked = self.cluster.agent
         return (
-            Seats(_pool_name(self.cluster, asked.pool), asked.workers, devices=0, is_async=True)
+            ResourceSpec(_pool_name(self.cluster, asked.pool), asked.workers, devices=0, is_async=True)
             if asked
             else None
         )
 
     def has_gpus(self, group: str) -> bool:
-        return _has_gpus(self.cluster.pools.get(self.seats[group].pool))
+        return _has_gpus(self.cluster.pools.get(self.resources[group].pool))
 
     def __str__(self) -> str:
-        def describe(name: str, seats: Seats) -> str:
+        def describe(name: str, resources: ResourceSpec) -> str:
             how = f"ZeRO-{self.zero[name].zero_stage}" if name in self.zero else "torch"
             if name == GENERATOR:
-                how = self.engine + (f" over {seats.devices} devices" if seats.devices > 1 else "")
-            where = "on this machine" if seats.pool == THIS_MACHINE else f"in the pool {seats.pool}"
-            return f"{name} {seats.workers} x {how} {where}"
+                how = self.engine + (f" over {resources.devices} devices" if resources.devices > 1 else "")
+            where = "on this machine" if resources.pool == THIS_MACHINE else f"in the pool {resources.pool}"
+            return f"{name} {resources.workers} x {how} {where}"
 
-        return "; ".join(describe(name, seats) for name, seats in self.seats.items())
+        return "; ".join(describe(name, resources) for name, resources in self.resources.items())
 
 
-def lay_out(recipe: Recipe, placement: Placement, generates: bool, local: bool) -> Layout:
+def place_devices(recipe: Recipe, placement: RoleAssignment, generates: bool, local: bool) -> DevicePlacement:
     cluster, main = recipe.cluster or ClusterSettings(), placement.main
     # Each group: the section that is its own, whether it trains, and whether ZeRO-3 can shard it.
     groups = {main.name: ("learner", True, not main.model.quantization)}
@@ -76,7 +78,7 @@ def lay_out(recipe: Recipe, placement: Placement, generates: bool, local: bool) 
                 f"cluster.{section}: no {section} is a model of its own in this recipe. Remove it."
             )
 
-    seats, sections, zero = dict[str, Seats](), dict[str, str](), dict[str, LearnerSettings]()
+    resources, sections, zero = dict[str, ResourceSpec](), dict[str, str](), dict[str, LearnerSettings]()
     for name, (own, trains, shardable) in groups.items():
         section = sections[name] = own if getattr(cluster, own) else "learner"
         settings: LearnerSettings = getattr(cluster, section)
@@ -93,7 +95,7 @@ def lay_out(recipe: Recipe, placement: Placement, generates: bool, local: bool) 
             raise InputError(f"cluster.{section}.base_shards should divide a node's {neighbours} workers.")
         if stage == 3 or (stage and trains):  # below stage 3, a frozen model is a plain copy in each worker
             zero[name] = settings.model_copy(update={"zero_stage": stage})
-        seats[name] = Seats(pool, workers, collective=name in zero)
+        resources[name] = ResourceSpec(pool, workers, collective=name in zero)
     _check_base_shards(placement, zero)
 
     engine: Literal["native", "vllm"] = "native"
@@ -108,13 +110,13 @@ def lay_out(recipe: Recipe, placement: Placement, generates: bool, local: bool) 
         generator, pool = cluster.generator, _pool_name(cluster, cluster.generator.pool)
         devices = generator.tensor_parallel
         replicas = _count("cluster.generator.replicas", generator.replicas, devices, cluster.pools.get(pool))
-        seats[GENERATOR] = Seats(pool, replicas, devices, is_async=True)
-        together = [name for name, each in seats.items() if each.pool == pool]
+        resources[GENERATOR] = ResourceSpec(pool, replicas, devices, is_async=True)
+        together = [name for name, each in resources.items() if each.pool == pool]
         if recipe.rollout.max_staleness and together[1:]:
-            seats |= {name: replace(seats[name], overlaps=True) for name in together}
+            resources |= {name: replace(resources[name], overlaps=True) for name in together}
         engine = choose_engine(recipe, local)
         _check_engine(recipe, engine)
-    return Layout(cluster, seats, sections, zero, engine)
+    return DevicePlacement(cluster, resources, sections, zero, engine)
 
 
 def _pool_name(cluster: ClusterSettings, asked: str | None) -> str:
@@ -138,7 +140,7 @@ def _count(key: str, asked: int | None, devices: int, pool: PoolSettings | None)
     return count
 
 
-def _check_base_shards(placement: Placement, zero: dict[str, LearnerSettings]) -> None:
+def _check_base_shards(placement: RoleAssignment, zero: dict[str, LearnerSettings]) -> None:
     for spec in (placement.main, *placement.separate):
         if spec.name in zero and zero[spec.name].base_shards and spec.training and spec.model.lora is None:
             raise InputError(f"base_shards is for frozen weights, and the {spec.name} trains all. Remove it.")

@@ -15,14 +15,14 @@ def estimate(plan: Plan, pool: str, gpu_bytes: float | None) -> tuple[list[Part]
 
     Automatic sizes are settled in the run's own order: weights, then the KV cache, then the passes.
     """
-    layout, on_gpu = plan.layout, gpu_bytes is not None
-    groups = [name for name, seats in layout.seats.items() if seats.pool == pool]
+    device_placement, on_gpu = plan.device_placement, gpu_bytes is not None
+    groups = [name for name, resources in device_placement.resources.items() if resources.pool == pool]
     learners = [each for each in plan.learner_memory if each.group in groups]
     parts = [part for each in learners for part in each.held(on_gpu)]
     room = gpu_bytes and gpu_bytes - len(groups) * CONTEXT_BYTES
 
     sampler = plan.placement.main.name if plan.recipe.rollout.one_copy else GENERATOR
-    if plan.generates and sampler in groups and layout.engine == "vllm":
+    if plan.generates and sampler in groups and device_placement.engine == "vllm":
         parts += _vllm(plan.engine_spec, gpu_bytes)
     elif plan.generates and sampler in groups:
         parts += _native_weights(plan, on_gpu) if sampler == GENERATOR else []
@@ -37,7 +37,7 @@ def estimate(plan: Plan, pool: str, gpu_bytes: float | None) -> tuple[list[Part]
 def _vllm(spec: EngineSpec, gpu_bytes: float | None) -> list[Part]:
     weights, least = spec.needs.weights, spec.longest_episode * spec.needs.per_token
     cache = max(least, spec.vllm_cache_bytes(gpu_bytes)) + (VLLM_WORKING_BYTES if gpu_bytes else 0)
-    awake, fix = not (spec.takes_turns and gpu_bytes), "a higher cluster.generator.tensor_parallel"
+    awake, fix = not (spec.alternates and gpu_bytes), "a higher cluster.generator.tensor_parallel"
     return [
         Part(GENERATOR, "weights", weights, awake * weights, fix, on_host=(not awake) * weights),
         Part(GENERATOR, "cache", cache, awake * cache, "a lower rollout.vllm.gpu_memory_utilization"),
@@ -54,12 +54,16 @@ def _native_weights(plan: Plan, on_gpu: bool) -> list[Part]:
 
 def _native_cache(plan: Plan, group: str, free_gpu_bytes: float | None) -> Part:
     """It is freed when a rollout ends."""
-    rollout, seats, policy = plan.recipe.rollout, plan.layout.seats[group], plan.learner_memory[0]
+    rollout, resources, policy = (
+        plan.recipe.rollout,
+        plan.device_placement.resources[group],
+        plan.learner_memory[0],
+    )
     each = value_bytes(plan.placement.main.model, on_gpu=free_gpu_bytes is not None)
     token_bytes = (policy.sizes.cached_per_token + policy.sizes.width) * each
     if free_gpu_bytes is None:  # a CPU pays only for the pages that are written
-        tokens = min(rollout.cache_tokens or DEFAULT_CACHE_TOKENS, policy.tokens.in_step // seats.workers)
+        tokens = min(rollout.cache_tokens or DEFAULT_CACHE_TOKENS, policy.tokens.in_step // resources.workers)
     else:
-        automatic = AutomaticCache(plan.engine_spec.longest_episode, seats.overlaps)
+        automatic = AutomaticCache(plan.engine_spec.longest_episode, resources.overlaps)
         tokens = rollout.cache_tokens or automatic.within(free_gpu_bytes, token_bytes, rollout.max_running)
     return Part(group, "cache", tokens * token_bytes, 0, "a lower rollout.cache_tokens")

@@ -21,10 +21,10 @@ _PHASES = ("generating", "learning")
 
 def describe_memory(plan: Plan) -> list[str]:
     """The planner's lines in `rlhf check`."""
-    layout, lines, batches = plan.layout, list[str](), list[str]()
-    for pool in dict.fromkeys(seats.pool for seats in layout.seats.values()):
-        groups = [name for name, seats in layout.seats.items() if seats.pool == pool]
-        gpu_bytes, known = gpu_size(layout, groups[0])
+    device_placement, lines, batches = plan.device_placement, list[str](), list[str]()
+    for pool in dict.fromkeys(resources.pool for resources in device_placement.resources.values()):
+        groups = [name for name, resources in device_placement.resources.items() if resources.pool == pool]
+        gpu_bytes, known = gpu_size(device_placement, groups[0])
         device = f"each GPU of {gpu_bytes / GIB:.0f} GiB" if gpu_bytes else "CPU memory"
         device += "" if known else " (set cluster.gpu_memory_gib)"
         where = pool if pool == THIS_MACHINE else f"the pool {pool}"
@@ -45,11 +45,11 @@ def describe_memory(plan: Plan) -> list[str]:
 
 def peaks(plan: Plan, parts: list[Part], on_gpu: bool, local: bool = False) -> list[float]:
     """Of each phase, for the parts in one pool: on its fullest GPU, or on one node."""
-    pools, copies = plan.layout.cluster.pools, {}
-    for name, seats in plan.layout.seats.items():
+    pools, copies = plan.device_placement.cluster.pools, {}
+    for name, resources in plan.device_placement.resources.items():
         if any(part.group == name for part in parts):
-            nodes = (pools[seats.pool].nodes or 1) if pools else 1
-            copies[name] = 1 if on_gpu else math.ceil(seats.workers / nodes)
+            nodes = (pools[resources.pool].nodes or 1) if pools else 1
+            copies[name] = 1 if on_gpu else math.ceil(resources.workers / nodes)
     overhead = len(copies) * CONTEXT_BYTES if on_gpu else _PROCESS_BYTES
     overhead += 0 if on_gpu or local else _RAY_BYTES + _PROCESS_BYTES * sum(copies.values())
     if plan.recipe.rollout.max_staleness:  # both phases go on at once
@@ -70,7 +70,7 @@ def _advise(plan: Plan, parts: list[Part], totals: list[float], room: float, on_
             largest = sorted(parts, key=lambda part: -getattr(part, phase))[:2]
             yield f"advice     {phase} will not fit: it needs about {total / GIB:.1f} GiB of {room / GIB:.1f}"
             yield from (f"           For the {part.group}'s {part.name}, try {part.fix}." for part in largest)
-    has_vllm = plan.layout.engine == "vllm" and any(part.group == GENERATOR for part in parts)
+    has_vllm = plan.device_placement.engine == "vllm" and any(part.group == GENERATOR for part in parts)
     if on_gpu and has_vllm and not plan.engine_spec.vllm_fits(room):
         least = plan.engine_spec.least_vllm_bytes / GIB
         yield f"advice     vLLM's weights and one episode take {least:.1f} GiB, which is over its share."
@@ -79,16 +79,16 @@ def _advise(plan: Plan, parts: list[Part], totals: list[float], room: float, on_
 
 
 def _describe_batches(plan: Plan, free_gpu_bytes: float | None) -> Iterator[str]:
-    recipe, seats, learner = plan.recipe, plan.layout.seats, plan.learner_memory[0]
-    workers, episodes = seats[learner.group].workers, recipe.rollout.episodes_per_step
+    recipe, resources, learner = plan.recipe, plan.device_placement.resources, plan.learner_memory[0]
+    workers, episodes = resources[learner.group].workers, recipe.rollout.episodes_per_step
     share = (recipe.train.minibatch_episodes or episodes) / episodes / workers
     in_step, in_pass = learner.tokens.in_step, learner.tokens_in_pass(free_gpu_bytes)
     own = math.ceil(in_step * share)
     yield f"batches    up to {in_step:,} tokens a step"
     yield f"           a learner's share of an update: {own:,} tokens"
     yield f"           its passes: {math.ceil(own / in_pass)}, of up to {in_pass:,} tokens"
-    if GENERATOR in seats and not recipe.algorithm.is_offline:
-        sampled = math.ceil(episodes / seats[GENERATOR].workers)
+    if GENERATOR in resources and not recipe.algorithm.is_offline:
+        sampled = math.ceil(episodes / resources[GENERATOR].workers)
         yield f"           a generator's share of a step: {sampled} episodes"
 
 

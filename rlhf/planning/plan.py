@@ -17,11 +17,11 @@ from rlhf.errors import InputError
 from rlhf.generation.interface import EngineSpec, VllmNeeds
 from rlhf.models.description import ModelDescription, describe_model
 from rlhf.models.loading import default_device
-from rlhf.planning.device_placement import GENERATOR, Layout, choose_engine, lay_out
+from rlhf.planning.device_placement import GENERATOR, DevicePlacement, choose_engine, place_devices
 from rlhf.planning.length_limits import engine_capacity
 from rlhf.planning.memory.learners import LearnerMemory, Tokens
 from rlhf.planning.memory.vllm_needs import gpu_size, vllm_needs
-from rlhf.planning.role_assignment import Placement, place_roles
+from rlhf.planning.role_assignment import RoleAssignment, place_roles
 from rlhf.planning.workloads import DataLoader, Workload
 from rlhf.recipe.data import TemplateSettings
 from rlhf.recipe.rollout import DEFAULT_CACHE_TOKENS
@@ -32,14 +32,16 @@ from rlhf.rewards.scorer import Reward, check_rewards
 
 @dataclass(frozen=True)
 class Plan:
+    """A recipe with its data, rewards, roles and devices resolved, before any weights load."""
+
     recipe: Recipe
     model: ModelDescription
     renderer: Renderer
     agents: list[Agent]
     rewards: list[Reward]
     reward_models: list[RewardModel]
-    placement: Placement
-    layout: Layout
+    placement: RoleAssignment
+    device_placement: DevicePlacement
     training: Workload | ExampleSet
     sampled_sets: dict[str, Workload]
     measured_sets: dict[str, ExampleSet]  # an offline stage's own loss is taken on these
@@ -65,11 +67,11 @@ class Plan:
     @cached_property
     def learner_memory(self) -> list[LearnerMemory]:
         tokens = Tokens.of(self.recipe.rollout, self.training)
-        return LearnerMemory.of_groups(self.placement, self.layout, self.recipe.train, tokens)
+        return LearnerMemory.of_groups(self.placement, self.device_placement, self.recipe.train, tokens)
 
     @cached_property
     def max_episode_tokens(self) -> int:
-        rollout, engine = self.recipe.rollout, self.layout.engine
+        rollout, engine = self.recipe.rollout, self.device_placement.engine
         stated = [rollout.max_episode_tokens, engine_capacity(rollout, engine)[0]]
         limit = min(filter(None, stated), default=None) or max(self._longest_turn, self._room_for_agents())
         return min(limit, self.placement.context_length or limit)
@@ -80,11 +82,23 @@ class Plan:
         return self._engine_spec(limit if self.agents else min(self._longest_turn, limit))
 
     def _engine_spec(self, longest: int) -> EngineSpec:
-        layout, rollout = self.layout, self.recipe.rollout
-        devices = layout.seats[GENERATOR].devices if GENERATOR in layout.seats else 1
-        needs = vllm_needs(layout, self.learner_memory) if layout.engine == "vllm" else VllmNeeds()
+        device_placement, rollout = self.device_placement, self.recipe.rollout
+        devices = (
+            device_placement.resources[GENERATOR].devices if GENERATOR in device_placement.resources else 1
+        )
+        needs = (
+            vllm_needs(device_placement, self.learner_memory)
+            if device_placement.engine == "vllm"
+            else VllmNeeds()
+        )
         return EngineSpec(
-            layout.engine, self.placement.main, rollout, longest, devices, layout.is_colocated, needs
+            device_placement.engine,
+            self.placement.main,
+            rollout,
+            longest,
+            devices,
+            device_placement.is_colocated,
+            needs,
         )
 
     @property
@@ -97,7 +111,7 @@ class Plan:
         So an episode that the recipe does not limit may fill half of the cache, which is only estimated.
         """
         spec = self._engine_spec(self._longest_turn)
-        tokens = spec.vllm_cache_bytes(gpu_size(self.layout, GENERATOR)[0]) / spec.needs.per_token
+        tokens = spec.vllm_cache_bytes(gpu_size(self.device_placement, GENERATOR)[0]) / spec.needs.per_token
         return max(int(tokens) // 2, DEFAULT_CACHE_TOKENS)
 
     def describe(self) -> list[str]:
@@ -119,7 +133,7 @@ class Plan:
         rows = [
             ("model", f"{recipe.model.path}, {self._describe_tuning()}"),
             ("roles", self.placement),
-            ("workers", self.layout),
+            ("workers", self.device_placement),
             ("template", "none, prompts are raw text" if self.renderer.template is None else "chat"),
             *(("agent", each) for each in self.agents),
             *([("episodes", f"of up to {self.max_episode_tokens} tokens")] if self.agents else []),
@@ -201,7 +215,7 @@ def make_plan(recipe: Recipe, local: bool = False) -> Plan:
     if rewards or (agents and recipe.algorithm.advantage != "dvpo"):
         check_rewards(rewards, scored, lambda task: gives_rewards(recipe.agents, task))
     generates = isinstance(training, Workload) or bool(sampled)
-    layout = lay_out(recipe, placement, generates, local)
+    device_placement = place_devices(recipe, placement, generates, local)
     evaluated = {name: each.tasks for name, each in (measured | sampled).items()}
     repeats = describe_sets(training.tasks, evaluated, recipe.algorithm.is_offline)
     return Plan(
@@ -212,7 +226,7 @@ def make_plan(recipe: Recipe, local: bool = False) -> Plan:
         rewards,
         reward_models,
         placement,
-        layout,
+        device_placement,
         training,
         sampled,
         measured,

@@ -25,7 +25,9 @@ _TRAINED: dict[str, tuple[str, tuple[Output, ...]]] = {
 
 
 @dataclass(frozen=True)
-class Placement:
+class RoleAssignment:
+    """Which roles share the policy's backbone, and which get workers of their own."""
+
     shared: list[RoleSpec]  # on one backbone; the first is the role that the run is for
     separate: list[RoleSpec]  # each on a backbone of its own
     classifiers: list[RewardModel]
@@ -58,7 +60,7 @@ def main_role(recipe: Recipe) -> RoleSpec:
     return RoleSpec(name, recipe.model, outputs, recipe.train.model_copy(update={"steps": steps}))
 
 
-def place_roles(recipe: Recipe, model: ModelDescription, reward_models: list[RewardModel]) -> Placement:
+def place_roles(recipe: Recipe, model: ModelDescription, reward_models: list[RewardModel]) -> RoleAssignment:
     check_quantization(recipe.model)
     main = main_role(recipe)
     _check_start(main, model, "model")
@@ -88,7 +90,7 @@ def place_roles(recipe: Recipe, model: ModelDescription, reward_models: list[Rew
     for path, revision in {(each.path, each.revision) for each in [*starts, main.head_from] if each}:
         find_source(path, revision).verify()
     classifiers = [reward for reward in reward_models if not reward.trained_here]
-    return Placement(shared, separate, classifiers, min(filter(None, contexts), default=None))
+    return RoleAssignment(shared, separate, classifiers, min(filter(None, contexts), default=None))
 
 
 def _other_roles(recipe: Recipe, reward_models: list[RewardModel]) -> list[tuple[RoleSpec, str, str]]:

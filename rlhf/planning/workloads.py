@@ -6,7 +6,7 @@ from pathlib import Path
 
 from rlhf.data.chat import Renderer
 from rlhf.data.columns import Table, read_training_table
-from rlhf.data.data_spec import Needs, needs_of
+from rlhf.data.data_spec import DataSpec, data_spec_of
 from rlhf.data.examples import ExampleSet, load_examples
 from rlhf.data.held_out import HeldOut
 from rlhf.data.layouts import Columns, read_tasks
@@ -40,6 +40,8 @@ class Workload:
 
 @dataclass(frozen=True)
 class DataLoader:
+    """Reads a recipe's training and evaluation sets."""
+
     recipe: Recipe
     model: ModelDescription
     renderer: Renderer
@@ -86,7 +88,7 @@ class DataLoader:
         if Columns.of(table).prompt is None:
             renderer = Renderer(renderer.tokenizer, TemplateSettings(chat_template=False))
         self.notes.extend(table.notes)
-        return self._load(table, settings, needs_of("sft", table), renderer)
+        return self._load(table, settings, data_spec_of("sft", table), renderer)
 
     def evaluation(
         self, settings: EvalSet, rewards: list[Reward]
@@ -125,7 +127,7 @@ class DataLoader:
         )
         needs = self._needs(table)
         if can_sample and (
-            len(reply_columns(table)) < needs.sides or (needs.scored and not has_scores(table))
+            len(reply_columns(table)) < needs.num_completions or (needs.scored and not has_scores(table))
         ):
             return None, self._tasks(table, source)
         examples = self._examples(table)
@@ -160,13 +162,13 @@ class DataLoader:
         mix = self.recipe.data.mix
         return PromptMix({name: (mix[name].weight, parts[name]) for name in mix}) if mix else parts[None]
 
-    def _needs(self, table: Table) -> Needs:
-        return needs_of(self.recipe.algorithm.name, table, has_rewards=bool(self.recipe.rewards))
+    def _needs(self, table: Table) -> DataSpec:
+        return data_spec_of(self.recipe.algorithm.name, table, has_rewards=bool(self.recipe.rewards))
 
     def _examples(self, table: Table) -> ExampleSet:
         return self._load(table, self.recipe.data, self._needs(table), self.renderer)
 
-    def _load(self, table: Table, settings: ReadSettings, needs: Needs, renderer: Renderer) -> ExampleSet:
+    def _load(self, table: Table, settings: ReadSettings, needs: DataSpec, renderer: Renderer) -> ExampleSet:
         transcriber = Transcriber(renderer, self._stop_ids())
         return load_examples(table, settings, needs, transcriber, self._limits.of_examples())
 

@@ -87,7 +87,7 @@ class AgentSettings(Section):
         return self
 
     @property
-    def most_at_once(self) -> int:
+    def max_concurrent(self) -> int:
         return self.max_running or (32 if self.script else 1024)  # a script is a process
 
     @property

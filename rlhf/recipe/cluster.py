@@ -121,7 +121,7 @@ class ClusterSettings(Section):
     wait_seconds: Positive = 600
     """The longest wait for the pools."""
     bucket_mib: Positive = 256
-    """The size of one part of a weight transfer. A larger weight travels alone."""
+    """The size of one part of a weight sync. A larger weight travels alone."""
     gpu_memory_gib: Positive | None = None
     """One GPU's memory, for the planner only. By default this machine's, or 80 in a pool."""
 

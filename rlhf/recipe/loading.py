@@ -18,7 +18,7 @@ from rlhf.recipe.schema import Recipe
 from rlhf.recipe.secrets import Place, places, secrets_in
 from rlhf.recipe.stored import follow_move, has_moved
 from rlhf.recipe.variables import FILLED_IN, REFERENCE, substituted, variables_in
-from rlhf.recipe.yaml_text import MOST_BYTES, parse_yaml
+from rlhf.recipe.yaml_text import MAX_BYTES, parse_yaml
 from rlhf.storage import is_url
 
 
@@ -118,7 +118,7 @@ def _read_with_bases(
         raise InputError(f"{path} ends up extending itself. Remove one 'extends'.")
     try:
         with path.open("rb") as file:
-            values = parse_yaml(file.read(MOST_BYTES + 1), str(path))
+            values = parse_yaml(file.read(MAX_BYTES + 1), str(path))
     except OSError as error:
         named_by = f", which {extended_by[-1].name} extends" if extended_by else ""
         raise InputError(f"Cannot read the recipe {path}{named_by}: {error.strerror}.") from None

@@ -154,7 +154,7 @@ class RewardSettings(Section):
         return self.name in ("math", "exact_match") or self.kind in ("regex", "json_schema", "length")
 
     @property
-    def most_at_once(self) -> int:
+    def max_concurrent(self) -> int:
         return self.workers or (16 if self.url else 1)
 
     @property

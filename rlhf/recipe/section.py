@@ -17,6 +17,8 @@ Label = Annotated[str, Field(pattern=r"^[\w.-]+$")]  # becomes part of a metric'
 
 
 class Section(BaseModel):
+    """The base of every section of a recipe."""
+
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False, use_attribute_docstrings=True)
 
     @model_validator(mode="before")

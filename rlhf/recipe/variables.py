@@ -11,6 +11,8 @@ FILLED_IN = "filled in"  # the context of validation once the secrets stand in t
 
 
 class UnsetVariable(InputError):
+    """A recipe names an environment variable that is not set."""
+
     pass
 
 

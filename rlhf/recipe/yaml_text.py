@@ -11,9 +11,9 @@ import yaml
 from rlhf.errors import InputError
 from rlhf.text_encoding import detect_encoding, is_unicode
 
-MOST_BYTES, MOST_DEPTH = 2**20, 50
-MOST_SIZE = 10**6  # characters and values, with every alias written out
-MOST_VALUES = 50_000  # as they are written, since each takes PyYAML a tenth of a millisecond
+MAX_BYTES, MAX_DEPTH = 2**20, 50
+MAX_SIZE = 10**6  # characters and values, with every alias written out
+MAX_VALUES = 50_000  # as they are written, since each takes PyYAML a tenth of a millisecond
 _FLOAT_TAG, _INT_TAG = "tag:yaml.org,2002:float", "tag:yaml.org,2002:int"
 _PASTED_SPACE = re.compile(r"^[ -]*+([\w.]++: *+)?\xa0", re.MULTILINE)
 _ADVICE = {
@@ -35,19 +35,19 @@ class _Loader(yaml.SafeLoader):
     def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
         mark, is_alias = self.peek_event().start_mark, self.check_event(yaml.AliasEvent)
         self._depth += 1
-        node = super().compose_node(parent, index) if self._depth <= MOST_DEPTH else None
+        node = super().compose_node(parent, index) if self._depth <= MAX_DEPTH else None
         self._depth -= 1
         if node is not None and not is_alias:
             self._extents[node] = self._extent_of(node)
         self._values += 1
-        if self._values > MOST_VALUES:
-            problem = f"this has over {MOST_VALUES:,} values, the limit for a recipe; move the data to a file"
+        if self._values > MAX_VALUES:
+            problem = f"this has over {MAX_VALUES:,} values, the limit for a recipe; move the data to a file"
         elif node is not None and node not in self._extents:
             problem = "an alias stands inside what it names; write the value out"
-        elif node is None or self._extents[node][1] > MOST_DEPTH:
-            problem = f"the values are nested over {MOST_DEPTH} levels deep; flatten them"
-        elif self._extents[node][0] > MOST_SIZE:
-            problem = f"with its aliases written out this is over {MOST_SIZE:,} characters; use fewer"
+        elif node is None or self._extents[node][1] > MAX_DEPTH:
+            problem = f"the values are nested over {MAX_DEPTH} levels deep; flatten them"
+        elif self._extents[node][0] > MAX_SIZE:
+            problem = f"with its aliases written out this is over {MAX_SIZE:,} characters; use fewer"
         else:
             return node
         raise yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
@@ -85,9 +85,9 @@ for _side in (_Loader, _Dumper):
 
 
 def parse_yaml(text: str | bytes, origin: str) -> Any:
-    if len(text) > MOST_BYTES:
+    if len(text) > MAX_BYTES:
         raise InputError(
-            f"{origin} is over {MOST_BYTES // 2**20} MiB, the limit for a recipe. Is it the data?"
+            f"{origin} is over {MAX_BYTES // 2**20} MiB, the limit for a recipe. Is it the data?"
         )
     try:
         text = text if isinstance(text, str) else _decoded(text, origin)

@@ -12,6 +12,8 @@ from rlhf.rewards.failures import RewardFailure
 
 @dataclass
 class Run:
+    """What reward functions may know of the whole run."""
+
     renderer: Renderer | None
     steps: int
 
@@ -39,6 +41,8 @@ class Run:
 
 @dataclass
 class Attempt:
+    """An episode with its task, as reward functions read it."""
+
     episode: Episode
     task: Task
     run: Run

@@ -23,6 +23,8 @@ _NOT_COLUMNS_IN_TRL = ("prompt", "completion")
 
 @dataclass(frozen=True)
 class Binding:
+    """How one reward function is called: which argument gets which value."""
+
     convention: Convention
     by_position: list[str]
     by_name: Signature

@@ -10,6 +10,8 @@ from rlhf.rewards.failures import ReplyFailure
 
 @dataclass(frozen=True)
 class Score:
+    """What one reward made of one episode: a value, or a failure."""
+
     value: float | None = None  # None where the reward does not apply
     extras: dict[str, float] = field(default_factory=dict)  # logged, and no part of the reward
     failure: str | None = None
@@ -19,6 +21,8 @@ class Score:
 
 @dataclass
 class Call:
+    """The arguments of one call of a reward function, and the reading of its result."""
+
     count: int | None  # of the episodes, where the function takes and returns lists
     unwraps: bool = False  # a sequence stands for its first item, as in verl's own scorers
     args: list[Any] = field(default_factory=list)

@@ -86,7 +86,7 @@ class Classifier:
             lambda tokens: sizes().pass_bytes(2 * tokens, [self._spec], False, is_sharded, on_gpu=True),
             self._model.device,
             self._sharing,
-            self._spec.name if self._backend.is_first else None,
+            self._spec.name if self._backend.is_rank_zero else None,
         )
 
     def summary(self) -> str:

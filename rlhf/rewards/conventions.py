@@ -13,6 +13,8 @@ Values = dict[str, Callable[[Attempt], Any]]
 
 @dataclass(frozen=True, eq=False)
 class Convention:
+    """One framework's way of calling a reward function."""
+
     given: Values  # these win over a column of the same name, and all go to **kwargs
     unit: Literal["episode", "list of one", "group"]
     passes_columns: bool

@@ -14,7 +14,7 @@ Result = TypeVar("Result")
 
 FIRST_PAUSE_SECONDS = 1.0  # it doubles with each attempt
 _TICKS = 10
-_MOST_CAUSES = 10
+_MAX_CAUSES = 10
 
 
 class RewardFailure(Exception):
@@ -29,13 +29,15 @@ class Exhausted(ReplyFailure):
     """The check ran out of time, stack or memory."""
 
 
-class PassingFailure(RewardFailure):
+class TransientError(RewardFailure):
     """One that may be gone in a moment."""
 
     attempts = 5
 
 
-class Overdue(PassingFailure):
+class Overdue(TransientError):
+    """A reward server did not answer in time."""
+
     attempts = 2  # each costs a whole deadline
 
 
@@ -43,7 +45,7 @@ def too_late(seconds: float) -> str:
     return f"took longer than {seconds:g} s (timeout_seconds)"
 
 
-def is_passing_status(status: object) -> bool:
+def is_transient_status(status: object) -> bool:
     return isinstance(status, int) and (status in (408, 429) or 500 <= status < 600)
 
 
@@ -52,18 +54,18 @@ def failure_of(error: BaseException, file: Path | None) -> RewardFailure:
     if isinstance(error, RewardFailure):
         return error
     lasting = Exhausted if isinstance(error, RecursionError | MemoryError) else ReplyFailure
-    return (PassingFailure if is_passing(error) else lasting)(f"raised {explain(error, file)}")
+    return (TransientError if is_transient(error) else lasting)(f"raised {explain(error, file)}")
 
 
-def is_passing(error: BaseException | None) -> bool:
+def is_transient(error: BaseException | None) -> bool:
     """HTTP clients wrap the socket's error in their own, and each keeps the status in another place."""
-    for _ in range(_MOST_CAUSES):
+    for _ in range(_MAX_CAUSES):
         if error is None:
             break
         holders = error, getattr(error, "response", None)
         statuses = (getattr(each, name, None) for each in holders for name in ("status", "status_code"))
         if isinstance(error, ConnectionError | socket.gaierror | Unavailable) or any(
-            map(is_passing_status, statuses)
+            map(is_transient_status, statuses)
         ):
             return True
         error = error.__cause__ or error.__context__
@@ -76,7 +78,7 @@ async def with_retries(attempt: Callable[[], Awaitable[Result]]) -> Result:
         made += 1
         try:
             return await attempt()
-        except PassingFailure as failure:
+        except TransientError as failure:
             if made >= failure.attempts:
                 raise RewardFailure(f"{failure}, on attempt {made}") from None
         await asyncio.sleep(FIRST_PAUSE_SECONDS * 2 ** (made - 1))

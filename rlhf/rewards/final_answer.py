@@ -19,6 +19,8 @@ _ANNOUNCED = re.compile(
 
 @dataclass(frozen=True)
 class FinalAnswer:
+    """The text of a reply that states its result."""
+
     text: str
     is_marked: bool = True  # otherwise it is all that is left of the reply
     with_other_boxes: str | None = None  # where boxes stand side by side, all of them as a list

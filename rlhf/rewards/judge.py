@@ -42,6 +42,8 @@ def fields_of(settings: RewardSettings) -> tuple[str, ...]:
 
 @dataclass(frozen=True)
 class Question:
+    """One request to an LLM judge, and the reading of its verdict."""
+
     settings: RewardSettings
     text: str
     code: str

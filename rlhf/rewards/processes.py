@@ -26,16 +26,18 @@ class _Lost(Exception):
 
 
 class ProcessCaller:
+    """Calls a reward function in a pool of processes, where a hang can be killed."""
+
     def __init__(self, settings: RewardSettings) -> None:
         self._settings = settings
         # Waiting for a turn comes before the deadline starts, and so does starting a process.
-        self._turns = asyncio.Semaphore(settings.most_at_once)
+        self._slots = asyncio.Semaphore(settings.max_concurrent)
         self._idle: list[Process] = []
         self._running: set[asyncio.Task[Any]] = set()
         self._is_closed = False
 
     async def call(self, call: Call) -> list[Score]:
-        await self._turns.acquire()
+        await self._slots.acquire()
         # A call that is cancelled runs to its end, since a new process may take far longer to start.
         running = asyncio.create_task(self._call_at_most_twice(call))
         self._running.add(running)
@@ -55,7 +57,7 @@ class ProcessCaller:
 
     def _end_turn(self, running: asyncio.Task[Any]) -> None:
         self._running.remove(running)
-        self._turns.release()
+        self._slots.release()
 
     async def _call_at_most_twice(self, call: Call) -> list[Score] | RewardFailure:
         causes: list[str] = []

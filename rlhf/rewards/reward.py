@@ -16,6 +16,8 @@ from rlhf.rewards.signature import Signature
 
 @dataclass(frozen=True)
 class Reward:
+    """An entry of the recipe's `rewards`, loaded and ready to call."""
+
     settings: RewardSettings
     binding: Binding | None  # None for a model
 

@@ -21,6 +21,8 @@ _NOT_CLASSIFIERS = ("ForCausalLM", "LMHeadModel", "ForMaskedLM", "ForConditional
 
 @dataclass(frozen=True)
 class RewardModel:
+    """A reward model's description, and how an episode becomes its input."""
+
     settings: RewardSettings
     model: ModelSettings
     description: ModelDescription

@@ -26,6 +26,8 @@ _NO_VALUE = "every reward returned None"
 
 @dataclass(frozen=True)
 class ModelCaller:
+    """How the scorer reaches a reward model's workers."""
+
     encode: Callable[[Task, Episode], Tokens]  # raises RewardFailure
     scores: Callable[[list[Episode]], Awaitable[list[float]]]  # of their transcripts
 

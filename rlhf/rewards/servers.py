@@ -11,13 +11,13 @@ from rlhf.errors import InputError, describe
 from rlhf.recipe.rewards import RewardSettings
 from rlhf.rewards import failures
 from rlhf.rewards.call import Call, Score
-from rlhf.rewards.failures import Overdue, PassingFailure, ReplyFailure, RewardFailure
+from rlhf.rewards.failures import Overdue, ReplyFailure, RewardFailure, TransientError
 from rlhf.rewards.judge import Question
 
 if TYPE_CHECKING:
     import aiohttp
 
-_MOST_BYTES = 8 << 20
+_MAX_BYTES = 8 << 20
 _LONGEST_PAUSE_SECONDS = 60
 _SHORTEST_KEY = 8
 _CHAT_PATH = "/chat/completions"
@@ -44,11 +44,11 @@ class ServerCaller:
             parts = urlsplit(self._url)
             path = parts.path.rstrip("/").removesuffix(_CHAT_PATH) + _CHAT_PATH
             self._url = parts._replace(path=path).geturl()
-        self._turns = asyncio.Semaphore(settings.most_at_once)
+        self._slots = asyncio.Semaphore(settings.max_concurrent)
         self._session: aiohttp.ClientSession | None = None
 
     async def call(self, call: Call) -> list[Score]:
-        async with self._turns:
+        async with self._slots:
             if self._settings.judge:
                 question = Question.of(self._settings, call.kwargs)
                 return call.read(question.reward(await self._post(question.request)))
@@ -72,7 +72,7 @@ class ServerCaller:
             raise RewardFailure(f"got HTTP status {status}. Check the key that 'api_key_env' names")
         if not 200 <= status < 300:
             lasting = ReplyFailure if status in (400, 413, 422) else RewardFailure  # as for too long a text
-            kind = PassingFailure if failures.is_passing_status(status) else lasting
+            kind = TransientError if failures.is_transient_status(status) else lasting
             raise kind(f"got HTTP status {status}: {text[:200]!r}")
         try:
             return json.loads(text)
@@ -95,7 +95,7 @@ class ServerCaller:
                 failures.deadline(self._settings.timeout_seconds),
                 self._session.post(self._url, data=io.BytesIO(body), allow_redirects=False) as response,
             ):
-                await response.content.readexactly(_MOST_BYTES)
+                await response.content.readexactly(_MAX_BYTES)
         except asyncio.IncompleteReadError as whole:
             text = self._without_key(whole.partial.decode(errors="replace"))
             return response.status, response.headers.get("Retry-After", ""), text
@@ -104,8 +104,8 @@ class ServerCaller:
         except aiohttp.ClientError as error:
             lasts = isinstance(error, aiohttp.ClientSSLError | aiohttp.InvalidURL)
             cause = f"got no answer from its server ({self._without_key(describe(error))})"
-            raise (RewardFailure if lasts else PassingFailure)(cause) from None
-        raise RewardFailure(f"got an answer of more than {_MOST_BYTES >> 20} MiB")
+            raise (RewardFailure if lasts else TransientError)(cause) from None
+        raise RewardFailure(f"got an answer of more than {_MAX_BYTES >> 20} MiB")
 
     def _without_key(self, text: str) -> str:
         """A short one, such as EMPTY, stands in for a key. It could be a part of any answer."""

@@ -11,6 +11,8 @@ from rlhf.errors import InputError
 
 @dataclass(frozen=True)
 class Signature:
+    """The parameters that a user's function takes by name."""
+
     required: tuple[str, ...]
     optional: tuple[str, ...]
     takes_everything: bool

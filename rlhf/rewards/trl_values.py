@@ -26,6 +26,8 @@ class TextOrChat(str):
 
 
 class PromptOrChat(TextOrChat):
+    """A prompt's text that also reads as a chat of one user message."""
+
     role = "user"
 
 

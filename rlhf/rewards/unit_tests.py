@@ -12,7 +12,7 @@ from typing import Any
 from rlhf.errors import InputError, Unavailable
 from rlhf.recipe.agent import SandboxSettings
 from rlhf.recipe.rewards import RewardSettings
-from rlhf.rewards.failures import PassingFailure, RewardFailure
+from rlhf.rewards.failures import RewardFailure, TransientError
 from rlhf.rewards.row_tests import Calls, Case, read_tests
 from rlhf.sandbox import runner
 
@@ -65,7 +65,7 @@ def make_reward(settings: RewardSettings) -> Callable[..., Awaitable[float]]:
                 return float(await _passes_calls(sandbox, code, tests))
             return float(await _passes_cases(sandbox, code, tests))
         except Unavailable as error:
-            raise PassingFailure(f"could not run the code: {error}") from None
+            raise TransientError(f"could not run the code: {error}") from None
 
     return score
 

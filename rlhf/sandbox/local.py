@@ -19,8 +19,8 @@ from rlhf.sandbox import bubblewrap
 from rlhf.sandbox.result import Result
 
 # Time is measured on the clock, so each program gets a core. The others wait, at no cost to them.
-MOST_RUNNING = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-_WATCHERS = ThreadPoolExecutor(MOST_RUNNING, "sandbox")
+MAX_RUNNING = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+_WATCHERS = ThreadPoolExecutor(MAX_RUNNING, "sandbox")
 _START_SECONDS = 20
 _STOP_SECONDS = 2
 _SUPERVISOR = Path(__file__).with_name("supervisor.py").read_text()
@@ -102,7 +102,7 @@ class _Program:
     def _watch(self, process: Popen[bytes], channel: socket.socket) -> Result:
         """Reads until the streams close, which bubblewrap does after the last process inside has gone."""
         assert process.stdout is not None and process.stderr is not None
-        most_bytes = self._settings.output_kib << 10
+        max_bytes = self._settings.output_kib << 10
         stdout, stderr, report = bytearray(), bytearray(), bytearray()
         deadline, started = time.monotonic() + _START_SECONDS, False
         with selectors.DefaultSelector() as streams:
@@ -113,12 +113,12 @@ class _Program:
                 for key, _ in streams.select(deadline - time.monotonic()):
                     if not (chunk := os.read(key.fd, 1 << 16)):
                         streams.unregister(key.fd)
-                    elif len(key.data) <= most_bytes:
+                    elif len(key.data) <= max_bytes:
                         key.data.extend(chunk)
                 now = time.monotonic()
                 if report and not started:
                     deadline, started = now + self._settings.seconds, True
-                over = report.count(b"\n") > 1 or len(stdout) + len(stderr) > most_bytes
+                over = report.count(b"\n") > 1 or len(stdout) + len(stderr) > max_bytes
                 if self._stopped and now >= deadline:
                     break
                 if over or self._stopped or now >= deadline:
@@ -130,7 +130,7 @@ class _Program:
             raise Unavailable(f"the sandbox did not start: {reason}")
         if not status and not self._stopped:
             raise Unavailable("the sandbox was killed while its program ran. Is the machine out of memory?")
-        return Result.of(bytes(stdout), bytes(stderr), int(status) if status else None, most_bytes)
+        return Result.of(bytes(stdout), bytes(stderr), int(status) if status else None, max_bytes)
 
 
 def _file_of(text: str, stack: contextlib.ExitStack) -> IO[bytes]:

@@ -42,6 +42,8 @@ _COLUMNS = {
 
 
 class Display:
+    """The console output of a run: its messages, its steps and the progress bar."""
+
     def __init__(self) -> None:
         self._console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
         self._progress = Progress(

@@ -12,14 +12,14 @@ from rlhf.masking import masked, masked_values
 from rlhf.tracking.token_texts import TokenTexts
 
 
-def first_groups(episodes: list[Episode], most_episodes: int, most_tokens: float = math.inf) -> list[Episode]:
+def first_groups(episodes: list[Episode], max_episodes: int, max_tokens: float = math.inf) -> list[Episode]:
     """Whole groups. If even the first is over a limit, as much of it as fits, and at least one episode."""
     kept: list[Episode] = []
     tokens = 0
     for group in by_group(episodes):
         for index, episode in enumerate(group):
             tokens += sum(map(len, episode.sequences))
-            if len(kept) + index >= most_episodes or tokens > most_tokens:
+            if len(kept) + index >= max_episodes or tokens > max_tokens:
                 return kept or group[: max(index, 1)]
         kept += group
     return kept

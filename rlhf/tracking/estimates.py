@@ -10,6 +10,8 @@ _CONFIDENCE, _NORMAL_QUANTILE = 0.95, 1.959964
 
 @dataclass(frozen=True)
 class Estimate:
+    """An evaluation's mean reward, with its confidence interval and pass@k."""
+
     reward: float
     interval: tuple[float, float] | None  # 95%; None where one task allows none
     pass_at: dict[int, float]

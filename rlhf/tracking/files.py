@@ -32,6 +32,8 @@ def json_lines(file: Path, key: str) -> Iterator[tuple[str, dict[str, Any]]]:
 
 
 class RunLog:
+    """The metrics and episode files in a run's folder."""
+
     def __init__(self, folder: Path) -> None:
         self._metrics, self._episodes = folder / "metrics.jsonl", folder / "episodes"
 

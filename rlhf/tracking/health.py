@@ -16,12 +16,14 @@ _GAP, _ENTROPY = "policy/logprob_gap", "policy/entropy"
 _EXACT_GAP, _ROUGH_GAP = 1e-3, 0.1  # rounding alone stays well below these
 _GAP_GROWTH, _NEARING = 5, 0.3  # over the first steps' gap, and of the limit
 _FIRST_STEPS, _STEPS_BETWEEN_REPEATS = 3, 10
-_MOST_OUT_OF_RANGE, _LEAST_ADVANTAGE = 0.02, 1e-3
+_MAX_OUT_OF_RANGE, _LEAST_ADVANTAGE = 0.02, 1e-3
 _BY_CHANCE = ("constant", "truncated", "entropy")  # one step may trip these in a healthy run
 
 
 @dataclass
 class Health:
+    """Applies the guards to each step, and warns or stops the run."""
+
     settings: GuardSettings
     is_exact: bool  # activations are fp32
     cuts_are_meant: bool
@@ -35,7 +37,7 @@ class Health:
 
     def check_step(self, step: int, metrics: Metrics, episodes: list[Episode]) -> None:
         self.check_scored(step, "training", episodes)
-        if (share := metrics.get("critic/out_of_range_share", 0)) > _MOST_OUT_OF_RANGE:
+        if (share := metrics.get("critic/out_of_range_share", 0)) > _MAX_OUT_OF_RANGE:
             self._once_in_a_while(
                 step, "range", f"{share:.0%} of the returns lie outside critic.value_range. Widen it."
             )

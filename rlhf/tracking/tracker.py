@@ -19,6 +19,8 @@ _STEPS_BETWEEN_SAMPLES = 10
 
 @dataclass(frozen=True)
 class Tracker:
+    """Sends metrics and episodes to the console, the run's folder and W&B."""
+
     display: Display
     log: RunLog
     wandb: WandbSink

@@ -7,16 +7,16 @@ from dataclasses import dataclass
 from rlhf.agents.runner import EpisodeRunner, PlayWith
 from rlhf.agents.worker import AgentWorker
 from rlhf.algorithms.methods.choice import offline_method, online_methods
-from rlhf.algorithms.window import Window
+from rlhf.algorithms.window import StalenessWindow
 from rlhf.checkpoint.checkpoints import Checkpoint, Position, Progress
 from rlhf.checkpoint.lock import check_visible
 from rlhf.checkpoint.resuming import check_starting_points
 from rlhf.checkpoint.run_folder import RunFolder
-from rlhf.cluster.faults import Allowance
+from rlhf.cluster.faults import RestartBudget
 from rlhf.cluster.group import Runtime
 from rlhf.cluster.remote_agents import RemoteAgents
 from rlhf.cluster.router import Router
-from rlhf.cluster.weight_sync import Transfer
+from rlhf.cluster.weight_sync import WeightSync
 from rlhf.learning.learner import Learner
 from rlhf.masking import known_secrets
 from rlhf.planning.plan import Plan
@@ -28,10 +28,10 @@ from rlhf.tracking.tracker import Tracker
 from rlhf.tracking.wandb_sink import WandbSink
 from rlhf.training.curriculum import Curriculum
 from rlhf.training.loop import Loop
-from rlhf.training.method_context import make_toolkit
+from rlhf.training.method_context import make_method_context
 from rlhf.training.offline import OfflineStage
 from rlhf.training.online import OnlineStage
-from rlhf.training.roles import Roles, keep, start_roles
+from rlhf.training.roles import Roles, start_roles, supervise
 from rlhf.training.rollouts import Rollouts
 from rlhf.training.stage import Stage
 from rlhf.training.start_warnings import unlearnable_tokens
@@ -41,9 +41,11 @@ from rlhf.training.stream import Stream
 
 @dataclass(frozen=True)
 class Assembly:
+    """Starts a run's workers, and wires them into the training loop."""
+
     plan: Plan
     runtime: Runtime
-    allowance: Allowance
+    restart_budget: RestartBudget
     display: Display
     local: bool
     stack: AsyncExitStack  # takes the parts down again
@@ -52,8 +54,8 @@ class Assembly:
         progress = start.progress if start else Progress(unlogged={})
         self.stack.enter_context(self.display.live(progress.step, self.plan.recipe.train.steps))
         roles = await self.roles()
-        for workers in roles.learners if self.plan.layout.cluster.pools else ():
-            await workers.call(check_visible, folder.claim)
+        for workers in roles.learners if self.plan.device_placement.cluster.pools else ():
+            await workers.call(check_visible, folder.lock)
         starting_points = await roles.starting_points()
         if start:
             check_starting_points(start, starting_points)
@@ -74,7 +76,7 @@ class Assembly:
         return Loop(self.plan, stage, roles, rollouts, folder, tracker, stop, progress)
 
     async def roles(self) -> Roles:
-        return await start_roles(self.plan, self.runtime, self.allowance, self.stack)
+        return await start_roles(self.plan, self.runtime, self.restart_budget, self.stack)
 
     def scorer(self, roles: Roles) -> Scorer:
         plan, models = self.plan, roles.reward_callers(self.plan)
@@ -87,22 +89,24 @@ class Assembly:
         if not roles.generators:
             return None
         plan, policy, recipe = self.plan, roles.main, self.plan.recipe
-        router, play = Router(roles.generators, roles.turns), await self._agents()
+        router, play = Router(roles.generators, roles.colocation), await self._agents()
         self.stack.callback(router.close)
         runner = EpisodeRunner(
             router.generate, plan.renderer, scorer, plan.max_episode_tokens, recipe.agents, play
         )
-        transfer = Transfer(
+        weight_sync = WeightSync(
             None if recipe.rollout.one_copy else policy.workers,
             policy.spec.name,
-            policy.turns,
+            policy.colocation,
             roles.generators,
-            int(plan.layout.cluster.bucket_mib * 2**20),
-            saved_form=plan.layout.engine == "vllm" and policy.spec.model.lora is None,
-            in_place=plan.layout.engine == "native" and self.local,
+            int(plan.device_placement.cluster.bucket_mib * 2**20),
+            saved_form=plan.device_placement.engine == "vllm" and policy.spec.model.lora is None,
+            in_place=plan.device_placement.engine == "native" and self.local,
         )
-        rollouts = Rollouts(router, runner, transfer, roles.turns, recipe.seed, roles.scoring_batch(plan))
-        rollouts.methods = online_methods(make_toolkit(plan, roles, rollouts))
+        rollouts = Rollouts(
+            router, runner, weight_sync, roles.colocation, recipe.seed, roles.scoring_batch(plan)
+        )
+        rollouts.methods = online_methods(make_method_context(plan, roles, rollouts))
         return rollouts
 
     def stage(self, roles: Roles, rollouts: Rollouts | None, scorer: Scorer, start: Position) -> Stage:
@@ -112,7 +116,7 @@ class Assembly:
         if isinstance(plan.training, Workload):
             assert rollouts is not None
             curriculum = Curriculum(plan.training, *order, algorithm.select_tasks)
-            window = Window(rollout.prompts_per_step, rollout.max_staleness)
+            window = StalenessWindow(rollout.prompts_per_step, rollout.max_staleness)
             stream = Stream(rollouts, curriculum, window, algorithm, start, train.steps)
             self.stack.push_async_callback(stream.close)
             return OnlineStage(
@@ -126,15 +130,15 @@ class Assembly:
                 rollouts.methods,
             )
         targets = scorer if algorithm.name == "value_model" and plan.rewards else None
-        method = offline_method(make_toolkit(plan, roles, rollouts))
+        method = offline_method(make_method_context(plan, roles, rollouts))
         return OfflineStage(plan.training, plan.measured_sets, roles.by_name, targets, method, *order, start)
 
     async def _agents(self) -> PlayWith:
-        if (seats := self.plan.layout.agent_seats) is None:
+        if (resources := self.plan.device_placement.agent_resources) is None:
             return lambda index, task, ask: self.plan.agents[index].play(task, ask)
         agents = self.plan.recipe.agents
-        workers = await self.runtime.start("agent worker", seats, AgentWorker, agents, known_secrets())
-        return RemoteAgents(keep(workers, self.allowance, self.stack)).play
+        workers = await self.runtime.start("agent worker", resources, AgentWorker, agents, known_secrets())
+        return RemoteAgents(supervise(workers, self.restart_budget, self.stack)).play
 
     async def _tracker(self, roles: Roles, folder: RunFolder) -> Tracker:
         recipe, display = self.plan.recipe, self.display

@@ -20,6 +20,8 @@ _SELECTED = "selected_tasks.json"
 
 @dataclass
 class Curriculum:
+    """The order in which a run takes its prompts."""
+
     workload: Workload
     prompts_per_step: int
     shuffle_seed: int | None

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from rlhf.checkpoint.checkpoints import Checkpoint, read_checkpoint
 from rlhf.checkpoint.resuming import find_start
 from rlhf.checkpoint.run_folder import RunFolder
-from rlhf.cluster.faults import Allowance, WorkerLost
+from rlhf.cluster.faults import RestartBudget, WorkerLost
 from rlhf.cluster.group import Runtime
 from rlhf.cluster.runtimes import open_runtime
 from rlhf.errors import InputError, Interrupted, RunError
@@ -28,7 +28,7 @@ def train(recipe: Recipe, local: bool) -> Path:
     plan, display = make_plan(recipe, local), Display()
     fingerprint = plan.data_fingerprint()
     folder, stop = RunFolder(recipe, fingerprint), StopSignal()
-    with folder.claim.held(), _explaining_a_full_disk(folder):
+    with folder.lock.held(), _explaining_a_full_disk(folder):
         start = find_start(plan, folder, fingerprint)
         display.say("\n".join([*plan.describe(), _describe_start(folder, start)]))
         if not folder.is_finished:
@@ -48,22 +48,22 @@ def with_workers(
     """For short work that saves nothing, and so has nothing to start again from."""
 
     async def run(runtime: Runtime) -> Result:
-        allowance = Allowance(plan.recipe.recovery, lambda: None, display.warn)
+        restart_budget = RestartBudget(plan.recipe.recovery, lambda: None, display.warn)
         async with AsyncExitStack() as stack:
-            return await work(Assembly(plan, runtime, allowance, display, local, stack))
+            return await work(Assembly(plan, runtime, restart_budget, display, local, stack))
 
     with runtime_for(plan, local, display) as runtime, StopSignal().listening():
         return asyncio.run(_watched(run(runtime), runtime))
 
 
 def runtime_for(plan: Plan, local: bool, display: Display) -> AbstractContextManager[Runtime]:
-    recipe, cluster, seats = (
+    recipe, cluster, resources = (
         plan.recipe,
-        None if local else plan.layout.cluster,
-        [*plan.layout.seats.values()],
+        None if local else plan.device_placement.cluster,
+        [*plan.device_placement.resources.values()],
     )
     return open_runtime(
-        cluster, seats, recipe.train.timeout_seconds, display.say, recipe.recovery.hang_seconds
+        cluster, resources, recipe.train.timeout_seconds, display.say, recipe.recovery.hang_seconds
     )
 
 
@@ -97,11 +97,13 @@ async def _run(
     stop: StopSignal,
     local: bool,
 ) -> None:
-    allowance = Allowance(plan.recipe.recovery, folder.newest_checkpoint, display.warn)
+    restart_budget = RestartBudget(plan.recipe.recovery, folder.newest_checkpoint, display.warn)
 
     async def attempt() -> None:
         async with AsyncExitStack() as stack:
-            loop = await Assembly(plan, runtime, allowance, display, local, stack).loop(folder, start, stop)
+            loop = await Assembly(plan, runtime, restart_budget, display, local, stack).loop(
+                folder, start, stop
+            )
             with stop.deferred():
                 await loop.run()
 
@@ -115,7 +117,9 @@ async def _run(
             if stop.number is not None:
                 raise Interrupted(f"{loss}\nStopped without saving.", stop.number) from None
             start = read_checkpoint(newest) if (newest := folder.newest_checkpoint()) else start
-            allowance.spend(loss, f"Starting again from {start.path.name if start else 'the first step'}")
+            restart_budget.spend(
+                loss, f"Starting again from {start.path.name if start else 'the first step'}"
+            )
             again = True
 
 

@@ -30,6 +30,8 @@ from rlhf.training.stopping import StopRequested, StopSignal
 
 @dataclasses.dataclass
 class Loop:
+    """The training loop: collect a batch, learn from it, sync weights, evaluate and save."""
+
     plan: Plan
     stage: Stage
     roles: Roles
@@ -67,7 +69,7 @@ class Loop:
             metrics = batch.metrics | await self.stage.learn(batch.kept, step)
         with clock.phase("transfer"):
             usage, _ = await asyncio.gather(self.roles.usage(), self._publish_weights(step))
-        self.folder.claim.confirm()
+        self.folder.lock.confirm()
         self.tracker.record_episodes(step, batch.episodes)
         self.progress = Progress(step, batch.position, self.stage.state, metrics | usage | clock.lap())
         self.tracker.health.check_step(step, metrics, batch.episodes)

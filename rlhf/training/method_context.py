@@ -4,7 +4,7 @@ from functools import cache
 
 import numpy as np
 
-from rlhf.algorithms.methods.base import Toolkit
+from rlhf.algorithms.methods.base import MethodContext
 from rlhf.algorithms.objective import Output
 from rlhf.episode import AGENT, Episode, Floats, Reply, Tokens
 from rlhf.planning.plan import Plan
@@ -15,7 +15,7 @@ from rlhf.training.rollouts import Rollouts
 _EPISODES_PER_CALL = 4096  # a call has a deadline, and a method may read a whole file
 
 
-def make_toolkit(plan: Plan, roles: Roles, rollouts: Rollouts | None) -> Toolkit:
+def make_method_context(plan: Plan, roles: Roles, rollouts: Rollouts | None) -> MethodContext:
     async def read(role: str, episodes: list[Episode], output: Output) -> list[Floats]:
         found = []
         for start in range(0, len(episodes), _EPISODES_PER_CALL):
@@ -32,4 +32,6 @@ def make_toolkit(plan: Plan, roles: Roles, rollouts: Rollouts | None) -> Toolkit
 
     texts = [row.episodes[0] for row in plan.mixed_texts.rows] if plan.mixed_texts else []
     weights = {AGENT: 1.0} | {each.title: each.weight for each in plan.recipe.rewards}
-    return Toolkit(plan.recipe.algorithm, plan.recipe.max_actions, read, reply_to, text_of, texts, weights)
+    return MethodContext(
+        plan.recipe.algorithm, plan.recipe.max_actions, read, reply_to, text_of, texts, weights
+    )

@@ -22,6 +22,8 @@ from rlhf.training.update_metrics import objective_metrics, step_metrics, update
 
 @dataclass
 class OfflineStage:
+    """The stage that trains on a data set of replies, as SFT and DPO do."""
+
     examples: ExampleSet
     held_out: dict[str, ExampleSet]
     roles: dict[str, RemoteRole]  # the first is the one that the run is for

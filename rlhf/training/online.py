@@ -40,6 +40,8 @@ _METHODS_FILE = "methods.json"
 
 @dataclass
 class OnlineStage:
+    """The stage that trains on the policy's own rollouts, as GRPO and PPO do."""
+
     stream: Stream
     roles: dict[str, RemoteRole]
     algorithm: AlgorithmSettings
@@ -88,7 +90,7 @@ class OnlineStage:
     async def learn(self, episodes: list[Episode], step: int) -> Metrics:
         algorithm = at_step(self.algorithm, step).model_copy(update=self.state)
         now = Step(step, algorithm, np.random.default_rng([self.seed, _SHUFFLING, step]), self.replay.buffer)
-        judged, imitated = await self._judge(episodes, now)
+        judged, imitated = await self._compute_advantages(episodes, now)
         trained = with_enough_advantage(judged, algorithm.min_advantage)
         parts = split_for_updates(trained, self.train.epochs, self.train.minibatch_episodes, now.random)
         now.metrics.update(critic_metrics(judged))
@@ -123,7 +125,9 @@ class OnlineStage:
         probe = await self.stream.rollouts.probe(self._recent_text, temperature, step)
         return {"policy/logprob_gap": await self.roles[POLICY].gap(probe)}
 
-    async def _judge(self, episodes: list[Episode], step: Step) -> tuple[list[Episode], list[Episode]]:
+    async def _compute_advantages(
+        self, episodes: list[Episode], step: Step
+    ) -> tuple[list[Episode], list[Episode]]:
         """Gives advantages to the step's batch, and to any episodes that are replayed beside it."""
         algorithm, random = step.settings, step.random
         self.replay.buffer.expire(step.number)

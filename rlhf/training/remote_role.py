@@ -1,4 +1,4 @@
-"""One role, as the controller calls it: a batch is dealt out to its workers, and their results are joined."""
+"""One role, as the controller calls it: a batch is partitioned over its workers, and their results are joined."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -10,12 +10,12 @@ import numpy as np
 
 from rlhf.algorithms.objective import Minibatch, Output
 from rlhf.algorithms.schedules import learning_rate
-from rlhf.cluster.colocation import Turns
+from rlhf.cluster.colocation import ColocationScheduler
 from rlhf.cluster.group import WorkerGroup
 from rlhf.data.chat import Renderer
 from rlhf.episode import Episode, Floats
 from rlhf.learning.learner import Learner, Update
-from rlhf.learning.partition import deal
+from rlhf.learning.partition import partition_batch
 from rlhf.learning.serialization import ToRead, ToTrain
 from rlhf.models.role import RoleSpec
 from rlhf.rewards.classifier import Classifier
@@ -27,14 +27,19 @@ _Annotation = Literal["old_logprobs", "reference_logprobs", "values"]
 
 @dataclass(frozen=True)
 class RemoteRole:
+    """The controller's handle on a role, which splits each batch over its data-parallel workers."""
+
     workers: WorkerGroup[Learner]
     spec: RoleSpec
-    turns: Turns = field(default_factory=Turns)
+    colocation: ColocationScheduler = field(default_factory=ColocationScheduler)
 
     async def read(self, episodes: list[Episode], output: Output) -> list[Floats]:
         name = self.spec.name
         return await _for_each(
-            episodes, self.workers, self.turns, lambda one, share: one.call(Learner.read, name, share, output)
+            episodes,
+            self.workers,
+            self.colocation,
+            lambda one, share: one.call(Learner.forward_only, name, share, output),
         )
 
     async def annotate(self, episodes: list[Episode], output: Output, name: _Annotation) -> None:
@@ -58,13 +63,13 @@ class RemoteRole:
 
     async def save_model(self, folder: Path, renderer: Renderer) -> None:
         templating = renderer.saved_template, renderer.template_kwargs
-        await self.turns.learn(
+        await self.colocation.learn(
             lambda: self.workers.call(Learner.save_model, self.spec.name, folder, *templating)
         )
 
     async def save_state(self, folder: Path) -> None:
         """Of every role that its workers host."""
-        await self.turns.learn(lambda: self.workers.call(Learner.save_state, folder))
+        await self.colocation.learn(lambda: self.workers.call(Learner.save_state, folder))
 
     def learning_rate(self, step: int) -> float:
         assert self.spec.training is not None
@@ -76,9 +81,9 @@ class RemoteRole:
         members = self.workers.members
         shares = [
             ToTrain(minibatch.share(examples).objectives)
-            for examples in deal(minibatch.examples, len(members))
+            for examples in partition_batch(minibatch.examples, len(members))
         ]
-        updates = await self.turns.learn(lambda: asyncio.gather(*map(call, members, shares)))
+        updates = await self.colocation.learn(lambda: asyncio.gather(*map(call, members, shares)))
         metrics = {}
         for name in dict.fromkeys(name for update in updates for name in update.metrics):
             total, count = np.sum([update.metrics.get(name, (0, 0)) for update in updates], axis=0)
@@ -95,25 +100,27 @@ class RemoteRole:
 
 @dataclass(frozen=True)
 class RemoteClassifier:
+    """The controller's handle on a stock classifier that serves as a reward model."""
+
     workers: WorkerGroup[Classifier]
-    turns: Turns
+    colocation: ColocationScheduler
 
     async def scores(self, episodes: list[Episode]) -> list[float]:
         return await _for_each(
-            episodes, self.workers, self.turns, lambda one, share: one.call(Classifier.scores, share)
+            episodes, self.workers, self.colocation, lambda one, share: one.call(Classifier.scores, share)
         )
 
 
 async def _for_each(
     episodes: list[Episode],
     workers: WorkerGroup[Worker],
-    turns: Turns,
+    colocation: ColocationScheduler,
     call: Callable[[WorkerGroup[Worker], list[Episode]], Awaitable[list[Value]]],
 ) -> list[Value]:
     if not episodes:
         return []
-    dealt = deal([(episode,) for episode in episodes], len(workers.members))
-    shares = [ToRead(episode for (episode,) in examples) for examples in dealt]
-    results = await turns.learn(lambda: asyncio.gather(*map(call, workers.members, shares)))
+    partitions = partition_batch([(episode,) for episode in episodes], len(workers.members))
+    shares = [ToRead(episode for (episode,) in examples) for examples in partitions]
+    results = await colocation.learn(lambda: asyncio.gather(*map(call, workers.members, shares)))
     found = {e: value for pair in zip(shares, results, strict=True) for e, value in zip(*pair, strict=True)}
     return [found[episode] for episode in episodes]

@@ -9,11 +9,11 @@ from itertools import starmap
 from pathlib import Path
 from typing import TypeVar
 
-from rlhf.cluster.colocation import Turns
-from rlhf.cluster.faults import Allowance, WorkerLost
+from rlhf.cluster.colocation import ColocationScheduler
+from rlhf.cluster.faults import RestartBudget, WorkerLost
 from rlhf.cluster.group import Runtime, WorkerGroup
 from rlhf.cluster.local import LocalRuntime
-from rlhf.cluster.supervisor import Keeper
+from rlhf.cluster.supervisor import WorkerSupervisor
 from rlhf.concurrency import first_error
 from rlhf.episode import Episode
 from rlhf.errors import RunError
@@ -21,7 +21,7 @@ from rlhf.generation.generator import Generator, generator_on_learner, load_gene
 from rlhf.learning.backends import make_backend
 from rlhf.learning.learner import Learner
 from rlhf.models.token_budget import GpuSharing
-from rlhf.planning.device_placement import GENERATOR, Layout
+from rlhf.planning.device_placement import GENERATOR, DevicePlacement
 from rlhf.planning.plan import Plan
 from rlhf.planning.role_assignment import reward_role
 from rlhf.recipe.cluster import LearnerSettings
@@ -41,10 +41,12 @@ Worker = TypeVar("Worker")
 
 @dataclass(frozen=True)
 class Roles:
+    """All the roles and generators of a run, once their workers have started."""
+
     by_name: dict[str, RemoteRole]  # the first is the one that the run is for
     classifiers: dict[str, RemoteClassifier]
-    generators: list[Keeper[Generator]]
-    turns: Turns  # of their pool
+    generators: list[WorkerSupervisor[Generator]]
+    colocation: ColocationScheduler  # of their pool
 
     @property
     def main(self) -> RemoteRole:
@@ -72,7 +74,7 @@ class Roles:
         """How many episodes are scored together. None is all, for models that wait for their turn."""
         roles: dict[str, RemoteRole | RemoteClassifier] = {**self.by_name, **self.classifiers}
         models = [roles[reward_role(each)] for each in plan.reward_models]
-        if any(each.turns.generators for each in models):
+        if any(each.colocation.generators for each in models):
             return None
         return max((_EPISODES_PER_SCORER * len(each.workers.members) for each in models), default=1)
 
@@ -131,35 +133,49 @@ class Roles:
         await asyncio.gather(*(workers.call(Learner.load_state, folder) for workers in self.learners))
 
 
-async def start_roles(plan: Plan, runtime: Runtime, allowance: Allowance, stack: AsyncExitStack) -> Roles:
-    recipe, placement, layout = plan.recipe, plan.placement, plan.layout
+async def start_roles(
+    plan: Plan, runtime: Runtime, restart_budget: RestartBudget, stack: AsyncExitStack
+) -> Roles:
+    recipe, placement, device_placement = plan.recipe, plan.placement, plan.device_placement
     temperature = 1.0 if recipe.algorithm.is_offline else recipe.rollout.temperature
     backbones = {
         specs[0].name: specs for specs in (placement.shared, *([each] for each in placement.separate))
     }
-    by_pool = {seats.pool: Turns() for seats in layout.seats.values()}
-    turns_of = {name: by_pool[seats.pool] for name, seats in layout.seats.items()}
-    turns, learners, classifiers = turns_of.get(GENERATOR, Turns()), {}, {}
-    sharing = {name: _gpu_sharing(layout, name, isinstance(runtime, LocalRuntime)) for name in layout.seats}
+    by_pool = {resources.pool: ColocationScheduler() for resources in device_placement.resources.values()}
+    turns_of = {name: by_pool[resources.pool] for name, resources in device_placement.resources.items()}
+    colocation, learners, classifiers = turns_of.get(GENERATOR, ColocationScheduler()), {}, {}
+    sharing = {
+        name: _gpu_sharing(device_placement, name, isinstance(runtime, LocalRuntime))
+        for name in device_placement.resources
+    }
     with first_error():
         async with asyncio.TaskGroup() as starting:
-            own = starting.create_task(_start_generators(plan, runtime, allowance, stack, turns))
-            if layout.engine == "vllm" and layout.is_colocated:
+            own = starting.create_task(_start_generators(plan, runtime, restart_budget, stack, colocation))
+            if device_placement.engine == "vllm" and device_placement.is_colocated:
                 await own  # it measures the memory that is free, so it goes first
-                await turns.to_learn()
+                await colocation.to_learn()
             for name, specs in backbones.items():
-                arguments = specs, recipe.train, temperature, recipe.seed, layout.zero.get(name)
+                arguments = specs, recipe.train, temperature, recipe.seed, device_placement.zero.get(name)
                 learners[name] = starting.create_task(
-                    runtime.start(name, layout.seats[name], Learner, *arguments, sharing[name])
+                    runtime.start(name, device_placement.resources[name], Learner, *arguments, sharing[name])
                 )
             for each in placement.classifiers:
                 name = reward_role(each)
-                settings = each.model, each.label_index, recipe.train.microbatch_tokens, layout.zero.get(name)
+                settings = (
+                    each.model,
+                    each.label_index,
+                    recipe.train.microbatch_tokens,
+                    device_placement.zero.get(name),
+                )
                 classifiers[name] = starting.create_task(
-                    runtime.start(name, layout.seats[name], _load_classifier, *settings, sharing[name])
+                    runtime.start(
+                        name, device_placement.resources[name], _load_classifier, *settings, sharing[name]
+                    )
                 )
 
-    turns.learners = [task.result() for name, task in learners.items() if layout.shares_generators_pool(name)]
+    colocation.learners = [
+        task.result() for name, task in learners.items() if device_placement.shares_generators_pool(name)
+    ]
     roles = {
         spec.name: RemoteRole(learners[name].result(), spec, turns_of[name])
         for name, specs in backbones.items()
@@ -167,11 +183,13 @@ async def start_roles(plan: Plan, runtime: Runtime, allowance: Allowance, stack:
     }
     generators, main = own.result(), placement.main.name
     if plan.generates and not generators:
-        generators = [Keeper(await roles[main].workers.attach(generator_on_learner, plan.engine_spec))]
-        turns = turns_of[main]
-        turns.generators = generators  # so that its KV cache is freed before an update
+        generators = [
+            WorkerSupervisor(await roles[main].workers.attach(generator_on_learner, plan.engine_spec))
+        ]
+        colocation = turns_of[main]
+        colocation.generators = generators  # so that its KV cache is freed before an update
     scorers = {name: RemoteClassifier(task.result(), turns_of[name]) for name, task in classifiers.items()}
-    return Roles(roles, scorers, generators, turns)
+    return Roles(roles, scorers, generators, colocation)
 
 
 async def _ask_all(workers: Sequence[WorkerGroup[Worker]], ask: Callable[[Worker], Answer]) -> list[Answer]:
@@ -182,36 +200,44 @@ async def _ask_all(workers: Sequence[WorkerGroup[Worker]], ask: Callable[[Worker
     return []
 
 
-def _gpu_sharing(layout: Layout, group: str, in_one_process: bool) -> GpuSharing:
-    seats = layout.seats[group]
-    neighbours = {name for name, each in layout.seats.items() if each.pool == seats.pool} - {group, GENERATOR}
-    return GpuSharing(seats.overlaps, other_learners=bool(neighbours) and not in_one_process)
+def _gpu_sharing(device_placement: DevicePlacement, group: str, in_one_process: bool) -> GpuSharing:
+    resources = device_placement.resources[group]
+    neighbours = {
+        name for name, each in device_placement.resources.items() if each.pool == resources.pool
+    } - {group, GENERATOR}
+    return GpuSharing(resources.overlaps, other_learners=bool(neighbours) and not in_one_process)
 
 
-def keep(
-    workers: WorkerGroup[Worker], allowance: Allowance | None, stack: AsyncExitStack
-) -> list[Keeper[Worker]]:
-    keepers = [Keeper(each, allowance) for each in workers.members]
-    for each in keepers:
+def supervise(
+    workers: WorkerGroup[Worker], restart_budget: RestartBudget | None, stack: AsyncExitStack
+) -> list[WorkerSupervisor[Worker]]:
+    supervisors = [WorkerSupervisor(each, restart_budget) for each in workers.members]
+    for each in supervisors:
         stack.callback(each.close)
-    return keepers
+    return supervisors
 
 
 async def _start_generators(
-    plan: Plan, runtime: Runtime, allowance: Allowance, stack: AsyncExitStack, turns: Turns
-) -> list[Keeper[Generator]]:
-    if GENERATOR not in plan.layout.seats:
+    plan: Plan,
+    runtime: Runtime,
+    restart_budget: RestartBudget,
+    stack: AsyncExitStack,
+    colocation: ColocationScheduler,
+) -> list[WorkerSupervisor[Generator]]:
+    if GENERATOR not in plan.device_placement.resources:
         return []
-    workers = await runtime.start(GENERATOR, plan.layout.seats[GENERATOR], load_generator, plan.engine_spec)
-    # Such a one must start before the learners, so its loss restarts them too.
-    goes_first = plan.layout.engine == "vllm" and plan.layout.is_colocated
-    generators = keep(workers, None if goes_first else allowance, stack)
+    workers = await runtime.start(
+        GENERATOR, plan.device_placement.resources[GENERATOR], load_generator, plan.engine_spec
+    )
+    # Colocated vLLM measures free memory at start-up, so it cannot restart alone.
+    goes_first = plan.device_placement.engine == "vllm" and plan.device_placement.is_colocated
+    generators = supervise(workers, None if goes_first else restart_budget, stack)
     stack.push_async_callback(_close, generators)
-    turns.generators = generators if plan.layout.takes_turns else []
+    colocation.generators = generators if plan.device_placement.alternates else []
     return generators
 
 
-async def _close(generators: list[Keeper[Generator]]) -> None:
+async def _close(generators: list[WorkerSupervisor[Generator]]) -> None:
     """vLLM has processes and files of its own. A generator that is dead or stuck is killed soon after."""
     closing = asyncio.gather(
         *(each.worker.call(Generator.close) for each in generators), return_exceptions=True

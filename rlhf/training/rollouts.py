@@ -9,9 +9,9 @@ import numpy as np
 
 from rlhf.agents.runner import EpisodeRunner, Revise
 from rlhf.algorithms.methods.base import Branch, Method
-from rlhf.cluster.colocation import Turns
+from rlhf.cluster.colocation import ColocationScheduler
 from rlhf.cluster.router import Router
-from rlhf.cluster.weight_sync import Transfer
+from rlhf.cluster.weight_sync import WeightSync
 from rlhf.concurrency import all_of
 from rlhf.data.prompts import Prompt
 from rlhf.episode import Episode, Reply, Tokens
@@ -27,10 +27,12 @@ _PARTING_SECONDS = 15
 
 @dataclass
 class Rollouts:
+    """The controller's side of generation: episodes for training and evaluation, and weight sync."""
+
     router: Router
     runner: EpisodeRunner
-    transfer: Transfer
-    turns: Turns
+    weight_sync: WeightSync
+    colocation: ColocationScheduler
     seed: int
     scoring_batch: int | None  # the episodes that are scored together, or None for all that start together
     methods: list[Method] = field(default_factory=list)
@@ -68,7 +70,7 @@ class Rollouts:
         async def reply(context: Tokens, seed: int) -> Reply:
             length = min(sampling.max_new_tokens, self.runner.max_episode_tokens - len(context))
             request = Request(context, replace(sampling, max_new_tokens=length), seed, urgent=True)
-            return await self.router.generate_in_turn(request, zlib.crc32(context.tobytes()))
+            return await self.router.generate_round_robin(request, zlib.crc32(context.tobytes()))
 
         return await all_of(map(reply, contexts, random.integers(2**63, size=len(contexts)).tolist()))
 
@@ -91,7 +93,7 @@ class Rollouts:
             Request(text[:end], Sampling(1, temperature), seed, urgent=True)
             for end, seed in zip(ends, seeds, strict=True)
         ]
-        replies = await asyncio.gather(*(self.router.generate_in_turn(each, step) for each in requests))
+        replies = await asyncio.gather(*(self.router.generate_round_robin(each, step) for each in requests))
         episode = Episode("probe", 0, 0)
         for request, reply in zip(requests, replies, strict=True):
             episode.add_turn(request.context, reply)
@@ -99,8 +101,8 @@ class Rollouts:
 
     async def use_weights(self, version: int) -> None:
         self.runner.scorer.step = version
-        await self.turns.to_generate()
-        await self.transfer.send(version)
+        await self.colocation.to_generate()
+        await self.weight_sync.send(version)
         self.router.forget_homes()
 
     async def abort(self) -> None:
@@ -108,9 +110,9 @@ class Rollouts:
         try:
             async with asyncio.timeout(_PARTING_SECONDS):
                 await self.router.abort()
-                await self.turns.to_learn()
+                await self.colocation.to_learn()
         except (RunError, TimeoutError):
-            await self.turns.give_up_generators()
+            await self.colocation.give_up_generators()
 
     async def _run(
         self,

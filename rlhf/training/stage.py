@@ -11,6 +11,8 @@ from rlhf.tracking.metrics import Metrics
 
 @dataclass(frozen=True)
 class Batch:
+    """The episodes that one step has collected, with its place in the data."""
+
     episodes: list[Episode]  # all that were made, for metrics and logs
     kept: list[Episode]  # those that passed the filter
     position: Position  # from which a run goes on once it has learnt from this batch
@@ -18,6 +20,8 @@ class Batch:
 
 
 class Stage(Protocol):
+    """What the loop needs of a kind of training: collecting a batch, and learning from it."""
+
     state: dict[str, float]  # what it carries from step to step; saved in checkpoints
 
     async def collect(self, step: int) -> Batch:

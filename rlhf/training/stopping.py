@@ -19,6 +19,8 @@ class StopRequested(Exception):
 
 
 class StopSignal:
+    """Turns Ctrl-C and SIGTERM into a stop between steps."""
+
     def __init__(self) -> None:
         self.number: int | None = None
         self._loop: asyncio.AbstractEventLoop | None = None

@@ -12,7 +12,7 @@ from collections import deque
 from dataclasses import dataclass
 
 from rlhf.algorithms.filters import mixed_groups
-from rlhf.algorithms.window import Window
+from rlhf.algorithms.window import StalenessWindow
 from rlhf.checkpoint.checkpoints import Position
 from rlhf.episode import Episode, by_group
 from rlhf.errors import RunError, Unhealthy
@@ -28,9 +28,11 @@ _LARGEST_ROUND = 4  # batches
 
 @dataclass
 class Stream:
+    """Keeps rollouts running in the background, and hands each step its batch."""
+
     rollouts: Rollouts
     curriculum: Curriculum
-    window: Window
+    window: StalenessWindow
     algorithm: AlgorithmSettings
     start: Position
     steps: int
@@ -46,7 +48,7 @@ class Stream:
         rejected, rounds, size = list[list[Episode]](), 0, self.window.groups_per_step
         while True:
             while not self._ended.empty():
-                rejected += self._judge(self._ended.get_nowait())
+                rejected += self._filter_groups(self._ended.get_nowait())
             if count := self._wanted(step, len(rejected)):
                 rounds = 1 + (len(rejected) // size if self.window.staleness else rounds)
                 if rounds > self.algorithm.sampling_rounds and len(self._accepted) < size:
@@ -54,7 +56,7 @@ class Stream:
                 self._start(count, step)
             if (taken := self.window.take(step)) is not None:
                 return self._batch(step, taken, rejected)
-            rejected += self._judge(await self._ended.get())
+            rejected += self._filter_groups(await self._ended.get())
 
     async def close(self) -> None:
         for task in self._running:
@@ -85,7 +87,7 @@ class Stream:
             task.add_done_callback(self._ended.put_nowait)
             self._running.add(task)
 
-    def _judge(self, task: asyncio.Task[list[Episode]]) -> list[list[Episode]]:
+    def _filter_groups(self, task: asyncio.Task[list[Episode]]) -> list[list[Episode]]:
         """Returns the groups that the filter rejects. They leave room for others."""
         self._running.remove(task)
         rejected = []

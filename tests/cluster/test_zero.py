@@ -15,15 +15,15 @@ from rlhf.algorithms.methods import archer
 from rlhf.algorithms.methods.supervised import offline_objectives
 from rlhf.algorithms.methods.text_mix import text_loss
 from rlhf.algorithms.objective import Head, Minibatch, Objective
-from rlhf.cluster.colocation import Turns
-from rlhf.cluster.group import Seats
+from rlhf.cluster.colocation import ColocationScheduler
+from rlhf.cluster.group import ResourceSpec
 from rlhf.cluster.local import LocalGroup
 from rlhf.cluster.runtimes import open_runtime
 from rlhf.episode import Episode
 from rlhf.learning.backends import make_backend
 from rlhf.learning.learner import Learner
 from rlhf.learning.offload import Offload
-from rlhf.learning.partition import deal
+from rlhf.learning.partition import partition_batch
 from rlhf.learning.zero import config
 from rlhf.models import head, saving
 from rlhf.models.role import RoleSpec
@@ -51,14 +51,14 @@ run = asyncio.run
 
 @pytest.fixture(scope="module")
 def runtime():
-    with open_runtime(ClusterSettings(), [Seats()], 400, print) as runtime:
+    with open_runtime(ClusterSettings(), [ResourceSpec()], 400, print) as runtime:
         yield runtime
 
 
 @pytest.fixture(scope="module")
 def ranks(runtime):
     """Two processes, in which each test builds learners of its own."""
-    return run(runtime.start("ranks", Seats(workers=2, collective=True), object))
+    return run(runtime.start("ranks", ResourceSpec(workers=2, collective=True), object))
 
 
 def build(_, specs, train, zero):
@@ -107,7 +107,7 @@ def update_and_look(learner, role, share, rate):
 def update(role, batch, shares=None):
     """Returns the gradient before clipping, and its norm."""
     members = role.workers.members
-    shares = shares if shares and members[1:] else deal(batch.examples, len(members))
+    shares = shares if shares and members[1:] else partition_batch(batch.examples, len(members))
 
     async def on_all():
         arguments = [(role.spec.name, batch.share(share), role.learning_rate(1)) for share in shares]
@@ -302,14 +302,14 @@ def test_training_goes_on_unchanged_after_the_moments_were_offloaded(ranks, mode
 
 
 def test_three_ranks_that_divide_no_weight_evenly(runtime, model_folder):
-    three = run(runtime.start("three", Seats(workers=3, collective=True), object))
+    three = run(runtime.start("three", ResourceSpec(workers=3, collective=True), object))
     one, many = twins(three, model_folder(), {"zero_stage": 3}, lora=False)
     batch = policy_batch(branching_episodes(), correction="none")
     assert relative_error(update(many["policy"], batch)[0], update(one["policy"], batch)[0]) < 1e-4
 
 
 def test_four_ranks_that_hold_the_base_twice(runtime, model_folder):
-    four = run(runtime.start("four", Seats(workers=4, collective=True), object))
+    four = run(runtime.start("four", ResourceSpec(workers=4, collective=True), object))
     zero, batch = {"zero_stage": 3, "base_shards": 2}, policy_batch(branching_episodes(), correction="none")
     # At 256 the adapters stay whole too.
     for dtype, tolerance, size in (("float32", 1e-4, 64), ("float32", 1e-4, 256), ("bfloat16", 0.05, 256)):
@@ -356,7 +356,7 @@ def whole_after_an_update(_, folder):
     # Looked at now, since a pass without a gradient leaves whole what DeepSpeed has prefetched.
     matrices = {name: each for name, each in learner.backbone.model.named_parameters() if "norm" not in name}
     misplaced = [name for name, each in matrices.items() if ("lora_" in name) != (each.numel() > 0)]
-    return misplaced, [*reads, np.concatenate(learner.read("policy", batch.episodes, "logprobs"))]
+    return misplaced, [*reads, np.concatenate(learner.forward_only("policy", batch.episodes, "logprobs"))]
 
 
 def test_under_zero_3_adapters_stay_whole_between_passes_and_follow_their_updates(ranks, model_folder):
@@ -409,7 +409,9 @@ def classifier(_, folder, zero):
 def test_a_sharded_classifier_scores_as_a_whole_one(ranks, tmp_path):
     folder = tiny.save_classifier(tmp_path, "bert", num_labels=1)
     judged = [Episode("task", each.group, 0, transcript=each.inputs[0]) for each in branching_episodes()]
-    sharded = RemoteClassifier(run(ranks.attach(classifier, folder, LearnerSettings(zero_stage=3))), Turns())
+    sharded = RemoteClassifier(
+        run(ranks.attach(classifier, folder, LearnerSettings(zero_stage=3))), ColocationScheduler()
+    )
     for episodes in (judged, judged[:1]):
         np.testing.assert_allclose(
             run(sharded.scores(episodes)), classifier(None, folder, None).scores(episodes), atol=1e-4

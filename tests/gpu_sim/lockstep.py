@@ -9,7 +9,7 @@ import triton.language as tl
 from triton.runtime import interpreter as stock
 from triton.runtime.interpreter import TensorHandle
 
-_MOST_PROGRAMS = 256
+_MAX_PROGRAMS = 256
 _UNSUPPORTED = (
     *("create_cat", "create_gather", "create_histogram", "create_unsplat", "create_print"),
     *("create_atomic_cas", "create_atomic_rmw", "create_make_block_ptr", "create_make_tensor_descriptor"),
@@ -31,7 +31,7 @@ class _Unsupported(Exception):
 
 def run_in_lockstep(body, programs):
     """programs: [count, 3] ids. Returns those that it could not run, for the interpreter as it is."""
-    parties = [programs[first : first + _MOST_PROGRAMS] for first in range(0, len(programs), _MOST_PROGRAMS)]
+    parties = [programs[first : first + _MAX_PROGRAMS] for first in range(0, len(programs), _MAX_PROGRAMS)]
     while parties:
         party = _Party(parties.pop())
         try:

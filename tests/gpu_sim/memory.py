@@ -10,7 +10,7 @@ from tests.gpu_sim.card import gpu, thread
 
 HOST, PINNED, DEVICE = "host", "pinned", "device"
 CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
-_MOST_POISONED = 2**22  # elements; the pages of a larger tensor may never be touched
+_MAX_POISONED = 2**22  # elements; the pages of a larger tensor may never be touched
 
 
 class Allocation:
@@ -81,7 +81,7 @@ def resize_storage(storage, size, resize=torch.UntypedStorage.resize_):
 
 def poison(tensor):
     """Fills memory whose contents CUDA leaves undefined with values that spoil whatever reads them."""
-    if tensor.numel() <= _MOST_POISONED:
+    if tensor.numel() <= _MAX_POISONED:
         is_integer = not (tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool)
         tensor.fill_(torch.iinfo(tensor.dtype).max // 2 if is_integer else torch.nan)
 

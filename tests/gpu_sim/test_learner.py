@@ -12,7 +12,7 @@ from rlhf.algorithms.methods import alol, archer, dqo, gere, oreal
 from rlhf.algorithms.methods.supervised import offline_objectives
 from rlhf.algorithms.minibatches import policy_objective
 from rlhf.algorithms.objective import Head, Minibatch, Objective
-from rlhf.cluster.weight_sync import Transfer
+from rlhf.cluster.weight_sync import WeightSync
 from rlhf.learning.backends import make_backend
 from rlhf.learning.learner import Learner
 from rlhf.models.role import RoleSpec
@@ -25,7 +25,7 @@ from rlhf.tracking.usage import Meter
 from tests import tiny
 from tests.helpers import episode_of, model_settings, relative_error, reply_of, tokens, train
 
-MOST_WAITS = 10
+MAX_WAITS = 10
 SHORT_RUN = ("train.steps=2", "eval=null", "rollout.prompts_per_step=1", "rollout.max_new_tokens=3")
 
 
@@ -111,14 +111,14 @@ def test_an_updates_waits_and_kernels_do_not_grow_with_its_episodes(gpu, model_f
     learner = learner_of(model_folder(), HEADS.get(head))
     for name in [head] if head else sorted(OBJECTIVES.keys() - HEADS):
         waits, kernels = counts_of_updates(gpu, learner, OBJECTIVES[name])
-        assert waits[1] == waits[0] <= MOST_WAITS, (name, gpu.summary())
+        assert waits[1] == waits[0] <= MAX_WAITS, (name, gpu.summary())
         assert kernels[1] <= kernels[0], name
 
 
 def test_a_users_loss_adds_no_wait(gpu, model_folder, tmp_path):
     (tmp_path / "mine.py").write_text("def loss(new, old, gain, _): return -(new - old).exp() * gain")
     waits, _ = counts_of_updates(gpu, learner_of(model_folder()), policy(loss=f"{tmp_path}/mine.py:loss"))
-    assert waits[1] == waits[0] <= MOST_WAITS, gpu.summary()
+    assert waits[1] == waits[0] <= MAX_WAITS, gpu.summary()
 
 
 def test_results_are_read_once_however_many_passes_there_are(gpu, model_folder):
@@ -126,8 +126,8 @@ def test_results_are_read_once_however_many_passes_there_are(gpu, model_folder):
     batch = Minibatch(OBJECTIVES["grpo"](episodes))
     for work, reads in (
         (partial(learner.update, "policy", batch, 1e-3), 3),  # metrics, log-probabilities, gradient norm
-        (partial(learner.read, "policy", episodes, "logprobs"), 1),
-        (partial(learner.read, "policy", episodes, "score"), 1),
+        (partial(learner.forward_only, "policy", episodes, "logprobs"), 1),
+        (partial(learner.forward_only, "policy", episodes, "score"), 1),
     ):
         gpu.reset()
         work()
@@ -150,7 +150,7 @@ def test_the_token_budget_follows_the_memory_that_is_free_at_the_first_pass(gpu,
         learner = learner_of(model_folder(), sharing=GpuSharing(**sharing))
         for free in (free_mib, 1024):  # what is freed later changes nothing
             gpu.total_bytes = gpu.allocated_bytes + free * 2**20
-            learner.read("policy", annotated_episodes(2), "logprobs")
+            learner.forward_only("policy", annotated_episodes(2), "logprobs")
         return learner.budget.tokens
 
     assert budget(1024) == 32768
@@ -190,21 +190,21 @@ def test_a_learner_gives_its_cache_back_only_where_others_need_it(gpu, model_fol
     learner = learner_of(model_folder(), sharing=GpuSharing(other_learners=other_learners))
     episodes = annotated_episodes(2)
     with patch.object(torch.cuda, "empty_cache") as empty_cache:
-        learner.read("policy", episodes, "values")
+        learner.forward_only("policy", episodes, "values")
         learner.update("policy", Minibatch(OBJECTIVES["critic"](episodes)), 0.01)
     assert empty_cache.call_count == 2 * other_learners
 
 
 @pytest.mark.parametrize("lora", ["{rank: 4}", "null"])
 def test_in_one_process_weights_never_leave_the_device(gpu, recipe, monkeypatch, lora):
-    send, moved = Transfer.send, []
+    send, moved = WeightSync.send, []
 
     async def counted(transfer, version):
         gpu.reset()
         await send(transfer, version)
         moved.append(gpu.bytes_to_host + gpu.bytes_to_device)
 
-    monkeypatch.setattr(Transfer, "send", counted)
+    monkeypatch.setattr(WeightSync, "send", counted)
     lines = train(
         recipe,
         *SHORT_RUN,

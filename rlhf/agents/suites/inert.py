@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 
 _FUNCTIONS = {"sin", "cos", "tan", "cot", "sec", "csc", "asin", "acos", "atan", "log", "ln", "sqrt", "Abs"}
-_MOST_BITS = 100_000
+_MAX_BITS = 100_000
 
 
 def is_inert(answer: str, score: Callable[..., float]) -> bool:
@@ -19,7 +19,7 @@ def is_inert(answer: str, score: Callable[..., float]) -> bool:
     except SyntaxError:
         return not as_formula  # eval fails on it too, but sympy reads more than Python
     if as_formula:
-        return _bits(tree) <= _MOST_BITS
+        return _bits(tree) <= _MAX_BITS
     data = (ast.Constant, ast.List, ast.Tuple, ast.Name, ast.Load, ast.UnaryOp, ast.USub)
     return all(isinstance(node, data) for node in ast.walk(tree))
 

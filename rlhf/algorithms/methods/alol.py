@@ -25,6 +25,8 @@ def alol_loss(forward: Forward, settings: AlgorithmSettings) -> Loss:
 
 
 class LeftoverLunch(OfflineMethod):
+    """A-LoL: offline RL on the replies that a frozen critic finds better than expected."""
+
     if_none_selected = (
         "No reply scores above the critic's value of its prompt. Check the critic, or the rewards."
     )

@@ -70,6 +70,8 @@ def turn_reward(episode: Episode, turn: int) -> float:
 
 
 class TurnCritic(Method):
+    """ArCHer: a critic of whole turns, trained off-policy from replay."""
+
     name = "archer"
 
     def before_advantages(self, episodes: list[Episode], step: Step) -> None:

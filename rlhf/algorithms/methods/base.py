@@ -27,7 +27,9 @@ Branch = Callable[[Episode, int], Coroutine[Any, Any, Episode]]
 
 
 @dataclass(frozen=True)
-class Toolkit:
+class MethodContext:
+    """What a method may use of the run: its settings, its roles and its tokenizer."""
+
     settings: AlgorithmSettings
     max_length: int  # the most actions in an episode
     read: Callable[[str, list[Episode], Output], Awaitable[list[Floats]]]  # by role; no gradient
@@ -39,6 +41,8 @@ class Toolkit:
 
 @dataclass(frozen=True)
 class Step:
+    """The training step under way, as a method's hooks see it."""
+
     number: int
     settings: AlgorithmSettings  # with its schedules applied
     random: Generator
@@ -53,7 +57,7 @@ class Method:
     name: ClassVar[str]  # of its state in a checkpoint
     needs_whole_batch: ClassVar[bool] = False  # `before_scoring` is called only if this is set
 
-    def __init__(self, tools: Toolkit) -> None:
+    def __init__(self, tools: MethodContext) -> None:
         self.tools = tools
         self.state: dict[str, Any] = {}  # saved in checkpoints, as JSON
 
@@ -89,7 +93,7 @@ class OfflineMethod:
 
     if_none_selected: ClassVar[str] = ""  # the cause and the fix
 
-    def __init__(self, tools: Toolkit) -> None:
+    def __init__(self, tools: MethodContext) -> None:
         self.tools = tools
 
     async def select(self, groups: list[list[Episode]]) -> list[list[Episode]]:

@@ -21,6 +21,8 @@ def uncertain_places(entropies: Floats, texts: list[str], count: int) -> list[in
 
 
 class Branching(Method):
+    """Adds replies that begin as a sampled one did, as in CURE."""
+
     name = "branch"
     needs_whole_batch = True
 

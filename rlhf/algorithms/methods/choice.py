@@ -2,7 +2,7 @@
 
 from rlhf.algorithms.methods.alol import LeftoverLunch
 from rlhf.algorithms.methods.archer import TurnCritic
-from rlhf.algorithms.methods.base import Method, OfflineMethod, Toolkit
+from rlhf.algorithms.methods.base import Method, MethodContext, OfflineMethod
 from rlhf.algorithms.methods.branching import Branching
 from rlhf.algorithms.methods.direct_advantage import DirectAdvantage
 from rlhf.algorithms.methods.dqo import DirectQ
@@ -20,7 +20,7 @@ _OFFLINE: dict[str, type[OfflineMethod]] = {
 }
 
 
-def online_methods(tools: Toolkit) -> list[Method]:
+def online_methods(tools: MethodContext) -> list[Method]:
     """In the order in which they act."""
     settings = tools.settings
     asked: dict[type[Method], object] = {
@@ -34,5 +34,5 @@ def online_methods(tools: Toolkit) -> list[Method]:
     return [method(tools) for method, is_asked in asked.items() if is_asked]
 
 
-def offline_method(tools: Toolkit) -> OfflineMethod:
+def offline_method(tools: MethodContext) -> OfflineMethod:
     return _OFFLINE.get(tools.settings.name, Supervised)(tools)

@@ -41,6 +41,8 @@ def v_loss(forward: Forward) -> Loss:
 
 
 class DirectQ(OfflineMethod):
+    """DQO: offline soft Q-learning, with the policy as the Q-function."""
+
     async def objectives(self, episodes: list[Episode]) -> tuple[list[Objective], list[Objective]]:
         settings, tokens = self.tools.settings, sum(each.action_count for each in episodes)
         logprobs, values = (

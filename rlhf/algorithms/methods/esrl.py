@@ -14,6 +14,8 @@ def confidence(top_probabilities: Floats) -> float:
 
 
 class DropConfident(Method):
+    """ESRL: leaves the replies that the policy is surest of unscored and untrained."""
+
     name = "drop_confident"
     needs_whole_batch = True
 

@@ -7,7 +7,7 @@ began is read from the reference at each update, so that no activations are stor
 import numpy as np
 from torch import Tensor
 
-from rlhf.algorithms.methods.base import POLICY, REFERENCE, Toolkit
+from rlhf.algorithms.methods.base import POLICY, REFERENCE, MethodContext
 from rlhf.algorithms.methods.text_mix import TextMix
 from rlhf.algorithms.objective import Forward, Loss, Objective
 from rlhf.episode import Episode, Floats
@@ -33,7 +33,9 @@ def margin_loss(forward: Forward) -> Loss:
 
 
 class Gere(TextMix):
-    def __init__(self, tools: Toolkit) -> None:
+    """GeRe: a text mix that also anchors hidden states to the reference's."""
+
+    def __init__(self, tools: MethodContext) -> None:
         super().__init__(tools)
         assert tools.settings.text_mix is not None
         self._settings, self._thresholds = tools.settings.text_mix, list[Floats]()

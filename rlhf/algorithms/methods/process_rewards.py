@@ -19,6 +19,8 @@ def line_rewards(scores: Scores, threshold: float, settings: ProcessSettings) ->
 
 
 class ProcessRewards(Method):
+    """Turns a reward's scores for the lines of a reply into rewards on their last tokens."""
+
     name = "process"
 
     def after_scoring(self, episodes: list[Episode]) -> None:

@@ -10,7 +10,7 @@ from rlhf.episode import Episode
 from rlhf.errors import Unhealthy
 from rlhf.recipe.methods import ReweightSettings
 
-_TINY, _MOST_DECLINE = 1e-15, 10.0
+_TINY, _MAX_DECLINE = 1e-15, 10.0
 _TEXT_LOSS = f"{TEXT}/cross_entropy"  # no reward's title has a slash
 
 
@@ -20,7 +20,7 @@ def decline_and_unrest(history: list[float], is_loss: bool) -> tuple[float, floa
     recent = np.array(history[len(history) % 2 :])
     older, newer = (half.sum() for half in np.split(recent, 2))
     decline = newer / (older + _TINY) if is_loss else older / (newer + _TINY)
-    return min(decline, _MOST_DECLINE), recent.std() / (recent.mean() + _TINY)
+    return min(decline, _MAX_DECLINE), recent.std() / (recent.mean() + _TINY)
 
 
 def objective_weights(histories: dict[str, list[float]], settings: ReweightSettings) -> dict[str, float]:

@@ -51,6 +51,8 @@ def success_loss(forward: Forward) -> Loss:
 
 
 class Supervised(OfflineMethod):
+    """The plain offline stages: SFT, DPO, and reward, value and success models."""
+
     async def objectives(self, episodes: list[Episode]) -> tuple[list[Objective], list[Objective]]:
         return offline_objectives(episodes, self.tools.settings, self.tools.max_length), []
 

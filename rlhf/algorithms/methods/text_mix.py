@@ -15,6 +15,8 @@ def text_loss(forward: Forward) -> Loss:
 
 
 class TextMix(Method):
+    """Adds a language-modelling loss on other text to every update, against forgetting."""
+
     name = "text_mix"
 
     async def extra_objectives(self, step: Step) -> list[Objective]:

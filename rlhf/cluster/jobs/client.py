@@ -30,6 +30,8 @@ _STOPPED = 143
 
 @dataclass(frozen=True)
 class JobState:
+    """What Ray reports of a submitted job."""
+
     status: str
     detail: str
     exit_status: int | None  # None until it has ended
@@ -86,13 +88,13 @@ class Jobs:
     def submit(
         self,
         name: str,
-        parcel: Path,
+        working_dir: Path,
         variables: dict[str, str],
         requirements: list[str],
         overrides: Sequence[str] = (),
     ) -> str:
         environment = {
-            "working_dir": str(parcel),
+            "working_dir": str(working_dir),
             "env_vars": {
                 "RAY_JOB_STOP_WAIT_TIME_S": str(_SAVING_SECONDS),
                 "PYTHONUNBUFFERED": "1",

@@ -12,7 +12,7 @@ from rlhf.recipe.yaml_text import dump_yaml
 from rlhf.user_code import package_root
 
 RECIPE_FILE = "recipe.yaml"
-MOST_BYTES = 90 * 2**20  # under the smallest limit that Ray has had on a job's folder
+MAX_BYTES = 90 * 2**20  # under the smallest limit that Ray has had on a job's folder
 
 
 def pack(recipe: Recipe, extra: list[Path], folder: Path) -> list[str]:
@@ -30,10 +30,10 @@ def pack(recipe: Recipe, extra: list[Path], folder: Path) -> list[str]:
             raise InputError(f"--include {path}: there is no such file or folder.")
         code.update(_files_in(path.absolute(), "") if path.is_dir() else [path.absolute()])
     shipped = {Path(os.path.normpath(file)) for file in code}
-    if (room := MOST_BYTES - sum(file.stat().st_size for file in shipped)) < 0:
+    if (room := MAX_BYTES - sum(file.stat().st_size for file in shipped)) < 0:
         raise InputError(
             f"The code in the folders that the recipe names, with --include, is over "
-            f"{MOST_BYTES // 2**20} MiB. Give it a folder of its own, and put large files on the cluster."
+            f"{MAX_BYTES // 2**20} MiB. Give it a folder of its own, and put large files on the cluster."
         )
     sent = set()
     for *_, path, _ in named:

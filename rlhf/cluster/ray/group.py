@@ -21,6 +21,8 @@ _VERDICT_PINGS = 30  # Ray takes about half a minute to declare a silent node de
 
 @dataclass(eq=False)
 class Actor:
+    """One Ray actor of a worker group."""
+
     name: str
     handle: Any
     start_again: Callable[[], Awaitable["RayGroup"]]
@@ -30,6 +32,8 @@ class Actor:
 
 @dataclass(eq=False)
 class RayGroup:
+    """A worker group whose workers are Ray actors."""
+
     name: str
     actors: list[Actor]
     timeout_seconds: float
@@ -62,7 +66,7 @@ class RayGroup:
         calls = [each.handle.attach.remote(self.index, build, *args, **kwargs) for each in self.actors]
         return replace(self, index=(await self.wait(calls, "loading"))[0])
 
-    async def successor(self) -> "RayGroup":
+    async def restart(self) -> "RayGroup":
         (actor,) = self.actors
         return await actor.start_again()
 

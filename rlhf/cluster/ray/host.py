@@ -20,6 +20,8 @@ def library_versions() -> dict[str, str]:
 
 
 class Host:
+    """The Ray actor that builds roles and runs their methods."""
+
     async def ping(self) -> None:
         pass
 

@@ -22,6 +22,8 @@ _POLL_SECONDS, _REPORT_SECONDS = 2, 60
 
 @dataclass(frozen=True)
 class Reservation:
+    """The Ray placement group that holds all of a run's pools."""
+
     group: PlacementGroup
     bundles: list[Bundle]
     node_ids: frozenset[str]

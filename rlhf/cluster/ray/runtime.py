@@ -10,9 +10,9 @@ from typing import Any
 
 import ray
 
-from rlhf.cluster.bundles import seat
+from rlhf.cluster.bundles import assign_bundles
 from rlhf.cluster.faults import NodeLost
-from rlhf.cluster.group import THIS_MACHINE, Seats
+from rlhf.cluster.group import THIS_MACHINE, ResourceSpec
 from rlhf.cluster.ray.group import Actor, RayGroup
 from rlhf.cluster.ray.host import Host, library_versions
 from rlhf.cluster.ray.reservation import Reservation
@@ -33,6 +33,8 @@ class _Place:
 
 @dataclass
 class RayRuntime:
+    """Starts each worker as a Ray actor in the run's reservation."""
+
     reserve: Callable[[bool], AbstractContextManager[Reservation]]  # takes whether the run had one before
     environment: dict[str, str]
     own_threads: int
@@ -43,18 +45,18 @@ class RayRuntime:
     def __post_init__(self) -> None:
         self._held = ExitStack()
         self._reservation = self._held.enter_context(self.reserve(False))
-        self._seated: dict[str, Actor] = {}
+        self._started: dict[str, Actor] = {}
         self._pings: dict[Actor, tuple[Any, int]] = {}  # the unanswered one, and for how many ticks
 
     async def start(
-        self, name: str, seats: Seats, role: Callable[..., Any], *args: Any, **kwargs: Any
+        self, name: str, resources: ResourceSpec, role: Callable[..., Any], *args: Any, **kwargs: Any
     ) -> RayGroup:
-        seated = seat(name, seats, self._reservation.bundles)
-        neighbours, places = Counter(bundle for bundle, _ in seated), []
-        for rank, (bundle, gpus) in enumerate(seated):
-            threads = max(1, self._cores(bundle) // (neighbours[bundle] * (1 + seats.overlaps)))
-            places.append(_Place(f"{name} (rank {rank})" if seated[1:] else name, bundle, gpus, threads))
-        return await self._start(name, seats, places, partial(role, *args, **kwargs))
+        assigned = assign_bundles(name, resources, self._reservation.bundles)
+        neighbours, places = Counter(bundle for bundle, _ in assigned), []
+        for rank, (bundle, gpus) in enumerate(assigned):
+            threads = max(1, self._cores(bundle) // (neighbours[bundle] * (1 + resources.overlaps)))
+            places.append(_Place(f"{name} (rank {rank})" if assigned[1:] else name, bundle, gpus, threads))
+        return await self._start(name, resources, places, partial(role, *args, **kwargs))
 
     async def watch(self) -> None:
         """Ticks are counted in place of seconds, so that a busy controller takes nobody for hung."""
@@ -81,21 +83,23 @@ class RayRuntime:
         self._reservation = self._held.enter_context(self.reserve(True))
 
     def close(self) -> None:
-        while self._seated:
-            self._end(self._seated.popitem()[1])
+        while self._started:
+            self._end(self._started.popitem()[1])
         self._held.close()
 
     async def _start(
-        self, name: str, seats: Seats, places: list[_Place], role: Callable[[], Any]
+        self, name: str, resources: ResourceSpec, places: list[_Place], role: Callable[[], Any]
     ) -> RayGroup:
         actors, preparing = [], []
         for place in places:
-            if place.name in self._seated:
-                self._end(self._seated[place.name])
+            if place.name in self._started:
+                self._end(self._started[place.name])
             strategy = self._reservation.strategy(place.bundle)
             handle: Any = ray.remote(Host).options(**_ACTOR, scheduling_strategy=strategy).remote()
-            actors.append(Actor(place.name, handle, partial(self._start, place.name, seats, [place], role)))
-            self._seated[place.name] = actors[-1]
+            actors.append(
+                Actor(place.name, handle, partial(self._start, place.name, resources, [place], role))
+            )
+            self._started[place.name] = actors[-1]
             gpus = ",".join(self._reservation.gpu_ids[place.bundle][gpu] for gpu in place.gpus)
             environment = self.environment | {"CUDA_VISIBLE_DEVICES": gpus}
             preparing.append(handle.prepare.remote(environment, place.threads))
@@ -103,12 +107,12 @@ class RayRuntime:
         nodes = dict(await group.wait(preparing, "starting"))
         for address, versions in nodes.items():
             _check_versions(address, versions)
-        if seats.pool != THIS_MACHINE:
+        if resources.pool != THIS_MACHINE:
             self.say(f"{name:<10} runs on {', '.join(sorted(nodes))}")
-        if seats.collective:
+        if resources.collective:
             await self._connect(group)
         await group.wait([each.handle.build.remote(role) for each in actors], "loading")
-        self._pings |= dict.fromkeys(actors if seats.is_async else (), (None, 0))
+        self._pings |= dict.fromkeys(actors if resources.is_async else (), (None, 0))
         return group
 
     async def _connect(self, group: RayGroup) -> None:
@@ -123,7 +127,7 @@ class RayRuntime:
         await group.wait(joining, "connecting its workers")
 
     def _cores(self, index: int) -> int:
-        """The groups in a pool take turns, so each may use all of its cores."""
+        """The groups in a pool alternate, so each may use all of its cores."""
         bundle, node = self._reservation.bundles[index], self._reservation.nodes[index]
         if bundle.pool == THIS_MACHINE:  # Ray's count knows a container's quota, which torch's does not
             return int(min(self.own_threads, node.get("CPU", self.own_threads)))

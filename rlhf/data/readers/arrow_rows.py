@@ -11,7 +11,7 @@ import pyarrow
 import pyarrow.ipc
 import pyarrow.parquet
 
-from rlhf.data.rows import MOST_ROW_SIZE, Row, Rows, too_large
+from rlhf.data.rows import MAX_ROW_SIZE, Row, Rows, too_large
 from rlhf.errors import InputError
 
 BATCH_ROWS = 1024
@@ -44,8 +44,8 @@ def _arrow_batches(path: Path) -> Iterator[Any]:
 def rows_of(batches: Iterable[Any], name: str) -> Rows:
     number = 0
     for batch in batches:
-        for index in range(len(batch)) if batch.nbytes > MOST_ROW_SIZE else ():
-            if batch.slice(index, 1).nbytes > MOST_ROW_SIZE:
+        for index in range(len(batch)) if batch.nbytes > MAX_ROW_SIZE else ():
+            if batch.slice(index, 1).nbytes > MAX_ROW_SIZE:
                 raise too_large(f"{name} row {number + index + 1}")
         for row in _objects(batch.schema.names, batch.columns, len(batch)):
             number += 1

@@ -8,13 +8,13 @@ from typing import TextIO
 
 from rlhf.data.readers.tables import HEADER_WITHIN, QUOTING, Record, header_ranks, table_rows
 from rlhf.data.readers.text_files import read_lines
-from rlhf.data.rows import MOST_ROW_SIZE, Rows, too_large
+from rlhf.data.rows import MAX_ROW_SIZE, Rows, too_large
 from rlhf.errors import InputError
 
 
 def read_csv(text: TextIO, name: str, separator: str, expected: Collection[str], notes: list[str]) -> Rows:
     """`expected` are names, in lower case, that tell the header from a title above it."""
-    csv.field_size_limit(max(csv.field_size_limit(), MOST_ROW_SIZE))
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_SIZE))
     lines = read_lines(text, name)
     opening = list(islice(lines, HEADER_WITHIN))
     if not opening:
@@ -51,7 +51,7 @@ def _records(
     def remembered() -> Iterator[str]:
         size = 0
         for line in lines:
-            if (size := len(line) + (size if taken else 0)) > MOST_ROW_SIZE:
+            if (size := len(line) + (size if taken else 0)) > MAX_ROW_SIZE:
                 raise too_large(f"{name} line {number}")
             taken.append(line)
             yield line

@@ -18,7 +18,7 @@ from rlhf.recipe.paths import SEEDS, is_hub_data, matching_files
 _SEPARATORS = {".csv": ",", ".tsv": "\t", ".tab": "\t"}
 _WORKBOOKS = (".xlsx", ".xlsm")
 _ENDINGS = (".jsonl", ".ndjson", ".json", *_SEPARATORS, *_WORKBOOKS, ".parquet", ".arrow")
-_MOST_SEEDS = 10**7
+_MAX_SEEDS = 10**7
 
 
 def read_rows(path: Path, settings: ReadSettings, expected: Collection[str], notes: list[str]) -> Rows:
@@ -86,6 +86,6 @@ def _seeds(text: str) -> Rows:
     """For environments that make up their own tasks."""
     if not (found := re.fullmatch(rf"{SEEDS}(\d{{1,18}})\.\.(\d{{1,18}})", text)):
         raise InputError(f"'{text}' should have the form {SEEDS}FIRST..LAST, as in {SEEDS}0..999.")
-    if len(seeds := range(int(found[1]), int(found[2]) + 1)) > _MOST_SEEDS:
-        raise InputError(f"'{text}' is more than {_MOST_SEEDS:,} seeds. Take fewer.")
+    if len(seeds := range(int(found[1]), int(found[2]) + 1)) > _MAX_SEEDS:
+        raise InputError(f"'{text}' is more than {_MAX_SEEDS:,} seeds. Take fewer.")
     return ((f"seed {seed}", {"seed": seed}) for seed in seeds)

@@ -7,10 +7,10 @@ from typing import TextIO
 import jiter
 
 from rlhf.data.readers.text_files import read_lines, refuse_stray_bytes
-from rlhf.data.rows import MOST_ROW_SIZE, Row, Rows, too_large
+from rlhf.data.rows import MAX_ROW_SIZE, Row, Rows, too_large
 from rlhf.errors import InputError
 
-MOST_DEPTH = 200  # jiter's
+MAX_DEPTH = 200  # jiter's
 _CHUNK = 2**20
 _SPACE = re.compile(r"[\s\ufeff]*")
 _DECODER = json.JSONDecoder()
@@ -48,7 +48,7 @@ def _parse(source: str, origin: str) -> Row:
 
 
 def _too_deep(origin: str) -> InputError:
-    return InputError(f"{origin} is nested over {MOST_DEPTH} levels deep. Flatten or remove the row.")
+    return InputError(f"{origin} is nested over {MAX_DEPTH} levels deep. Flatten or remove the row.")
 
 
 def _read_values(cursor: "_Cursor") -> Rows:
@@ -95,14 +95,14 @@ class _Cursor:
                 raise _too_deep(origin) from None
             except json.JSONDecodeError as error:
                 is_cut = error.pos > len(self._buffer) - 16 or error.msg.startswith("Unterminated")
-                if is_cut and len(self._buffer) - self._at > MOST_ROW_SIZE:
+                if is_cut and len(self._buffer) - self._at > MAX_ROW_SIZE:
                     raise too_large(origin) from None
                 if not (is_cut and self._read_more()):
                     self._move(error.pos)
                     raise self.broken(error.msg.removesuffix(" at").removesuffix(" starting")) from None
             except ValueError:
                 raise InputError(f"{origin} has a number of thousands of digits. Put it in quotes.") from None
-        if len(source := self._buffer[self._at : end]) > MOST_ROW_SIZE:
+        if len(source := self._buffer[self._at : end]) > MAX_ROW_SIZE:
             raise too_large(origin)
         self._move(end)
         return source

@@ -10,11 +10,11 @@ from functools import partial
 from pathlib import Path
 from typing import TextIO
 
-from rlhf.data.rows import MOST_ROW_SIZE, too_large
+from rlhf.data.rows import MAX_ROW_SIZE, too_large
 from rlhf.errors import InputError
 from rlhf.text_encoding import detect_encoding, is_unicode
 
-MOST_EXPANSION = 300  # of gzip; real data gives 3 to 30
+MAX_EXPANSION = 300  # of gzip; real data gives 3 to 30
 ALWAYS_UNPACKED = 2**26  # bytes
 _STRAY_BYTE = re.compile("[\ud800-\udfff]")
 _FIX = "Save the file as UTF-8, or name its code page with data.encoding."
@@ -61,16 +61,16 @@ def _unpacked(path: Path) -> bytes:
 
 
 def check_expansion(path: Path, unpacked_bytes: int) -> None:
-    if unpacked_bytes > max(ALWAYS_UNPACKED, MOST_EXPANSION * path.stat().st_size):
+    if unpacked_bytes > max(ALWAYS_UNPACKED, MAX_EXPANSION * path.stat().st_size):
         raise InputError(
-            f"{path} unpacks to over {MOST_EXPANSION} times its size. If that is right, unpack it first, "
+            f"{path} unpacks to over {MAX_EXPANSION} times its size. If that is right, unpack it first, "
             "or save a workbook as CSV."
         )
 
 
 def read_lines(text: TextIO, name: str) -> Iterator[str]:
-    for number, line in enumerate(iter(partial(text.readline, MOST_ROW_SIZE + 1), ""), start=1):
-        if len(line) > MOST_ROW_SIZE:
+    for number, line in enumerate(iter(partial(text.readline, MAX_ROW_SIZE + 1), ""), start=1):
+        if len(line) > MAX_ROW_SIZE:
             raise too_large(f"{name} line {number}")
         if not line.isascii():
             refuse_stray_bytes(line, name, number)

@@ -21,6 +21,8 @@ SPARSE_PAIR_COST = 1.7  # of one query and one key, against a pair in a block
 
 
 class CachedAttention:
+    """Attention of one forward pass over the KV cache, in plain torch."""
+
     def __init__(self, spans: list[Span], store: SlotStore, device: torch.device, sparse: bool) -> None:
         """`sparse` allows the route that reads keys where they lie."""
         self._store = store
@@ -69,14 +71,14 @@ class _Block:
         return to_device(slots, self._device), to_device(mask, self._device)
 
 
-def _group(spans: list[Span], most_spans: int) -> Iterator[list[Span]]:
+def _group(spans: list[Span], max_spans: int) -> Iterator[list[Span]]:
     """Consecutive spans, so that the queries stay in order. Long spans are cut into pieces."""
     block: list[Span] = []
     for span in spans:
         for start in range(0, len(span.token_ids), BLOCK_QUERIES):
             token_ids = span.token_ids[start : start + BLOCK_QUERIES]
             queries = sum(len(other.token_ids) for other in block)
-            if len(block) == most_spans or queries + len(token_ids) > BLOCK_QUERIES:
+            if len(block) == max_spans or queries + len(token_ids) > BLOCK_QUERIES:
                 yield block
                 block = []
             later = len(span.token_ids) - start - len(token_ids)

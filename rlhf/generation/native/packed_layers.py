@@ -11,17 +11,19 @@ from torch import Tensor
 
 from rlhf.models.kernels.elementwise import gated
 from rlhf.models.kernels.linear_layers import LinearLayer
-from rlhf.models.kernels.products import pack, product
+from rlhf.models.kernels.products import matmul, pack
 
 
 class PackedLinears:
+    """A copy of linear layers with the adapter merged, for decoding on a CPU."""
+
     def __init__(self, layers: list[LinearLayer]) -> None:
         self._layers, self._widths = layers, [len(layer.weight) for layer in layers]
         self._scratch: Tensor | None = None
         self._repack()
 
     def __call__(self, inputs: Tensor, gate: Tensor | None = None) -> Sequence[Tensor]:
-        outputs = product(inputs if gate is None else gated(inputs, gate), self._weight, self._bias)
+        outputs = matmul(inputs if gate is None else gated(inputs, gate), self._weight, self._bias)
         return outputs.split_with_sizes(self._widths, dim=1)
 
     def refresh(self) -> None:

@@ -14,6 +14,8 @@ _ROOT = -1
 
 
 class PrefixCache:
+    """The KV cache's index, which finds a token's slot by its prefix."""
+
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.computed = np.zeros(capacity, dtype=np.bool_)

@@ -19,6 +19,8 @@ from rlhf.models.backbone import Backbone
 
 
 class RowBatch:
+    """The running samples of a model that cannot use the token tree."""
+
     def __init__(self, backbone: Backbone, max_running: int) -> None:
         self._backbone, self._cache_tokens, self._max_running = backbone, 0, max_running
         self._waiting: dict[Sample, None] = {}

@@ -19,6 +19,8 @@ from rlhf.models.fast_paths import agrees, noise
 
 
 class SparseAttention:
+    """Attention on a CPU that reads keys and values where they lie in the KV cache."""
+
     def __init__(self, spans: list[Span]) -> None:
         self._spans = spans
         self._patterns: dict[tuple[int | None, int, int], Tensor] = {}

@@ -22,18 +22,20 @@ from rlhf.generation.vllm.updates import AdapterUpdates, WholeUpdates
 from rlhf.models.description import describe_model
 from rlhf.models.weights import Weights
 
-_BANNED, _MOST_BANNED = -100.0, 1024  # the lowest bias that vLLM takes, and on how many tokens
+_BANNED, _MAX_BANNED = -100.0, 1024  # the lowest bias that vLLM takes, and on how many tokens
 
 
 class VllmEngine:
+    """The engine that samples with vLLM."""
+
     def __init__(self, spec: EngineSpec) -> None:
         model = describe_model(spec.policy.model)
         adapter = adapter_config(spec.policy.model, model)
         self._padding = dict.fromkeys(range(model.vocabulary_size, model.embedding_count), _BANNED)
-        if len(self._padding) > _MOST_BANNED:
+        if len(self._padding) > _MAX_BANNED:
             raise InputError(
                 f"The model has {len(self._padding)} more ids than its tokenizer, and vLLM can rule out only "
-                f"{_MOST_BANNED}. Set rollout.engine=native."
+                f"{_MAX_BANNED}. Set rollout.engine=native."
             )
         # On a CPU, vLLM fails on requests with seeds. Replicas must then not share one stream.
         self._seeds_requests = torch.cuda.is_available()

@@ -50,7 +50,7 @@ def engine_options(spec: EngineSpec, model: ModelDescription, adapter: LoraConfi
         options["scheduling_policy"] = "priority"
     if on_gpu:
         share = spec.memory_share(current_platform.get_device_total_memory())  # with no CUDA context here
-        options |= {"enable_sleep_mode": spec.takes_turns, "gpu_memory_utilization": share}
+        options |= {"enable_sleep_mode": spec.alternates, "gpu_memory_utilization": share}
     else:
         options |= {"enforce_eager": True, "kv_cache_memory_bytes": VLLM_CPU_CACHE_BYTES}
     if adapter is None:

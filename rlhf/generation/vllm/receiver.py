@@ -18,6 +18,8 @@ BACKEND = "rlhf_file"
 
 @dataclass
 class Bucket(WeightTransferUpdateInfo):  # type: ignore[misc]
+    """Names the file that holds one part of a weight sync."""
+
     file: str
 
 

@@ -49,6 +49,8 @@ class AdapterUpdates:
 
 
 class WholeUpdates:
+    """Hands vLLM new versions of all the weights, a bucket at a time."""
+
     adapter = None
 
     def __init__(self, llm: AsyncLLM, folder: Path) -> None:

@@ -37,10 +37,12 @@ class _Root(nn.Module):
 
 
 class Zero:
+    """The learner's data-parallel back end, on DeepSpeed ZeRO."""
+
     def __init__(self, settings: LearnerSettings) -> None:
         """The runtime has already joined this process to its group."""
         self._settings, self._ranks = settings, distributed.get_world_size()
-        self.is_first = distributed.get_rank() == 0
+        self.is_rank_zero = distributed.get_rank() == 0
         os.environ.update(RANK=str(distributed.get_rank()), WORLD_SIZE=str(self._ranks), LOCAL_RANK="0")
         deepspeed.utils.logger.setLevel(logging.ERROR)
         warnings.filterwarnings("ignore", "`torch.distributed.", FutureWarning)  # about DeepSpeed's calls

@@ -11,7 +11,7 @@ from rlhf.recipe.presets import merge
 
 BUCKET_VALUES = 50_000_000  # DeepSpeed's own buffers are ten times this
 _LEAST_KEPT_WHOLE = 100_000  # DeepSpeed's default
-_MOST_KEPT_WHOLE = 2**21  # above it, a large base's own matrices would stay whole too
+_MAX_KEPT_WHOLE = 2**21  # above it, a large base's own matrices would stay whole too
 
 
 def deepspeed_config(settings: LearnerSettings, trained: list[Trained]) -> dict[str, Any]:
@@ -30,7 +30,7 @@ def deepspeed_config(settings: LearnerSettings, trained: list[Trained]) -> dict[
         "stage3_max_reuse_distance": 0,
         # Weights up to this size stay whole, so adapters are gathered once an update and not in every pass.
         "stage3_param_persistence_threshold": max(
-            [_LEAST_KEPT_WHOLE, *(n for n in adapters if n <= _MOST_KEPT_WHOLE)]
+            [_LEAST_KEPT_WHOLE, *(n for n in adapters if n <= _MAX_KEPT_WHOLE)]
         ),
     }
     if settings.offload_optimizer and trained_values:

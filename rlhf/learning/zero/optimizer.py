@@ -20,6 +20,8 @@ from rlhf.models.shards import is_sharded
 
 
 class AdamByRole(torch.optim.AdamW):
+    """One AdamW for DeepSpeed, which steps only the parameter groups of one role at a time."""
+
     def __init__(self, trained: dict[str, Trained]) -> None:
         groups = [
             group | {"role": role}
@@ -48,6 +50,8 @@ class AdamByRole(torch.optim.AdamW):
 
 @dataclass(frozen=True)
 class ZeroOptimizer:
+    """One role's view of the shared DeepSpeed optimiser."""
+
     engine: Any
     adam: AdamByRole
     role: str

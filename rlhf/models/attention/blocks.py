@@ -14,13 +14,15 @@ from rlhf.models.attention.interface import AttentionLayer
 
 Block = tuple[Tensor, Tensor]  # the indices of its keys, and a mask [queries, keys] that is True to see
 
-_MOST_KEYS = 8192  # gathered at once, unless one block has more
-_MOST_PADDED_PAIRS = 2**15  # about what another call costs
+_MAX_KEYS = 8192  # gathered at once, unless one block has more
+_MAX_PADDED_PAIRS = 2**15  # about what another call costs
 _FEW_QUERIES = 16
 
 
 @dataclass(frozen=True)
 class BlockBatch:
+    """Blocks of queries that one attention call computes together."""
+
     keys: Tensor  # [blocks, width]
     bias: Tensor  # [blocks, queries, width]
 
@@ -47,7 +49,7 @@ def in_batches(blocks: Iterable[Block], dtype: torch.dtype) -> Iterator[BlockBat
     for keys, mask in blocks:
         widths = [len(each) for each, _ in members] + [len(keys)]
         padded = len(widths) * max(widths)
-        fits = padded <= _MOST_KEYS and (padded - sum(widths)) * len(mask) <= _MOST_PADDED_PAIRS
+        fits = padded <= _MAX_KEYS and (padded - sum(widths)) * len(mask) <= _MAX_PADDED_PAIRS
         if members and not (fits and len(mask) == len(members[0][1])):
             yield _stack(members, dtype)
             members = []

@@ -16,6 +16,8 @@ ATTENTION_NAME = "rlhf_tree"
 
 @dataclass(frozen=True)
 class AttentionLayer:
+    """The settings of one attention layer, as our attention functions need them."""
+
     index: int
     window: int | None  # measured in depth
     scale: float
@@ -23,6 +25,8 @@ class AttentionLayer:
 
 
 class Attend(Protocol):
+    """An attention function for one forward pass, which every layer calls."""
+
     def __call__(
         self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None
     ) -> Tensor:

@@ -21,6 +21,8 @@ Indices = NDArray[np.int64]
 
 @dataclass(frozen=True)
 class TokenTree:
+    """Sequences packed as a prefix tree, so that a shared prefix is computed once."""
+
     token_ids: Indices
     depth: Indices
     end: Indices

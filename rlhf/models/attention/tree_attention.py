@@ -19,10 +19,12 @@ from rlhf.models.attention.tree import TokenTree
 
 # Small blocks waste less on masked pairs; a GPU needs large ones to stay busy.
 BLOCK_QUERIES = {"cpu": 64, "cuda": 512}
-MOST_KEPT = 6  # gathered keys and values, in multiples of the queries' size
+MAX_KEPT = 6  # gathered keys and values, in multiples of the queries' size
 
 
 class TreeAttention:
+    """Differentiable attention over a token tree, in plain torch."""
+
     def __init__(self, tree: TokenTree, device: torch.device) -> None:
         self.tree, self._device = tree, device
         self._depth, self._end = (to_device(each, device) for each in (tree.depth, tree.end))
@@ -33,7 +35,7 @@ class TreeAttention:
         self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None
     ) -> Tensor:
         gathered = sum(len(keys) for _, keys in self._keys(layer.window))
-        is_deep = 2 * gathered * key.shape[1] > MOST_KEPT * len(query) * query.shape[1]
+        is_deep = 2 * gathered * key.shape[1] > MAX_KEPT * len(query) * query.shape[1]
         if is_deep or query.dtype != torch.float32:
             return _Recomputed.apply(self, layer, query, key, value, sinks)
         if layer.window not in self._kept:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from rlhf.models.kernels.elementwise import gated, gated_gradients
 from rlhf.models.kernels.linear_layers import Adapter, LinearLayer
-from rlhf.models.kernels.products import fp32_product, product, sum_of_products
+from rlhf.models.kernels.products import fp32_matmul, matmul, sum_of_matmuls
 
 
 class LowRank(NamedTuple):
@@ -42,9 +42,9 @@ class FusedLinears:
 
     def outputs(self, rows: Tensor, adapters: LowRank) -> tuple[list[Tensor], Tensor]:
         """Each layer's, and the result of the down products."""
-        low_rank = product(rows, adapters.downs)
+        low_rank = matmul(rows, adapters.downs)
         return [
-            sum_of_products([(rows, layer.weight)], None if up is None else (part, up), layer.base.bias)
+            sum_of_matmuls([(rows, layer.weight)], None if up is None else (part, up), layer.base.bias)
             for layer, up, part in zip(self.layers, adapters.ups, adapters.by_layer(low_rank), strict=True)
         ], low_rank
 
@@ -55,12 +55,12 @@ class FusedLinears:
 
     def rows_gradient(self, output_grads: Sequence[Tensor], adapted: tuple[Tensor, Tensor] | None) -> Tensor:
         pairs = zip(output_grads, self.layers, strict=True)
-        return sum_of_products([(grad, layer.weight.T) for grad, layer in pairs], adapted)
+        return sum_of_matmuls([(grad, layer.weight.T) for grad, layer in pairs], adapted)
 
 
 def low_rank_gradient(output_grads: Sequence[Tensor], adapters: LowRank) -> Tensor:
     pairs = zip(output_grads, adapters.ups, strict=True)
-    first, *others = (product(grad, up.T) for grad, up in pairs if up is not None)
+    first, *others = (matmul(grad, up.T) for grad, up in pairs if up is not None)
     return torch.cat([first, *others], dim=1) if others else first
 
 
@@ -80,7 +80,7 @@ class _Fused(torch.autograd.Function):
         if trained:
             outputs, low_rank = linears.outputs(rows, ctx.cast)
         else:
-            outputs = [product(rows, layer.weight, layer.base.bias) for layer in linears.layers]
+            outputs = [matmul(rows, layer.weight, layer.base.bias) for layer in linears.layers]
         ctx.save_for_backward(inputs if trained or gate is not None else None, gate, low_rank)
         return tuple(outputs)
 
@@ -99,9 +99,9 @@ class _Fused(torch.autograd.Function):
             rows, rows_grad, gate_grad = gated_gradients(rows_grad, rows, gate)
         trained_grads = []
         if cast is not None:
-            parts = cast.by_layer(fp32_product(low_rank_grad.T, rows.T), dim=0), cast.by_layer(low_rank)
+            parts = cast.by_layer(fp32_matmul(low_rank_grad.T, rows.T), dim=0), cast.by_layer(low_rank)
             for adapter, grad, down_grad, part in zip(ctx.adapters, output_grads, *parts, strict=True):
                 if adapter:
-                    rank, up_grad = len(adapter.down), fp32_product(part.T, grad.T)
+                    rank, up_grad = len(adapter.down), fp32_matmul(part.T, grad.T)
                     trained_grads += [down_grad[:rank] * adapter.scale, up_grad[:rank].T]
         return None, None, rows_grad, gate_grad, *trained_grads

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from rlhf.models.compiled import compiled_on_gpu
-from rlhf.models.kernels.products import ALIGNMENT, fp32_product, product
+from rlhf.models.kernels.products import ALIGNMENT, fp32_matmul, matmul
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ def fused_logprobs(weight: Tensor, size: int, scaling: LogitScale, hidden: Tenso
     inner, outer = scaling.factors
     weight, needs_slope = aligned(weight) if weight.is_cuda else weight[:size], hidden.requires_grad
     with torch.no_grad():
-        products = fp32_product(hidden, weight).contiguous()
+        products = fp32_matmul(hidden, weight).contiguous()
         if products.is_cuda:  # as tensors, so that another temperature needs no other kernel
             inside = None if inner is None else products.new_full((), inner)
             dtype = weight.dtype if needs_slope else None
@@ -54,7 +54,7 @@ def fused_logprobs(weight: Tensor, size: int, scaling: LogitScale, hidden: Tenso
             logprobs, excess = _in_one_buffer(products, targets, inner, outer, needs_slope)
         if excess is None:
             return logprobs
-        slope = product(excess.to(weight.dtype), weight.T).mul_(-outer * (inner or 1))
+        slope = matmul(excess.to(weight.dtype), weight.T).mul_(-outer * (inner or 1))
     return with_slope(logprobs, hidden, slope)
 
 

@@ -20,7 +20,7 @@ from torch.nn.functional import linear
 from rlhf.models.kernels.elementwise import gated
 from rlhf.models.kernels.fused_linear import FusedLinears, LowRank, low_rank_gradient
 from rlhf.models.kernels.linear_layers import Adapter, LinearLayer
-from rlhf.models.kernels.products import ALIGNMENT, sum_of_products
+from rlhf.models.kernels.products import ALIGNMENT, sum_of_matmuls
 
 _LOPSIDED = 2  # between layers of like widths, joining the narrow side would cost what it saves
 
@@ -91,7 +91,7 @@ class JoinedLinears(FusedLinears):
             return both @ self._matrix[:, : self._in], low_rank_grad
         if self._out > _LOPSIDED * self._in:
             pairs = zip(output_grads, self._with_ups(), strict=True)
-            both = sum_of_products([(grad, weight.T) for grad, weight in pairs], None)
+            both = sum_of_matmuls([(grad, weight.T) for grad, weight in pairs], None)
             rows_grad, low_rank_grad = both[:, : self._in], both[:, self._in :]
             return rows_grad.addmm_(low_rank_grad, adapters.downs), low_rank_grad
         return super().gradients(output_grads, adapters)

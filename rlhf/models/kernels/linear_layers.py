@@ -17,6 +17,8 @@ Passes = dict[nn.Module, Callable[..., Tensor]]  # each stands in for that modul
 
 
 class Adapter(NamedTuple):
+    """The matrices and the scale of one layer's LoRA adapter."""
+
     down: Tensor  # [rank, in]
     up: Tensor  # [out, rank]
     scale: float
@@ -24,6 +26,8 @@ class Adapter(NamedTuple):
 
 @dataclass(frozen=True)
 class LinearLayer:
+    """A stock linear layer, with or without LoRA, as the fused kernels see it."""
+
     module: Any  # `base`, or the adapters around it
     base: nn.Linear | Conv1D
 

@@ -21,12 +21,12 @@ _TYPICAL_ROWS = 32
 _FEW_ROWS = range(4, 65)
 
 
-def product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def matmul(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """inputs: [rows, in]; weight: [out, in], plain or packed. The result may be stored column by column."""
     if not _is_cpu_fp32(inputs):
         return linear(inputs, weight, bias)
     if uses_onednn():
-        return _onednn_product(inputs, weight, bias)
+        return _onednn_matmul(inputs, weight, bias)
     if inputs.shape[0] not in _FEW_ROWS or not weight.is_contiguous():
         return linear(inputs, weight, bias)
     # Each thread reads its own part of the weight, once. In the usual order the library would copy it first.
@@ -35,7 +35,7 @@ def product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tenso
     return outputs if bias is None else outputs.add_(bias)
 
 
-def sum_of_products(wide: list[Factors], low_rank: Factors | None, bias: Tensor | None = None) -> Tensor:
+def sum_of_matmuls(wide: list[Factors], low_rank: Factors | None, bias: Tensor | None = None) -> Tensor:
     """Each pair is the inputs and the weight of a `product`.
 
     A GPU adds to an existing result for nothing while it makes a wide product, so there the low rank goes
@@ -44,10 +44,10 @@ def sum_of_products(wide: list[Factors], low_rank: Factors | None, bias: Tensor 
     last: list[Factors] = []
     if low_rank is not None:
         wide, last = ([low_rank, *wide], []) if low_rank[0].is_cuda else (wide, [low_rank])
-    total = product(*wide[0], bias)
+    total = matmul(*wide[0], bias)
     for inputs, weight in wide[1:]:
         if _is_cpu_fp32(inputs) and uses_onednn():
-            total.add_(_onednn_product(inputs, weight))
+            total.add_(_onednn_matmul(inputs, weight))
         else:
             total.addmm_(inputs, weight.T)
     for inputs, weight in last:
@@ -55,11 +55,11 @@ def sum_of_products(wide: list[Factors], low_rank: Factors | None, bias: Tensor 
     return total
 
 
-def fp32_product(inputs: Tensor, weight: Tensor) -> Tensor:
+def fp32_matmul(inputs: Tensor, weight: Tensor) -> Tensor:
     """A GPU adds up a bf16 product in fp32, and here hands over that sum unrounded."""
     if inputs.is_cuda and inputs.dtype != torch.float32:
         return torch.mm(inputs, weight.T, out_dtype=torch.float32)
-    return product(inputs, weight).float()
+    return matmul(inputs, weight).float()
 
 
 def pack(weight: Tensor) -> Tensor:
@@ -74,7 +74,7 @@ def uses_onednn() -> bool:
 
     def in_each_layout() -> list[Tensor]:
         layouts = (weight, weight.T.contiguous().T, _onednn_pack(weight))
-        return [_onednn_product(inputs, layout) for layout in layouts]
+        return [_onednn_matmul(inputs, layout) for layout in layouts]
 
     return is_amd() and agrees("oneDNN", in_each_layout, lambda: [inputs @ weight.T] * 3)
 
@@ -89,7 +89,7 @@ def _is_cpu_fp32(inputs: Tensor) -> bool:
     return inputs.is_cpu and inputs.dtype == torch.float32
 
 
-def _onednn_product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def _onednn_matmul(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], "")
 
 

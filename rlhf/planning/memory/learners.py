@@ -8,8 +8,8 @@ from rlhf.learning.zero.config import BUCKET_VALUES
 from rlhf.models.role import RoleSpec
 from rlhf.models.sizes import Sizes, value_bytes
 from rlhf.models.token_budget import CPU_TOKENS, GpuSharing, tokens_that_fit
-from rlhf.planning.device_placement import Layout
-from rlhf.planning.role_assignment import Placement, reward_role
+from rlhf.planning.device_placement import DevicePlacement
+from rlhf.planning.role_assignment import RoleAssignment, reward_role
 from rlhf.planning.workloads import Workload
 from rlhf.recipe.cluster import LearnerSettings
 from rlhf.recipe.rollout import RolloutSettings
@@ -62,13 +62,17 @@ class LearnerMemory:
 
     specs: list[RoleSpec]
     sizes: Sizes
-    layout: Layout
+    device_placement: DevicePlacement
     train: TrainSettings
     tokens: Tokens
 
     @classmethod
     def of_groups(
-        cls, placement: Placement, layout: Layout, train: TrainSettings, tokens: Tokens
+        cls,
+        placement: RoleAssignment,
+        device_placement: DevicePlacement,
+        train: TrainSettings,
+        tokens: Tokens,
     ) -> list["LearnerMemory"]:
         """The group of the role that the run is for comes first."""
         backbones = (placement.shared, *([each] for each in placement.separate))
@@ -76,7 +80,7 @@ class LearnerMemory:
         for reward in placement.classifiers:
             spec = RoleSpec(reward_role(reward), reward.model.model_copy(update={"lora": None}), ("score",))
             groups.append(([spec], Sizes.of(spec.model, is_classifier=True)))
-        return [cls(specs, sizes, layout, train, tokens) for specs, sizes in groups]
+        return [cls(specs, sizes, device_placement, train, tokens) for specs, sizes in groups]
 
     @property
     def group(self) -> str:
@@ -90,10 +94,16 @@ class LearnerMemory:
 
     def held(self, on_gpu: bool) -> list[Part]:
         """What stays between passes."""
-        specs, sizes, layout, group, zero = self.specs, self.sizes, self.layout, self.group, self._zero
+        specs, sizes, device_placement, group, zero = (
+            self.specs,
+            self.sizes,
+            self.device_placement,
+            self.group,
+            self._zero,
+        )
         first, trained, is_whole = specs[0], self.trained, self._is_whole
-        each, workers = value_bytes(first.model, on_gpu), layout.seats[group].workers
-        stage, section = zero.zero_stage or 0, f"cluster.{layout.sections[group]}"
+        each, workers = value_bytes(first.model, on_gpu), device_placement.resources[group].workers
+        stage, section = zero.zero_stage or 0, f"cluster.{device_placement.sections[group]}"
 
         base = sizes.weight_bytes(first.model, on_gpu) / ((zero.base_shards or workers) if stage == 3 else 1)
         adapters = 0 if is_whole else sum(bool(spec.training) or spec.model != first.model for spec in specs)
@@ -116,8 +126,8 @@ class LearnerMemory:
                 awake = resting = gradients if stage == 1 else 0
             elif (
                 on_gpu
-                and layout.takes_turns
-                and layout.shares_generators_pool(group)
+                and device_placement.alternates
+                and device_placement.shares_generators_pool(group)
                 and not (stage == 1 and is_whole and each == 2)
             ):
                 resting -= moments
@@ -128,11 +138,11 @@ class LearnerMemory:
 
     def tokens_in_pass(self, free_gpu_bytes: float | None) -> int:
         """With the budget that the learner would choose for that much free memory, or on a CPU."""
-        seats, budget = self.layout.seats[self.group], self.train.microbatch_tokens
+        resources, budget = self.device_placement.resources[self.group], self.train.microbatch_tokens
         if budget is None and free_gpu_bytes is not None:
-            sharing = GpuSharing(generator_overlaps=seats.overlaps)
+            sharing = GpuSharing(generator_overlaps=resources.overlaps)
             budget = tokens_that_fit(lambda count: self._pass_bytes(count, True), free_gpu_bytes, sharing)
-        return self.tokens.in_pass(budget or CPU_TOKENS, seats.workers)
+        return self.tokens.in_pass(budget or CPU_TOKENS, resources.workers)
 
     def passing(self, free_gpu_bytes: float | None) -> Part:
         """What a pass adds. With no free memory, that is the least with which the group can learn."""
@@ -152,7 +162,7 @@ class LearnerMemory:
 
     @property
     def _zero(self) -> LearnerSettings:
-        return self.layout.zero.get(self.group, LearnerSettings())
+        return self.device_placement.zero.get(self.group, LearnerSettings())
 
     @property
     def _is_whole(self) -> bool:

@@ -10,8 +10,8 @@ _PARTS = ("rollout", "update", "transfer")
 _BARS = 120
 
 
-def curves(series: dict[str, Series], most_points: int) -> list[dict[str, Any]]:
-    return [{"name": name, **_thinned(values, most_points)} for name, values in series.items()]
+def curves(series: dict[str, Series], max_points: int) -> list[dict[str, Any]]:
+    return [{"name": name, **_thinned(values, max_points)} for name, values in series.items()]
 
 
 def times(series: dict[str, Series]) -> list[dict[str, Any]]:
@@ -34,9 +34,9 @@ def times(series: dict[str, Series]) -> list[dict[str, Any]]:
     ]
 
 
-def _thinned(series: Series, most_points: int) -> dict[str, Any]:
+def _thinned(series: Series, max_points: int) -> dict[str, Any]:
     """A stretch stands at its last step, and is a gap if it has no value at all."""
-    steps, size = list(series), math.ceil(len(series) / most_points)
+    steps, size = list(series), math.ceil(len(series) / max_points)
     stretches = [steps[start : start + size] for start in range(0, len(steps), size)]
     known = [[value for step in stretch if (value := series[step]) is not None] for stretch in stretches]
     return {

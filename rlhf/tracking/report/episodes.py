@@ -10,7 +10,7 @@ from rlhf.tracking.files import whole_lines
 from rlhf.tracking.report.runs import finite
 from rlhf.tracking.text import conversation, printable, shortened
 
-_MOST_STEPS, _MOST_TOKENS, _TEXT_LENGTH = 32, 16_384, 20_000
+_MAX_STEPS, _MAX_TOKENS, _TEXT_LENGTH = 32, 16_384, 20_000
 
 # Context is [text, id]. An action adds the sampler's log-probability, its version, the advantage, and the
 # learner's log-probability less the sampler's. A string is a remark between tokens.
@@ -42,7 +42,7 @@ def _spread(steps: list[int]) -> list[int]:
     """The last, the first, the middle, the quarters and so on, so that any start of the list is even."""
     shares = [1, 0, *(odd / 2**level for level in range(1, 8) for odd in range(1, 2**level, 2))]
     return list(dict.fromkeys(steps[round(share * (len(steps) - 1))] for share in shares if steps))[
-        :_MOST_STEPS
+        :_MAX_STEPS
     ]
 
 
@@ -75,8 +75,8 @@ def _episode(record: dict[str, Any]) -> dict[str, Any]:
         if "tokens" in sequence:
             tokens += ["The history was rewritten, so a new sequence starts."] if tokens else []
             tokens += _tokens(sequence)
-    if (extra := len(tokens) - _MOST_TOKENS) > 0:
-        tokens[_MOST_TOKENS // 2 : -_MOST_TOKENS // 2] = [f"{extra:,} tokens are left out."]
+    if (extra := len(tokens) - _MAX_TOKENS) > 0:
+        tokens[_MAX_TOKENS // 2 : -_MAX_TOKENS // 2] = [f"{extra:,} tokens are left out."]
     return {
         **{key: _number(record.get(key)) for key in ("reward", "advantage", "greedy_reward")},
         **{key: shortened(str(record.get(key) or ""), 2000) for key in ("task", "source", "finish", "error")},

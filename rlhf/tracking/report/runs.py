@@ -20,6 +20,8 @@ Series = dict[int, float | None]  # by step, in order; None is a value that was 
 
 @dataclass(frozen=True)
 class Run:
+    """One run's metrics and episode files, as the report reads them."""
+
     name: str
     facts: list[str]
     series: dict[str, Series]
