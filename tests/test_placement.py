@@ -5,7 +5,7 @@ import asyncio
 import numpy as np
 import pytest
 
-from rlhf.cluster.bundles import can_fit, cut, assign_bundles
+from rlhf.cluster.bundles import assign_bundles, can_fit, cut
 from rlhf.cluster.colocation import ColocationScheduler
 from rlhf.cluster.group import ResourceSpec
 from rlhf.cluster.local import LocalGroup

@@ -198,3 +198,19 @@ def test_a_huge_flat_recipe_is_refused_before_it_is_read_to_the_end(tmp_path):
 
 def test_an_emoji_in_a_recipe_that_was_written_as_json(recipe):
     assert load_recipe(recipe, [r'tracking.name="\ud83d\ude00"']).tracking.name == "\U0001f600"
+
+
+def test_a_renamed_key_works_by_either_name_and_the_later_one_wins(recipe):
+    old, new = "algorithm.correction=none", "algorithm.importance_correction=sequence_masked"
+    assert load_recipe(recipe, [new, old]).algorithm.importance_correction == "none"
+    assert load_recipe(recipe, [old, new]).algorithm.correction == "sequence_masked"
+    recipe.with_name("a.yaml").write_text(
+        "extends: recipe.yaml\ntrain: {schedule: linear, min_lr_ratio: 0.1}"
+    )
+    recipe.with_name("b.yaml").write_text("extends: a.yaml\ntrain: {final_rate_share: 0.2}")
+    assert load_recipe(recipe.with_name("b.yaml")).train.min_lr_ratio == 0.2
+    recipe.with_name("b.yaml").write_text(
+        "extends: a.yaml\ntrain: {final_rate_share: 0.2, min_lr_ratio: 0.3}"
+    )
+    with pytest.raises(InputError, match="Keep only one"):
+        load_recipe(recipe.with_name("b.yaml"))

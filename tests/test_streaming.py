@@ -240,7 +240,7 @@ def test_without_staleness_scoring_overlaps_generation(recipe):
     ("override", "message"),
     [
         ("rollout.one_copy=true", "cannot sample while it learns"),
-        ("algorithm.correction=none", "taken for fresh"),
+        ("algorithm.correction=none", "needs importance correction"),
         ("algorithm=sft", "samples nothing to learn from"),
     ],
 )

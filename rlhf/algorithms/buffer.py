@@ -70,7 +70,7 @@ class ReplayBuffer:
         """Up to `count` different entries, as copies that a step may annotate."""
         if not among:
             return []
-        odds = np.array([entry.priority if self.settings.replay_prioritised else 1.0 for entry in among])
+        odds = np.array([entry.priority if self.settings.replay_prioritized else 1.0 for entry in among])
         chosen = random.choice(len(among), min(count, len(among)), replace=False, p=odds / odds.sum())
         return [[dataclasses.replace(each) for each in among[index].episodes] for index in sorted(chosen)]
 

@@ -14,7 +14,7 @@ def mismatch_weights(
     """Constant factors on the policy's loss. All tensors are [actions]."""
     log_ratio = old_logprobs - sampler_logprobs
     ratio = bounded_exp(log_ratio)
-    match settings.correction:
+    match settings.importance_correction:
         case "none":
             return torch.ones_like(ratio)
         case "token_truncated":

@@ -12,7 +12,7 @@ def learning_rate(step: int, settings: TrainSettings) -> float:
         return settings.learning_rate * step / settings.warmup_steps
     progress = (step - 1 - settings.warmup_steps) / (settings.steps - settings.warmup_steps)
     remaining = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
-    floor = settings.final_rate_share
+    floor = settings.min_lr_ratio
     return settings.learning_rate * (floor + (1 - floor) * remaining[settings.schedule])
 
 

@@ -48,6 +48,8 @@ class AlgorithmSettings(Section):
     overrides that part. A key that the chosen parts would ignore is refused. [Algorithms](algorithms.md) has
     the formulas."""
 
+    _heading = "algorithm"
+
     name: Annotated[str, Field(json_schema_extra={"enum": [*PRESETS]})]
     """The preset, or an offline stage."""
 
@@ -155,7 +157,7 @@ class AlgorithmSettings(Section):
     """The most steps since an entry of the buffer was sampled. null is no bound."""
     replay_per_task: Count | None = None
     """The most entries of one task in the buffer. null is no bound."""
-    replay_prioritised: bool = False
+    replay_prioritized: bool = False
     """Draws in proportion to priority, with no weights to undo that."""
     replay_share: Positive = 0.5
     """For `groups`: replayed groups for each fresh one."""
@@ -164,7 +166,7 @@ class AlgorithmSettings(Section):
     replay_weight: Positive = 1.0
     """For `imitate`: the weight of its loss."""
 
-    correction: Correction = "token_truncated"
+    importance_correction: Correction = "token_truncated"
     """For the [mismatch](algorithms.md#sampler-mismatch) between sampler and learner."""
     correction_cap: Annotated[float, Field(ge=1)] = 2.0
     """For the truncated corrections: the largest weight."""
@@ -279,7 +281,7 @@ def unused_keys(settings: AlgorithmSettings) -> set[str]:
         ("macro_tokens", "macro_pooling"): advantage == "macro_gae",
         ("correct_above", "negative_weight"): advantage in OREAL_ADVANTAGES,
         ("critic_updates", "policy_updates", "turns_per_update"): is_archer,
-        ("whiten", "replay_prioritised"): not is_archer,
+        ("whiten", "replay_prioritized"): not is_archer,
         ("overlong_penalty", "malformed_penalty", "tool_bonus", "reward_clip"): uses_score,
         ("process", "reweight"): uses_score and advantage not in ("remax", *OREAL_ADVANTAGES),
         ("truncated",): uses_score or (settings.truncated == "mask" and not is_archer),
@@ -290,7 +292,7 @@ def unused_keys(settings: AlgorithmSettings) -> set[str]:
         ("covariance_clip",): loss == "clip" and not is_archer,
         ("min_advantage",): settings.critic_kind is None,
         ("ramp_steps",): settings.tool_bonus > 0 or replay == "imitate" or is_reference(replay),
-        ("replay_tokens", "replay_age", "replay_per_task", "replay_prioritised"): replay is not None,
+        ("replay_tokens", "replay_age", "replay_per_task", "replay_prioritized"): replay is not None,
         ("replay_share",): replay == "groups" or is_reference(replay),
         ("replay_episodes", "replay_weight"): replay == "imitate" or is_reference(replay),
         ("options",): bool(settings.own_parts),
@@ -324,5 +326,5 @@ def conflicts(settings: AlgorithmSettings) -> Iterator[str]:
         yield "replayed episodes would lack what 'process' or 'reweight' adds. Remove 'replay'."
     if replay == "rescue" and settings.dynamic_sampling:
         yield "dynamic sampling discards the groups that replay would rescue. Remove one."
-    if replay == "groups" and settings.correction == "none":
-        yield "replayed groups would be taken for fresh ones. Remove 'correction'."
+    if replay == "groups" and settings.importance_correction == "none":
+        yield "replayed groups are off-policy, and need a correction. Remove 'importance_correction'."

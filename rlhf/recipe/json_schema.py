@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 from rlhf.recipe.paths import SHORTHANDS
+from rlhf.recipe.renamed import RENAMED
 from rlhf.recipe.schema import Recipe
 from rlhf.recipe.yaml_text import EXPONENT
 
@@ -55,6 +56,8 @@ def _as_written(node: dict[str, Any], path: tuple[str, ...], sections: dict[str,
         node["additionalProperties"] = False
     if keys := node.get("properties"):
         node["properties"] = {key: _as_written(keys[key], (*path, key), sections) for key in keys}
+        for old, new in RENAMED.get(".".join(path), {}).items():
+            node["properties"][old] = node["properties"][new] | {"description": f"The old name of {new}."}
         if short_for := SHORTHANDS.get(".".join(path)):
             node = _or(node, _text_of(node["properties"][short_for]))
     if isinstance(node.get("default"), dict):  # an editor would paste in every key of the section

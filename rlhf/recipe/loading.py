@@ -14,6 +14,7 @@ from rlhf.masking import is_secret, remember
 from rlhf.recipe.data import ReadSettings
 from rlhf.recipe.paths import absolute, expand_shorthand, resolve_paths
 from rlhf.recipe.presets import merge
+from rlhf.recipe.renamed import rename_keys
 from rlhf.recipe.schema import Recipe
 from rlhf.recipe.secrets import Place, places, secrets_in
 from rlhf.recipe.stored import follow_move, has_moved
@@ -32,6 +33,7 @@ def load_recipe(
     values = _read_with_bases(Path(absolute(os.fspath(path), Path.cwd())), (), as_written)
     for override in overrides:
         _apply_override(values, override)
+        rename_keys(values, old_wins=True)
         resolve_paths(values, Path.cwd(), as_written)
     values = {key: value for key, value in values.items() if value is not None}  # as in eval=null
     values.setdefault("output_dir", f"runs/{Path(path).stem}")
@@ -130,6 +132,7 @@ def _read_with_bases(
         for key, value in values.items()
         if value is not None or key in ("agent", "critic", "cluster")
     }
+    rename_keys(values)
     if has_moved(path):
         follow_move(values, path.parent)
     resolve_paths(values, path.parent, as_written)

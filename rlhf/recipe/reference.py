@@ -10,11 +10,13 @@ from pydantic.fields import FieldInfo
 
 from rlhf.recipe.json_schema import SCHEMA_FILE, json_schema_text
 from rlhf.recipe.presets import PRESETS
+from rlhf.recipe.renamed import RENAMED
 from rlhf.recipe.schema import Recipe
 from rlhf.recipe.section import Section
 
 _PAGE = "recipes.md"
 _MARKER = "<!-- `make reference` writes the rest of this page from the docstrings in rlhf/recipe/. -->\n"
+_OLD_NAMES = "\n### Old names\n\nThese keep working.\n\n| Old | Now |\n| --- | --- |\n"
 _TABLE_HEAD = "| Key | Default | Meaning |\n| --- | --- | --- |\n"
 
 
@@ -45,7 +47,8 @@ def _tables() -> str:
             chapters += "".join(_rows(section, f"{name}.", listed_at))
         else:
             top_level += f"| `{name}` | {_default(name, field)} | {_meaning(field)} |\n"
-    return top_level + chapters
+    renamed = [f"| `{h}.{old}` | `{h}.{new}` |\n" for h, keys in RENAMED.items() for old, new in keys.items()]
+    return top_level + chapters + _OLD_NAMES + "".join(renamed)
 
 
 def _rows(section: type[Section], prefix: str, listed_at: dict[type[Section], str]) -> Iterator[str]:

@@ -199,8 +199,8 @@ def _of_batches(recipe: Recipe) -> Iterator[str]:
 def _of_staleness(recipe: Recipe) -> Iterator[str]:
     if recipe.rollout.max_staleness and recipe.algorithm.is_offline:
         yield f"{recipe.algorithm.name} samples nothing to learn from. Remove rollout.max_staleness."
-    if recipe.rollout.max_staleness and recipe.algorithm.correction == "none":
-        yield "stale tokens would be taken for fresh ones. Remove algorithm.correction."
+    if recipe.rollout.max_staleness and recipe.algorithm.importance_correction == "none":
+        yield "rollout.max_staleness above 0 needs importance correction. Remove 'importance_correction'."
 
 
 def _of_reweighting(recipe: Recipe) -> Iterator[str]:

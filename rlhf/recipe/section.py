@@ -1,10 +1,11 @@
 """What all sections of a recipe share: strict types, and advice on an unknown key."""
 
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from rlhf.errors import suggest
+from rlhf.recipe.renamed import RENAMED, with_new_names
 
 Count = Annotated[int, Field(ge=1)]
 Whole = Annotated[int, Field(ge=0)]
@@ -21,9 +22,21 @@ class Section(BaseModel):
 
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False, use_attribute_docstrings=True)
 
+    _heading: ClassVar[str] = ""  # of the sections that have renamed keys
+
+    if not TYPE_CHECKING:  # or mypy would accept any attribute
+
+        def __getattr__(self, name: str) -> Any:
+            """Users' code may read a setting by its old name."""
+            if new := RENAMED.get(type(self)._heading, {}).get(name):
+                return getattr(self, new)
+            return super().__getattr__(name)
+
     @model_validator(mode="before")
     @classmethod
     def _check_keys(cls, values: Any) -> Any:
+        if cls._heading and isinstance(values, dict):
+            values = with_new_names(cls._heading, values)
         for key in values if isinstance(values, dict) else ():
             if key not in cls.model_fields:
                 raise ValueError(f"unknown key '{key}'. {cls._advice_for_unknown(str(key))}")

@@ -6,6 +6,8 @@ from rlhf.recipe.section import Count, Decay, NonNegative, Positive, Section, Sh
 
 
 class TrainSettings(Section):
+    _heading = "train"
+
     steps: Count = 100
     """The length of the run. A step is one batch and all the optimiser updates made from it."""
     learning_rate: NonNegative = 3e-5
@@ -16,7 +18,7 @@ class TrainSettings(Section):
     the curve."""
     warmup_steps: Whole = 0
     """Steps of a linear rise in the rate, which starts above 0."""
-    final_rate_share: Share = 0.0
+    min_lr_ratio: Share = 0.0
     """The share of the rate that a decay heads for."""
     adam_beta1: Decay = 0.9
     """AdamW's decay of the gradient's mean."""

@@ -13,8 +13,6 @@ FILLED_IN = "filled in"  # the context of validation once the secrets stand in t
 class UnsetVariable(InputError):
     """A recipe names an environment variable that is not set."""
 
-    pass
-
 
 def variables_in(text: str) -> list[str]:
     return [found[1] for found in REFERENCE.finditer(text)]

@@ -1,4 +1,4 @@
-"""One role, as the controller calls it: a batch is partitioned over its workers, and their results are joined."""
+"""One role, as the controller calls it: a batch is split over its workers, and the results are joined."""
 
 import asyncio
 from collections.abc import Awaitable, Callable

@@ -26,7 +26,8 @@ def _names():
         elif issubclass(value, BaseException):
             yield from (f"base rlhf.{name} {each.__name__}" for each in value.__mro__[1:])
         elif issubclass(value, pydantic.BaseModel):
-            yield from (f"name rlhf.{name}.{field}" for field in value.model_fields)
+            keys = json.loads(json_schema_text())["properties"]["algorithm"]["anyOf"][0]["properties"]
+            yield from (f"name rlhf.{name}.{key}" for key in keys if hasattr(value(name="grpo"), key))
         else:
             yield from _members(f"rlhf.{name}", value)
 
