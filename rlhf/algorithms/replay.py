@@ -18,7 +18,7 @@ _BASELINE_GROUPS, _FULL = 10240, 1.5
 
 @dataclass
 class Replay:
-    """The rule that replays nothing. The others override one of its two moments. Its fields are internal."""
+    """The rule that replays nothing. The others override one of its two hooks. Its fields are internal."""
 
     buffer: ReplayBuffer
     group_means: list[float] = field(default_factory=list, init=False)

@@ -1,1 +1,1 @@
-"""Published methods, a file each. `base` has the moments at which they may act."""
+"""Published methods, a file each. `base` has their hooks."""

@@ -1,4 +1,4 @@
-"""The moments at which a method may act, and what it is given.
+"""The hooks of a method, and what it is given.
 
     sample ─> before_scoring ─> score ─> after_scoring ─> before_advantages ─> advantages
                                                                                    │
@@ -52,7 +52,7 @@ class Step:
 
 
 class Method:
-    """For a run that samples. It does nothing, and a subclass overrides the moments that it needs."""
+    """For a run that samples. It does nothing, and a subclass overrides the hooks that it needs."""
 
     name: ClassVar[str]  # of its state in a checkpoint
     needs_whole_batch: ClassVar[bool] = False  # `before_scoring` is called only if this is set
