@@ -48,7 +48,7 @@ def test_annotations_stand_at_their_tokens():
 
 
 @pytest.mark.parametrize(
-    ("most_episodes", "most_tokens", "kept"),
+    ("max_episodes", "max_tokens", "kept"),
     [(12, 120, 12), (11, 120, 8), (12, 79, 4), (3, 120, 3), (12, 1, 1)],
 )
 def test_the_sample_is_whole_groups_within_both_limits(max_episodes, max_tokens, kept):

@@ -132,7 +132,7 @@ def random_heads(tree):
     return [torch.randn(len(tree.end), heads, 8) for heads in (4, 2, 2)]
 
 
-@pytest.mark.parametrize("most_kept", [0, 99])
+@pytest.mark.parametrize("max_kept", [0, 99])
 @pytest.mark.parametrize(("window", "softcap", "sinks"), [(None, None, None), (200, 1.5, torch.arange(4.0))])
 def test_batches_of_blocks_give_the_gradient_of_one_whole_mask(monkeypatch, max_kept, window, softcap, sinks):
     monkeypatch.setattr(tree_attention, "MAX_KEPT", max_kept)

@@ -22,7 +22,7 @@ from rlhf.algorithms.methods.supervised import success_loss
 from rlhf.algorithms.methods.text_mix import TextMix
 from rlhf.algorithms.minibatches import policy_objective
 from rlhf.algorithms.objective import Forward
-from rlhf.algorithms.replay import Turns
+from rlhf.algorithms.replay import TurnReplay
 from rlhf.algorithms.shaping import shaped_score
 from rlhf.errors import RunError
 from rlhf.recipe.algorithm import AlgorithmSettings
@@ -181,7 +181,7 @@ def archer_with_one_episode(read=None):
     episode.add_turn(np.array([2, 3, 4, 5, 6], np.int32), reply_of([2]))
     episode.turn_rewards = {0: 0.25}
     step = step_of(preset("archer", critic_updates=2, policy_updates=1, turns_per_update=8, gamma=0.5))
-    Turns(step.buffer).before_advantages([episode], 1, step.random)
+    TurnReplay(step.buffer).before_advantages([episode], 1, step.random)
 
     async def reply_to(contexts, _):
         return [reply_of([0], logprob=-1.0) for _ in contexts]

@@ -179,7 +179,7 @@ def test_ray_address_names_a_ray_that_is_used_and_left_running(recipe, tmp_path)
 FAILING = """
 import asyncio, os, time
 from rlhf.cluster.runtimes import open_runtime
-from rlhf.cluster.group import Seats
+from rlhf.cluster.group import ResourceSpec
 from rlhf.errors import InputError, RunError
 from rlhf.recipe.cluster import ClusterSettings
 
@@ -193,7 +193,7 @@ class Role:
         return os.environ["HOME"], torch.get_num_threads(), os.nice(0)
 
 async def main(runtime):
-    group = await runtime.start("role", Seats(), Role)
+    group = await runtime.start("role", ResourceSpec(), Role)
     print(await group.call(Role.look) == Role().look())
     for method in (Role.refuse, Role.crash, Role.hang, Role.die):
         group.timeout_seconds = 1 if method is Role.hang else 60
@@ -202,7 +202,7 @@ async def main(runtime):
         except (InputError, RunError) as error:
             print(type(error).__name__, error)
 
-with open_runtime(ClusterSettings(), [Seats()], 120, print) as runtime:
+with open_runtime(ClusterSettings(), [ResourceSpec()], 120, print) as runtime:
     asyncio.run(main(runtime))
 """
 

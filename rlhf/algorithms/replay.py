@@ -96,7 +96,7 @@ class Imitate(Replay):
         return drawn
 
 
-class Turns(Replay):
+class TurnReplay(Replay):
     """Keeps every episode, for a critic that draws turns from the buffer."""
 
     def before_advantages(self, fresh: list[Episode], step: int, random: Generator) -> list[Episode]:
@@ -109,7 +109,7 @@ RULES: dict[str | None, type[Replay]] = {
     "groups": Groups,
     "rescue": Rescue,
     "imitate": Imitate,
-    "turns": Turns,
+    "turns": TurnReplay,
 }
 
 

@@ -153,13 +153,13 @@ def test_an_output_dir_that_only_one_host_sees_is_refused_before_training(cluste
 
 SEATING = """
 import asyncio, os
-from rlhf.cluster.group import Seats
+from rlhf.cluster.group import ResourceSpec
 from rlhf.cluster.runtimes import open_runtime
 from rlhf.recipe.cluster import ClusterSettings
 
 async def main(runtime):
-    for seats in (Seats("a", 2), Seats("a", 1, devices=2), Seats("b", 1)):
-        group = await runtime.start("group", seats, dict)
+    for resources in (ResourceSpec("a", 2), ResourceSpec("a", 1, devices=2), ResourceSpec("b", 1)):
+        group = await runtime.start("group", resources, dict)
         gpus = [await one.call(lambda _: os.environ["CUDA_VISIBLE_DEVICES"]) for one in group.members]
         print("gpus", *gpus)
 
@@ -177,14 +177,14 @@ def test_roles_in_one_pool_get_the_same_gpus_and_other_pools_get_others(cluster)
 
 MISMATCHED = """
 import asyncio, ray
-from rlhf.cluster.group import Seats
+from rlhf.cluster.group import ResourceSpec
 from rlhf.cluster.runtimes import open_runtime
 from rlhf.errors import InputError, RunError
 from rlhf.recipe.cluster import ClusterSettings
 {change}
 try:
-    with open_runtime(ClusterSettings(), [Seats()], 120, print) as runtime:
-        asyncio.run(runtime.start("group", Seats(), dict))
+    with open_runtime(ClusterSettings(), [ResourceSpec()], 120, print) as runtime:
+        asyncio.run(runtime.start("group", ResourceSpec(), dict))
 except (InputError, RunError) as error:
     print("refused:", error)
 """
