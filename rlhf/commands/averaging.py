@@ -37,7 +37,7 @@ class Averaging:
     def of(cls, source: Path, share: float, adaptive: bool) -> "Averaging":
         """`source` is a run's final/ or one of its checkpoints."""
         if is_checkpoint(source):
-            checkpoint = read_checkpoint(source)
+            checkpoint = read_checkpoint(source, verify=False)  # export verifies it when it reads the weights
             run, step = source.parents[1], checkpoint.progress.step
         elif source.name == "final" and (saved := complete_checkpoints(source.with_name("checkpoints"))):
             checkpoint, run, step = (

@@ -7,6 +7,7 @@ from rlhf.data.columns import Table
 from rlhf.episode import Message
 
 _CONVERSATION_COLUMNS = ("messages", "conversations", "conversation")
+_PREFILL_MARKS = ("prefix", "partial")  # as in chat APIs
 _BROKEN_OFF = re.compile(r"(?s).*(\S\s+[^\W\d]+|[,:=({\[]|<\w+>|```\w+)\s*")
 
 
@@ -14,9 +15,7 @@ def are_prefills(table: Table, column: str | None, endings: list[tuple[Message, 
     """Decides once for a file. `endings` are the assistant's last turns, each with its row's answer."""
     if table.settings.last_turn is not None:
         return table.settings.last_turn == "continue"
-    if any(
-        turn.get("prefix") is True or turn.get("partial") is True for turn, _ in endings
-    ):  # as in chat APIs
+    if any(turn.get(mark) is True for turn, _ in endings for mark in _PREFILL_MARKS):
         return True
     if str(column).lower() in _CONVERSATION_COLUMNS or any(turn.get("tool_calls") for turn, _ in endings):
         return False

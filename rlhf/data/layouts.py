@@ -49,17 +49,11 @@ class Columns:
         prompt, label = table.find(PROMPT_COLUMNS, "prompt_key"), table.find(["kto_tag", "label"])
         pair = tuple(filter(None, (table.find([side], f"{side}_key") for side in PAIR_COLUMNS)))
         pair = pair if len(pair) == 2 else _swift_pair(table, prompt)
-        labels = (value for _, row in table.rows if (value := cell(row, label)) is not None)
-        first = str(next(labels, None) if label else None).lower()
-        is_judged = table.find(["completion"]) and first in VERDICTS
-        is_quiz = table.find(REPLY_COLUMNS) == table.find(["answer", "solution"]) is not None
-        is_quiz = is_quiz and prompt != table.find(
-            ["messages", "conversations"]
-        )  # its label is a yes or a no
+        first_label = _first_label(table, label)
+        is_judged = table.find(["completion"]) and first_label in VERDICTS
         # Beside other replies, 0 and 1 are more often classes than verdicts.
-        has_verdicts = is_judged or (
-            first in ("true", "false") and table.settings.answer_key != label and not pair and not is_quiz
-        )
+        is_true_or_false = first_label in ("true", "false") and not pair
+        has_verdicts = is_judged or (is_true_or_false and not _label_is_the_answer(table, prompt, label))
         replies = () if is_judged else REPLY_COLUMNS
         answers = [name for name in (*ANSWER_COLUMNS, *replies) if not (is_judged and name == "label")]
         return cls(
@@ -80,6 +74,20 @@ class Columns:
         context = f" after {' and '.join(map(repr, self.context))}" if self.context else ""
         source = f", source from '{self.source}'" if self.source else ""
         return f"from {prompt or shared}{context}, {answer}{source}"
+
+
+def _first_label(table: Table, column: str | None) -> str | None:
+    """The first value that a row has there, as text in lower case."""
+    values = (cell(row, column) for _, row in table.rows) if column else ()
+    return next((str(value).lower() for value in values if value is not None), None)
+
+
+def _label_is_the_answer(table: Table, prompt: str | None, label: str | None) -> bool:
+    """The recipe says so, or the rows are questions with an answer, whose label is a yes or a no."""
+    answer = table.find(["answer", "solution"])
+    reply_is_an_answer = answer is not None and answer == table.find(REPLY_COLUMNS)
+    is_conversation = prompt == table.find(["messages", "conversations"])
+    return table.settings.answer_key == label or (reply_is_an_answer and not is_conversation)
 
 
 def _swift_pair(table: Table, prompt: str | None) -> tuple[str, ...]:

@@ -18,10 +18,10 @@ class Floors:
 
     def apply(self, episodes: list[Episode]) -> None:
         """Takes whole groups, once they have their rewards."""
-        for episode in episodes:
-            self._lowest[episode.source] = min([self._lowest[episode.source], *_earned([episode])])
+        for episode, reward in _earned(episodes).items():
+            self._lowest[episode.source] = min(self._lowest[episode.source], reward)
         for group in by_group(episodes):
-            earned = _earned(group)
+            earned = _earned(group).values()
             for episode in group:
                 lowest = self._lowest[episode.source]
                 if episode.reward is None and episode.reply_failed:
@@ -30,8 +30,8 @@ class Floors:
                     _lower(episode, min(earned, default=lowest))
 
 
-def _earned(episodes: list[Episode]) -> list[float]:
-    return [each.reward for each in episodes if each.reward is not None and each.finish != "time"]
+def _earned(episodes: list[Episode]) -> dict[Episode, float]:
+    return {each: each.reward for each in episodes if each.reward is not None and each.finish != "time"}
 
 
 def _lower(episode: Episode, floor: float) -> None:

@@ -54,7 +54,7 @@ def _unpacked(path: Path) -> bytes:
         raise InputError(f"{path} is a workbook or a zip archive. Save it as .xlsx or CSV, or unpack it.")
     if not data.startswith(b"\x1f\x8b"):
         return data
-    with gzip.open(io.BytesIO(data)) as file:
+    with gzip.open(io.BytesIO(data)) as file:  # measured first, so that too large a file is never held
         while file.read(2**20):
             check_expansion(path, file.tell())
     return gzip.decompress(data)

@@ -11,6 +11,7 @@ from rlhf import storage
 from rlhf.errors import InputError, describe
 from rlhf.masking import remember
 from rlhf.recipe.secrets import secrets_in
+from rlhf.recipe.stored import RECIPE_FILE
 from rlhf.recipe.yaml_text import parse_yaml
 from rlhf.tracking.files import RunLog, json_lines
 from rlhf.tracking.text import printable
@@ -84,7 +85,7 @@ def _read_series(file: Path) -> dict[str, Series]:
 def _facts(folder: Path, series: dict[str, Series]) -> list[str]:
     done = max((max(steps) for steps in series.values()), default=0)
     try:
-        recipe = parse_yaml((folder / "recipe.yaml").read_bytes(), "recipe.yaml")
+        recipe = parse_yaml((folder / RECIPE_FILE).read_bytes(), RECIPE_FILE)
         remember(secrets_in(recipe))  # early releases did not mask them in episodes
         model, planned = Path(recipe["model"]["path"]).name, recipe["train"]["steps"]
         return [printable(str(recipe["algorithm"]["name"])), printable(model), f"step {done} of {planned}"]
