@@ -6,6 +6,7 @@ import json
 import threading
 from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -145,7 +146,8 @@ def play(agent, generate, samples=1, tokenizer=None, max_tokens=500, remote=Fals
         renderer = Renderer(tokenizer or tiny.make_tokenizer(), TemplateSettings())
         here, there = Agent(agent), RemoteAgents([WorkerSupervisor(LocalGroup(AgentWorker([agent])))])
         how = there.play if remote else lambda _, task, ask: here.play(task, ask)
-        runner = EpisodeRunner(generate, renderer, Scorer([], False, {}), max_tokens, [agent], how)
+        replica = SimpleNamespace(generate=generate)
+        runner = EpisodeRunner(lambda _: replica, renderer, Scorer([], False, {}), max_tokens, [agent], how)
         sampling = Sampling(new_tokens, stop_ids=STOPS)
         return await runner.run({0: Prompt(TASK, np.ones(1, np.int32))}, samples, sampling, (0,))
 
@@ -158,7 +160,7 @@ class Script:
     def __init__(self, *replies, tokenizer=None):
         self.tokenizer, self.replies, self.contexts = tokenizer or tiny.make_tokenizer(), list(replies), []
 
-    async def __call__(self, request, group):
+    async def __call__(self, request):
         self.contexts.append(request.context)
         reply = self.replies.pop(0) if self.replies[1:] else self.replies[0]
         pieces = [reply] if isinstance(reply, str) else reply
@@ -230,7 +232,7 @@ def test_eight_turns_compute_each_token_once_in_the_engine_and_once_in_the_learn
         backbone.model.get_input_embeddings().register_forward_hook(
             lambda _, ids, __, name=name: computed.update({name: ids[0].numel()})
         )
-    episodes = play(counting(code, turns=8), lambda request, _: engine.generate(request), samples=3)
+    episodes = play(counting(code, turns=8), engine.generate, samples=3)
     assert all(len(each.sequences) == 1 and len(each.turn_ends) == 8 for each in episodes)
     for episode in episodes:
         episode.advantages = np.ones(episode.action_count, np.float32)
@@ -265,7 +267,7 @@ def test_a_limit_ends_an_episode_with_a_score(code, remote, settings, max_tokens
 def test_waiting_for_the_generator_is_not_timed_and_no_turn_waits_for_another_episode(code):
     first_is_done, asked = asyncio.Event(), []
 
-    async def generate(request, group):
+    async def generate(request):
         asked.append(request)
         if len(asked) == 1:
             await first_is_done.wait()
@@ -314,7 +316,7 @@ def test_a_prompt_that_is_built_anew_is_an_observation_too(code):
 
 
 def test_a_last_reply_that_is_cut_is_at_a_limit_too(code):
-    async def rambling(request, group):
+    async def rambling(request):
         return reply_of([5] * 5, "length")
 
     (episode,) = play(AgentSettings(tools=[f"{code}:add"], limit_reward=-1), rambling, max_tokens=5000)
@@ -357,7 +359,7 @@ def test_a_tool_that_is_unavailable_removes_its_episode(code, name, call):
 def test_a_failing_generator_ends_the_run_and_closes_every_environment(code, remote):
     started = threading.Semaphore(0)
 
-    async def generate(request, group):
+    async def generate(request):
         started.release()
         while started._value < 3:
             await asyncio.sleep(0.01)

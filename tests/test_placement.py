@@ -89,8 +89,10 @@ def test_a_group_and_its_later_turns_go_to_one_replica(model_folder):
             Router([WorkerSupervisor(LocalGroup(each)) for each in replicas], ColocationScheduler()),
             Request(np.ones(3, np.int32), Sampling(2), 0),
         )
-        replies = await asyncio.gather(*(router.generate(request, group) for group in (7, 7, 7, 8, 9, 7)))
-        return [int(reply.versions[0]) for reply in [*replies, await router.generate(request, 8)]]
+        replies = await asyncio.gather(
+            *(router.replica_for(group).generate(request) for group in (7, 7, 7, 8, 9, 7))
+        )
+        return [int(reply.versions[0]) for reply in [*replies, await router.replica_for(8).generate(request)]]
 
     assert asyncio.run(replicas_that_answer()) == [0, 0, 0, 1, 1, 0, 1]
 

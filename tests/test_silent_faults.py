@@ -127,7 +127,9 @@ def play_on_two_replicas(folder, agents, answers, samples):
             for bucket in buckets_of(learner, version):
                 await replica.load_weights(bucket)
         runner = EpisodeRunner(
-            Router([WorkerSupervisor(LocalGroup(each)) for each in replicas], ColocationScheduler()).generate,
+            Router(
+                [WorkerSupervisor(LocalGroup(each)) for each in replicas], ColocationScheduler()
+            ).replica_for,
             Renderer(tiny.make_tokenizer(), TemplateSettings()),
             Scorer([], True, {}),
             100,

@@ -197,16 +197,16 @@ def test_filtered_groups_do_not_stop_a_step_that_only_waits_for_a_slow_one():
 
 def test_a_cancelled_call_keeps_its_place_in_the_ranks_order():
     async def run():
-        turns, order = ColocationScheduler(), []
+        scheduler, order = ColocationScheduler(), []
 
         async def call(name, seconds):
             await asyncio.sleep(seconds)
             order.append(name)
 
-        first = asyncio.create_task(turns.learn(lambda: call("score", 0.05)))
+        first = asyncio.create_task(scheduler.call_learners([call("score", 0.05)]))
         await asyncio.sleep(0.01)
         first.cancel()
-        await turns.learn(lambda: call("save", 0))
+        await scheduler.call_learners([call("save", 0)])
         return order
 
     assert asyncio.run(run()) == ["score", "save"]

@@ -9,7 +9,7 @@ turn's, because the agent or the template rewrote the history, it is encoded who
 
 import asyncio
 import dataclasses
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,7 +19,7 @@ from rlhf.agents.turn import Question, Schema, Turn
 from rlhf.data.chat import Renderer
 from rlhf.data.prompts import Prompt
 from rlhf.episode import Episode, Finish, Message, Reply, Tokens
-from rlhf.generation.interface import Request, Sampling
+from rlhf.generation.interface import Replica, Request, Sampling
 from rlhf.recipe.agent import AgentSettings
 
 
@@ -36,7 +36,7 @@ class Recorder:
 
     episode: Episode
     renderer: Renderer
-    generate: Callable[[Request, int], Awaitable[Reply]]  # also takes the group
+    replica_for: Callable[[int], Replica]  # takes the group
     sampling: Sampling
     seed: tuple[int, ...]
     max_tokens: int  # of a context with its reply
@@ -45,7 +45,7 @@ class Recorder:
         self.raw_response = ""
         self._earlier: list[_Earlier] = []
         self._as_sampled: dict[str, str] = {}  # by the identity of the message that the agent was given
-        self._requests: list[asyncio.Task[Reply]] = []
+        self._requests: list[asyncio.Future[Reply]] = []
         self._opening: list[Message] = []
 
     async def answer_once(self, prompt: Prompt, opening: Tokens | None = None) -> None:
@@ -55,7 +55,7 @@ class Recorder:
         sampling = self.sampling
         if inherited:
             sampling = dataclasses.replace(sampling, max_new_tokens=sampling.max_new_tokens - inherited)
-        reply = await self.generate(self._request(context, sampling), self.episode.group)
+        reply = await self.replica_for(self.episode.group).generate(self._request(context, sampling))
         spoken, content = self._record(context, reply), reply.text
         if inherited:
             whole = np.concatenate([context[-inherited:], reply.token_ids])
@@ -79,11 +79,11 @@ class Recorder:
             max_new_tokens=min(self.sampling.max_new_tokens, max(question.max_tokens or self.max_tokens, 1)),
             stop_strings=(*self.sampling.stop_strings, *filter(None, question.stop)),
         )
-        if sampling.max_new_tokens < self.sampling.max_new_tokens or {*sampling.stop_strings} != {
-            *self.sampling.stop_strings
-        }:
+        has_own_stops = {*sampling.stop_strings} != {*self.sampling.stop_strings}
+        if has_own_stops or sampling.max_new_tokens < self.sampling.max_new_tokens:
             self.episode.notes["has_own_limits"] = True
-        request = asyncio.ensure_future(self.generate(self._request(context, sampling), self.episode.group))
+        replica = self.replica_for(self.episode.group)
+        request = asyncio.ensure_future(replica.generate(self._request(context, sampling)))
         self._requests.append(request)
         await asyncio.wait([request])  # an agent that stops waiting does not cancel it
         if request.exception() is not None:

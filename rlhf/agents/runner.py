@@ -11,11 +11,11 @@ from rlhf.agents.policy import Outcome
 from rlhf.agents.recorder import Recorder
 from rlhf.agents.turn import Ask
 from rlhf.algorithms.methods.base import Branch
-from rlhf.concurrency import all_of
+from rlhf.concurrency import all_of, task_group
 from rlhf.data.chat import Renderer
 from rlhf.data.prompts import Prompt
-from rlhf.episode import AGENT, Episode, Reply, Task, Tokens, by_group
-from rlhf.generation.interface import Request, Sampling
+from rlhf.episode import AGENT, Episode, Task, Tokens, by_group
+from rlhf.generation.interface import Replica, Sampling
 from rlhf.recipe.agent import AgentSettings, agent_for
 from rlhf.rewards.scorer import Scorer
 
@@ -49,7 +49,7 @@ class _Quarantine:
 class EpisodeRunner:
     """Plays and scores groups of episodes concurrently."""
 
-    generate: Callable[[Request, int], Awaitable[Reply]]  # also takes the group
+    replica_for: Callable[[int], Replica]  # takes the group
     renderer: Renderer
     scorer: Scorer
     max_episode_tokens: int
@@ -74,9 +74,8 @@ class EpisodeRunner:
         A greedy baseline is one more member of its group, so it shares the batch and the prompt's tokens.
         With `revise`, scoring waits until all have ended, and covers the episodes that it returns.
         """
-        ways = [sampling] * samples_per_prompt + [
-            dataclasses.replace(sampling, temperature=0)
-        ] * greedy_baseline
+        greedy = [dataclasses.replace(sampling, temperature=0)] if greedy_baseline else []
+        ways = [sampling] * samples_per_prompt + greedy
         responses: dict[Episode, str] = {}
         numbers = {group: count() for group in prompts}
 
@@ -85,13 +84,20 @@ class EpisodeRunner:
                 await self.scorer.call_functions(episode, prompts[episode.group].task, responses[episode])
 
         async def play(group: int, way: Sampling, opening: Tokens | None = None) -> Episode:
-            recorder = await self._sample(prompts[group], group, next(numbers[group]), way, seed, opening)
+            prompt = prompts[group]
+            new_recorder = partial(self._recorder, prompt.task, group, next(numbers[group]), way, seed)
+            if (index := agent_for(self.agents, prompt.task.source)) is None:
+                await (recorder := new_recorder()).answer_once(prompt, opening)
+            else:
+                recorder = await self._play_with_retry(new_recorder, prompt.task, index)
             responses[recorder.episode] = recorder.raw_response
             if revise is None:
                 await score(recorder.episode)
             return recorder.episode
 
-        episodes = scored = await all_of(play(group, way) for group in prompts for way in ways)
+        async with task_group() as tasks:
+            playing = [tasks.create_task(play(group, way)) for group in prompts for way in ways]
+        episodes = scored = [each.result() for each in playing]
         if revise is not None:
             scored = await revise(
                 episodes, lambda parent, kept: play(parent.group, sampling, parent.action_ids[:kept])
@@ -104,27 +110,20 @@ class EpisodeRunner:
             _attach_baseline(members.pop(), members)
         return [episode for members in groups for episode in members]
 
-    async def _sample(
-        self,
-        prompt: Prompt,
-        group: int,
-        sample: int,
-        sampling: Sampling,
-        seed: tuple[int, ...],
-        opening: Tokens | None,
+    def _recorder(
+        self, task: Task, group: int, sample: int, way: Sampling, seed: tuple[int, ...]
     ) -> Recorder:
-        task, index = prompt.task, agent_for(self.agents, prompt.task.source)
+        episode = Episode(task.id, group, sample, source=task.source, action_limit=way.max_new_tokens)
+        return Recorder(episode, self.renderer, self.replica_for, way, seed, self.max_episode_tokens)
+
+    async def _play_with_retry(
+        self, new_recorder: Callable[[], Recorder], task: Task, index: int
+    ) -> Recorder:
         for number in range(1, _TRIES + 1):
-            episode = Episode(
-                task.id, group, sample, source=task.source, action_limit=sampling.max_new_tokens
-            )
-            recorder = Recorder(
-                episode, self.renderer, self.generate, sampling, seed, self.max_episode_tokens
-            )
-            if index is None:
-                await recorder.answer_once(prompt, opening)
-                break
-            async with self._quarantine.for_group(group) if number == _TRIES else nullcontext():
+            recorder = new_recorder()
+            async with (
+                self._quarantine.for_group(recorder.episode.group) if number == _TRIES else nullcontext()
+            ):
                 if not (await self._play(recorder, task, index)).was_lost:
                     break
         return recorder
@@ -153,10 +152,7 @@ def apply_outcome(episode: Episode, outcome: Outcome, agent: AgentSettings) -> N
         return
     episode.finish, episode.counts = outcome.limit or episode.finish, dict(outcome.counts)
     episode.turn_rewards = outcome.turn_rewards
-    parts = [
-        *outcome.turn_rewards.values(),
-        *([] if outcome.final_reward is None else [outcome.final_reward]),
-    ]
+    parts = [each for each in (*outcome.turn_rewards.values(), outcome.final_reward) if each is not None]
     if (outcome.limit and agent.gives_rewards) or (episode.finish != "stop" and agent.limit_reward):
         parts.append(agent.limit_reward)
     if parts:

@@ -1,12 +1,12 @@
 """Colocation: generators and learners that share devices sleep and wake alternately, unless they overlap."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Iterable
 from dataclasses import dataclass, field
 from typing import TypeVar
 
 from rlhf.cluster.group import WorkerGroup
-from rlhf.cluster.supervisor import WorkerSupervisor, on_all
+from rlhf.cluster.supervisor import WorkerSupervisor, call_all
 from rlhf.generation.generator import Generator
 from rlhf.learning.learner import Learner
 
@@ -34,17 +34,16 @@ class ColocationScheduler:
         if self.generators:
             await asyncio.shield(self._switch(generating=False))
 
-    async def learn(self, calls: Callable[[], Awaitable[Result]]) -> Result:
-        await self.to_learn()
-        return await self.in_order(calls)
+    async def call_learners(self, calls: Iterable[Awaitable[Result]], wake: bool = True) -> list[Result]:
+        """Makes one call to each of a group's ranks, once the learners are awake.
 
-    async def in_order(self, calls: Callable[[], Awaitable[Result]]) -> Result:
-        """Ranks must make their calls in one order, and Ray does not promise that for calls that overlap.
-
-        So the next waits until these have ended, even if their caller was cancelled.
+        Ranks must make their calls in one order, and Ray does not promise that for calls that overlap.
+        So the next ones wait until these have ended, even if their caller was cancelled.
         """
+        if wake:
+            await self.to_learn()
         await self._one_call.acquire()
-        running = asyncio.ensure_future(calls())
+        running = asyncio.gather(*calls)
         running.add_done_callback(self._let_next_in)
         return await asyncio.shield(running)
 
@@ -64,8 +63,8 @@ class ColocationScheduler:
                 return
             if generating:
                 await asyncio.gather(*(each.call(Learner.sleep) for each in self.learners))
-                await on_all(self.generators, lambda one: one.call(Generator.wake))
+                await call_all(self.generators, Generator.wake)
             else:
-                await on_all(self.generators, lambda one: one.call(Generator.sleep))
+                await call_all(self.generators, Generator.sleep)
                 await asyncio.gather(*(each.call(Learner.wake) for each in self.learners))
             self._generating = generating

@@ -6,7 +6,6 @@ A role is a plain class. The controller names a method by the function itself, s
     await learners.members[1].call(Learner.update, ...)           # one worker, with its own share
 """
 
-import inspect
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar, overload
@@ -105,8 +104,3 @@ class Runtime(Protocol):
 
     def renew(self) -> None:
         """Ends every worker, and waits until there is room for all of them again."""
-
-
-async def invoke(role: Any, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    result = method(role, *args, **kwargs)
-    return await result if inspect.isawaitable(result) else result

@@ -1,6 +1,7 @@
 """The `--local` runtime: every role is an object in this process."""
 
 import asyncio
+import inspect
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -8,7 +9,7 @@ from typing import Any
 
 import torch
 
-from rlhf.cluster.group import Handle, ResourceSpec, invoke
+from rlhf.cluster.group import Handle, ResourceSpec
 
 
 class LocalGroup:
@@ -18,10 +19,9 @@ class LocalGroup:
         self._role, self._thread, self.members = role, thread, [self]
 
     async def call(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if self._thread is None:
-            return await invoke(self._role, method, *args, **kwargs)
         work = partial(method, self._role, *args, **kwargs)
-        return await asyncio.get_running_loop().run_in_executor(self._thread, work)
+        result = asyncio.get_running_loop().run_in_executor(self._thread, work) if self._thread else work()
+        return await result if inspect.isawaitable(result) else result
 
     async def hold(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Handle[Any]:
         return Handle(await self.call(method, *args, **kwargs))

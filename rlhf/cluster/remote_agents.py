@@ -4,14 +4,13 @@ import asyncio
 import itertools
 from collections import Counter
 from contextlib import suppress
-from functools import partial
 
 from rlhf.agents.policy import Outcome
 from rlhf.agents.turn import Ask, Question
 from rlhf.agents.worker import AgentWorker, Answer
 from rlhf.cluster.group import WorkerGroup
 from rlhf.cluster.supervisor import Replaced, WorkerSupervisor
-from rlhf.concurrency import first_error
+from rlhf.concurrency import task_group
 from rlhf.episode import Task
 from rlhf.errors import RunError, describe
 
@@ -32,7 +31,8 @@ class RemoteAgents:
         self._open[home] += 1
         self._playing[task.id] += 1
         try:
-            return await home.attempt(partial(self._play_on, agent=agent, task=task, ask=ask))
+            async with home.supervised() as worker:
+                return await self._play_on(worker, agent, task, ask)
         except Replaced as loss:
             return Outcome(error=f"its worker was lost. {loss}".removesuffix("."), was_lost=True)
         finally:
@@ -54,10 +54,9 @@ class RemoteAgents:
 
         try:
             await worker.call(AgentWorker.start, key, agent, task)
-            with first_error():
-                async with asyncio.TaskGroup() as relays:
-                    while not isinstance(event := await worker.call(AgentWorker.next_event, key), Outcome):
-                        relays.create_task(relay(*event))
+            async with task_group() as relays:
+                while not isinstance(event := await worker.call(AgentWorker.next_event, key), Outcome):
+                    relays.create_task(relay(*event))
             return event
         except asyncio.CancelledError:
             with suppress(RunError, TimeoutError):

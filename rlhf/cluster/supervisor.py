@@ -1,16 +1,14 @@
 """Restarts lost generators and agent workers, which hold no state that cannot be rebuilt."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
-from typing import Generic, TypeVar
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from typing import Any, Generic, TypeVar
 
 from rlhf.cluster.faults import NodeLost, RestartBudget, WorkerLost
 from rlhf.cluster.group import WorkerGroup
 
 Role = TypeVar("Role")
-Result = TypeVar("Result")
-Work = Callable[[WorkerGroup[Role]], Awaitable[Result]]
 
 
 class Replaced(Exception):
@@ -23,7 +21,7 @@ class WorkerSupervisor(Generic[Role]):
     def __init__(self, worker: WorkerGroup[Role], restart_budget: RestartBudget | None = None) -> None:
         """Without a restart budget, the worker's loss is passed on."""
         self.worker, self._restart_budget = worker, restart_budget
-        self.prepare: Work[Role, None] | None = None  # brings a restarted worker up to date
+        self.prepare: Callable[[WorkerGroup[Role]], Awaitable[None]] | None = None  # a restarted worker
         self._replacing: asyncio.Task[None] | None = None
 
     async def ready(self) -> WorkerGroup[Role]:
@@ -31,11 +29,12 @@ class WorkerSupervisor(Generic[Role]):
             await asyncio.shield(self._replacing)
         return self.worker
 
-    async def attempt(self, work: Work[Role, Result]) -> Result:
-        """However many calls fail with one worker, it is replaced once."""
+    @asynccontextmanager
+    async def supervised(self) -> AsyncIterator[WorkerGroup[Role]]:
+        """Lends the worker, and raises Replaced if it is lost. It is replaced once for all its callers."""
         worker = await self.ready()
         try:
-            return await work(worker)
+            yield worker
         except WorkerLost as loss:
             if self._restart_budget is None or loss.worker is not worker:
                 raise
@@ -44,11 +43,12 @@ class WorkerSupervisor(Generic[Role]):
             await self.ready()
             raise Replaced(str(loss).partition("\n")[0]) from None
 
-    async def call_with_retry(self, work: Work[Role, Result]) -> Result:
-        """Does the work again after each restart, as far as the restart budget goes."""
+    async def call_with_retry(self, method: Callable[..., Any], *args: Any) -> Any:
+        """Calls the method again after each restart, as far as the restart budget goes."""
         while True:
             with suppress(Replaced):
-                return await self.attempt(work)
+                async with self.supervised() as worker:
+                    return await worker.call(method, *args)
 
     def close(self) -> None:
         """From now on nobody is replaced."""
@@ -73,5 +73,8 @@ class WorkerSupervisor(Generic[Role]):
                 return
 
 
-async def on_all(supervisors: list[WorkerSupervisor[Role]], work: Work[Role, Result]) -> list[Result]:
-    return await asyncio.gather(*(each.call_with_retry(work) for each in supervisors))
+async def call_all(
+    workers: list[WorkerSupervisor[Role]], method: Callable[..., Any], *args: Any
+) -> list[Any]:
+    """Calls a method on every worker, with retries, and returns each one's result."""
+    return await asyncio.gather(*(each.call_with_retry(method, *args) for each in workers))

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from rlhf.cluster.colocation import ColocationScheduler
 from rlhf.cluster.group import Handle, WorkerGroup
-from rlhf.cluster.supervisor import Replaced, WorkerSupervisor, on_all
+from rlhf.cluster.supervisor import Replaced, WorkerSupervisor, call_all
 from rlhf.errors import RunError
 from rlhf.generation.generator import Generator
 from rlhf.learning.learner import Learner
@@ -39,17 +39,17 @@ class WeightSync:
     async def send(self, version: int) -> None:
         self.version = version
         if self.learners is None:
-            nothing = Weights.of({}, version)
             _confirm(
-                version, await on_all(self.generators, lambda one: one.call(Generator.load_weights, nothing))
+                version, await call_all(self.generators, Generator.load_weights, Weights.of({}, version))
             )
             return
         present = {each: await each.ready() for each in self.generators}
 
         async def deliver(supervisor: WorkerSupervisor[Generator], bucket: Handle[Weights]) -> int | None:
             with suppress(Replaced):
-                if await supervisor.ready() is present[supervisor]:
-                    return await supervisor.attempt(lambda one: one.receive(Generator.load_weights, bucket))
+                async with supervisor.supervised() as generator:
+                    if generator is present[supervisor]:
+                        return await generator.receive(Generator.load_weights, bucket)
             return version  # a restarted generator is sent all of it when it starts
 
         await self._send_buckets(version, lambda bucket: [deliver(each, bucket) for each in present])
@@ -64,15 +64,14 @@ class WeightSync:
     async def _send_buckets(
         self, version: int, deliver: Callable[[Handle[Weights]], list[Awaitable[int | None]]]
     ) -> None:
-        assert self.learners is not None
-        learners, buckets = (
-            self.learners,
-            await self.learners.call(Learner.buckets, self.role, self.bucket_bytes),
-        )
+        learners = self.learners
+        assert learners is not None
+        buckets = await learners.call(Learner.buckets, self.role, self.bucket_bytes)
 
         async def make(index: int) -> Handle[Weights]:
             arguments = self.role, version, buckets, index, self.saved_form, self.in_place
-            return await self.colocation.in_order(lambda: learners.hold(Learner.weights, *arguments))
+            calls = (one.hold(Learner.weights, *arguments) for one in learners.members)
+            return (await self.colocation.call_learners(calls, wake=False))[0]
 
         bucket = await make(0)
         for following in range(1, len(buckets)):

@@ -1,6 +1,6 @@
 """What every generation engine offers."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, Protocol
 
@@ -93,6 +93,13 @@ class EngineSpec:
         if gpu_bytes is None:
             return VLLM_CPU_CACHE_BYTES
         return self.memory_share(gpu_bytes) * gpu_bytes - self.needs.weights - VLLM_WORKING_BYTES
+
+
+class Replica(Protocol):
+    """One of the generators, as an episode sees it."""
+
+    def generate(self, request: Request) -> Awaitable[Reply]:
+        """Samples one reply."""
 
 
 class Engine(Protocol):

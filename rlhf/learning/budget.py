@@ -2,16 +2,15 @@
 
 import gc
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cached_property
-from typing import TypeVar
 
 import torch
 
 from rlhf.algorithms.objective import Example
 from rlhf.errors import RunError
 
-Result = TypeVar("Result")
 _OUT_OF_MEMORY = ("can't allocate memory", "bad_alloc", "out of memory")  # a CPU's has no class of its own
 
 
@@ -25,30 +24,33 @@ class TokenBudget:
     def tokens(self) -> int:
         return self._choose()
 
-    def fit(self, work: Callable[[], Result], examples: list[Example], recover: Callable[[], bool]) -> Result:
-        """`recover` forgets the passes made so far, and says whether they can be made again."""
-        while True:
-            try:
-                return work()
-            except (MemoryError, RuntimeError) as error:
-                if not (isinstance(error, MemoryError) or any(each in str(error) for each in _OUT_OF_MEMORY)):
-                    raise
-            # Past the handler, the error no longer holds the tensors of its frames.
-            gc.collect()
-            torch.cuda.empty_cache()
-            sizes = [
-                sum(len(tokens) for episode in each for tokens in episode.inputs) for each in examples
-            ] or [1]
-            if not recover():
-                raise RunError(
-                    f"A learner ran out of memory in passes of {self.tokens:,} tokens. "
-                    "Lower train.microbatch_tokens, or set train.activation_checkpointing."
-                )
-            if self.tokens <= min(sizes) or len(sizes) == 1:
-                raise RunError(
-                    f"The learner ran out of memory on one episode, of up to {max(sizes):,} tokens. "
-                    "Set train.activation_checkpointing, or lower rollout.max_episode_tokens."
-                )
-            self.tokens = min(self.tokens, sum(sizes)) // 2
-            remedy = f"train.microbatch_tokens={self.tokens}"
-            print(f"warning: the learner ran out of memory, and goes on with {remedy}.", file=sys.stderr)
+    def halve(self, examples: list[Example], can_retry: bool) -> None:
+        """Makes room for another try after memory has run out, or says why none can succeed."""
+        gc.collect()
+        torch.cuda.empty_cache()
+        sizes = [sum(len(tokens) for episode in each for tokens in episode.inputs) for each in examples] or [
+            1
+        ]
+        if not can_retry:
+            raise RunError(
+                f"A learner ran out of memory in passes of {self.tokens:,} tokens. "
+                "Lower train.microbatch_tokens, or set train.activation_checkpointing."
+            )
+        if self.tokens <= min(sizes) or len(sizes) == 1:
+            raise RunError(
+                f"The learner ran out of memory on one episode, of up to {max(sizes):,} tokens. "
+                "Set train.activation_checkpointing, or lower rollout.max_episode_tokens."
+            )
+        self.tokens = min(self.tokens, sum(sizes)) // 2
+        remedy = f"train.microbatch_tokens={self.tokens}"
+        print(f"warning: the learner ran out of memory, and goes on with {remedy}.", file=sys.stderr)
+
+
+@contextmanager
+def unless_out_of_memory() -> Iterator[None]:
+    """Leaves the block if memory runs out. Past it, the error no longer holds the tensors of its frames."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if not (isinstance(error, MemoryError) or any(each in str(error) for each in _OUT_OF_MEMORY)):
+            raise

@@ -6,7 +6,7 @@ In a group of several, each rank is called with its own share of the episodes.
 
 import dataclasses
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cache, partial
@@ -14,12 +14,11 @@ from itertools import chain
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from rlhf.algorithms.objective import Example, Forward, Minibatch, Output
 from rlhf.episode import Episode, Floats
 from rlhf.learning.backends import make_backend
-from rlhf.learning.budget import TokenBudget
+from rlhf.learning.budget import TokenBudget, unless_out_of_memory
 from rlhf.learning.loss_accumulator import LossAccumulator, Readings
 from rlhf.learning.microbatches import dummy_episode, split_by_tokens
 from rlhf.learning.offload import Offload
@@ -41,8 +40,7 @@ from rlhf.storage import local_stand_in
 from rlhf.torch_state import with_state, workers_state
 from rlhf.tracking.usage import Meter, Usage
 
-# Takes what a pass computed, and returns the losses to minimise.
-_Use = Callable[[Forward], list[Tensor]]
+_Microbatch = tuple[list[Episode], frozenset[Output], float]  # with the outputs to read, and the temperature
 
 
 @dataclass(frozen=True)
@@ -111,7 +109,7 @@ class Learner:
         if train.activation_checkpointing and trained:
             self.backbone.checkpoint_activations()
         self._meters = {name: Meter(self.backbone.device) for name in self.roles}
-        self._shapes: list[PassShape] = []  # of the last call's passes
+        self._shapes: list[PassShape] = []  # of the last update's passes
         self._moments = Offload([each for each in self._backend.moments() if each.is_cuda])
         self._give_cache_back()
 
@@ -166,20 +164,16 @@ class Learner:
         return {name: meter.report(rate) for name, meter in self._meters.items()}
 
     def forward_only(self, role: str, episodes: list[Episode], output: Output) -> list[Floats]:
+        """One output of the role for each episode, without a gradient."""
         examples: list[Example] = [(episode,) for episode in episodes]
-
-        def attempt() -> list[Floats]:
-            readings = Readings(output)
-
-            def keep(forward: Forward) -> list[Tensor]:
-                readings.add(forward)
-                return []
-
-            self._run(self._passes(role, examples, frozenset({output}), self._temperature, keep))
-            return readings.of(episodes)
-
         with self._call(role):
-            return self.budget.fit(attempt, examples, self._backend.recover)
+            while True:
+                with unless_out_of_memory():
+                    readings = Readings(output)
+                    for microbatch in self._microbatches(examples, frozenset({output}), self._temperature):
+                        readings.add(self._forward(role, *microbatch))
+                    return readings.of(episodes)
+                self.budget.halve(examples, self._backend.recover())
 
     def measure(self, role: str, minibatch: Minibatch) -> Update:
         with self._call(role):
@@ -197,41 +191,34 @@ class Learner:
         return dataclasses.replace(update, grad_norm=grad_norm)
 
     def accumulate_gradient(self, role: str, minibatch: Minibatch) -> Update:
-        def attempt() -> Update:
-            accumulator, passes = LossAccumulator(minibatch), []
-            for part, temperature in (
-                (minibatch.part(False), self._temperature),
-                (minibatch.part(True), 1.0),
-            ):
-                if part.objectives:
-                    passes += self._passes(role, part.examples, part.reads, temperature, accumulator.add)
-            self._run(passes)
-            return Update(accumulator.metrics(self._backend.is_rank_zero), accumulator.logprobs())
+        """Runs the mini-batch as micro-batches, each with a backward pass if gradients are on."""
+        while True:
+            with unless_out_of_memory():
+                losses, self._shapes, microbatches = LossAccumulator(minibatch), [], list[_Microbatch]()
+                for is_written, temperature in ((False, self._temperature), (True, 1.0)):
+                    if (part := minibatch.part(is_written)).objectives:
+                        microbatches += self._microbatches(part.examples, part.reads, temperature)
+                for each in microbatches:
+                    # No variable holds the pass, so its graph is freed if memory runs out.
+                    self._backend.backward(losses.add(self._forward(role, *each)), each is microbatches[-1])
+                return Update(losses.metrics(self._backend.is_rank_zero), losses.logprobs())
+            self.budget.halve(minibatch.examples, self._backend.recover())
 
-        return self.budget.fit(attempt, minibatch.examples, self._backend.recover)
+    def _microbatches(
+        self, examples: list[Example], reads: frozenset[Output], temperature: float
+    ) -> list[_Microbatch]:
+        """As many on every rank, so some may be empty."""
+        parts = split_by_tokens(examples, self.budget.tokens, self.backbone.uses_tree)
+        parts += [[]] * (self._backend.agree_on_passes(len(parts)) - len(parts))
+        return [([*chain(*each)], reads, temperature) for each in parts]
 
-    def _passes(
-        self, role: str, examples: list[Example], reads: frozenset[Output], temperature: float, use: _Use
-    ) -> list[Callable[[], Tensor]]:
-        """As many on every rank."""
-        microbatches = split_by_tokens(examples, self.budget.tokens, self.backbone.uses_tree)
-        microbatches += [[]] * (self._backend.agree_on_passes(len(microbatches)) - len(microbatches))
-        return [partial(self._pass, role, [*chain(*each)], reads, temperature, use) for each in microbatches]
-
-    def _run(self, passes: list[Callable[[], Tensor]]) -> None:
-        self._shapes = []
-        for number, one in enumerate(passes, 1):
-            self._backend.run(one, is_last=number == len(passes))
-
-    def _pass(
-        self, role: str, episodes: list[Episode], reads: frozenset[Output], temperature: float, use: _Use
-    ) -> Tensor:
-        forward = self.roles[role].forward(episodes or [dummy_episode()], reads, temperature)
-        self._shapes += [self.roles[role].last_pass] if episodes else []
-        losses = use(forward) if episodes else []
-        # These add nothing, but take every rank's backward pass through the same modules.
-        nothing = [output[:0].sum() for output in forward.outputs.values()]
-        return torch.stack(losses + nothing).sum()
+    def _forward(
+        self, role: str, episodes: list[Episode], reads: frozenset[Output], temperature: float
+    ) -> Forward:
+        own, given = self.roles[role], episodes or [dummy_episode()]
+        outputs = self._backend.forward(lambda: own.forward(given, reads, temperature).outputs)
+        self._shapes += [own.last_pass] if episodes and torch.is_grad_enabled() else []
+        return Forward(given, outputs)
 
     def sleep(self) -> None:
         """Frees the GPU memory that only updates need. The weights stay."""

@@ -38,8 +38,8 @@ class LossAccumulator:
         self._minibatch, self._logprobs = minibatch, Readings("logprobs")
         self._sums: list[tuple[str, Tensor, int]] = []  # a metric's name, a sum, and its number of terms
 
-    def add(self, forward: Forward) -> list[Tensor]:
-        """Returns each objective's weighted loss on the episodes of this pass."""
+    def add(self, forward: Forward) -> Tensor:
+        """Returns the sum of the objectives' weighted losses on the episodes of this pass."""
         losses, places = [], {episode: place for place, episode in enumerate(forward.episodes)}
         for objective in self._minibatch.objectives:
             examples = sorted(
@@ -58,7 +58,8 @@ class LossAccumulator:
                 self._sums.append((f"{objective.name}/{name}", total, values.numel()))
         if "logprobs" in forward.outputs:
             self._logprobs.add(forward)
-        return losses
+        # These add nothing, but take every rank's backward pass through the same modules.
+        return torch.stack(losses + [output[:0].sum() for output in forward.outputs.values()]).sum()
 
     def metrics(self, is_rank_zero: bool) -> dict[str, tuple[float, int]]:
         """Sums and counts, which add up over ranks. A loss is a sum already, so one rank counts it."""

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from rlhf.learning.offload import moments_of
 from rlhf.learning.optimizer import Optimizer
-from rlhf.models.backend import RoleOptimizer, Trained
+from rlhf.models.backend import Outputs, RoleOptimizer, Trained
 from rlhf.models.shards import Shard
 
 
@@ -24,8 +24,10 @@ class OneDevice:
     def agree_on_passes(self, wanted: int) -> int:
         return wanted
 
-    def run(self, forward: Callable[[], Tensor], is_last: bool = True) -> None:
-        loss = forward()
+    def forward(self, compute: Callable[[], Outputs]) -> Outputs:
+        return compute()
+
+    def backward(self, loss: Tensor, is_last: bool) -> None:
         if torch.is_grad_enabled():
             loss.backward()
 

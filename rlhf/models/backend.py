@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from torch import Tensor, nn
 
 from rlhf.models.shards import Shard
 from rlhf.recipe.train import TrainSettings
 
+Outputs = TypeVar("Outputs")
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
@@ -50,8 +51,11 @@ class Backend(Protocol):
     def agree_on_passes(self, wanted: int) -> int:
         """How many passes this rank must make, if its own work takes `wanted`."""
 
-    def run(self, forward: Callable[[], Tensor], is_last: bool = True) -> None:
-        """One pass. With gradients on, `forward` returns a loss, whose gradient is summed over ranks."""
+    def forward(self, compute: Callable[[], Outputs]) -> Outputs:
+        """Runs a forward pass of the model. It must return its tensors bare, or in a list or dictionary."""
+
+    def backward(self, loss: Tensor, is_last: bool) -> None:
+        """Adds the loss's gradient, which is summed over ranks. It does nothing if gradients are off."""
 
     def recover(self) -> bool:
         """Drops the gradients after a pass that failed. False where other ranks are still in that pass."""

@@ -102,19 +102,15 @@ class Classifier:
         """Each is what the model gives that episode's transcript alone."""
         inputs = [episode.inputs[-1] for episode in episodes]
         found, batches = list[torch.Tensor](), list(self._batches(inputs))
-
-        def score(batch: list[int]) -> torch.Tensor:
+        self._meter.start()
+        for batch in batches + [[]] * (self._backend.agree_on_passes(len(batches)) - len(batches)):
             # A rank that has run out of work still makes a pass with the others.
-            logits = self._logits([inputs[index] for index in batch] or [np.zeros(1, np.int32)]).float()
+            rows = [inputs[index] for index in batch] or [np.zeros(1, np.int32)]
+            logits = self._backend.forward(partial(self._logits, rows)).float()
             if self._label_index is not None:
                 independent = self._model.config.problem_type == "multi_label_classification"
                 logits = logits.sigmoid() if independent else logits.softmax(-1)
             found.append(logits[: len(batch), self._label_index or 0])
-            return logits
-
-        self._meter.start()
-        for batch in batches + [[]] * (self._backend.agree_on_passes(len(batches)) - len(batches)):
-            self._backend.run(partial(score, batch))
         scores = np.empty(len(inputs))
         if batches:
             scores[np.concatenate(batches)] = torch.cat(found).cpu().numpy()

@@ -92,7 +92,7 @@ class Assembly:
         router, play = Router(roles.generators, roles.colocation), await self._agents()
         self.stack.callback(router.close)
         runner = EpisodeRunner(
-            router.generate, plan.renderer, scorer, plan.max_episode_tokens, recipe.agents, play
+            router.replica_for, plan.renderer, scorer, plan.max_episode_tokens, recipe.agents, play
         )
         weight_sync = WeightSync(
             None if recipe.rollout.one_copy else policy.workers,

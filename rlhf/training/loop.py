@@ -63,7 +63,8 @@ class Loop:
         step = self.progress.step + 1
         self.tracker.display.phase("collecting")
         with clock.phase("rollout"):
-            batch = await self.stop.unless_requested(self.stage.collect(step))
+            async with self.stop.interruptible():
+                batch = await self.stage.collect(step)
         self.tracker.display.phase("learning")
         with clock.phase("update"):
             metrics = batch.metrics | await self.stage.learn(batch.kept, step)
@@ -80,14 +81,13 @@ class Loop:
         if metrics is not None:
             if recipe.eval.sets and (step == 0 or self._is_due(recipe.eval.every)):
                 with clock.paused():
-                    metrics = metrics | await self.stop.unless_requested(self._evaluate())
+                    async with self.stop.interruptible():
+                        metrics = metrics | await self._evaluate()
             if metrics:
                 self.tracker.record_metrics(step, metrics)
             self.progress = dataclasses.replace(self.progress, unlogged=None)
-        minutes = (time.monotonic() - self.saved_at) / 60
-        if self._is_due(recipe.train.checkpoint_every) or minutes >= (
-            recipe.train.checkpoint_minutes or math.inf
-        ):
+        train, minutes = recipe.train, (time.monotonic() - self.saved_at) / 60
+        if self._is_due(train.checkpoint_every) or minutes >= (train.checkpoint_minutes or math.inf):
             with clock.paused():
                 await self._save_checkpoint()
 

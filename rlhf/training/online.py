@@ -1,6 +1,5 @@
 """The stage that learns from its own samples: roll out, replay, annotate, compute advantages, update."""
 
-import asyncio
 import json
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -21,7 +20,7 @@ from rlhf.algorithms.own_parts import replay_rule
 from rlhf.algorithms.schedules import at_step
 from rlhf.algorithms.shaping import shaped_score
 from rlhf.checkpoint.replay_files import read_replay, write_replay
-from rlhf.concurrency import first_error
+from rlhf.concurrency import task_group
 from rlhf.episode import Episode, Tokens
 from rlhf.recipe.algorithm import AlgorithmSettings
 from rlhf.recipe.models import CriticSettings
@@ -57,10 +56,9 @@ class OnlineStage:
         self._recent_text: Tokens | None = None
 
     async def collect(self, step: int) -> Batch:
-        with first_error():
-            async with asyncio.TaskGroup() as tasks:
-                probing = tasks.create_task(self._probe(step))
-                batch = await self.stream.collect(step)
+        async with task_group() as tasks:
+            probing = tasks.create_task(self._probe(step))
+            batch = await self.stream.collect(step)
         if self.stream.window.staleness:
             self._recent_text = next((opening(e) for e in batch.kept if e.action_count), self._recent_text)
         return replace(batch, metrics=batch.metrics | probing.result())

@@ -1,7 +1,6 @@
 """One role, as the controller calls it: a batch is split over its workers, and the results are joined."""
 
-import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, TypeVar
@@ -20,8 +19,8 @@ from rlhf.learning.serialization import ToRead, ToTrain
 from rlhf.models.role import RoleSpec
 from rlhf.rewards.classifier import Classifier
 
-Worker = TypeVar("Worker")
 Value = TypeVar("Value")
+_Shares = list[tuple[WorkerGroup[Learner], ToTrain]]
 _Annotation = Literal["old_logprobs", "reference_logprobs", "values"]
 
 
@@ -34,13 +33,8 @@ class RemoteRole:
     colocation: ColocationScheduler = field(default_factory=ColocationScheduler)
 
     async def read(self, episodes: list[Episode], output: Output) -> list[Floats]:
-        name = self.spec.name
-        return await _for_each(
-            episodes,
-            self.workers,
-            self.colocation,
-            lambda one, share: one.call(Learner.forward_only, name, share, output),
-        )
+        """One output for each episode, without a gradient."""
+        return await _for_each(episodes, self, Learner.forward_only, role=self.spec.name, output=output)
 
     async def annotate(self, episodes: list[Episode], output: Output, name: _Annotation) -> None:
         for episode, row in zip(episodes, await self.read(episodes, output), strict=True):
@@ -55,47 +49,52 @@ class RemoteRole:
         return [float(score[0]) for score in await self.read(episodes, "score")]
 
     async def measure(self, minibatch: Minibatch) -> Update:
-        return await self._run(minibatch, lambda one, share: one.call(Learner.measure, self.spec.name, share))
+        """The mini-batch's losses, without an update."""
+        shares = self._partition(minibatch)
+        calls = (worker.call(Learner.measure, self.spec.name, share) for worker, share in shares)
+        return _gather(minibatch, shares, await self.colocation.call_learners(calls))
 
     async def update(self, minibatch: Minibatch, step: int) -> Update:
-        name, rate = self.spec.name, self.learning_rate(step)
-        return await self._run(minibatch, lambda one, share: one.call(Learner.update, name, share, rate))
+        """Makes one optimiser update, at the learning rate of that step."""
+        shares, rate = self._partition(minibatch), self.learning_rate(step)
+        calls = (worker.call(Learner.update, self.spec.name, share, rate) for worker, share in shares)
+        return _gather(minibatch, shares, await self.colocation.call_learners(calls))
 
     async def save_model(self, folder: Path, renderer: Renderer) -> None:
-        templating = renderer.saved_template, renderer.template_kwargs
-        await self.colocation.learn(
-            lambda: self.workers.call(Learner.save_model, self.spec.name, folder, *templating)
+        """Writes the adapter or the whole model, as stock libraries load it."""
+        arguments = self.spec.name, folder, renderer.saved_template, renderer.template_kwargs
+        await self.colocation.call_learners(
+            one.call(Learner.save_model, *arguments) for one in self.workers.members
         )
 
     async def save_state(self, folder: Path) -> None:
-        """Of every role that its workers host."""
-        await self.colocation.learn(lambda: self.workers.call(Learner.save_state, folder))
+        """Writes the weights and optimiser state of every role that its workers host."""
+        await self.colocation.call_learners(
+            one.call(Learner.save_state, folder) for one in self.workers.members
+        )
 
     def learning_rate(self, step: int) -> float:
+        """The role's scheduled rate at that step."""
         assert self.spec.training is not None
         return learning_rate(step, self.spec.training)
 
-    async def _run(
-        self, minibatch: Minibatch, call: Callable[[WorkerGroup[Learner], Minibatch], Awaitable[Update]]
-    ) -> Update:
-        members = self.workers.members
-        shares = [
-            ToTrain(minibatch.share(examples).objectives)
-            for examples in partition_batch(minibatch.examples, len(members))
-        ]
-        updates = await self.colocation.learn(lambda: asyncio.gather(*map(call, members, shares)))
-        metrics = {}
-        for name in dict.fromkeys(name for update in updates for name in update.metrics):
-            total, count = np.sum([update.metrics.get(name, (0, 0)) for update in updates], axis=0)
-            metrics[name] = float(total), int(count)
-        logprobs = {
-            episode: values
-            for share, update in zip(shares, updates, strict=True)
-            for episode, values in zip(share.episodes, update.logprobs, strict=bool(update.logprobs))
-        }
-        return Update(
-            metrics, [logprobs[each] for each in minibatch.episodes if logprobs], updates[0].grad_norm
-        )
+    def _partition(self, minibatch: Minibatch) -> _Shares:
+        parts = partition_batch(minibatch.examples, len(self.workers.members))
+        shares = [ToTrain(minibatch.share(examples).objectives) for examples in parts]
+        return list(zip(self.workers.members, shares, strict=True))
+
+
+def _gather(minibatch: Minibatch, shares: _Shares, updates: list[Update]) -> Update:
+    metrics = {}
+    for name in dict.fromkeys(name for update in updates for name in update.metrics):
+        total, count = np.sum([update.metrics.get(name, (0, 0)) for update in updates], axis=0)
+        metrics[name] = float(total), int(count)
+    logprobs = {
+        episode: values
+        for (_, share), update in zip(shares, updates, strict=True)
+        for episode, values in zip(share.episodes, update.logprobs, strict=bool(update.logprobs))
+    }
+    return Update(metrics, [logprobs[each] for each in minibatch.episodes if logprobs], updates[0].grad_norm)
 
 
 @dataclass(frozen=True)
@@ -106,21 +105,22 @@ class RemoteClassifier:
     colocation: ColocationScheduler
 
     async def scores(self, episodes: list[Episode]) -> list[float]:
-        return await _for_each(
-            episodes, self.workers, self.colocation, lambda one, share: one.call(Classifier.scores, share)
-        )
+        """The classifier's score for each episode."""
+        return await _for_each(episodes, self, Classifier.scores)
 
 
 async def _for_each(
     episodes: list[Episode],
-    workers: WorkerGroup[Worker],
-    colocation: ColocationScheduler,
-    call: Callable[[WorkerGroup[Worker], list[Episode]], Awaitable[list[Value]]],
+    handle: RemoteRole | RemoteClassifier,
+    method: Callable[..., list[Value]],
+    **arguments: object,
 ) -> list[Value]:
     if not episodes:
         return []
-    partitions = partition_batch([(episode,) for episode in episodes], len(workers.members))
+    workers = handle.workers.members
+    partitions = partition_batch([(episode,) for episode in episodes], len(workers))
     shares = [ToRead(episode for (episode,) in examples) for examples in partitions]
-    results = await colocation.learn(lambda: asyncio.gather(*map(call, workers.members, shares)))
+    calls = (one.call(method, episodes=own, **arguments) for one, own in zip(workers, shares, strict=True))
+    results = await handle.colocation.call_learners(calls)
     found = {e: value for pair in zip(shares, results, strict=True) for e, value in zip(*pair, strict=True)}
     return [found[episode] for episode in episodes]

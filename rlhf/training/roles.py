@@ -14,7 +14,7 @@ from rlhf.cluster.faults import RestartBudget, WorkerLost
 from rlhf.cluster.group import Runtime, WorkerGroup
 from rlhf.cluster.local import LocalRuntime
 from rlhf.cluster.supervisor import WorkerSupervisor
-from rlhf.concurrency import first_error
+from rlhf.concurrency import task_group
 from rlhf.episode import Episode
 from rlhf.errors import RunError
 from rlhf.generation.generator import Generator, generator_on_learner, load_generator
@@ -148,30 +148,29 @@ async def start_roles(
         name: _gpu_sharing(device_placement, name, isinstance(runtime, LocalRuntime))
         for name in device_placement.resources
     }
-    with first_error():
-        async with asyncio.TaskGroup() as starting:
-            own = starting.create_task(_start_generators(plan, runtime, restart_budget, stack, colocation))
-            if device_placement.engine == "vllm" and device_placement.is_colocated:
-                await own  # it measures the memory that is free, so it goes first
-                await colocation.to_learn()
-            for name, specs in backbones.items():
-                arguments = specs, recipe.train, temperature, recipe.seed, device_placement.zero.get(name)
-                learners[name] = starting.create_task(
-                    runtime.start(name, device_placement.resources[name], Learner, *arguments, sharing[name])
+    async with task_group() as starting:
+        own = starting.create_task(_start_generators(plan, runtime, restart_budget, stack, colocation))
+        if device_placement.engine == "vllm" and device_placement.is_colocated:
+            await own  # it measures the memory that is free, so it goes first
+            await colocation.to_learn()
+        for name, specs in backbones.items():
+            arguments = specs, recipe.train, temperature, recipe.seed, device_placement.zero.get(name)
+            learners[name] = starting.create_task(
+                runtime.start(name, device_placement.resources[name], Learner, *arguments, sharing[name])
+            )
+        for each in placement.classifiers:
+            name = reward_role(each)
+            settings = (
+                each.model,
+                each.label_index,
+                recipe.train.microbatch_tokens,
+                device_placement.zero.get(name),
+            )
+            classifiers[name] = starting.create_task(
+                runtime.start(
+                    name, device_placement.resources[name], _load_classifier, *settings, sharing[name]
                 )
-            for each in placement.classifiers:
-                name = reward_role(each)
-                settings = (
-                    each.model,
-                    each.label_index,
-                    recipe.train.microbatch_tokens,
-                    device_placement.zero.get(name),
-                )
-                classifiers[name] = starting.create_task(
-                    runtime.start(
-                        name, device_placement.resources[name], _load_classifier, *settings, sharing[name]
-                    )
-                )
+            )
 
     colocation.learners = [
         task.result() for name, task in learners.items() if device_placement.shares_generators_pool(name)

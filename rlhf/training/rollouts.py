@@ -3,11 +3,13 @@
 import asyncio
 import math
 import zlib
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from rlhf.agents.runner import EpisodeRunner, Revise
+from rlhf.agents.runner import EpisodeRunner
 from rlhf.algorithms.methods.base import Branch, Method
 from rlhf.cluster.colocation import ColocationScheduler
 from rlhf.cluster.router import Router
@@ -56,8 +58,9 @@ class Rollouts:
                 episodes = await method.before_scoring(episodes, branch, random)
             return episodes
 
-        seed = self.seed, _TRAINING, step
-        episodes = await self._run(workload, prompts, seed, greedy_baseline, revise if revising else None)
+        how = workload.samples_per_prompt, workload.sampling, (self.seed, _TRAINING, step), greedy_baseline
+        async with self._generating():
+            episodes = await self.runner.run(prompts, *how, revise if revising else None)
         for method in self.methods:
             method.after_scoring(episodes)
         return episodes
@@ -76,14 +79,16 @@ class Rollouts:
 
     async def for_evaluation(self, workload: Workload) -> list[Episode]:
         """Every evaluation makes the same random draws, so only the policy can change its score."""
-        prompts = dict(enumerate(workload.prompts.prompts))
-        return await self._run(workload, prompts, (self.seed, _EVALUATION, 0))
+        prompts, seed = dict(enumerate(workload.prompts.prompts)), (self.seed, _EVALUATION, 0)
+        async with self._generating():
+            return await self.runner.run(prompts, workload.samples_per_prompt, workload.sampling, seed)
 
     async def for_selection(
         self, workload: Workload, prompts: dict[int, Prompt], samples: int
     ) -> list[Episode]:
-        workload = replace(workload, samples_per_prompt=samples)
-        return await self._run(workload, prompts, (self.seed, _SELECTION, 0))
+        """Samples each task before training, to find those that the policy can solve."""
+        async with self._generating():
+            return await self.runner.run(prompts, samples, workload.sampling, (self.seed, _SELECTION, 0))
 
     async def probe(self, text: Tokens, temperature: float, step: int) -> Episode:
         """One token from the present weights after each of the text's last prefixes, all in one pass."""
@@ -114,25 +119,16 @@ class Rollouts:
         except (RunError, TimeoutError):
             await self.colocation.give_up_generators()
 
-    async def _run(
-        self,
-        workload: Workload,
-        prompts: dict[int, Prompt],
-        seed: tuple[int, ...],
-        greedy_baseline: bool = False,
-        revise: Revise | None = None,
-    ) -> list[Episode]:
+    @asynccontextmanager
+    async def _generating(self) -> AsyncIterator[None]:
         self._open_runs += 1
         try:
-            episodes = await self.runner.run(
-                prompts, workload.samples_per_prompt, workload.sampling, seed, greedy_baseline, revise
-            )
+            yield
         finally:
             self._open_runs -= 1
         # What is cached changes the rounding, and a resumed run starts with nothing cached.
         if not self._open_runs:
             await self.router.clear_caches()
-        return episodes
 
 
 def opening(episode: Episode) -> Tokens:

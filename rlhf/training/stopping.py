@@ -5,13 +5,10 @@ import contextlib
 import os
 import signal
 import threading
-from collections.abc import Coroutine, Iterator
+from collections.abc import AsyncIterator, Iterator
 from types import FrameType
-from typing import Any, TypeVar
 
 from rlhf.errors import Interrupted
-
-Result = TypeVar("Result")
 
 
 class StopRequested(Exception):
@@ -24,7 +21,7 @@ class StopSignal:
     def __init__(self) -> None:
         self.number: int | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
-        self._requested = asyncio.Event()
+        self._deadline: asyncio.Timeout | None = None  # of the work that may be abandoned
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
@@ -47,18 +44,21 @@ class StopSignal:
         finally:
             self._loop = None
 
-    async def unless_requested(self, work: Coroutine[Any, Any, Result]) -> Result:
-        """Runs work that changes no weights, and abandons it at a signal."""
-        task, requested = asyncio.create_task(work), asyncio.create_task(self._requested.wait())
+    @contextlib.asynccontextmanager
+    async def interruptible(self) -> AsyncIterator[None]:
+        """Surrounds work that changes no weights. A signal abandons it, and raises StopRequested."""
+        if self.number is not None:
+            raise StopRequested(self.number)
         try:
-            await asyncio.wait([task, requested], return_when=asyncio.FIRST_COMPLETED)
+            async with asyncio.timeout(None) as self._deadline:
+                yield
+        except Exception:
+            if self.number is None:
+                raise
         finally:
-            requested.cancel()
-            task.cancel()
-        if self.number is None:
-            return task.result()
-        await asyncio.gather(task, return_exceptions=True)
-        raise StopRequested(self.number)
+            self._deadline = None
+        if self.number is not None:
+            raise StopRequested(self.number)
 
     def _handle(self, number: int, _: FrameType | None) -> None:
         first, self.number = self.number is None, number
@@ -66,4 +66,8 @@ class StopSignal:
             raise Interrupted("Stopped. The same command goes on from the last checkpoint.", number)
         # Buffered output is not safe to use inside a signal handler.
         os.write(2, b"\nStopping and saving. Press Ctrl-C again to stop without saving.\n")
-        self._loop.call_soon_threadsafe(self._requested.set)
+        self._loop.call_soon_threadsafe(self._abandon)
+
+    def _abandon(self) -> None:
+        if self._deadline is not None:
+            self._deadline.reschedule(0)

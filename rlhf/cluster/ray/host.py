@@ -1,5 +1,6 @@
 """The Ray actor that hosts roles. It imports no model code, so its environment is in place before any."""
 
+import inspect
 import os
 import socket
 from collections.abc import Callable
@@ -8,8 +9,6 @@ from importlib import metadata
 from typing import Any
 
 import psutil
-
-from rlhf.cluster.group import invoke
 
 _MUST_MATCH = ("torch", "transformers", "peft")
 
@@ -63,7 +62,8 @@ class Host:
         return len(self._roles) - 1
 
     async def run(self, index: int, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return await invoke(self._roles[index], method, *args, **kwargs)
+        result = method(self._roles[index], *args, **kwargs)
+        return await result if inspect.isawaitable(result) else result
 
     async def hold(
         self, index: int, method: Callable[..., Any], *args: Any, **kwargs: Any

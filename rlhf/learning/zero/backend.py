@@ -16,7 +16,7 @@ from rlhf.errors import InputError, RunError
 from rlhf.learning.offload import moments_of
 from rlhf.learning.zero.config import deepspeed_config
 from rlhf.learning.zero.optimizer import AdamByRole, ZeroOptimizer
-from rlhf.models.backend import RoleOptimizer, Trained
+from rlhf.models.backend import Outputs, RoleOptimizer, Trained
 from rlhf.models.loading import default_device
 from rlhf.models.shards import Shard, is_sharded
 from rlhf.recipe.cluster import LearnerSettings
@@ -32,7 +32,7 @@ class _Root(nn.Module):
         for index, weight in enumerate(each for each in weights if each not in known):
             self.register_parameter(f"weight{index}", weight)
 
-    def forward(self, compute: Callable[[], Tensor]) -> Tensor:
+    def forward(self, compute: Callable[[], Outputs]) -> Outputs:
         return compute()
 
 
@@ -108,7 +108,7 @@ class Zero:
             torch.zeros(1, device=default_device(), requires_grad=True) if self.shard else self._weights[0]
         )
         with torch.enable_grad():
-            self.run(lambda: source[:0].sum())
+            self.backward(self.forward(lambda: source[:0].sum()), is_last=True)
         adam.role = None
         self._engine.step()
 
@@ -118,14 +118,15 @@ class Zero:
         distributed.all_reduce(count, distributed.ReduceOp.MAX)
         return int(count)
 
-    def run(self, forward: Callable[[], Tensor], is_last: bool = True) -> None:
+    def forward(self, compute: Callable[[], Outputs]) -> Outputs:
+        return self._engine(compute)
+
+    def backward(self, loss: Tensor, is_last: bool) -> None:
         if torch.is_grad_enabled():
             self._engine.set_gradient_accumulation_boundary(is_last)
-            self._engine.backward(self._engine(forward) * self._ranks)  # DeepSpeed takes the mean
+            self._engine.backward(loss * self._ranks)  # DeepSpeed takes the mean
             if self.shard and any(weight.grad is not None for weight in self._weights):
                 raise RunError("ZeRO-3 missed a part of this model's gradient. Use zero_stage: 2.")
-        else:
-            self._engine(forward)
 
     def recover(self) -> bool:
         return False
