@@ -16,7 +16,7 @@ from rlhf.algorithms.methods.base import MethodContext, Step
 from rlhf.algorithms.methods.branching import Branching, uncertain_places
 from rlhf.algorithms.methods.direct_advantage import DirectAdvantage
 from rlhf.algorithms.methods.esrl import DropConfident, confidence
-from rlhf.algorithms.methods.parts import line_ends
+from rlhf.algorithms.methods.excerpts import line_ends
 from rlhf.algorithms.methods.process_rewards import ProcessRewards, line_rewards
 from rlhf.algorithms.methods.supervised import success_loss
 from rlhf.algorithms.methods.text_mix import TextMix

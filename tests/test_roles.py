@@ -206,8 +206,8 @@ def test_the_critic_starts_as_a_copy_and_warms_up_alone(recipe, tmp_path, hydra,
 def test_hydra_sft_leaves_one_model_that_is_policy_reference_and_reward(recipe, offline):
     folder = offline("hydra_sft", "model.lora=null")
     settings = [f"model={folder}", "algorithm=ppo", f"rewards=[{{model: {folder}}}]", "train.steps=1"]
-    placement = make_plan(load_recipe(recipe, settings)).placement
-    assert len(placement.shared) == 4
+    assignment = make_plan(load_recipe(recipe, settings)).assignment
+    assert len(assignment.shared) == 4
     assert train(recipe, *settings)[1]["critic/value"] > 0  # the critic begins with the reward's head
 
 

@@ -68,7 +68,7 @@ def estimate_update(model: str, workload: Workload) -> Estimate:
 
 
 def estimate_decoding(model: str, workload: Workload) -> Estimate:
-    """Of a run's second step, prefill included, by an engine that takes turns with a learner on one GPU."""
+    """Of a run's second step, prefill included, by an engine that is colocated with a learner."""
     recipe = default_recipe(model)
     with estimated_gpu() as device, repeating_one_layer(device):
         learner = make_learner(recipe)

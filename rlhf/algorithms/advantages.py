@@ -102,12 +102,12 @@ ESTIMATORS: dict[str, Estimator] = {
 }
 
 
-def can_be_judged(episode: Episode, settings: AlgorithmSettings) -> bool:
+def can_be_estimated(episode: Episode, settings: AlgorithmSettings) -> bool:
     return episode.action_count > 0 and (episode.reward is not None or settings.advantage == "dvpo")
 
 
 def assign_advantages(episodes: list[Episode], settings: AlgorithmSettings, max_length: int) -> None:
-    """Sets `advantages` on episodes that can be judged."""
+    """Sets `advantages` on episodes that pass `can_be_estimated`."""
     if not episodes:
         return
     score = partial(shaped_score, settings=settings, max_length=max_length)

@@ -22,7 +22,7 @@ def mismatch_weights(
         case "sequence_truncated":
             return episodes.spread(bounded_exp(episodes.sum(log_ratio)).clamp(max=settings.correction_cap))
         case "token_masked":
-            judged = ratio
+            tested = ratio
         case "sequence_masked":
-            judged = episodes.spread(bounded_exp(episodes.mean(log_ratio)))
-    return ratio * ((judged >= settings.correction_low) & (judged <= settings.correction_high))
+            tested = episodes.spread(bounded_exp(episodes.mean(log_ratio)))
+    return ratio * ((tested >= settings.correction_low) & (tested <= settings.correction_high))

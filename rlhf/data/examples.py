@@ -75,27 +75,27 @@ class ExampleSet:
 
 
 def load_examples(
-    table: Table, settings: ReadSettings, needs: DataSpec, transcriber: Transcriber, limits: Limits
+    table: Table, settings: ReadSettings, spec: DataSpec, transcriber: Transcriber, limits: Limits
 ) -> ExampleSet:
     table = dataclasses.replace(table, settings=table.settings.with_defaults(settings))
-    if needs.num_completions == 1:  # every turn of the conversation is then imitated
+    if spec.num_completions == 1:  # every turn of the conversation is then imitated
         table = dataclasses.replace(table, names=[each for each in table.names if each not in SWIFT_REJECTED])
-    size, table = len(table.rows), only_scored(table) if needs.scored else table
+    size, table = len(table.rows), only_scored(table) if spec.scored else table
     columns = reply_columns(table)
-    if needs.scored and holds_saved_episodes(table):
+    if spec.scored and holds_saved_episodes(table):
         rows, left_out = _saved_rows(table, transcriber.renderer), dict[str, int]()
         left_out["episodes that were saved without their tokens"] = len(table.rows) - len(rows)
     else:
         demonstrations, left_out = read_demonstrations(
-            table, transcriber.renderer.template is not None, needs.scored
+            table, transcriber.renderer.template is not None, spec.scored
         )
-        if len(columns) < needs.num_completions:
+        if len(columns) < spec.num_completions:
             raise InputError(
                 f"{table.path} has no preference pairs. Give it the columns 'chosen' and 'rejected'."
             )
-        scores = score_column(table) if needs.scored else None
-        rows = [_encode(each, group, needs, transcriber, scores) for group, each in enumerate(demonstrations)]
-    for row in rows if needs.chances else ():
+        scores = score_column(table) if spec.scored else None
+        rows = [_encode(each, group, spec, transcriber, scores) for group, each in enumerate(demonstrations)]
+    for row in rows if spec.chances else ():
         if not 0 <= (row.episodes[0].reward or 0) <= 1:
             raise InputError(f"{row.task.origin}: this stage needs scores from 0 to 1. Rescale them.")
     distinct = [row for row in rows if not _is_tie(row.episodes)]
@@ -112,7 +112,7 @@ def load_examples(
     }
     remark = transcriber.renderer.on_markup(row.task for row in kept)
     return ExampleSet(
-        table.path, Columns.of(table).prompt, columns[: needs.num_completions], kept, left_out, remark
+        table.path, Columns.of(table).prompt, columns[: spec.num_completions], kept, left_out, remark
     )
 
 
@@ -127,7 +127,7 @@ def _saved_rows(table: Table, renderer: Renderer) -> list[EncodedRow]:
 
 
 def _encode(
-    demonstration: Demonstration, group: int, needs: DataSpec, transcriber: Transcriber, scores: str | None
+    demonstration: Demonstration, group: int, spec: DataSpec, transcriber: Transcriber, scores: str | None
 ) -> EncodedRow:
     task, episodes = demonstration.task, []
     if demonstration.is_bare_text and transcriber.renderer.template is not None:
@@ -135,16 +135,16 @@ def _encode(
             f"{task.origin} has no prompt to put in the chat template. "
             "Add one, or set data.chat_template=false to train on plain text."
         )
-    for side, turns in enumerate(demonstration.replies[: needs.num_completions]):
+    for side, turns in enumerate(demonstration.replies[: spec.num_completions]):
         episode = Episode(task.id, group, side, [*task.messages, *turns], margin=demonstration.margin)
-        if needs.num_completions == 2:
+        if spec.num_completions == 2:
             episode.reward = -1.0 if side else 1.0
         elif scores is not None:
             episode.reward = read_score(task.row, task.origin, scores)
         # Beside a ranking loss, only the chosen reply is imitated.
-        if needs.actions and not (needs.transcripts and side):
+        if spec.actions and not (spec.transcripts and side):
             transcriber.replay(episode, task, turns)
-        if needs.transcripts:
+        if spec.transcripts:
             episode.transcript = transcriber.transcript(task, turns)
         episodes.append(episode)
     return EncodedRow(task, episodes)

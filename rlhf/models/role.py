@@ -110,10 +110,10 @@ class Role:
         # An action's log-probability and its value are both read at the token before it.
         before = [(s.identities, np.flatnonzero(s.action_mask) - 1) for s in acting if reads - {"score"}]
         after = [(tokens, places + 1) for tokens, places in before if "head_after" in reads]
-        judged = [e.transcript for e in episodes if e.transcript is not None and "score" in reads]
-        wanted = before + after + [(tokens, np.array([len(tokens) - 1])) for tokens in judged]
+        scored = [e.transcript for e in episodes if e.transcript is not None and "score" in reads]
+        wanted = before + after + [(tokens, np.array([len(tokens) - 1])) for tokens in scored]
         states = self.backbone.states([tokens for tokens, _ in wanted], [places for _, places in wanted])
-        ends = [sum(len(places) for _, places in before), len(states.rows) - len(judged)]
+        ends = [sum(len(places) for _, places in before), len(states.rows) - len(scored)]
         before_actions = states.rows[: ends[0]]
 
         found, head_rows = dict[Output, Tensor](), 0

@@ -63,14 +63,14 @@ class DevicePlacement:
         return "; ".join(describe(name, resources) for name, resources in self.resources.items())
 
 
-def place_devices(recipe: Recipe, placement: RoleAssignment, generates: bool, local: bool) -> DevicePlacement:
-    cluster, main = recipe.cluster or ClusterSettings(), placement.main
+def place_devices(recipe: Recipe, assignment: RoleAssignment, generates: bool, local: bool) -> DevicePlacement:
+    cluster, main = recipe.cluster or ClusterSettings(), assignment.main
     # Each group: the section that is its own, whether it trains, and whether ZeRO-3 can shard it.
     groups = {main.name: ("learner", True, not main.model.quantization)}
-    for spec in placement.separate:
+    for spec in assignment.separate:
         section = spec.name if spec.name in (CRITIC, REFERENCE) else "reward"
         groups[spec.name] = (section, spec.training is not None, not spec.model.quantization)
-    for reward in placement.classifiers:
+    for reward in assignment.classifiers:
         groups[reward_role(reward)] = ("reward", False, reward.description.source.adapter is None)
     for section in (CRITIC, REFERENCE, "reward"):
         if getattr(cluster, section) and all(section != own for own, *_ in groups.values()):
@@ -96,7 +96,7 @@ def place_devices(recipe: Recipe, placement: RoleAssignment, generates: bool, lo
         if stage == 3 or (stage and trains):  # below stage 3, a frozen model is a plain copy in each worker
             zero[name] = settings.model_copy(update={"zero_stage": stage})
         resources[name] = ResourceSpec(pool, workers, collective=name in zero)
-    _check_base_shards(placement, zero)
+    _check_base_shards(assignment, zero)
 
     engine: Literal["native", "vllm"] = "native"
     if generates and recipe.rollout.one_copy:
@@ -140,8 +140,8 @@ def _count(key: str, asked: int | None, devices: int, pool: PoolSettings | None)
     return count
 
 
-def _check_base_shards(placement: RoleAssignment, zero: dict[str, LearnerSettings]) -> None:
-    for spec in (placement.main, *placement.separate):
+def _check_base_shards(assignment: RoleAssignment, zero: dict[str, LearnerSettings]) -> None:
+    for spec in (assignment.main, *assignment.separate):
         if spec.name in zero and zero[spec.name].base_shards and spec.training and spec.model.lora is None:
             raise InputError(f"base_shards is for frozen weights, and the {spec.name} trains all. Remove it.")
 

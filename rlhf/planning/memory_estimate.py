@@ -15,14 +15,14 @@ def estimate(plan: Plan, pool: str, gpu_bytes: float | None) -> tuple[list[Part]
 
     Automatic sizes are settled in the run's own order: weights, then the KV cache, then the passes.
     """
-    device_placement, on_gpu = plan.device_placement, gpu_bytes is not None
-    groups = [name for name, resources in device_placement.resources.items() if resources.pool == pool]
+    placement, on_gpu = plan.placement, gpu_bytes is not None
+    groups = [name for name, resources in placement.resources.items() if resources.pool == pool]
     learners = [each for each in plan.learner_memory if each.group in groups]
     parts = [part for each in learners for part in each.held(on_gpu)]
     room = gpu_bytes and gpu_bytes - len(groups) * CONTEXT_BYTES
 
-    sampler = plan.placement.main.name if plan.recipe.rollout.one_copy else GENERATOR
-    if plan.generates and sampler in groups and device_placement.engine == "vllm":
+    sampler = plan.assignment.main.name if plan.recipe.rollout.one_copy else GENERATOR
+    if plan.generates and sampler in groups and placement.engine == "vllm":
         parts += _vllm(plan.engine_spec, gpu_bytes)
     elif plan.generates and sampler in groups:
         parts += _native_weights(plan, on_gpu) if sampler == GENERATOR else []
@@ -45,7 +45,7 @@ def _vllm(spec: EngineSpec, gpu_bytes: float | None) -> list[Part]:
 
 
 def _native_weights(plan: Plan, on_gpu: bool) -> list[Part]:
-    model, sizes = plan.placement.main.model, plan.learner_memory[0].sizes
+    model, sizes = plan.assignment.main.model, plan.learner_memory[0].sizes
     weights = sizes.weight_bytes(model, on_gpu) + 4 * sizes.adapter
     if value_bytes(model, on_gpu) == 4 and model.fast_paths and not (on_gpu or model.quantization):
         weights += 4 * (sizes.linear + is_amd() * sizes.vocabulary * sizes.width)  # the packed copy
@@ -56,10 +56,10 @@ def _native_cache(plan: Plan, group: str, free_gpu_bytes: float | None) -> Part:
     """It is freed when a rollout ends."""
     rollout, resources, policy = (
         plan.recipe.rollout,
-        plan.device_placement.resources[group],
+        plan.placement.resources[group],
         plan.learner_memory[0],
     )
-    each = value_bytes(plan.placement.main.model, on_gpu=free_gpu_bytes is not None)
+    each = value_bytes(plan.assignment.main.model, on_gpu=free_gpu_bytes is not None)
     token_bytes = (policy.sizes.cached_per_token + policy.sizes.width) * each
     if free_gpu_bytes is None:  # a CPU pays only for the pages that are written
         tokens = min(rollout.cache_tokens or DEFAULT_CACHE_TOKENS, policy.tokens.in_step // resources.workers)

@@ -21,15 +21,15 @@ _PHASES = ("generating", "learning")
 
 def describe_memory(plan: Plan) -> list[str]:
     """The planner's lines in `rlhf check`."""
-    device_placement, lines, batches = plan.device_placement, list[str](), list[str]()
-    for pool in dict.fromkeys(resources.pool for resources in device_placement.resources.values()):
-        groups = [name for name, resources in device_placement.resources.items() if resources.pool == pool]
-        gpu_bytes, known = gpu_size(device_placement, groups[0])
+    placement, lines, batches = plan.placement, list[str](), list[str]()
+    for pool in dict.fromkeys(resources.pool for resources in placement.resources.values()):
+        groups = [name for name, resources in placement.resources.items() if resources.pool == pool]
+        gpu_bytes, known = gpu_size(placement, groups[0])
         device = f"each GPU of {gpu_bytes / GIB:.0f} GiB" if gpu_bytes else "CPU memory"
         device += "" if known else " (set cluster.gpu_memory_gib)"
         where = pool if pool == THIS_MACHINE else f"the pool {pool}"
         parts, free = estimate(plan, pool, gpu_bytes)
-        batches += _describe_batches(plan, free) if plan.placement.main.name in groups else []
+        batches += _describe_batches(plan, free) if plan.assignment.main.name in groups else []
         lines += [f"memory     estimated GiB, in {device} of {where}", _row("each worker", *_PHASES)]
         lines += [_row(f"{part.group} {part.name}", part.generating, part.learning) for part in parts]
         totals = peaks(plan, parts, on_gpu=gpu_bytes is not None)
@@ -45,8 +45,8 @@ def describe_memory(plan: Plan) -> list[str]:
 
 def peaks(plan: Plan, parts: list[Part], on_gpu: bool, local: bool = False) -> list[float]:
     """Of each phase, for the parts in one pool: on its fullest GPU, or on one node."""
-    pools, copies = plan.device_placement.cluster.pools, {}
-    for name, resources in plan.device_placement.resources.items():
+    pools, copies = plan.placement.cluster.pools, {}
+    for name, resources in plan.placement.resources.items():
         if any(part.group == name for part in parts):
             nodes = (pools[resources.pool].nodes or 1) if pools else 1
             copies[name] = 1 if on_gpu else math.ceil(resources.workers / nodes)
@@ -70,7 +70,7 @@ def _advise(plan: Plan, parts: list[Part], totals: list[float], room: float, on_
             largest = sorted(parts, key=lambda part: -getattr(part, phase))[:2]
             yield f"advice     {phase} will not fit: it needs about {total / GIB:.1f} GiB of {room / GIB:.1f}"
             yield from (f"           For the {part.group}'s {part.name}, try {part.fix}." for part in largest)
-    has_vllm = plan.device_placement.engine == "vllm" and any(part.group == GENERATOR for part in parts)
+    has_vllm = plan.placement.engine == "vllm" and any(part.group == GENERATOR for part in parts)
     if on_gpu and has_vllm and not plan.engine_spec.vllm_fits(room):
         least = plan.engine_spec.least_vllm_bytes / GIB
         yield f"advice     vLLM's weights and one episode take {least:.1f} GiB, which is over its share."
@@ -79,7 +79,7 @@ def _advise(plan: Plan, parts: list[Part], totals: list[float], room: float, on_
 
 
 def _describe_batches(plan: Plan, free_gpu_bytes: float | None) -> Iterator[str]:
-    recipe, resources, learner = plan.recipe, plan.device_placement.resources, plan.learner_memory[0]
+    recipe, resources, learner = plan.recipe, plan.placement.resources, plan.learner_memory[0]
     workers, episodes = resources[learner.group].workers, recipe.rollout.episodes_per_step
     share = (recipe.train.minibatch_episodes or episodes) / episodes / workers
     in_step, in_pass = learner.tokens.in_step, learner.tokens_in_pass(free_gpu_bytes)

@@ -21,7 +21,7 @@ from rlhf.planning.device_placement import GENERATOR, DevicePlacement, choose_en
 from rlhf.planning.length_limits import engine_capacity
 from rlhf.planning.memory.learners import LearnerMemory, Tokens
 from rlhf.planning.memory.vllm_needs import gpu_size, vllm_needs
-from rlhf.planning.role_assignment import RoleAssignment, place_roles
+from rlhf.planning.role_assignment import RoleAssignment, assign_roles
 from rlhf.planning.workloads import DataLoader, Workload
 from rlhf.recipe.data import TemplateSettings
 from rlhf.recipe.rollout import DEFAULT_CACHE_TOKENS
@@ -40,8 +40,8 @@ class Plan:
     agents: list[Agent]
     rewards: list[Reward]
     reward_models: list[RewardModel]
-    placement: RoleAssignment
-    device_placement: DevicePlacement
+    assignment: RoleAssignment
+    placement: DevicePlacement
     training: Workload | ExampleSet
     sampled_sets: dict[str, Workload]
     measured_sets: dict[str, ExampleSet]  # an offline stage's own loss is taken on these
@@ -67,14 +67,14 @@ class Plan:
     @cached_property
     def learner_memory(self) -> list[LearnerMemory]:
         tokens = Tokens.of(self.recipe.rollout, self.training)
-        return LearnerMemory.of_groups(self.placement, self.device_placement, self.recipe.train, tokens)
+        return LearnerMemory.of_groups(self.assignment, self.placement, self.recipe.train, tokens)
 
     @cached_property
     def max_episode_tokens(self) -> int:
-        rollout, engine = self.recipe.rollout, self.device_placement.engine
+        rollout, engine = self.recipe.rollout, self.placement.engine
         stated = [rollout.max_episode_tokens, engine_capacity(rollout, engine)[0]]
         limit = min(filter(None, stated), default=None) or max(self._longest_turn, self._room_for_agents())
-        return min(limit, self.placement.context_length or limit)
+        return min(limit, self.assignment.context_length or limit)
 
     @property
     def engine_spec(self) -> EngineSpec:
@@ -82,22 +82,22 @@ class Plan:
         return self._engine_spec(limit if self.agents else min(self._longest_turn, limit))
 
     def _engine_spec(self, longest: int) -> EngineSpec:
-        device_placement, rollout = self.device_placement, self.recipe.rollout
+        placement, rollout = self.placement, self.recipe.rollout
         devices = (
-            device_placement.resources[GENERATOR].devices if GENERATOR in device_placement.resources else 1
+            placement.resources[GENERATOR].devices if GENERATOR in placement.resources else 1
         )
         needs = (
-            vllm_needs(device_placement, self.learner_memory)
-            if device_placement.engine == "vllm"
+            vllm_needs(placement, self.learner_memory)
+            if placement.engine == "vllm"
             else VllmNeeds()
         )
         return EngineSpec(
-            device_placement.engine,
-            self.placement.main,
+            placement.engine,
+            self.assignment.main,
             rollout,
             longest,
             devices,
-            device_placement.is_colocated,
+            placement.is_colocated,
             needs,
         )
 
@@ -111,7 +111,7 @@ class Plan:
         So an episode that the recipe does not limit may fill half of the cache, which is only estimated.
         """
         spec = self._engine_spec(self._longest_turn)
-        tokens = spec.vllm_cache_bytes(gpu_size(self.device_placement, GENERATOR)[0]) / spec.needs.per_token
+        tokens = spec.vllm_cache_bytes(gpu_size(self.placement, GENERATOR)[0]) / spec.needs.per_token
         return max(int(tokens) // 2, DEFAULT_CACHE_TOKENS)
 
     def describe(self) -> list[str]:
@@ -132,8 +132,8 @@ class Plan:
         at_least = "at least " if recipe.algorithm.dynamic_sampling else ""
         rows = [
             ("model", f"{recipe.model.path}, {self._describe_tuning()}"),
-            ("roles", self.placement),
-            ("workers", self.device_placement),
+            ("roles", self.assignment),
+            ("workers", self.placement),
             ("template", "none, prompts are raw text" if self.renderer.template is None else "chat"),
             *(("agent", each) for each in self.agents),
             *([("episodes", f"of up to {self.max_episode_tokens} tokens")] if self.agents else []),
@@ -192,8 +192,8 @@ def make_plan(recipe: Recipe, local: bool = False) -> Plan:
         for settings in recipe.rewards
         if settings.model
     ]
-    placement = place_roles(recipe, model, reward_models)
-    loader = DataLoader(recipe, model, renderer, placement.context_length, choose_engine(recipe, local))
+    assignment = assign_roles(recipe, model, reward_models)
+    loader = DataLoader(recipe, model, renderer, assignment.context_length, choose_engine(recipe, local))
     with collector_paused():
         training = loader.training_examples() if recipe.algorithm.is_offline else loader.training_prompts()
         texts = loader.mixed_texts()
@@ -215,7 +215,7 @@ def make_plan(recipe: Recipe, local: bool = False) -> Plan:
     if rewards or (agents and recipe.algorithm.advantage != "dvpo"):
         check_rewards(rewards, scored, lambda task: gives_rewards(recipe.agents, task))
     generates = isinstance(training, Workload) or bool(sampled)
-    device_placement = place_devices(recipe, placement, generates, local)
+    placement = place_devices(recipe, assignment, generates, local)
     evaluated = {name: each.tasks for name, each in (measured | sampled).items()}
     repeats = describe_sets(training.tasks, evaluated, recipe.algorithm.is_offline)
     return Plan(
@@ -225,8 +225,8 @@ def make_plan(recipe: Recipe, local: bool = False) -> Plan:
         agents,
         rewards,
         reward_models,
+        assignment,
         placement,
-        device_placement,
         training,
         sampled,
         measured,

@@ -60,7 +60,7 @@ def main_role(recipe: Recipe) -> RoleSpec:
     return RoleSpec(name, recipe.model, outputs, recipe.train.model_copy(update={"steps": steps}))
 
 
-def place_roles(recipe: Recipe, model: ModelDescription, reward_models: list[RewardModel]) -> RoleAssignment:
+def assign_roles(recipe: Recipe, model: ModelDescription, reward_models: list[RewardModel]) -> RoleAssignment:
     check_quantization(recipe.model)
     main = main_role(recipe)
     _check_start(main, model, "model")

@@ -63,7 +63,7 @@ class DataLoader:
     def training_examples(self) -> ExampleSet:
         table = read_training_table(self.recipe.data, None)
         if self._held_out_share:
-            is_scored = self._needs(table).scored
+            is_scored = self._data_spec(table).scored
             table = only_scored(table) if is_scored else table
             tasks = [each.task for each in read_demonstrations(table, self._chats, is_scored)[0]]
             self._hold_out(None, table, tasks)
@@ -125,9 +125,9 @@ class DataLoader:
             "value_model",
             "success_model",
         )
-        needs = self._needs(table)
+        spec = self._data_spec(table)
         if can_sample and (
-            len(reply_columns(table)) < needs.num_completions or (needs.scored and not has_scores(table))
+            len(reply_columns(table)) < spec.num_completions or (spec.scored and not has_scores(table))
         ):
             return None, self._tasks(table, source)
         examples = self._examples(table)
@@ -136,7 +136,7 @@ class DataLoader:
         if not (can_sample and applies and all(task.prompt for task in tasks)):
             return examples, None
         is_conversation = examples.columns == [columns.prompt]  # whose last turn is the answer
-        if needs.scored and (is_conversation or columns.answer in examples.columns):
+        if spec.scored and (is_conversation or columns.answer in examples.columns):
             return examples, None  # a scored reply may be wrong, so it cannot serve as the answer
         return examples, self._tasks(table, source) if is_conversation else (tasks, columns)
 
@@ -162,15 +162,15 @@ class DataLoader:
         mix = self.recipe.data.mix
         return PromptMix({name: (mix[name].weight, parts[name]) for name in mix}) if mix else parts[None]
 
-    def _needs(self, table: Table) -> DataSpec:
+    def _data_spec(self, table: Table) -> DataSpec:
         return data_spec_of(self.recipe.algorithm.name, table, has_rewards=bool(self.recipe.rewards))
 
     def _examples(self, table: Table) -> ExampleSet:
-        return self._load(table, self.recipe.data, self._needs(table), self.renderer)
+        return self._load(table, self.recipe.data, self._data_spec(table), self.renderer)
 
-    def _load(self, table: Table, settings: ReadSettings, needs: DataSpec, renderer: Renderer) -> ExampleSet:
+    def _load(self, table: Table, settings: ReadSettings, spec: DataSpec, renderer: Renderer) -> ExampleSet:
         transcriber = Transcriber(renderer, self._stop_ids())
-        return load_examples(table, settings, needs, transcriber, self._limits.of_examples())
+        return load_examples(table, settings, spec, transcriber, self._limits.of_examples())
 
     def _tasks(self, table: Table, source: str | None) -> tuple[list[Task], Columns]:
         agents = self.recipe.agents

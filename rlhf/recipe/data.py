@@ -59,7 +59,7 @@ class MixedSet(ReadSettings):
     path: Text
     """Anything that `data.train` takes."""
     weight: Positive = 1.0
-    """The sets' rows take turns in proportion to their weights."""
+    """The sets' rows are interleaved in proportion to their weights."""
 
 
 class DataSettings(TemplateSettings, ReadSettings):

@@ -65,7 +65,7 @@ class ServerCaller:
 
     async def _post(self, body: dict[str, Any]) -> Any:
         status, pause, text = await self._exchange(json.dumps(body, default=str).encode())
-        if status == 429:  # while keeping its turn, so that those behind it slow down too
+        if status == 429:  # while keeping its slot, so that those behind it slow down too
             seconds = int(pause) if pause.isdecimal() else failures.FIRST_PAUSE_SECONDS
             await asyncio.sleep(min(seconds, _LONGEST_PAUSE_SECONDS))
         if status in (401, 403):  # such an answer often quotes a part of the key

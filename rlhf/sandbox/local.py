@@ -52,7 +52,7 @@ async def run(settings: SandboxSettings, code: str, stdin: str) -> Result:
 class _Program:
     def __init__(self, settings: SandboxSettings) -> None:
         self._settings = settings
-        self._channel: socket.socket | None = None  # made when its turn comes, so a queue holds no files
+        self._channel: socket.socket | None = None  # made when it starts, so a queue holds no files
         self._stopped = False
 
     def stop(self) -> None:

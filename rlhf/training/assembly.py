@@ -54,7 +54,7 @@ class Assembly:
         progress = start.progress if start else Progress(unlogged={})
         self.stack.enter_context(self.display.live(progress.step, self.plan.recipe.train.steps))
         roles = await self.roles()
-        for workers in roles.learners if self.plan.device_placement.cluster.pools else ():
+        for workers in roles.learners if self.plan.placement.cluster.pools else ():
             await workers.call(check_visible, folder.lock)
         starting_points = await roles.starting_points()
         if start:
@@ -99,9 +99,9 @@ class Assembly:
             policy.spec.name,
             policy.colocation,
             roles.generators,
-            int(plan.device_placement.cluster.bucket_mib * 2**20),
-            saved_form=plan.device_placement.engine == "vllm" and policy.spec.model.lora is None,
-            in_place=plan.device_placement.engine == "native" and self.local,
+            int(plan.placement.cluster.bucket_mib * 2**20),
+            saved_form=plan.placement.engine == "vllm" and policy.spec.model.lora is None,
+            in_place=plan.placement.engine == "native" and self.local,
         )
         rollouts = Rollouts(
             router, runner, weight_sync, roles.colocation, recipe.seed, roles.scoring_batch(plan)
@@ -134,7 +134,7 @@ class Assembly:
         return OfflineStage(plan.training, plan.measured_sets, roles.by_name, targets, method, *order, start)
 
     async def _agents(self) -> PlayWith:
-        if (resources := self.plan.device_placement.agent_resources) is None:
+        if (resources := self.plan.placement.agent_resources) is None:
             return lambda index, task, ask: self.plan.agents[index].play(task, ask)
         agents = self.plan.recipe.agents
         workers = await self.runtime.start("agent worker", resources, AgentWorker, agents, known_secrets())

@@ -59,8 +59,8 @@ def with_workers(
 def runtime_for(plan: Plan, local: bool, display: Display) -> AbstractContextManager[Runtime]:
     recipe, cluster, resources = (
         plan.recipe,
-        None if local else plan.device_placement.cluster,
-        [*plan.device_placement.resources.values()],
+        None if local else plan.placement.cluster,
+        [*plan.placement.resources.values()],
     )
     return open_runtime(
         cluster, resources, recipe.train.timeout_seconds, display.say, recipe.recovery.hang_seconds

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from rlhf.algorithms.advantages import assign_advantages, can_be_judged
+from rlhf.algorithms.advantages import assign_advantages, can_be_estimated
 from rlhf.algorithms.buffer import ReplayBuffer
 from rlhf.algorithms.covariance import clip_by_covariance
 from rlhf.algorithms.critics import critic_objective
@@ -88,16 +88,16 @@ class OnlineStage:
     async def learn(self, episodes: list[Episode], step: int) -> Metrics:
         algorithm = at_step(self.algorithm, step).model_copy(update=self.state)
         now = Step(step, algorithm, np.random.default_rng([self.seed, _SHUFFLING, step]), self.replay.buffer)
-        judged, imitated = await self._compute_advantages(episodes, now)
-        trained = with_enough_advantage(judged, algorithm.min_advantage)
+        batch, replayed = await self._compute_advantages(episodes, now)
+        trained = with_enough_advantage(batch, algorithm.min_advantage)
         parts = split_for_updates(trained, self.train.epochs, self.train.minibatch_episodes, now.random)
-        now.metrics.update(critic_metrics(judged))
+        now.metrics.update(critic_metrics(batch))
 
         of_critic = await self._critic_updates(parts, now)
         if CRITIC in self.roles:
             now.metrics.update(await update_critic(self.roles[CRITIC], of_critic, step))
         policy_step = step - (self.critic.warmup_steps if self.critic else 0)
-        of_policy = await self._policy_updates(parts, imitated, now) if policy_step > 0 else []
+        of_policy = await self._policy_updates(parts, replayed, now) if policy_step > 0 else []
         if of_critic and CRITIC not in self.roles:
             of_policy = [own + joint for own, joint in zip(of_policy, of_critic, strict=True)]
         now.metrics.update(
@@ -108,7 +108,7 @@ class OnlineStage:
             now.metrics["policy/kl_coef"] = algorithm.kl_coef
             self.state = {"kl_coef": adapted_kl_coef(episodes, algorithm)}
         if algorithm.replay:
-            now.metrics["replay/episodes"] = len({*judged, *imitated} - {*episodes})
+            now.metrics["replay/episodes"] = len({*batch, *replayed} - {*episodes})
             now.metrics["replay/tokens"] = sum(entry.tokens for entry in self.replay.buffer.entries)
         now.metrics.update(drift_metrics(episodes, version=step - 1))
         for method in self.methods:
@@ -129,22 +129,22 @@ class OnlineStage:
         """Gives advantages to the step's batch, and to any episodes that are replayed beside it."""
         algorithm, random = step.settings, step.random
         self.replay.buffer.expire(step.number)
-        fresh = [episode for episode in episodes if can_be_judged(episode, algorithm)]
+        fresh = [episode for episode in episodes if can_be_estimated(episode, algorithm)]
         for method in self.methods:
             method.before_advantages(fresh, step)
-        judged = self.replay.before_advantages(fresh, step.number, random)
-        await self._annotate(judged)
-        assign_advantages(judged, algorithm, self.max_length)
+        batch = self.replay.before_advantages(fresh, step.number, random)
+        await self._annotate(batch)
+        assign_advantages(batch, algorithm, self.max_length)
         score = partial(shaped_score, settings=algorithm, max_length=self.max_length)
-        imitated = self.replay.after_advantages(judged, score, step.number, random)
+        replayed = self.replay.after_advantages(batch, score, step.number, random)
         if algorithm.covariance_clip:
-            trained = with_enough_advantage(judged, 0)
-            await fill_old_logprobs(self.roles[POLICY], imitated)
+            trained = with_enough_advantage(batch, 0)
+            await fill_old_logprobs(self.roles[POLICY], replayed)
             clip_by_covariance(trained, [np.array(e.old_logprobs) for e in trained], algorithm, random)
             clip_by_covariance(
-                imitated, await self.roles[POLICY].read(imitated, "logprobs"), algorithm, random
+                replayed, await self.roles[POLICY].read(replayed, "logprobs"), algorithm, random
             )
-        return judged, imitated
+        return batch, replayed
 
     async def _annotate(self, episodes: list[Episode]) -> None:
         if self.algorithm.kl_coef > 0:
@@ -163,12 +163,12 @@ class OnlineStage:
         return planned
 
     async def _policy_updates(
-        self, parts: list[list[Episode]], imitated: list[Episode], step: Step
+        self, parts: list[list[Episode]], replayed: list[Episode], step: Step
     ) -> Updates:
         planned = [_present(policy_objective(part, step.settings, self.max_length)) for part in parts]
-        if imitated:
+        if replayed:
             planned = planned or [[]]
-            planned[0] += _present(replay_objective(imitated, step.settings, self.max_length))
+            planned[0] += _present(replay_objective(replayed, step.settings, self.max_length))
         for method in self.methods:
             planned = await method.policy_updates(planned, step)
         return planned

@@ -71,7 +71,7 @@ class Roles:
         }
 
     def scoring_batch(self, plan: Plan) -> int | None:
-        """How many episodes are scored together. None is all, for models that wait for their turn."""
+        """How many episodes are scored together. None is all, for models that share the generators' GPUs."""
         roles: dict[str, RemoteRole | RemoteClassifier] = {**self.by_name, **self.classifiers}
         models = [roles[reward_role(each)] for each in plan.reward_models]
         if any(each.colocation.generators for each in models):
@@ -136,58 +136,58 @@ class Roles:
 async def start_roles(
     plan: Plan, runtime: Runtime, restart_budget: RestartBudget, stack: AsyncExitStack
 ) -> Roles:
-    recipe, placement, device_placement = plan.recipe, plan.placement, plan.device_placement
+    recipe, assignment, placement = plan.recipe, plan.assignment, plan.placement
     temperature = 1.0 if recipe.algorithm.is_offline else recipe.rollout.temperature
     backbones = {
-        specs[0].name: specs for specs in (placement.shared, *([each] for each in placement.separate))
+        specs[0].name: specs for specs in (assignment.shared, *([each] for each in assignment.separate))
     }
-    by_pool = {resources.pool: ColocationScheduler() for resources in device_placement.resources.values()}
-    turns_of = {name: by_pool[resources.pool] for name, resources in device_placement.resources.items()}
-    colocation, learners, classifiers = turns_of.get(GENERATOR, ColocationScheduler()), {}, {}
+    by_pool = {resources.pool: ColocationScheduler() for resources in placement.resources.values()}
+    schedulers = {name: by_pool[resources.pool] for name, resources in placement.resources.items()}
+    colocation, learners, classifiers = schedulers.get(GENERATOR, ColocationScheduler()), {}, {}
     sharing = {
-        name: _gpu_sharing(device_placement, name, isinstance(runtime, LocalRuntime))
-        for name in device_placement.resources
+        name: _gpu_sharing(placement, name, isinstance(runtime, LocalRuntime))
+        for name in placement.resources
     }
     async with task_group() as starting:
         own = starting.create_task(_start_generators(plan, runtime, restart_budget, stack, colocation))
-        if device_placement.engine == "vllm" and device_placement.is_colocated:
+        if placement.engine == "vllm" and placement.is_colocated:
             await own  # it measures the memory that is free, so it goes first
             await colocation.to_learn()
         for name, specs in backbones.items():
-            arguments = specs, recipe.train, temperature, recipe.seed, device_placement.zero.get(name)
+            arguments = specs, recipe.train, temperature, recipe.seed, placement.zero.get(name)
             learners[name] = starting.create_task(
-                runtime.start(name, device_placement.resources[name], Learner, *arguments, sharing[name])
+                runtime.start(name, placement.resources[name], Learner, *arguments, sharing[name])
             )
-        for each in placement.classifiers:
+        for each in assignment.classifiers:
             name = reward_role(each)
             settings = (
                 each.model,
                 each.label_index,
                 recipe.train.microbatch_tokens,
-                device_placement.zero.get(name),
+                placement.zero.get(name),
             )
             classifiers[name] = starting.create_task(
                 runtime.start(
-                    name, device_placement.resources[name], _load_classifier, *settings, sharing[name]
+                    name, placement.resources[name], _load_classifier, *settings, sharing[name]
                 )
             )
 
     colocation.learners = [
-        task.result() for name, task in learners.items() if device_placement.shares_generators_pool(name)
+        task.result() for name, task in learners.items() if placement.shares_generators_pool(name)
     ]
     roles = {
-        spec.name: RemoteRole(learners[name].result(), spec, turns_of[name])
+        spec.name: RemoteRole(learners[name].result(), spec, schedulers[name])
         for name, specs in backbones.items()
         for spec in specs
     }
-    generators, main = own.result(), placement.main.name
+    generators, main = own.result(), assignment.main.name
     if plan.generates and not generators:
         generators = [
             WorkerSupervisor(await roles[main].workers.attach(generator_on_learner, plan.engine_spec))
         ]
-        colocation = turns_of[main]
+        colocation = schedulers[main]
         colocation.generators = generators  # so that its KV cache is freed before an update
-    scorers = {name: RemoteClassifier(task.result(), turns_of[name]) for name, task in classifiers.items()}
+    scorers = {name: RemoteClassifier(task.result(), schedulers[name]) for name, task in classifiers.items()}
     return Roles(roles, scorers, generators, colocation)
 
 
@@ -199,10 +199,10 @@ async def _ask_all(workers: Sequence[WorkerGroup[Worker]], ask: Callable[[Worker
     return []
 
 
-def _gpu_sharing(device_placement: DevicePlacement, group: str, in_one_process: bool) -> GpuSharing:
-    resources = device_placement.resources[group]
+def _gpu_sharing(placement: DevicePlacement, group: str, in_one_process: bool) -> GpuSharing:
+    resources = placement.resources[group]
     neighbours = {
-        name for name, each in device_placement.resources.items() if each.pool == resources.pool
+        name for name, each in placement.resources.items() if each.pool == resources.pool
     } - {group, GENERATOR}
     return GpuSharing(resources.overlaps, other_learners=bool(neighbours) and not in_one_process)
 
@@ -223,16 +223,16 @@ async def _start_generators(
     stack: AsyncExitStack,
     colocation: ColocationScheduler,
 ) -> list[WorkerSupervisor[Generator]]:
-    if GENERATOR not in plan.device_placement.resources:
+    if GENERATOR not in plan.placement.resources:
         return []
     workers = await runtime.start(
-        GENERATOR, plan.device_placement.resources[GENERATOR], load_generator, plan.engine_spec
+        GENERATOR, plan.placement.resources[GENERATOR], load_generator, plan.engine_spec
     )
     # Colocated vLLM measures free memory at start-up, so it cannot restart alone.
-    goes_first = plan.device_placement.engine == "vllm" and plan.device_placement.is_colocated
+    goes_first = plan.placement.engine == "vllm" and plan.placement.is_colocated
     generators = supervise(workers, None if goes_first else restart_budget, stack)
     stack.push_async_callback(_close, generators)
-    colocation.generators = generators if plan.device_placement.alternates else []
+    colocation.generators = generators if plan.placement.alternates else []
     return generators
 
 

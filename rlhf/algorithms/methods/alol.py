@@ -8,7 +8,7 @@ import torch
 
 from rlhf.algorithms.kl import bounded_exp, reference_log_ratios
 from rlhf.algorithms.methods.base import CRITIC, OfflineMethod
-from rlhf.algorithms.methods.parts import as_episode, excerpt
+from rlhf.algorithms.methods.excerpts import as_episode, excerpt
 from rlhf.algorithms.objective import Forward, Loss, Objective
 from rlhf.episode import Episode
 from rlhf.recipe.algorithm import AlgorithmSettings
@@ -34,7 +34,7 @@ class LeftoverLunch(OfflineMethod):
     async def select(self, groups: list[list[Episode]]) -> list[list[Episode]]:
         episodes = [episode for (episode,) in groups]
         prompts = [as_episode(each, excerpt(each, 0, 1)) for each in episodes]
-        values = np.concatenate(await self.tools.read(CRITIC, prompts, "values"))
+        values = np.concatenate(await self.context.read(CRITIC, prompts, "values"))
         leads = np.array([each.reward for each in episodes], np.float32) - values
         pairs = zip(episodes, leads, strict=True)
         return [
@@ -45,7 +45,7 @@ class LeftoverLunch(OfflineMethod):
         return np.array([np.array(episode.advantages)[0] for (episode,) in groups], float)
 
     async def objectives(self, episodes: list[Episode]) -> tuple[list[Objective], list[Objective]]:
-        loss = partial(alol_loss, settings=self.tools.settings)
+        loss = partial(alol_loss, settings=self.context.settings)
         return [
             Objective("alol", frozenset({"logprobs"}), loss, {(e,): 1 / len(episodes) for e in episodes})
         ], []

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from rlhf.algorithms.methods.base import CRITIC, Method, Step, Updates
-from rlhf.algorithms.methods.parts import as_episode, excerpt
+from rlhf.algorithms.methods.excerpts import as_episode, excerpt
 from rlhf.algorithms.minibatches import policy_objective
 from rlhf.algorithms.objective import CriticDesign, Forward, Head, Loss, Objective, Output
 from rlhf.device import to_device
@@ -95,11 +95,11 @@ class TurnCritic(Method):
     async def policy_updates(self, planned: Updates, step: Step) -> Updates:
         drawn = await self._draw(step.settings.policy_updates, step)
         turns = [as_episode(episode, fresh) for episode, _, fresh in drawn]
-        values, outputs = [await self.tools.read(CRITIC, turns, name) for name in ("values", "head_after")]
+        values, outputs = [await self.context.read(CRITIC, turns, name) for name in ("values", "head_after")]
         for turn, value, after in zip(turns, values, outputs, strict=True):
             turn.advantages = np.full(turn.action_count, after[-1, Q].min() - value[0], np.float32)
         batches = _in_batches(turns, step.settings.turns_per_update)
-        objectives = (policy_objective(each, step.settings, self.tools.max_length) for each in batches)
+        objectives = (policy_objective(each, step.settings, self.context.max_length) for each in batches)
         return [[each] for each in objectives if each]
 
     async def _draw(self, updates: int, step: Step) -> list[tuple[Episode, int, tuple[Tokens, Reply]]]:
@@ -115,7 +115,7 @@ class TurnCritic(Method):
         contexts = [
             excerpt(episode, start := [0, *episode.turn_ends][turn], start + 1)[0] for episode, turn in turns
         ]
-        fresh = zip(contexts, await self.tools.reply_to(contexts, step.random), strict=True)
+        fresh = zip(contexts, await self.context.reply_to(contexts, step.random), strict=True)
         return [(*each, turn) for each, turn in zip(turns, fresh, strict=True)]
 
 

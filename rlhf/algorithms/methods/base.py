@@ -57,8 +57,8 @@ class Method:
     name: ClassVar[str]  # of its state in a checkpoint
     needs_whole_batch: ClassVar[bool] = False  # `before_scoring` is called only if this is set
 
-    def __init__(self, tools: MethodContext) -> None:
-        self.tools = tools
+    def __init__(self, context: MethodContext) -> None:
+        self.context = context
         self.state: dict[str, Any] = {}  # saved in checkpoints, as JSON
 
     async def before_scoring(
@@ -93,15 +93,15 @@ class OfflineMethod:
 
     if_none_selected: ClassVar[str] = ""  # the cause and the fix
 
-    def __init__(self, tools: MethodContext) -> None:
-        self.tools = tools
+    def __init__(self, context: MethodContext) -> None:
+        self.context = context
 
     async def select(self, groups: list[list[Episode]]) -> list[list[Episode]]:
         """What to train on. Called again on a resume, so it must read only frozen roles."""
         return groups
 
     def odds(self, groups: list[list[Episode]]) -> np.ndarray | None:
-        """To draw each step's groups by. With None they take turns."""
+        """To draw each step's groups by. With None they are taken in order."""
         return None
 
     async def objectives(self, episodes: list[Episode]) -> tuple[list[Objective], list[Objective]]:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.random import Generator
 
 from rlhf.algorithms.methods.base import POLICY, Branch, Method
-from rlhf.algorithms.methods.parts import line_ends
+from rlhf.algorithms.methods.excerpts import line_ends
 from rlhf.concurrency import all_of
 from rlhf.episode import Episode, Floats
 
@@ -29,12 +29,12 @@ class Branching(Method):
     async def before_scoring(
         self, episodes: list[Episode], branch: Branch, random: Generator
     ) -> list[Episode]:
-        settings, text_of = self.tools.settings.branch, self.tools.text_of
+        settings, text_of = self.context.settings.branch, self.context.text_of
         assert settings is not None
         if settings.at == "lines":
             places = [sorted({*line_ends(e.action_ids, text_of)} - {e.action_count}) for e in episodes]
         else:
-            rows = zip(episodes, await self.tools.read(POLICY, episodes, "entropies"), strict=True)
+            rows = zip(episodes, await self.context.read(POLICY, episodes, "entropies"), strict=True)
             best = [
                 uncertain_places(row, list(map(text_of, e.action_ids.tolist())), settings.candidates)
                 for e, row in rows

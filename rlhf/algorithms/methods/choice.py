@@ -20,9 +20,9 @@ _OFFLINE: dict[str, type[OfflineMethod]] = {
 }
 
 
-def online_methods(tools: MethodContext) -> list[Method]:
+def online_methods(context: MethodContext) -> list[Method]:
     """In the order in which they act."""
-    settings = tools.settings
+    settings = context.settings
     asked: dict[type[Method], object] = {
         Branching: settings.branch,
         DropConfident: settings.drop_confident,
@@ -31,8 +31,8 @@ def online_methods(tools: MethodContext) -> list[Method]:
         TurnCritic: settings.advantage == "archer",
         Gere if settings.is_anchored else TextMix: settings.text_mix,
     }
-    return [method(tools) for method, is_asked in asked.items() if is_asked]
+    return [method(context) for method, is_asked in asked.items() if is_asked]
 
 
-def offline_method(tools: MethodContext) -> OfflineMethod:
-    return _OFFLINE.get(tools.settings.name, Supervised)(tools)
+def offline_method(context: MethodContext) -> OfflineMethod:
+    return _OFFLINE.get(context.settings.name, Supervised)(context)

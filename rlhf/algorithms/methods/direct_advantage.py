@@ -11,7 +11,7 @@ import numpy as np
 
 from rlhf.algorithms.kl import reference_log_ratios
 from rlhf.algorithms.methods.base import CRITIC, OfflineMethod
-from rlhf.algorithms.methods.parts import as_episode, excerpt, line_ends
+from rlhf.algorithms.methods.excerpts import as_episode, excerpt, line_ends
 from rlhf.algorithms.objective import Forward, Loss, Objective
 from rlhf.episode import Episode
 
@@ -32,15 +32,15 @@ class DirectAdvantage(OfflineMethod):
     async def select(self, groups: list[list[Episode]]) -> list[list[Episode]]:
         episodes = [episode for (episode,) in groups]
         rivals = defaultdict[bytes, dict[Episode, float]](dict)  # by the text before them, with their values
-        for episode, logits in zip(episodes, await self.tools.read(CRITIC, episodes, "head"), strict=True):
+        for episode, logits in zip(episodes, await self.context.read(CRITIC, episodes, "head"), strict=True):
             # Once the reply is over, its value is its score.
             values = np.array([*(1 + np.tanh(logits[:, 0] / 2)) / 2, episode.reward], float)
-            ends = {0, *line_ends(episode.action_ids, self.tools.text_of), *episode.turn_ends}
+            ends = {0, *line_ends(episode.action_ids, self.context.text_of), *episode.turn_ends}
             for start, stop in pairwise(sorted(ends)):
                 context, line = excerpt(episode, start, stop)
                 rivals[context.tobytes()][as_episode(episode, (context, line))] = values[stop]
         kept = [
-            each for each in rivals.values() if np.ptp([*each.values()]) >= self.tools.settings.min_spread
+            each for each in rivals.values() if np.ptp([*each.values()]) >= self.context.settings.min_spread
         ]
         for lines in kept:
             mean = np.mean([*lines.values()])
@@ -49,7 +49,7 @@ class DirectAdvantage(OfflineMethod):
         return [list(lines) for lines in kept]
 
     async def objectives(self, episodes: list[Episode]) -> tuple[list[Objective], list[Objective]]:
-        loss = partial(line_loss, beta=self.tools.settings.beta)
+        loss = partial(line_loss, beta=self.context.settings.beta)
         return [
             Objective("lines", frozenset({"logprobs"}), loss, {(e,): 1 / len(episodes) for e in episodes})
         ], []

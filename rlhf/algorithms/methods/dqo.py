@@ -44,10 +44,10 @@ class DirectQ(OfflineMethod):
     """DQO: offline soft Q-learning, with the policy as the Q-function."""
 
     async def objectives(self, episodes: list[Episode]) -> tuple[list[Objective], list[Objective]]:
-        settings, tokens = self.tools.settings, sum(each.action_count for each in episodes)
+        settings, tokens = self.context.settings, sum(each.action_count for each in episodes)
         logprobs, values = (
-            await self.tools.read(POLICY, episodes, "logprobs"),
-            await self.tools.read(CRITIC, episodes, "values"),
+            await self.context.read(POLICY, episodes, "logprobs"),
+            await self.context.read(CRITIC, episodes, "values"),
         )
         weights: dict[Example, float] = {
             (episode,): set_targets(episode, own_logprobs, own_values, settings) / tokens

@@ -26,11 +26,11 @@ class DropConfident(Method):
         found = dict(
             zip(
                 played,
-                map(confidence, await self.tools.read(POLICY, played, "top_probabilities")),
+                map(confidence, await self.context.read(POLICY, played, "top_probabilities")),
                 strict=True,
             )
         )
         # Rounded, since 0.55 * 100 is a little over 55.
-        count = min(math.ceil(round(self.tools.settings.drop_confident * len(played), 9)), len(played) - 1)
+        count = min(math.ceil(round(self.context.settings.drop_confident * len(played), 9)), len(played) - 1)
         dropped = set(sorted(played, key=lambda each: -found[each])[:count])
         return [each for each in episodes if each not in dropped]

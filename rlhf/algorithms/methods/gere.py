@@ -35,14 +35,14 @@ def margin_loss(forward: Forward) -> Loss:
 class Gere(TextMix):
     """GeRe: a text mix that also anchors hidden states to the reference's."""
 
-    def __init__(self, tools: MethodContext) -> None:
-        super().__init__(tools)
-        assert tools.settings.text_mix is not None
-        self._settings, self._thresholds = tools.settings.text_mix, list[Floats]()
+    def __init__(self, context: MethodContext) -> None:
+        super().__init__(context)
+        assert context.settings.text_mix is not None
+        self._settings, self._thresholds = context.settings.text_mix, list[Floats]()
 
     async def objectives_for(self, texts: list[Episode], weight: float) -> list[Objective]:
         self._thresholds = self._thresholds or await self._find_thresholds()
-        starts, present = [await self.tools.read(role, texts, "hidden") for role in (REFERENCE, POLICY)]
+        starts, present = [await self.context.read(role, texts, "hidden") for role in (REFERENCE, POLICY)]
         strayed = 0  # counted first, so that no split of the batch changes the gradient
         for text, start, hidden in zip(texts, starts, present, strict=True):
             floor, ceiling = text.notes["band"] = band_limits(start, *self._thresholds)
@@ -54,9 +54,9 @@ class Gere(TextMix):
         return [*await super().objectives_for(texts, weight), anchor]
 
     async def _find_thresholds(self) -> list[Floats]:
-        texts, sums = self.tools.texts[: self._settings.anchor_texts], []
+        texts, sums = self.context.texts[: self._settings.anchor_texts], []
         for start in range(0, len(texts), _TEXTS_AT_ONCE):
-            rows = await self.tools.read(REFERENCE, texts[start : start + _TEXTS_AT_ONCE], "hidden")
+            rows = await self.context.read(REFERENCE, texts[start : start + _TEXTS_AT_ONCE], "hidden")
             hidden = np.concatenate(rows, dtype=float)
             sums.append([hidden.sum(0), np.square(hidden).sum(0)])
         mean, square = np.sum(sums, axis=0) / sum(each.action_count for each in texts)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from rlhf.algorithms.methods.base import Method
-from rlhf.algorithms.methods.parts import line_ends
+from rlhf.algorithms.methods.excerpts import line_ends
 from rlhf.algorithms.shaping import Scores
 from rlhf.episode import Episode, by_group
 from rlhf.recipe.methods import ProcessSettings
@@ -24,7 +24,7 @@ class ProcessRewards(Method):
     name = "process"
 
     def after_scoring(self, episodes: list[Episode]) -> None:
-        settings = self.tools.settings.process
+        settings = self.context.settings.process
         assert settings is not None
         for group in by_group(episodes):
             ends = {each: found for each in group if (found := self._scored_lines(each)) is not None}
@@ -39,7 +39,7 @@ class ProcessRewards(Method):
         if episode.reward is None:
             return None
         start = [0, *episode.turn_ends][-2]
-        ends = [start + end for end in line_ends(episode.action_ids[start:], self.tools.text_of)]
+        ends = [start + end for end in line_ends(episode.action_ids[start:], self.context.text_of)]
         if episode.line_scores is not None and len(episode.line_scores) == len(ends):
             return ends
         given = "no" if episode.line_scores is None else len(episode.line_scores)

@@ -37,7 +37,7 @@ class Reweighting(Method):
     name = "reweight"
 
     def before_advantages(self, episodes: list[Episode], step: Step) -> None:
-        settings, stated = step.settings.reweight, self.tools.reward_weights
+        settings, stated = step.settings.reweight, self.context.reward_weights
         assert settings is not None
         values = {name: [e.components[name] for e in episodes if name in e.components] for name in stated}
         means = {name: fmean(each) for name, each in values.items() if each and stated[name]}

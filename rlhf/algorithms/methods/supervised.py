@@ -54,7 +54,7 @@ class Supervised(OfflineMethod):
     """The plain offline stages: SFT, DPO, and reward, value and success models."""
 
     async def objectives(self, episodes: list[Episode]) -> tuple[list[Objective], list[Objective]]:
-        return offline_objectives(episodes, self.tools.settings, self.tools.max_length), []
+        return offline_objectives(episodes, self.context.settings, self.context.max_length), []
 
 
 def offline_objectives(

@@ -20,7 +20,7 @@ class TextMix(Method):
     name = "text_mix"
 
     async def extra_objectives(self, step: Step) -> list[Objective]:
-        settings, texts = step.settings.text_mix, self.tools.texts
+        settings, texts = step.settings.text_mix, self.context.texts
         assert settings is not None
         texts = texts[: settings.anchor_texts] if settings.anchor_weight else texts
         chosen = step.random.choice(len(texts), min(settings.texts_per_update, len(texts)), replace=False)

@@ -62,25 +62,25 @@ class LearnerMemory:
 
     specs: list[RoleSpec]
     sizes: Sizes
-    device_placement: DevicePlacement
+    placement: DevicePlacement
     train: TrainSettings
     tokens: Tokens
 
     @classmethod
     def of_groups(
         cls,
-        placement: RoleAssignment,
-        device_placement: DevicePlacement,
+        assignment: RoleAssignment,
+        placement: DevicePlacement,
         train: TrainSettings,
         tokens: Tokens,
     ) -> list["LearnerMemory"]:
         """The group of the role that the run is for comes first."""
-        backbones = (placement.shared, *([each] for each in placement.separate))
+        backbones = (assignment.shared, *([each] for each in assignment.separate))
         groups = [(specs, Sizes.of(specs[0].model)) for specs in backbones]
-        for reward in placement.classifiers:
+        for reward in assignment.classifiers:
             spec = RoleSpec(reward_role(reward), reward.model.model_copy(update={"lora": None}), ("score",))
             groups.append(([spec], Sizes.of(spec.model, is_classifier=True)))
-        return [cls(specs, sizes, device_placement, train, tokens) for specs, sizes in groups]
+        return [cls(specs, sizes, placement, train, tokens) for specs, sizes in groups]
 
     @property
     def group(self) -> str:
@@ -94,16 +94,16 @@ class LearnerMemory:
 
     def held(self, on_gpu: bool) -> list[Part]:
         """What stays between passes."""
-        specs, sizes, device_placement, group, zero = (
+        specs, sizes, placement, group, zero = (
             self.specs,
             self.sizes,
-            self.device_placement,
+            self.placement,
             self.group,
             self._zero,
         )
         first, trained, is_whole = specs[0], self.trained, self._is_whole
-        each, workers = value_bytes(first.model, on_gpu), device_placement.resources[group].workers
-        stage, section = zero.zero_stage or 0, f"cluster.{device_placement.sections[group]}"
+        each, workers = value_bytes(first.model, on_gpu), placement.resources[group].workers
+        stage, section = zero.zero_stage or 0, f"cluster.{placement.sections[group]}"
 
         base = sizes.weight_bytes(first.model, on_gpu) / ((zero.base_shards or workers) if stage == 3 else 1)
         adapters = 0 if is_whole else sum(bool(spec.training) or spec.model != first.model for spec in specs)
@@ -126,8 +126,8 @@ class LearnerMemory:
                 awake = resting = gradients if stage == 1 else 0
             elif (
                 on_gpu
-                and device_placement.alternates
-                and device_placement.shares_generators_pool(group)
+                and placement.alternates
+                and placement.shares_generators_pool(group)
                 and not (stage == 1 and is_whole and each == 2)
             ):
                 resting -= moments
@@ -138,7 +138,7 @@ class LearnerMemory:
 
     def tokens_in_pass(self, free_gpu_bytes: float | None) -> int:
         """With the budget that the learner would choose for that much free memory, or on a CPU."""
-        resources, budget = self.device_placement.resources[self.group], self.train.microbatch_tokens
+        resources, budget = self.placement.resources[self.group], self.train.microbatch_tokens
         if budget is None and free_gpu_bytes is not None:
             sharing = GpuSharing(generator_overlaps=resources.overlaps)
             budget = tokens_that_fit(lambda count: self._pass_bytes(count, True), free_gpu_bytes, sharing)
@@ -162,7 +162,7 @@ class LearnerMemory:
 
     @property
     def _zero(self) -> LearnerSettings:
-        return self.device_placement.zero.get(self.group, LearnerSettings())
+        return self.placement.zero.get(self.group, LearnerSettings())
 
     @property
     def _is_whole(self) -> bool:

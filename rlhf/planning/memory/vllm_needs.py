@@ -12,16 +12,16 @@ _USUAL_GPU_GIB = 80
 _MARGIN = 1.1  # on what the learners hold, for fragmentation and the estimate's error
 
 
-def vllm_needs(device_placement: DevicePlacement, learners: list[LearnerMemory]) -> VllmNeeds:
+def vllm_needs(placement: DevicePlacement, learners: list[LearnerMemory]) -> VllmNeeds:
     """`learners` begins with the policy's group."""
     model, sizes = learners[0].specs[0].model, learners[0].sizes
     on_gpu, devices = (
-        gpu_size(device_placement, GENERATOR)[0] is not None,
-        device_placement.resources[GENERATOR].devices,
+        gpu_size(placement, GENERATOR)[0] is not None,
+        placement.resources[GENERATOR].devices,
     )
-    neighbours = [each for each in learners if device_placement.shares_generators_pool(each.group)]
+    neighbours = [each for each in learners if placement.shares_generators_pool(each.group)]
     held = [part for each in neighbours for part in each.held(on_gpu)]
-    if device_placement.alternates:
+    if placement.alternates:
         beside = sum(part.generating for part in held)
     else:
         least_pass = max((each.passing(free_gpu_bytes=0).learning for each in neighbours), default=0)
@@ -33,13 +33,13 @@ def vllm_needs(device_placement: DevicePlacement, learners: list[LearnerMemory])
     )
 
 
-def gpu_size(device_placement: DevicePlacement, group: str) -> tuple[float | None, bool]:
+def gpu_size(placement: DevicePlacement, group: str) -> tuple[float | None, bool]:
     """The bytes of each of a group's GPUs, or None on a CPU, and whether that is known or only usual."""
     stated, is_here = (
-        device_placement.cluster.gpu_memory_gib,
-        device_placement.resources[group].pool == THIS_MACHINE,
+        placement.cluster.gpu_memory_gib,
+        placement.resources[group].pool == THIS_MACHINE,
     )
-    if not (device_placement.has_gpus(group) or (stated and is_here)):
+    if not (placement.has_gpus(group) or (stated and is_here)):
         return None, True
     if stated is None and is_here:
         return torch.cuda.get_device_properties(0).total_memory, True
