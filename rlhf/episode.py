@@ -23,6 +23,17 @@ Finish = Literal["stop", "length", "turns", "time"]  # all but the first name a 
 AGENT = "agent"  # the component of a reward that comes from the agent or its environment
 Identities = NDArray[Any]  # token ids, widened to int64 where there are media: see `identities`
 _ID_BITS, _MEDIA_BITS = 21, 42
+# What a role's model can compute for an episode.
+Output = Literal[
+    "logprobs",  # [actions], as are the next three
+    "entropies",
+    "top_probabilities",
+    "values",
+    "score",  # [episodes], at the transcript's last token
+    "head",  # [actions, head's width], just before each action
+    "head_after",  # the same, at the action itself
+    "hidden",  # [actions, model's width], just before each action
+]
 
 
 @dataclass(frozen=True)

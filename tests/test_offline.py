@@ -10,7 +10,6 @@ import torch
 from rlhf.cli import main
 from rlhf.data.chat import Renderer
 from rlhf.data.columns import Table
-from rlhf.data.data_spec import DataSpec
 from rlhf.data.examples import load_examples
 from rlhf.data.limits import Limits
 from rlhf.data.transcripts import Transcriber
@@ -18,6 +17,7 @@ from rlhf.errors import InputError
 from rlhf.planning.plan import make_plan
 from rlhf.recipe.data import DataSettings
 from rlhf.recipe.loading import load_recipe
+from rlhf.recipe.requirements import DataSpec
 from tests import tiny
 from tests.helpers import (
     assert_same_run,

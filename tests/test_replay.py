@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from rlhf.algorithms.buffer import Entry, ReplayBuffer
-from rlhf.algorithms.covariance import clip_by_covariance
+from rlhf.algorithms.methods.covariance import clip_by_covariance
 from rlhf.algorithms.replay import Imitate
 from rlhf.algorithms.schedules import at_step
 from rlhf.algorithms.shaping import shaped_score

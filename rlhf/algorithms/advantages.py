@@ -103,7 +103,9 @@ ESTIMATORS: dict[str, Estimator] = {
 
 
 def can_be_estimated(episode: Episode, settings: AlgorithmSettings) -> bool:
-    return episode.action_count > 0 and (episode.reward is not None or settings.advantage == "dvpo")
+    return episode.action_count > 0 and (
+        episode.reward is not None or settings.requirements.rewards == "optional"
+    )
 
 
 def assign_advantages(episodes: list[Episode], settings: AlgorithmSettings, max_length: int) -> None:

@@ -7,8 +7,8 @@ import numpy as np
 
 from rlhf.algorithms.aggregation import episode_weights
 from rlhf.algorithms.losses import can_change_gradient, policy_loss
-from rlhf.algorithms.objective import Objective, Output
-from rlhf.episode import Episode, by_group
+from rlhf.algorithms.objective import Objective
+from rlhf.episode import Episode, Output, by_group
 from rlhf.recipe.algorithm import Aggregation, AlgorithmSettings
 
 

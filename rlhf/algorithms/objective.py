@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal
 
 import numpy as np
 import torch
@@ -13,19 +12,9 @@ from torch import Tensor
 
 from rlhf.algorithms.segments import Segments
 from rlhf.device import to_device
-from rlhf.episode import Episode, Floats
+from rlhf.episode import Episode, Floats, Output
 from rlhf.recipe.algorithm import Aggregation
 
-Output = Literal[
-    "logprobs",  # [actions], as are the next three
-    "entropies",
-    "top_probabilities",
-    "values",
-    "score",  # [episodes], at the transcript's last token
-    "head",  # [actions, head's width], just before each action
-    "head_after",  # the same, at the action itself
-    "hidden",  # [actions, model's width], just before each action
-]
 Example = tuple[Episode, ...]  # one episode, or a chosen and a rejected one
 
 

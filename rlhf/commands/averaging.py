@@ -18,7 +18,7 @@ from rlhf.errors import InputError
 from rlhf.learning.microbatches import split_by_tokens
 from rlhf.models.backbone import Backbone
 from rlhf.models.role import Role, RoleSpec
-from rlhf.planning.role_assignment import main_role
+from rlhf.planning.role_table import main_role
 from rlhf.tracking.files import RunLog, json_lines
 
 _LAST_STEPS, _MAX_EPISODES = 10, 256

@@ -81,7 +81,7 @@ def _for_evaluation(recipe: Recipe, path: str) -> Recipe:
 
 
 def _without_unknown_losses(plan: Plan, display: Display) -> Plan:
-    if plan.recipe.algorithm.critic_kind != "trained" or not plan.measured_sets:
+    if not (plan.recipe.algorithm.trains_critic and plan.measured_sets):
         return plan
     reason = f"The loss of {plan.recipe.algorithm.name} needs the critic, which a saved model lacks."
     if not plan.sampled_sets:

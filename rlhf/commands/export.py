@@ -18,7 +18,7 @@ from rlhf.models.backbone import Backbone
 from rlhf.models.role import Role, RoleSpec
 from rlhf.models.saving import with_system_errors
 from rlhf.models.source import find_source
-from rlhf.planning.role_assignment import main_role
+from rlhf.planning.role_table import main_role
 from rlhf.recipe.models import ModelSettings
 
 Dtype = Literal["float32", "bfloat16"]

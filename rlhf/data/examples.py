@@ -7,7 +7,6 @@ from pathlib import Path
 
 from rlhf.data.chat import Renderer
 from rlhf.data.columns import Table
-from rlhf.data.data_spec import DataSpec
 from rlhf.data.layouts import SWIFT_REJECTED, Columns
 from rlhf.data.limits import Limits
 from rlhf.data.replies import Demonstration, read_demonstrations, reply_columns
@@ -23,6 +22,7 @@ from rlhf.data.transcripts import Transcriber
 from rlhf.episode import Episode, Task
 from rlhf.errors import InputError
 from rlhf.recipe.data import ReadSettings
+from rlhf.recipe.requirements import DataSpec
 
 
 @dataclass(frozen=True, slots=True)

@@ -15,8 +15,8 @@ from pathlib import Path
 
 import torch
 
-from rlhf.algorithms.objective import Example, Forward, Minibatch, Output
-from rlhf.episode import Episode, Floats
+from rlhf.algorithms.objective import Example, Forward, Minibatch
+from rlhf.episode import Episode, Floats, Output
 from rlhf.learning.backends import make_backend
 from rlhf.learning.budget import TokenBudget, unless_out_of_memory
 from rlhf.learning.loss_accumulator import LossAccumulator, Readings

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlhf.algorithms.objective import Forward, Minibatch, Output
-from rlhf.episode import Episode, Floats
+from rlhf.algorithms.objective import Forward, Minibatch
+from rlhf.episode import Episode, Floats, Output
 
 
 class Readings:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rlhf import storage
-from rlhf.algorithms.objective import Output
+from rlhf.episode import Output
 from rlhf.errors import InputError, describe
 
 RECORD_FILE = "rlhf.json"

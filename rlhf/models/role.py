@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rlhf.algorithms.objective import Forward, Head, Output
+from rlhf.algorithms.objective import Forward, Head
 from rlhf.device import to_device
-from rlhf.episode import Episode
+from rlhf.episode import Episode, Output
 from rlhf.errors import InputError
 from rlhf.models.attention.decoder import States
 from rlhf.models.backbone import Backbone

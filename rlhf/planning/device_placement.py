@@ -7,10 +7,10 @@ from typing import Literal
 
 import torch
 
-from rlhf.algorithms.methods.base import CRITIC, REFERENCE
 from rlhf.cluster.group import THIS_MACHINE, ResourceSpec
 from rlhf.errors import InputError
-from rlhf.planning.role_assignment import RoleAssignment, reward_role
+from rlhf.planning.role_assignment import RoleAssignment
+from rlhf.planning.role_table import ROLES, reward_role, section_of
 from rlhf.recipe.cluster import ClusterSettings, LearnerSettings, PoolSettings
 from rlhf.recipe.schema import Recipe
 
@@ -63,16 +63,17 @@ class DevicePlacement:
         return "; ".join(describe(name, resources) for name, resources in self.resources.items())
 
 
-def place_devices(recipe: Recipe, assignment: RoleAssignment, generates: bool, local: bool) -> DevicePlacement:
+def place_devices(
+    recipe: Recipe, assignment: RoleAssignment, generates: bool, local: bool
+) -> DevicePlacement:
     cluster, main = recipe.cluster or ClusterSettings(), assignment.main
     # Each group: the section that is its own, whether it trains, and whether ZeRO-3 can shard it.
     groups = {main.name: ("learner", True, not main.model.quantization)}
     for spec in assignment.separate:
-        section = spec.name if spec.name in (CRITIC, REFERENCE) else "reward"
-        groups[spec.name] = (section, spec.training is not None, not spec.model.quantization)
+        groups[spec.name] = (section_of(spec.name), spec.training is not None, not spec.model.quantization)
     for reward in assignment.classifiers:
         groups[reward_role(reward)] = ("reward", False, reward.description.source.adapter is None)
-    for section in (CRITIC, REFERENCE, "reward"):
+    for section in ROLES:
         if getattr(cluster, section) and all(section != own for own, *_ in groups.values()):
             raise InputError(
                 f"cluster.{section}: no {section} is a model of its own in this recipe. Remove it."

@@ -83,14 +83,8 @@ class Plan:
 
     def _engine_spec(self, longest: int) -> EngineSpec:
         placement, rollout = self.placement, self.recipe.rollout
-        devices = (
-            placement.resources[GENERATOR].devices if GENERATOR in placement.resources else 1
-        )
-        needs = (
-            vllm_needs(placement, self.learner_memory)
-            if placement.engine == "vllm"
-            else VllmNeeds()
-        )
+        devices = placement.resources[GENERATOR].devices if GENERATOR in placement.resources else 1
+        needs = vllm_needs(placement, self.learner_memory) if placement.engine == "vllm" else VllmNeeds()
         return EngineSpec(
             placement.engine,
             self.assignment.main,
@@ -118,7 +112,7 @@ class Plan:
         recipe, rollout, train = self.recipe, self.recipe.rollout, self.recipe.train
         episodes = rollout.episodes_per_step
         updates = train.epochs * math.ceil(episodes / (train.minibatch_episodes or episodes))
-        updates = recipe.algorithm.policy_updates if recipe.algorithm.advantage == "archer" else updates
+        updates = recipe.algorithm.policy_updates if recipe.algorithm.requirements.own_updates else updates
         passes = train.steps * rollout.prompts_per_step / len(self.data)
         rewards = [AGENT] * any(each.gives_rewards for each in recipe.agents)
         rewards += [f"{reward.settings.weight:g} x {reward.settings.title}" for reward in self.rewards]
@@ -204,7 +198,7 @@ def make_plan(recipe: Recipe, local: bool = False) -> Plan:
     scored = [workload.tasks for workload in sampled.values()]
     if isinstance(training, Workload):
         scored.append(training.tasks)
-    elif recipe.algorithm.name == "value_model":
+    elif recipe.algorithm.requirements.rewards == "targets":
         scored += (each.tasks for each in (training, *measured.values()))
     if rewards and not scored:
         raise InputError(
@@ -212,7 +206,7 @@ def make_plan(recipe: Recipe, local: bool = False) -> Plan:
             "for them. Add such a set, or set 'rewards: []'."
         )
     check_agents(recipe.agents, scored)
-    if rewards or (agents and recipe.algorithm.advantage != "dvpo"):
+    if rewards or (agents and recipe.algorithm.requirements.rewards != "optional"):
         check_rewards(rewards, scored, lambda task: gives_rewards(recipe.agents, task))
     generates = isinstance(training, Workload) or bool(sampled)
     placement = place_devices(recipe, assignment, generates, local)

@@ -6,13 +6,12 @@ from pathlib import Path
 
 from rlhf.data.chat import Renderer
 from rlhf.data.columns import Table, read_training_table
-from rlhf.data.data_spec import DataSpec, data_spec_of
 from rlhf.data.examples import ExampleSet, load_examples
 from rlhf.data.held_out import HeldOut
 from rlhf.data.layouts import Columns, read_tasks
 from rlhf.data.prompts import PromptMix, PromptSet, encode_prompts
 from rlhf.data.replies import read_demonstrations, reply_columns
-from rlhf.data.scored import has_scores, only_scored
+from rlhf.data.scored import has_scores, only_scored, score_column
 from rlhf.data.transcripts import Transcriber
 from rlhf.episode import Task
 from rlhf.errors import InputError
@@ -21,6 +20,7 @@ from rlhf.models.description import ModelDescription
 from rlhf.planning.length_limits import LengthLimits
 from rlhf.recipe.agent import agent_for
 from rlhf.recipe.data import EvalSet, ReadSettings, TemplateSettings
+from rlhf.recipe.requirements import SCORED_ROWS, DataSpec
 from rlhf.recipe.schema import Recipe
 from rlhf.rewards.scorer import Reward
 
@@ -88,7 +88,7 @@ class DataLoader:
         if Columns.of(table).prompt is None:
             renderer = Renderer(renderer.tokenizer, TemplateSettings(chat_template=False))
         self.notes.extend(table.notes)
-        return self._load(table, settings, data_spec_of("sft", table), renderer)
+        return self._load(table, settings, DataSpec(num_completions=1), renderer)
 
     def evaluation(
         self, settings: EvalSet, rewards: list[Reward]
@@ -121,10 +121,7 @@ class DataLoader:
         algorithm = self.recipe.algorithm
         if not algorithm.is_offline:
             return None, self._tasks(table, source)
-        can_sample = bool(rewards or self.recipe.agents) and algorithm.name not in (
-            "value_model",
-            "success_model",
-        )
+        can_sample = bool(rewards or self.recipe.agents) and "logprobs" in algorithm.requirements.outputs
         spec = self._data_spec(table)
         if can_sample and (
             len(reply_columns(table)) < spec.num_completions or (spec.scored and not has_scores(table))
@@ -163,7 +160,13 @@ class DataLoader:
         return PromptMix({name: (mix[name].weight, parts[name]) for name in mix}) if mix else parts[None]
 
     def _data_spec(self, table: Table) -> DataSpec:
-        return data_spec_of(self.recipe.algorithm.name, table, has_rewards=bool(self.recipe.rewards))
+        """A stage with targets takes them from rewards, or else from pairs, or else from a column."""
+        needs, replies = self.recipe.algorithm.requirements, len(reply_columns(table))
+        if needs.rewards == "targets" and self.recipe.rewards:
+            return dataclasses.replace(needs.data, num_completions=replies)
+        return (
+            SCORED_ROWS if needs.rewards == "targets" and replies < 2 and score_column(table) else needs.data
+        )
 
     def _examples(self, table: Table) -> ExampleSet:
         return self._load(table, self.recipe.data, self._data_spec(table), self.renderer)

@@ -7,14 +7,12 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from rlhf.errors import suggest
 from rlhf.recipe.methods import BranchSettings, ProcessSettings, ReweightSettings, TextMixSettings
-from rlhf.recipe.presets import CRITIC_KINDS, OFFLINE, PRESETS
+from rlhf.recipe.presets import PRESETS
+from rlhf.recipe.requirements import ADVANTAGES, OFFLINE_STAGES, Requirements, requirements_of
 from rlhf.recipe.section import Count, Decay, NonNegative, Positive, Section, Share, Whole
 from rlhf.user_code import check_reference, is_reference
 
-Advantage = Literal[
-    "grpo", "dr_grpo", "rloo", "reinforce_pp", "reinforce_pp_baseline", "remax", "gae", "dvpo",
-    "macro_gae", "oreal", "oreal_unweighted", "archer",
-]  # fmt: skip
+Advantage = Literal[*ADVANTAGES]  # type: ignore[valid-type]
 PolicyLoss = Literal["clip", "gspo", "cispo", "reinforce"]
 ReplayRule = Literal["groups", "rescue", "imitate", "turns"]
 OwnPart = Annotated[str, Field(pattern=r"\.py:\w+$")]
@@ -22,20 +20,8 @@ Aggregation = Literal["token_mean", "seq_mean_token_mean", "seq_mean_token_sum",
 KlEstimator = Literal["k1", "k2", "k3"]
 Correction = Literal["token_truncated", "sequence_truncated", "token_masked", "sequence_masked", "none"]
 
-GROUP_ADVANTAGES = ("grpo", "dr_grpo", "rloo", "reinforce_pp_baseline")
-OREAL_ADVANTAGES = ("oreal", "oreal_unweighted")
-_KEYS_OF_OFFLINE_STAGES = {
-    "sft": {"aggregation"},
-    "reward_model": {"margin", "center_coef"},
-    "hydra_sft": {"aggregation", "margin", "center_coef", "ranking_weight"},
-    "value_model": {"aggregation", "gamma", "lam"},
-    "success_model": {"aggregation"},
-    "dpo": {"beta", "label_smoothing"},
-    "alol": {"importance_per", "importance_clip"},
-    "dqo": {"beta", "lam"},
-    "direct_advantage": {"beta", "min_spread"},
-}
-_ONLY_OFFLINE = set[str]().union(*_KEYS_OF_OFFLINE_STAGES.values()) - {"aggregation", "gamma", "lam"}
+_ESTIMATOR_KEYS = {key for each in ADVANTAGES.values() for key in each.keys}
+_OFFLINE_KEYS = {key for each in OFFLINE_STAGES.values() for key in each.keys} - {"aggregation"}
 BUILT_IN_PARTS = {
     "advantage": get_args(Advantage),
     "loss": get_args(PolicyLoss),
@@ -237,12 +223,16 @@ class AlgorithmSettings(Section):
 
     @property
     def is_offline(self) -> bool:
-        return self.name in OFFLINE
+        return self.name in OFFLINE_STAGES
+
+    @property
+    def requirements(self) -> Requirements:
+        """What its estimator, or its offline stage, needs of the run."""
+        return requirements_of(self.name, self.advantage)
 
     @property
     def compares_samples(self) -> bool:
-        has_groups = self.advantage in (*GROUP_ADVANTAGES, *OREAL_ADVANTAGES) or self.dynamic_sampling
-        return has_groups and not self.is_offline
+        return self.requirements.compares_samples or self.dynamic_sampling
 
     @property
     def needs_old_logprobs_early(self) -> bool:
@@ -251,8 +241,8 @@ class AlgorithmSettings(Section):
         return in_reward or self.covariance_clip > 0 or self.replay == "imitate"
 
     @property
-    def critic_kind(self) -> Literal["trained", "frozen"] | None:
-        return CRITIC_KINDS.get(self.name if self.is_offline else self.advantage)
+    def trains_critic(self) -> bool:
+        return self.requirements.critic in ("ppo", "custom")
 
     @property
     def is_anchored(self) -> bool:
@@ -260,7 +250,7 @@ class AlgorithmSettings(Section):
 
     @property
     def has_reference(self) -> bool:
-        return self.kl_coef > 0 or self.is_anchored or self.name in ("dpo", "alol", "dqo", "direct_advantage")
+        return self.kl_coef > 0 or self.is_anchored or self.requirements.reference
 
     @property
     def own_parts(self) -> list[str]:
@@ -268,36 +258,29 @@ class AlgorithmSettings(Section):
 
 
 def unused_keys(settings: AlgorithmSettings) -> set[str]:
+    """The keys that the chosen parts would ignore."""
+    needs, loss, replay = settings.requirements, settings.loss, settings.replay
     if settings.is_offline:
-        return set(type(settings).model_fields) - {"name"} - _KEYS_OF_OFFLINE_STAGES[settings.name]
-    advantage, loss, replay = settings.advantage, settings.loss, settings.replay
+        return set(type(settings).model_fields) - {"name", *needs.keys}
     own_loss = is_reference(loss)
-    is_archer, uses_score = advantage == "archer", advantage not in ("dvpo", "archer")
     in_use = {
-        ("gamma",): advantage not in ("grpo", "dr_grpo", "rloo", *OREAL_ADVANTAGES),
-        ("lam",): advantage in ("gae", "macro_gae", "dvpo") or is_reference(advantage),
-        ("baseline_clip",): advantage == "remax",
-        ("final_value",): advantage == "dvpo",
-        ("macro_tokens", "macro_pooling"): advantage == "macro_gae",
-        ("correct_above", "negative_weight"): advantage in OREAL_ADVANTAGES,
-        ("critic_updates", "policy_updates", "turns_per_update"): is_archer,
-        ("whiten", "replay_prioritized"): not is_archer,
-        ("overlong_penalty", "malformed_penalty", "tool_bonus", "reward_clip"): uses_score,
-        ("process", "reweight"): uses_score and advantage not in ("remax", *OREAL_ADVANTAGES),
-        ("truncated",): uses_score or (settings.truncated == "mask" and not is_archer),
+        ("whiten", "replay_prioritized"): not needs.own_updates,
+        ("overlong_penalty", "malformed_penalty", "tool_bonus", "reward_clip"): needs.shapes_scores,
+        ("truncated",): needs.shapes_scores or (settings.truncated == "mask" and not needs.own_updates),
         ("kl_target",): settings.kl_coef > 0,
         ("clip_low", "clip_high", "dual_clip"): loss in ("clip", "gspo") or own_loss,
         ("weight_min", "weight_max"): loss == "cispo" or own_loss,
         ("ratio_per",): loss == "clip",
-        ("covariance_clip",): loss == "clip" and not is_archer,
-        ("min_advantage",): settings.critic_kind is None,
+        ("covariance_clip",): loss == "clip" and not needs.own_updates,
+        ("min_advantage",): needs.critic is None,
         ("ramp_steps",): settings.tool_bonus > 0 or replay == "imitate" or is_reference(replay),
         ("replay_tokens", "replay_age", "replay_per_task", "replay_prioritized"): replay is not None,
         ("replay_share",): replay == "groups" or is_reference(replay),
         ("replay_episodes", "replay_weight"): replay == "imitate" or is_reference(replay),
         ("options",): bool(settings.own_parts),
     }
-    return _ONLY_OFFLINE | {key for keys, used in in_use.items() if not used for key in keys}
+    of_others = (_ESTIMATOR_KEYS | _OFFLINE_KEYS) - {*needs.keys}
+    return of_others | {key for keys, used in in_use.items() if not used for key in keys}
 
 
 def conflicts(settings: AlgorithmSettings) -> Iterator[str]:
@@ -306,7 +289,7 @@ def conflicts(settings: AlgorithmSettings) -> Iterator[str]:
         yield "k1 has no expected gradient in a loss. Use k2 or k3, or 'kl_in: reward'."
     if advantage == "remax" and settings.kl_in == "reward":
         yield "remax's greedy baseline has no KL term. Use 'kl_in: advantage' or 'loss'."
-    if advantage in OREAL_ADVANTAGES and settings.kl_in == "reward":
+    if advantage in ("oreal", "oreal_unweighted") and settings.kl_in == "reward":
         yield "oreal's scores are only right or wrong. Use 'kl_in: loss'."
     if advantage == "remax" and (settings.branch or settings.drop_confident):
         yield "remax's greedy baseline cannot be branched or dropped. Use another advantage."
@@ -320,8 +303,9 @@ def conflicts(settings: AlgorithmSettings) -> Iterator[str]:
         yield "a branch has no actions in the lines that it inherits. Remove 'process' or 'branch'."
     if (advantage == "archer") != (replay == "turns"):
         yield "the advantage 'archer' and the replay 'turns' need each other. Set 'name: archer'."
-    if replay not in (None, "turns") and not (advantage in GROUP_ADVANTAGES or is_reference(advantage)):
-        yield f"replay needs an advantage out of {GROUP_ADVANTAGES}. Remove it."
+    if replay not in (None, "turns") and not settings.requirements.replays:
+        fitting = tuple(name for name, each in ADVANTAGES.items() if each.replays)
+        yield f"replay needs an advantage out of {fitting}. Remove it."
     if replay and (settings.process or settings.reweight):
         yield "replayed episodes would lack what 'process' or 'reweight' adds. Remove 'replay'."
     if replay == "rescue" and settings.dynamic_sampling:

@@ -1,6 +1,8 @@
 """An algorithm's name stands for these settings. Whatever the recipe states wins."""
 
-from typing import Any, Literal
+from typing import Any
+
+from rlhf.recipe.requirements import requirements_of
 
 
 def merge(base: dict[str, Any], override: dict[str, Any]) -> dict[str, Any]:
@@ -112,11 +114,6 @@ OFFLINE: dict[str, dict[str, Any]] = {
     "direct_advantage": _offline(1e-5, beta=0.02),
 }
 PRESETS = ONLINE | OFFLINE
-# By the advantage, or by the name of an offline stage.
-CRITIC_KINDS: dict[str, Literal["trained", "frozen"]] = {
-    **dict.fromkeys(("gae", "macro_gae", "oreal", "archer", "dqo"), "trained"),
-    **dict.fromkeys(("dvpo", "alol", "direct_advantage"), "frozen"),
-}
 
 
 def with_preset(values: dict[str, Any]) -> dict[str, Any]:
@@ -136,6 +133,6 @@ def with_preset(values: dict[str, Any]) -> dict[str, Any]:
     advantage = str((defaults.get("algorithm", {}) | algorithm).get("advantage"))
     if advantage == "macro_gae" and values.get("agent"):  # a mean would dilute a turn's reward
         defaults = merge(defaults, {"algorithm": {"macro_pooling": "sum"}})
-    if (name if name in OFFLINE else advantage) not in CRITIC_KINDS:
+    if requirements_of(name, advantage).critic is None:
         return merge({key: each for key, each in defaults.items() if key != "critic"}, values)
     return merge(merge(defaults, {"critic": {"lora": lora}}), values | {"critic": values.get("critic") or {}})

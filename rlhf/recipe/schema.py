@@ -130,13 +130,13 @@ def _of_agents(recipe: Recipe) -> Iterator[str]:
 
 
 def _of_roles(recipe: Recipe) -> Iterator[str]:
-    algorithm = recipe.algorithm
-    scores_episodes = algorithm.advantage != "dvpo" or algorithm.dynamic_sampling or recipe.eval.sets
+    algorithm, use = recipe.algorithm, recipe.algorithm.requirements.rewards
+    scores_episodes = use != "optional" or algorithm.dynamic_sampling or recipe.eval.sets
     has_rewards = recipe.rewards or any(each.gives_rewards for each in recipe.agents)
     if not has_rewards and not algorithm.is_offline and scores_episodes:
         yield "'rewards' is missing. Add at least one, as in 'rewards: [{name: math}]'."
-    if recipe.rewards and algorithm.name == "reward_model":
-        yield "reward_model learns from preference pairs alone. Set 'rewards: []'."
+    if recipe.rewards and use == "refused":
+        yield f"{algorithm.name} learns from preference pairs alone. Set 'rewards: []'."
     if recipe.reference.path is not None and not algorithm.has_reference:
         yield "nothing is compared with the reference. Remove it, or set algorithm.kl_coef."
     if recipe.reference.path is not None and algorithm.is_anchored:
@@ -146,21 +146,21 @@ def _of_roles(recipe: Recipe) -> Iterator[str]:
 def _of_critic(recipe: Recipe) -> Iterator[str]:
     if (critic := recipe.critic) is None:
         return
-    algorithm = recipe.algorithm
+    algorithm, needs = recipe.algorithm, recipe.algorithm.requirements
     user = algorithm.name if algorithm.is_offline else algorithm.advantage
-    is_ppos = user in ("gae", "macro_gae")
-    if algorithm.critic_kind is None:
+    if needs.critic is None:
         yield f"{algorithm.name} has no critic. Set 'critic: null'."
     if critic.warmup_steps >= recipe.train.steps:
         yield "critic.warmup_steps leaves no step for the policy. Lower it, or raise train.steps."
-    if algorithm.critic_kind == "frozen":
-        stage = "success_model" if user == "direct_advantage" else "value_model"
+    if needs.critic == "frozen":
         if critic.path is None:
-            yield f"{user} needs a value model. Set critic.path to a {stage} run's final/."
+            yield f"{user} needs a value model. Set critic.path to a {needs.critic_from} run's final/."
         is_tuned = critic.warmup_steps or critic.learning_rate is not None or critic.max_grad_norm != 1
         if critic.placement == "joint" or is_tuned:
             yield f"{user}'s critic is frozen. Keep only its 'path' and 'placement', not 'joint'."
-    if not is_ppos and (critic.placement == "joint" or critic.loss != "squared" or critic.clips_otherwise):
+    if needs.critic != "ppo" and (
+        critic.placement == "joint" or critic.loss != "squared" or critic.clips_otherwise
+    ):
         yield f"{user} has a critic of its own kind. Remove its 'loss', 'value_clip' and 'joint'."
     if algorithm.is_offline and critic.warmup_steps:
         yield f"{user} trains its critic and the policy together. Remove critic.warmup_steps."
@@ -172,17 +172,16 @@ def _of_batches(recipe: Recipe) -> Iterator[str]:
             f"{recipe.algorithm.name} compares the samples of one prompt with each other, "
             "so rollout.samples_per_prompt must be at least 2."
         )
-    if recipe.algorithm.is_offline and (recipe.train.epochs > 1 or recipe.train.minibatch_episodes):
+    splits_steps = recipe.train.epochs > 1 or recipe.train.minibatch_episodes
+    if recipe.algorithm.is_offline and splits_steps:
         yield (
             f"{recipe.algorithm.name} makes one update from each step's rollout.prompts_per_step rows. "
             "Remove train.epochs and train.minibatch_episodes; raise train.steps for more passes."
         )
-    if recipe.algorithm.advantage == "archer" and (
-        recipe.train.epochs > 1 or recipe.train.minibatch_episodes
-    ):
+    if recipe.algorithm.requirements.own_updates and splits_steps:
         yield (
-            "archer draws its updates from the buffer. Remove train.epochs and train.minibatch_episodes; "
-            "set algorithm.policy_updates and algorithm.turns_per_update."
+            f"{recipe.algorithm.advantage} draws its updates from the buffer. Remove train.epochs and "
+            "train.minibatch_episodes; set algorithm.policy_updates and algorithm.turns_per_update."
         )
     size, preset = recipe.train.minibatch_episodes, PRESETS[recipe.algorithm.name].get("train", {})
     if (

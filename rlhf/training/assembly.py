@@ -80,7 +80,7 @@ class Assembly:
 
     def scorer(self, roles: Roles) -> Scorer:
         plan, models = self.plan, roles.reward_callers(self.plan)
-        optional = plan.recipe.algorithm.advantage == "dvpo" and not plan.rewards
+        optional = plan.recipe.algorithm.requirements.rewards == "optional" and not plan.rewards
         scorer = Scorer(plan.rewards, self.local, models, optional, plan.renderer, plan.recipe.train.steps)
         self.stack.push_async_callback(scorer.close)
         return scorer
@@ -129,7 +129,7 @@ class Assembly:
                 recipe.seed,
                 rollouts.methods,
             )
-        targets = scorer if algorithm.name == "value_model" and plan.rewards else None
+        targets = scorer if algorithm.requirements.rewards == "targets" and plan.rewards else None
         method = offline_method(make_method_context(plan, roles, rollouts))
         return OfflineStage(plan.training, plan.measured_sets, roles.by_name, targets, method, *order, start)
 

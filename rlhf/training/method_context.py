@@ -5,8 +5,7 @@ from functools import cache
 import numpy as np
 
 from rlhf.algorithms.methods.base import MethodContext
-from rlhf.algorithms.objective import Output
-from rlhf.episode import AGENT, Episode, Floats, Reply, Tokens
+from rlhf.episode import AGENT, Episode, Floats, Output, Reply, Tokens
 from rlhf.planning.plan import Plan
 from rlhf.planning.workloads import Workload
 from rlhf.training.roles import Roles

@@ -6,13 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
-from rlhf.algorithms.methods.base import CRITIC, REFERENCE, OfflineMethod
+from rlhf.algorithms.methods.base import OfflineMethod
 from rlhf.algorithms.objective import Minibatch
 from rlhf.checkpoint.checkpoints import Position
 from rlhf.data.examples import EncodedRow, ExampleSet
 from rlhf.data.order import take
 from rlhf.episode import Episode
 from rlhf.errors import InputError
+from rlhf.recipe.requirements import CRITIC, REFERENCE
 from rlhf.rewards.scorer import Scorer
 from rlhf.tracking.metrics import Metrics, reward_metrics
 from rlhf.training.remote_role import RemoteRole

@@ -9,11 +9,10 @@ import numpy as np
 
 from rlhf.algorithms.advantages import assign_advantages, can_be_estimated
 from rlhf.algorithms.buffer import ReplayBuffer
-from rlhf.algorithms.covariance import clip_by_covariance
 from rlhf.algorithms.critics import critic_objective
 from rlhf.algorithms.filters import with_enough_advantage
 from rlhf.algorithms.kl import adapted_kl_coef
-from rlhf.algorithms.methods.base import CRITIC, POLICY, REFERENCE, Method, Step, Updates
+from rlhf.algorithms.methods.base import Method, Step, Updates
 from rlhf.algorithms.minibatches import policy_objective, replay_objective, split_for_updates
 from rlhf.algorithms.objective import Objective
 from rlhf.algorithms.own_parts import replay_rule
@@ -24,6 +23,7 @@ from rlhf.concurrency import task_group
 from rlhf.episode import Episode, Tokens
 from rlhf.recipe.algorithm import AlgorithmSettings
 from rlhf.recipe.models import CriticSettings
+from rlhf.recipe.requirements import CRITIC, POLICY, REFERENCE
 from rlhf.recipe.train import TrainSettings
 from rlhf.tracking.metrics import Metrics
 from rlhf.training.remote_role import RemoteRole
@@ -73,14 +73,14 @@ class OnlineStage:
         self.stream.curriculum.save(folder)
         if self.algorithm.replay:
             write_replay(self.replay, folder)
-        if self.methods:
-            (folder / _METHODS_FILE).write_text(json.dumps({each.name: each.state for each in self.methods}))
+        if states := {each.name: each.state for each in self.methods if each.state}:
+            (folder / _METHODS_FILE).write_text(json.dumps(states))
 
     def load(self, folder: Path) -> None:
         self.stream.curriculum.load(folder)
         if self.algorithm.replay:
             read_replay(self.replay, folder)
-        if self.methods:
+        if (folder / _METHODS_FILE).exists():  # a file that is lost has failed the checkpoint's own check
             states = json.loads((folder / _METHODS_FILE).read_text())
             for method in self.methods:
                 method.state = states.get(method.name, {})
@@ -137,13 +137,10 @@ class OnlineStage:
         assign_advantages(batch, algorithm, self.max_length)
         score = partial(shaped_score, settings=algorithm, max_length=self.max_length)
         replayed = self.replay.after_advantages(batch, score, step.number, random)
-        if algorithm.covariance_clip:
-            trained = with_enough_advantage(batch, 0)
+        if algorithm.needs_old_logprobs_early:
             await fill_old_logprobs(self.roles[POLICY], replayed)
-            clip_by_covariance(trained, [np.array(e.old_logprobs) for e in trained], algorithm, random)
-            clip_by_covariance(
-                replayed, await self.roles[POLICY].read(replayed, "logprobs"), algorithm, random
-            )
+        for method in self.methods:
+            await method.after_advantages(batch, replayed, step)
         return batch, replayed
 
     async def _annotate(self, episodes: list[Episode]) -> None:
@@ -155,7 +152,7 @@ class OnlineStage:
             await self.roles.get(CRITIC, self.roles[POLICY]).annotate(episodes, "values", "values")
 
     async def _critic_updates(self, parts: list[list[Episode]], step: Step) -> Updates:
-        if self.critic is None or self.algorithm.critic_kind != "trained":
+        if self.critic is None or not self.algorithm.trains_critic:
             return []
         planned = [_present(critic_objective(part, step.settings, self.critic)) for part in parts]
         for method in self.methods:

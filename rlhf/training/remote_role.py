@@ -7,12 +7,12 @@ from typing import Literal, TypeVar
 
 import numpy as np
 
-from rlhf.algorithms.objective import Minibatch, Output
+from rlhf.algorithms.objective import Minibatch
 from rlhf.algorithms.schedules import learning_rate
 from rlhf.cluster.colocation import ColocationScheduler
 from rlhf.cluster.group import WorkerGroup
 from rlhf.data.chat import Renderer
-from rlhf.episode import Episode, Floats
+from rlhf.episode import Episode, Floats, Output
 from rlhf.learning.learner import Learner, Update
 from rlhf.learning.partition import partition_batch
 from rlhf.learning.serialization import ToRead, ToTrain

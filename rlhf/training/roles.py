@@ -23,7 +23,7 @@ from rlhf.learning.learner import Learner
 from rlhf.models.token_budget import GpuSharing
 from rlhf.planning.device_placement import GENERATOR, DevicePlacement
 from rlhf.planning.plan import Plan
-from rlhf.planning.role_assignment import reward_role
+from rlhf.planning.role_table import reward_role
 from rlhf.recipe.cluster import LearnerSettings
 from rlhf.recipe.models import ModelSettings
 from rlhf.rewards.classifier import Classifier
@@ -138,22 +138,18 @@ async def start_roles(
 ) -> Roles:
     recipe, assignment, placement = plan.recipe, plan.assignment, plan.placement
     temperature = 1.0 if recipe.algorithm.is_offline else recipe.rollout.temperature
-    backbones = {
-        specs[0].name: specs for specs in (assignment.shared, *([each] for each in assignment.separate))
-    }
     by_pool = {resources.pool: ColocationScheduler() for resources in placement.resources.values()}
     schedulers = {name: by_pool[resources.pool] for name, resources in placement.resources.items()}
     colocation, learners, classifiers = schedulers.get(GENERATOR, ColocationScheduler()), {}, {}
     sharing = {
-        name: _gpu_sharing(placement, name, isinstance(runtime, LocalRuntime))
-        for name in placement.resources
+        name: _gpu_sharing(placement, name, isinstance(runtime, LocalRuntime)) for name in placement.resources
     }
     async with task_group() as starting:
         own = starting.create_task(_start_generators(plan, runtime, restart_budget, stack, colocation))
         if placement.engine == "vllm" and placement.is_colocated:
             await own  # it measures the memory that is free, so it goes first
             await colocation.to_learn()
-        for name, specs in backbones.items():
+        for name, specs in assignment.backbones.items():
             arguments = specs, recipe.train, temperature, recipe.seed, placement.zero.get(name)
             learners[name] = starting.create_task(
                 runtime.start(name, placement.resources[name], Learner, *arguments, sharing[name])
@@ -167,9 +163,7 @@ async def start_roles(
                 placement.zero.get(name),
             )
             classifiers[name] = starting.create_task(
-                runtime.start(
-                    name, placement.resources[name], _load_classifier, *settings, sharing[name]
-                )
+                runtime.start(name, placement.resources[name], _load_classifier, *settings, sharing[name])
             )
 
     colocation.learners = [
@@ -177,7 +171,7 @@ async def start_roles(
     ]
     roles = {
         spec.name: RemoteRole(learners[name].result(), spec, schedulers[name])
-        for name, specs in backbones.items()
+        for name, specs in assignment.backbones.items()
         for spec in specs
     }
     generators, main = own.result(), assignment.main.name
@@ -201,9 +195,10 @@ async def _ask_all(workers: Sequence[WorkerGroup[Worker]], ask: Callable[[Worker
 
 def _gpu_sharing(placement: DevicePlacement, group: str, in_one_process: bool) -> GpuSharing:
     resources = placement.resources[group]
-    neighbours = {
-        name for name, each in placement.resources.items() if each.pool == resources.pool
-    } - {group, GENERATOR}
+    neighbours = {name for name, each in placement.resources.items() if each.pool == resources.pool} - {
+        group,
+        GENERATOR,
+    }
     return GpuSharing(resources.overlaps, other_learners=bool(neighbours) and not in_one_process)
 
 

@@ -80,7 +80,7 @@ class Stream:
         self._next_row = end
         for group in groups:
             self.window.start(group, step)
-        workload, greedy = self.curriculum.workload, self.algorithm.advantage == "remax"
+        workload, greedy = self.curriculum.workload, self.algorithm.requirements.greedy_baseline
         for lot in self.rollouts.scored_together(groups, workload):
             prompts = {group: self.curriculum.prompt(group) for group in lot}
             task = asyncio.create_task(self.rollouts.for_training(workload, prompts, step, greedy))

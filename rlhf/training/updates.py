@@ -2,10 +2,11 @@
 
 from dataclasses import replace
 
-from rlhf.algorithms.methods.base import CRITIC, POLICY, Method, Step, Updates
+from rlhf.algorithms.methods.base import Method, Step, Updates
 from rlhf.algorithms.objective import Minibatch
 from rlhf.episode import Episode
 from rlhf.learning.learner import Update
+from rlhf.recipe.requirements import CRITIC, POLICY
 from rlhf.tracking.metrics import Metrics
 from rlhf.training.remote_role import RemoteRole
 from rlhf.training.update_metrics import step_metrics, update_metrics

@@ -7,11 +7,12 @@ import numpy as np
 import torch
 
 from rlhf.algorithms.kl import bounded_exp, reference_log_ratios
-from rlhf.algorithms.methods.base import CRITIC, OfflineMethod
+from rlhf.algorithms.methods.base import OfflineMethod
 from rlhf.algorithms.methods.excerpts import as_episode, excerpt
 from rlhf.algorithms.objective import Forward, Loss, Objective
 from rlhf.episode import Episode
 from rlhf.recipe.algorithm import AlgorithmSettings
+from rlhf.recipe.requirements import CRITIC
 
 
 def alol_loss(forward: Forward, settings: AlgorithmSettings) -> Loss:

@@ -11,14 +11,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlhf.algorithms.methods.base import CRITIC, Method, Step, Updates
+from rlhf.algorithms.methods.base import Method, Step, Updates
 from rlhf.algorithms.methods.excerpts import as_episode, excerpt
 from rlhf.algorithms.minibatches import policy_objective
-from rlhf.algorithms.objective import CriticDesign, Forward, Head, Loss, Objective, Output
+from rlhf.algorithms.objective import CriticDesign, Forward, Head, Loss, Objective
 from rlhf.device import to_device
-from rlhf.episode import Episode, Reply, Tokens
+from rlhf.episode import Episode, Output, Reply, Tokens
 from rlhf.errors import InputError
 from rlhf.recipe.models import CriticSettings
+from rlhf.recipe.requirements import CRITIC
 
 Q, V, Q_TARGET, V_TARGET = (slice(start, start + 2) for start in range(0, 8, 2))  # the head's outputs
 _READS = frozenset[Output]({"head", "head_after"})

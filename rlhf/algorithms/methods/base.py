@@ -1,8 +1,8 @@
 """The hooks of a method, and what it is given.
 
-    sample ─> before_scoring ─> score ─> after_scoring ─> before_advantages ─> advantages
-                                                                                   │
-    after_step <─ policy's updates, each with extra_objectives <─ policy_updates <─ critic_updates
+    sample ─> before_scoring ─> score ─> after_scoring ─> before_advantages ─> advantages ─> after_advantages
+                                                                                                   │
+    after_step <─ the policy's updates, each with extra_objectives <─ policy_updates <─ critic_updates
 
 A method that only estimates advantages, or only has a loss, needs none of this: it is an entry in
 `ESTIMATORS`, `SURROGATES` or `CRITICS`.
@@ -16,11 +16,10 @@ import numpy as np
 from numpy.random import Generator
 
 from rlhf.algorithms.buffer import ReplayBuffer
-from rlhf.algorithms.objective import Objective, Output
-from rlhf.episode import Episode, Floats, Reply, Tokens
+from rlhf.algorithms.objective import Objective
+from rlhf.episode import Episode, Floats, Output, Reply, Tokens
 from rlhf.recipe.algorithm import AlgorithmSettings
 
-POLICY, REFERENCE, CRITIC = "policy", "reference", "critic"
 Updates = list[list[Objective]]  # each inner list is summed into one optimiser update
 # From an episode and how many of its actions to keep as context, to a new member of its group.
 Branch = Callable[[Episode, int], Coroutine[Any, Any, Episode]]
@@ -72,6 +71,9 @@ class Method:
 
     def before_advantages(self, episodes: list[Episode], step: Step) -> None:
         """Takes the step's scored episodes."""
+
+    async def after_advantages(self, batch: list[Episode], replayed: list[Episode], step: Step) -> None:
+        """May change the advantages, of the batch and of the episodes that are replayed beside it."""
 
     async def critic_updates(self, planned: Updates, step: Step) -> Updates:
         return planned

@@ -6,10 +6,11 @@ What a branch keeps of its parent is context. The engine still has it cached, an
 import numpy as np
 from numpy.random import Generator
 
-from rlhf.algorithms.methods.base import POLICY, Branch, Method
+from rlhf.algorithms.methods.base import Branch, Method
 from rlhf.algorithms.methods.excerpts import line_ends
 from rlhf.concurrency import all_of
 from rlhf.episode import Episode, Floats
+from rlhf.recipe.requirements import POLICY
 
 _SHORTEST_WORD = 2
 

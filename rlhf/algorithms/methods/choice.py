@@ -4,6 +4,7 @@ from rlhf.algorithms.methods.alol import LeftoverLunch
 from rlhf.algorithms.methods.archer import TurnCritic
 from rlhf.algorithms.methods.base import Method, MethodContext, OfflineMethod
 from rlhf.algorithms.methods.branching import Branching
+from rlhf.algorithms.methods.covariance import CovarianceClip
 from rlhf.algorithms.methods.direct_advantage import DirectAdvantage
 from rlhf.algorithms.methods.dqo import DirectQ
 from rlhf.algorithms.methods.esrl import DropConfident
@@ -28,6 +29,7 @@ def online_methods(context: MethodContext) -> list[Method]:
         DropConfident: settings.drop_confident,
         ProcessRewards: settings.process,
         Reweighting: settings.reweight,
+        CovarianceClip: settings.covariance_clip,
         TurnCritic: settings.advantage == "archer",
         Gere if settings.is_anchored else TextMix: settings.text_mix,
     }

@@ -10,10 +10,11 @@ from itertools import pairwise
 import numpy as np
 
 from rlhf.algorithms.kl import reference_log_ratios
-from rlhf.algorithms.methods.base import CRITIC, OfflineMethod
+from rlhf.algorithms.methods.base import OfflineMethod
 from rlhf.algorithms.methods.excerpts import as_episode, excerpt, line_ends
 from rlhf.algorithms.objective import Forward, Loss, Objective
 from rlhf.episode import Episode
+from rlhf.recipe.requirements import CRITIC
 
 
 def line_loss(forward: Forward, beta: float) -> Loss:

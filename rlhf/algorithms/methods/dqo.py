@@ -5,12 +5,13 @@ from functools import partial
 import numpy as np
 
 from rlhf.algorithms.kl import MAX_LOG_RATIO
-from rlhf.algorithms.methods.base import CRITIC, POLICY, OfflineMethod
+from rlhf.algorithms.methods.base import OfflineMethod
 from rlhf.algorithms.objective import Example, Forward, Loss, Objective
 from rlhf.algorithms.returns import discounted
 from rlhf.algorithms.shaping import token_rewards
 from rlhf.episode import Episode, Floats
 from rlhf.recipe.algorithm import AlgorithmSettings
+from rlhf.recipe.requirements import CRITIC, POLICY
 
 _WEIGHT_BOUNDS = 0.1, 10.0
 

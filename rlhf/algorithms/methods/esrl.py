@@ -5,8 +5,9 @@ import math
 import numpy as np
 from numpy.random import Generator
 
-from rlhf.algorithms.methods.base import POLICY, Branch, Method
+from rlhf.algorithms.methods.base import Branch, Method
 from rlhf.episode import Episode, Floats
+from rlhf.recipe.requirements import POLICY
 
 
 def confidence(top_probabilities: Floats) -> float:

@@ -7,10 +7,11 @@ began is read from the reference at each update, so that no activations are stor
 import numpy as np
 from torch import Tensor
 
-from rlhf.algorithms.methods.base import POLICY, REFERENCE, MethodContext
+from rlhf.algorithms.methods.base import MethodContext
 from rlhf.algorithms.methods.text_mix import TextMix
 from rlhf.algorithms.objective import Forward, Loss, Objective
 from rlhf.episode import Episode, Floats
+from rlhf.recipe.requirements import POLICY, REFERENCE
 
 _TEXTS_AT_ONCE = 32
 

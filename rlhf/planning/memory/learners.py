@@ -9,7 +9,8 @@ from rlhf.models.role import RoleSpec
 from rlhf.models.sizes import Sizes, value_bytes
 from rlhf.models.token_budget import CPU_TOKENS, GpuSharing, tokens_that_fit
 from rlhf.planning.device_placement import DevicePlacement
-from rlhf.planning.role_assignment import RoleAssignment, reward_role
+from rlhf.planning.role_assignment import RoleAssignment
+from rlhf.planning.role_table import reward_role
 from rlhf.planning.workloads import Workload
 from rlhf.recipe.cluster import LearnerSettings
 from rlhf.recipe.rollout import RolloutSettings
@@ -75,7 +76,7 @@ class LearnerMemory:
         tokens: Tokens,
     ) -> list["LearnerMemory"]:
         """The group of the role that the run is for comes first."""
-        backbones = (assignment.shared, *([each] for each in assignment.separate))
+        backbones = assignment.backbones.values()
         groups = [(specs, Sizes.of(specs[0].model)) for specs in backbones]
         for reward in assignment.classifiers:
             spec = RoleSpec(reward_role(reward), reward.model.model_copy(update={"lora": None}), ("score",))

@@ -2,10 +2,25 @@
 
 import numpy as np
 
+from rlhf.algorithms.filters import with_enough_advantage
+from rlhf.algorithms.methods.base import Method, Step
 from rlhf.episode import Episode, Floats
 from rlhf.recipe.algorithm import AlgorithmSettings
+from rlhf.recipe.requirements import POLICY
 
 _LOW, _HIGH = 1.0, 40.0
+
+
+class CovarianceClip(Method):
+    """Applies covariance clipping to a step's batch, and separately to the episodes replayed beside it."""
+
+    name = "covariance_clip"
+
+    async def after_advantages(self, batch: list[Episode], replayed: list[Episode], step: Step) -> None:
+        trained = with_enough_advantage(batch, 0)
+        clip_by_covariance(trained, [np.array(e.old_logprobs) for e in trained], step.settings, step.random)
+        present = await self.context.read(POLICY, replayed, "logprobs")
+        clip_by_covariance(replayed, present, step.settings, step.random)
 
 
 def clip_by_covariance(

@@ -1,0 +1,102 @@
+"""What each advantage estimator and each offline stage needs of a run: its roles, samples, data and keys.
+
+The recipe's checks, the plan and the controller read these declarations, so none of them names a method.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from rlhf.episode import Output
+
+POLICY, REFERENCE, CRITIC = "policy", "reference", "critic"
+
+
+@dataclass(frozen=True)
+class DataSpec:
+    """What an offline stage needs from each row of its data."""
+
+    num_completions: int  # 2 is a chosen and a rejected one
+    actions: bool = True
+    transcripts: bool = False
+    scored: bool = False
+    chances: bool = False  # the scores lie between 0 and 1
+
+
+@dataclass(frozen=True)
+class Requirements:
+    """What one estimator or offline stage needs of the run. The defaults need only a policy and rewards."""
+
+    keys: tuple[str, ...] = ()  # of `algorithm`: those that it reads, and that some others ignore
+    role: str = POLICY  # the one that the run trains and saves
+    outputs: tuple[Output, ...] = ("logprobs",)  # of that role
+    reference: bool = False  # even without a KL term
+    # A "ppo" critic takes every key of `critic`, and a "custom" one has a loss of its own.
+    critic: Literal["ppo", "custom", "frozen"] | None = None
+    critic_from: str = "value_model"  # the offline stage that makes the frozen critic
+    # `targets` replace the scores in the data. Otherwise an offline stage's rewards only score evaluations.
+    rewards: Literal["needed", "optional", "targets", "refused"] = "needed"
+    shapes_scores: bool = True  # it reads scores after the penalties and bonuses
+    compares_samples: bool = False  # of one prompt
+    replays: bool = False  # episodes of earlier steps can join its groups
+    greedy_baseline: bool = False  # each prompt also gets a greedy episode
+    own_updates: bool = False  # it draws its mini-batches itself, `policy_updates` of them
+    data: DataSpec = DataSpec(num_completions=1)
+
+
+_DENSE = ("process", "reweight")
+_GROUP = Requirements(_DENSE, compares_samples=True, replays=True)
+_OREAL = Requirements(("correct_above", "negative_weight"), compares_samples=True)
+ADVANTAGES = {
+    "grpo": _GROUP,
+    "dr_grpo": _GROUP,
+    "rloo": _GROUP,
+    "reinforce_pp": Requirements(("gamma", *_DENSE)),
+    "reinforce_pp_baseline": replace(_GROUP, keys=("gamma", *_DENSE)),
+    "remax": Requirements(("gamma", "baseline_clip"), greedy_baseline=True),
+    "gae": Requirements(("gamma", "lam", *_DENSE), critic="ppo"),
+    "dvpo": Requirements(
+        ("gamma", "lam", "final_value"), critic="frozen", rewards="optional", shapes_scores=False
+    ),
+    "macro_gae": Requirements(("gamma", "lam", "macro_tokens", "macro_pooling", *_DENSE), critic="ppo"),
+    "oreal": replace(_OREAL, critic="custom"),
+    "oreal_unweighted": _OREAL,
+    "archer": Requirements(
+        ("gamma", "critic_updates", "policy_updates", "turns_per_update"),
+        critic="custom",
+        shapes_scores=False,
+        own_updates=True,
+    ),
+}
+_OWN_ESTIMATOR = Requirements(("gamma", "lam", *_DENSE), replays=True)
+
+SCORED_ROWS = DataSpec(num_completions=1, scored=True)
+_PAIRS, _CHANCES = DataSpec(num_completions=2), replace(SCORED_ROWS, chances=True)
+_RANKING = ("margin", "center_coef")
+OFFLINE_STAGES = {
+    "sft": Requirements(("aggregation",)),
+    "reward_model": Requirements(
+        _RANKING, "reward_model", ("score",), rewards="refused", data=DataSpec(2, False, transcripts=True)
+    ),
+    "hydra_sft": Requirements(
+        ("aggregation", "ranking_weight", *_RANKING),
+        outputs=("logprobs", "score"),
+        data=replace(_PAIRS, transcripts=True),
+    ),
+    "value_model": Requirements(
+        ("aggregation", "gamma", "lam"), "value_model", ("values",), rewards="targets", data=_PAIRS
+    ),
+    "success_model": Requirements(("aggregation",), "success_model", ("head",), data=_CHANCES),
+    "dpo": Requirements(("beta", "label_smoothing"), reference=True, data=_PAIRS),
+    "alol": Requirements(
+        ("importance_per", "importance_clip"), reference=True, critic="frozen", data=SCORED_ROWS
+    ),
+    "dqo": Requirements(("beta", "lam"), reference=True, critic="custom", data=SCORED_ROWS),
+    "direct_advantage": Requirements(
+        ("beta", "min_spread"), reference=True, critic="frozen", critic_from="success_model", data=_CHANCES
+    ),
+}
+
+
+def requirements_of(name: str, advantage: str) -> Requirements:
+    """Looks up an offline stage by its name, and any other algorithm by its advantage."""
+    return OFFLINE_STAGES.get(name) or ADVANTAGES.get(advantage, _OWN_ESTIMATOR)
