@@ -59,7 +59,7 @@ def assign_roles(recipe: Recipe, model: ModelDescription, reward_models: list[Re
                 raise InputError(
                     f"{section}: '{spec.model.path}' has another tokenizer. Name a model with the policy's."
                 )
-        if asked == "auto" and getattr(recipe.cluster, section_of(spec.name)):
+        if asked == "auto" and getattr(recipe.cluster, section_of(spec.name), None):
             asked = "separate"  # it has been given workers
         obstacle = _why_not_shared(spec, own, recipe.model, model)
         if obstacle and asked == "backbone":
