@@ -115,7 +115,5 @@ def _join(rows: list[np.ndarray | None], path: str, into: Encoded) -> list[int |
 
 def _split(lengths: list[int | None], path: str, encoded: Encoded) -> list[np.ndarray | None]:
     ends = accumulate(length or 0 for length in lengths)
-    return [
-        None if n is None else encoded.arrays[path][end - n : end]
-        for n, end in zip(lengths, ends, strict=True)
-    ]
+    spans = zip(lengths, ends, strict=True)
+    return [None if n is None else encoded.arrays[path][end - n : end] for n, end in spans]

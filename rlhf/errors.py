@@ -1,6 +1,7 @@
 """The ways a command ends early. Each message names the cause and the fix."""
 
 import difflib
+import socket
 from collections.abc import Iterable
 
 from rlhf.masking import masked
@@ -50,3 +51,16 @@ def suggest(name: str, known: Iterable[str]) -> str:
 
 def describe(error: BaseException) -> str:
     return masked(f"{type(error).__name__}: {error}") if str(error) else type(error).__name__
+
+
+def causes(error: BaseException) -> list[BaseException]:
+    """The error and those that led to it. HTTP clients wrap the socket's error in types of their own."""
+    chain = [error]
+    while (cause := chain[-1].__cause__ or chain[-1].__context__) is not None and cause not in chain:
+        chain.append(cause)
+    return chain
+
+
+def is_outage(error: BaseException) -> bool:
+    """Whether a connection or a service failed, which no reply of the policy's is to blame for."""
+    return any(isinstance(each, Unavailable | ConnectionError | socket.gaierror) for each in causes(error))

@@ -23,6 +23,16 @@ def is_reference(value: str | None) -> bool:
     return ".py:" in (value or "")
 
 
+def file_of(reference: str | None) -> Path:
+    """The file in `FILE.py:NAME`."""
+    return Path((reference or "").rpartition(":")[0])
+
+
+def name_of(reference: str) -> str:
+    """The name in `FILE.py:NAME`."""
+    return reference.rpartition(":")[2]
+
+
 def check_reference(reference: str | None, built_in: tuple[str, ...] = (), what: str = "NAME") -> None:
     """Checks only the form, and raises ValueError, as a recipe's validators do."""
     if reference is None or reference in built_in:

@@ -15,7 +15,7 @@ from rlhf.episode import Task
 from rlhf.errors import InputError, RunError, suggest
 from rlhf.recipe.agent import PYTHON_TOOL, SUITES, AgentSettings, agent_for
 from rlhf.rewards.failures import is_transient
-from rlhf.user_code import ending_forks, explain, load_named
+from rlhf.user_code import ending_forks, explain, file_of, load_named
 
 Play = Callable[[Task, Policy], Awaitable[Any]]
 
@@ -25,7 +25,7 @@ class Agent:
 
     def __init__(self, settings: AgentSettings) -> None:
         self.settings, self._play = settings, _load(settings)
-        self._file = Path((settings.function or settings.environment or "").rpartition(":")[0])
+        self._file = file_of(settings.function or settings.environment)
 
     def __str__(self) -> str:
         settings = self.settings

@@ -60,9 +60,7 @@ class _Endpoint:
     async def handle(self, request: web.BaseRequest) -> web.Response:
         given = request.headers.get("Authorization", "").encode(errors="replace")
         if not secrets.compare_digest(given, f"Bearer {self.key}".encode()) or not self._open:
-            return _refusal(
-                401, "invalid_api_key", "Send this episode's key, as 'Authorization: Bearer KEY'."
-            )
+            return _refusal(401, "invalid_api_key", "Send the episode's key: 'Authorization: Bearer KEY'.")
         route = (request.method, request.path)
         if route == ("GET", f"{self.root}/models"):
             return web.json_response(openai_format.models())
@@ -100,9 +98,8 @@ def _whole(turn: Turn, body: openai_format.Json) -> web.Response:
 
 def _stream(turn: Turn, body: openai_format.Json) -> web.Response:
     events = [*map(json.dumps, openai_format.chunks(turn, body)), "[DONE]"]
-    return web.Response(
-        text="".join(f"data: {each}\n\n" for each in events), content_type="text/event-stream"
-    )
+    stream = "".join(f"data: {each}\n\n" for each in events)
+    return web.Response(text=stream, content_type="text/event-stream")
 
 
 def _refusal(status: int, code: str, message: str) -> web.Response:

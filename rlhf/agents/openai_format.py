@@ -148,8 +148,5 @@ def _finish_reason(turn: Turn) -> str:
 
 
 def _usage(turn: Turn) -> Json:
-    return {
-        "prompt_tokens": turn.prompt_tokens,
-        "completion_tokens": turn.reply_tokens,
-        "total_tokens": turn.prompt_tokens + turn.reply_tokens,
-    }
+    prompt, reply = turn.prompt_tokens, turn.reply_tokens
+    return {"prompt_tokens": prompt, "completion_tokens": reply, "total_tokens": prompt + reply}

@@ -4,7 +4,6 @@ import asyncio
 import inspect
 import json
 import re
-import socket
 from collections.abc import Awaitable, Callable
 from typing import Annotated, Any, get_type_hints
 
@@ -18,7 +17,7 @@ from rlhf.agents.policy import Policy
 from rlhf.agents.turn import Schema
 from rlhf.concurrency import all_of
 from rlhf.episode import Message, Task
-from rlhf.errors import InputError, Unavailable, describe
+from rlhf.errors import InputError, describe, is_outage
 
 _SECTION = re.compile(r"^(Args|Arguments|Parameters|Returns|Yields|Raises|Examples?|Notes?):$", re.MULTILINE)
 _ARGUMENT = re.compile(r"(\w+)\s*(?:\(.*?\))?:(.*)")
@@ -120,11 +119,10 @@ class Tool:
                 with OwnThread() as thread:
                     result = await thread.call(self._function, *ordered, **values)
         except (Exception, SystemExit) as error:
-            if _is_outage(error):
+            if is_outage(error):
                 raise
-            reason = (
-                f"{self.name} took more than {seconds:g} seconds." if clock.expired() else describe(error)
-            )
+            late = f"{self.name} took more than {seconds:g} seconds."
+            reason = late if clock.expired() else describe(error)
             return f"Error: {reason}", "tool_errors"
         return _as_text(result), None
 
@@ -134,14 +132,6 @@ class _WithoutTitles(GenerateJsonSchema):
 
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
-
-
-def _is_outage(error: BaseException) -> bool:
-    """HTTP clients wrap the system's errors in types of their own."""
-    chain: list[BaseException] = [error]
-    while (cause := chain[-1].__cause__ or chain[-1].__context__) is not None and cause not in chain:
-        chain.append(cause)
-    return any(isinstance(each, Unavailable | ConnectionError | socket.gaierror) for each in chain)
 
 
 def _read_docstring(docstring: str) -> tuple[str, dict[str, str]]:

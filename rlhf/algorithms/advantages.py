@@ -103,9 +103,8 @@ ESTIMATORS: dict[str, Estimator] = {
 
 
 def can_be_estimated(episode: Episode, settings: AlgorithmSettings) -> bool:
-    return episode.action_count > 0 and (
-        episode.reward is not None or settings.requirements.rewards == "optional"
-    )
+    needs_reward = settings.requirements.rewards != "optional"
+    return episode.action_count > 0 and (episode.reward is not None or not needs_reward)
 
 
 def assign_advantages(episodes: list[Episode], settings: AlgorithmSettings, max_length: int) -> None:

@@ -139,12 +139,8 @@ class Minibatch:
     def share(self, examples: list[Example]) -> "Minibatch":
         """The part that these examples make up, with their weights unchanged."""
         members = {episode for example in examples for episode in example}
-        return Minibatch(
-            [
-                dataclasses.replace(each, weights={k: v for k, v in each.weights.items() if k[0] in members})
-                for each in self.objectives
-            ]
-        )
+        parts = [(o, {k: v for k, v in o.weights.items() if k[0] in members}) for o in self.objectives]
+        return Minibatch([dataclasses.replace(each, weights=weights) for each, weights in parts])
 
     @property
     def episodes(self) -> list[Episode]:

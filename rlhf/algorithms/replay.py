@@ -65,9 +65,7 @@ class Rescue(Replay):
                 for (success,) in self.buffer.draw(self.buffer.of_task(first.task), 1, random):
                     group[0] = replace(success, group=first.group, sample=first.sample, uncorrected=True)
         rewards = zip(fresh, _rewards(fresh), strict=True)
-        self.buffer.add(
-            [Entry([remembered(each)], step, value) for each, value in rewards if value > SUCCESS]
-        )
+        self.buffer.add([Entry([remembered(e)], step, value) for e, value in rewards if value > SUCCESS])
         return [episode for group in groups for episode in group]
 
 

@@ -89,11 +89,8 @@ def _finish(checkpoint: Checkpoint) -> None:
     }
     (folder / _STATE).write_text(json.dumps(state, indent=2))
     files = sorted(each for each in folder.iterdir() if each.is_file())
-    manifest = {
-        "format_version": FORMAT_VERSION,
-        "files": {file.name: file.stat().st_size for file in files},
-        "checksums": storage.checksums(files),
-    }
+    sizes = {file.name: file.stat().st_size for file in files}
+    manifest = {"format_version": FORMAT_VERSION, "files": sizes, "checksums": storage.checksums(files)}
     storage.flush_to_disk(folder)
     storage.write_whole(folder / _MANIFEST, json.dumps(manifest, indent=2))
 

@@ -52,9 +52,8 @@ class RunFolder:
         if origin := (read_stored(self.path) or {}).get("output_dir"):
             part_from_original(self.path, Path(origin))
         storage.write_whole(self.path / RECIPE_FILE, stored_text(self._saved_recipe))
-        self.log.rewind(
-            last_logged=progress.step - (progress.unlogged is not None), last_trained=progress.step
-        )
+        last_logged = progress.step - (progress.unlogged is not None)
+        self.log.rewind(last_logged, last_trained=progress.step)
 
     def checkpoint_path(self, step: int) -> Path:
         return self.checkpoints / f"step-{step:06d}"

@@ -92,9 +92,7 @@ def _settings(recipe: Recipe, defaults: dict[str, Any]) -> dict[str, Any]:
             values[key] = default
     for index, reward in enumerate(recipe.rewards):  # an id is a label, but reweighting keeps state by it
         values[f"rewards.{index}.id"] = reward.title if recipe.algorithm.reweight else None
-    return {
-        key: sorted(value) if value and key.endswith(_UNORDERED) else value for key, value in values.items()
-    }
+    return values | {key: sorted(each) for key, each in values.items() if each and key.endswith(_UNORDERED)}
 
 
 def _defaults(recipe: Recipe) -> dict[str, Any]:
@@ -110,10 +108,8 @@ def _defaults(recipe: Recipe) -> dict[str, Any]:
     }
     for name, role in {"reference": recipe.reference, "critic": recipe.critic}.items():
         has_own = role is not None and role.path not in (None, model.path)
-        defaults |= {
-            f"{name}.path": model.path,
-            f"{name}.revision": (not has_own and model.revision) or "main",
-        }
+        defaults[f"{name}.path"] = model.path
+        defaults[f"{name}.revision"] = (not has_own and model.revision) or "main"
     return defaults
 
 
@@ -135,6 +131,4 @@ def _flatten(value: Any, prefix: str = "") -> dict[str, Any]:
         value = dict(enumerate(value))
     if not isinstance(value, dict):
         return {prefix.removesuffix("."): value}
-    return {
-        key: leaf for name, item in value.items() for key, leaf in _flatten(item, f"{prefix}{name}.").items()
-    }
+    return {k: leaf for name, item in value.items() for k, leaf in _flatten(item, f"{prefix}{name}.").items()}

@@ -72,15 +72,8 @@ def run_submit(arguments: argparse.Namespace) -> int:
     from rlhf.commands.submit import Extras, submit
 
     extras = Extras(arguments.env, arguments.include, arguments.pip)
-    return submit(
-        arguments.recipe,
-        arguments.overrides,
-        arguments.address,
-        extras,
-        not arguments.no_check,
-        arguments.detach,
-        arguments.resubmit,
-    )
+    flags = not arguments.no_check, arguments.detach, arguments.resubmit
+    return submit(arguments.recipe, arguments.overrides, arguments.address, extras, *flags)
 
 
 def run_status(arguments: argparse.Namespace) -> int:
@@ -98,13 +91,8 @@ def run_stop(arguments: argparse.Namespace) -> int:
 def run_export(arguments: argparse.Namespace) -> None:
     from rlhf.commands.export import export
 
-    form = (
-        arguments.merge,
-        arguments.dtype,
-        arguments.trust_remote_code,
-        arguments.average,
-        arguments.adaptive,
-    )
+    averaging = arguments.average, arguments.adaptive
+    form = arguments.merge, arguments.dtype, arguments.trust_remote_code, *averaging
     saved = export(arguments.source, arguments.destination, *form)
     print(printable(f"Wrote {arguments.destination} from {saved}"))
 

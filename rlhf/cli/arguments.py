@@ -23,9 +23,7 @@ def make_parser() -> argparse.ArgumentParser:
     evaluate = _add_eval(commands)
     sample = _add_sample(commands)
     for command in (check, train, evaluate, sample):
-        command.add_argument(
-            "--local", action="store_true", help="run every role in this process, without Ray"
-        )
+        command.add_argument("--local", action="store_true", help="run every role in this process, no Ray")
     play = commands.add_parser("play", help="take the policy's place for one episode, to debug an agent")
     play.add_argument("--task", type=int, default=1, metavar="N", help="the row of the training data")
     play.add_argument("--source", metavar="NAME", help="the part of data.mix")
@@ -56,9 +54,8 @@ def make_parser() -> argparse.ArgumentParser:
     workspace.add_argument("project")
     workspace.add_argument("--entity", help="default: your own")
     workspace.set_defaults(run=actions.run_workspace)
-    commands.add_parser("schema", help="print the JSON Schema of recipes").set_defaults(
-        run=actions.run_schema
-    )
+    schema = commands.add_parser("schema", help="print the JSON Schema of recipes")
+    schema.set_defaults(run=actions.run_schema)
     return parser
 
 
@@ -93,36 +90,20 @@ def _add_export(commands: Any) -> None:
     export.add_argument(
         "--average", type=float, metavar="SHARE", help="merge, and mix in this share of the starting weights"
     )
-    export.add_argument(
-        "--adaptive", action="store_true", help="learn how --average is spread over the layers"
-    )
+    export.add_argument("--adaptive", action="store_true", help="learn --average's spread over the layers")
     export.add_argument("--trust-remote-code", action="store_true", help="run the base model's own code")
     export.set_defaults(run=actions.run_export)
 
 
 def _add_job_commands(commands: Any) -> argparse.ArgumentParser:
     submit = commands.add_parser("submit", help="run a recipe as a job on a Ray cluster")
-    submit.add_argument(
-        "--detach", action="store_true", help="print the job's id instead of following its log"
-    )
-    submit.add_argument(
-        "--no-check", action="store_true", help="for a model or data that only the cluster has"
-    )
-    submit.add_argument(
-        "--resubmit",
-        type=int,
-        default=0,
-        metavar="N",
-        help="submit it again, up to N times, if its controller dies",
-    )
+    submit.add_argument("--detach", action="store_true", help="print the job's id, and leave it running")
+    submit.add_argument("--no-check", action="store_true", help="for a model or data only on the cluster")
+    submit.add_argument("--resubmit", type=int, default=0, metavar="N", help="if its controller dies")
     repeated: dict[str, Any] = {"action": "append", "default": []}
     submit.add_argument("--env", **repeated, metavar="NAME", help="forward this variable, sealed")
-    submit.add_argument(
-        "--pip", **repeated, metavar="REQUIREMENT", help="install this, or a FILE.txt of them"
-    )
-    submit.add_argument(
-        "--include", **repeated, type=Path, metavar="PATH", help="send this file or folder too"
-    )
+    submit.add_argument("--pip", **repeated, metavar="REQUIREMENT", help="install this, or a FILE.txt")
+    submit.add_argument("--include", **repeated, type=Path, metavar="PATH", help="also send this path")
     submit.set_defaults(run=actions.run_submit)
     status = commands.add_parser("status", help="say how a job is doing, and exit as it did")
     status.add_argument("--follow", action="store_true", help="print its log until it ends")

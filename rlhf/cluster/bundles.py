@@ -30,11 +30,8 @@ def cut(pools: dict[str, PoolSettings], nodes: list[Resources]) -> list[Bundle]:
         device = "GPU" if pool.gpus else "CPU"
         suitable = [node for node in nodes if _has_room(node, pool.resources)]
         largest = int(max((node.get(device, 0) for node in suitable), default=0)) or _USUAL_NODE
-        parts = pool.nodes or next(
-            count
-            for count in range(1, pool.size + 1)
-            if pool.size % count == 0 and pool.size <= largest * count
-        )
+        divisors = (count for count in range(1, pool.size + 1) if pool.size % count == 0)
+        parts = pool.nodes or next(count for count in divisors if pool.size <= largest * count)
         amounts = {"GPU": pool.gpus / parts, "CPU": pool.cpus / parts, **pool.resources}
         bundles += [Bundle(name, {key: amount for key, amount in amounts.items() if amount})] * parts
     return bundles
@@ -87,9 +84,7 @@ def describe_nodes(nodes: list[Resources], bundles: list[Bundle]) -> str:
 
 
 def _describe(resources: Resources) -> str:
-    return ", ".join(
-        f"{amount:g} {kind}" for kind, amount in resources.items() if not kind.startswith("node:")
-    )
+    return ", ".join(f"{n:g} {kind}" for kind, n in resources.items() if not kind.startswith("node:"))
 
 
 def _has_room(node: Resources, needed: Resources) -> bool:

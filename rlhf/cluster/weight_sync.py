@@ -39,9 +39,8 @@ class WeightSync:
     async def send(self, version: int) -> None:
         self.version = version
         if self.learners is None:
-            _confirm(
-                version, await call_all(self.generators, Generator.load_weights, Weights.of({}, version))
-            )
+            only_version = Weights.of({}, version)
+            _confirm(version, await call_all(self.generators, Generator.load_weights, only_version))
             return
         present = {each: await each.ready() for each in self.generators}
 

@@ -40,11 +40,9 @@ class Averaging:
             checkpoint = read_checkpoint(source, verify=False)  # export verifies it when it reads the weights
             run, step = source.parents[1], checkpoint.progress.step
         elif source.name == "final" and (saved := complete_checkpoints(source.with_name("checkpoints"))):
-            checkpoint, run, step = (
-                read_checkpoint(saved[-1]),
-                source.parent,
-                saved_model(str(source)).step or 0,
-            )
+            checkpoint = read_checkpoint(saved[-1])
+            run = source.parent
+            step = saved_model(str(source)).step or 0
         else:
             raise InputError(f"--average needs to know where {source} began. Name its run's folder.")
         if not main_role(checkpoint.recipe_here()).predicts_tokens:
@@ -64,11 +62,8 @@ def best_episodes(run: Path, step: int) -> list[Episode]:
     """Those of the last steps up to that one whose reward is at least their mean, the best first."""
     files = [file for number, file in RunLog(run).episode_files().items() if number <= step]
     rows = [(row, origin) for file in files[-_LAST_STEPS:] for origin, row in json_lines(file, "sequences")]
-    episodes = [
-        saved_episode(row, origin)[1]
-        for row, origin in rows
-        if row["reward"] is not None and row["sequences"]
-    ]
+    usable = [(row, origin) for row, origin in rows if row["reward"] is not None and row["sequences"]]
+    episodes = [saved_episode(row, origin)[1] for row, origin in usable]
     if not episodes:
         raise InputError(f"--adaptive learns from scored episodes, and {run} has saved none. Leave it out.")
     rewards = np.array([each.reward for each in episodes])
@@ -110,9 +105,8 @@ class Blend:
             self.apply(share, shares)
             chosen = random.choice(len(episodes), min(_EPISODES_PER_UPDATE, len(episodes)), replace=False)
             adam.zero_grad()
-            (
-                shares @ self.slopes([episodes[index] for index in chosen]) + unevenness(shares, share)
-            ).backward()
+            slopes = self.slopes([episodes[index] for index in chosen])
+            (shares @ slopes + unevenness(shares, share)).backward()
             adam.step()
         return layer_shares(logits.detach(), share)
 

@@ -63,20 +63,13 @@ def _for_evaluation(recipe: Recipe, path: str) -> Recipe:
     model = own if path == own.path else own.model_copy(update={"path": path, "revision": None})
     if recipe.algorithm.is_offline:  # its loss may compare with the model that the run began from
         start = {"path": own.path, "revision": own.revision} if recipe.reference.path is None else {}
-        return recipe.model_copy(
-            update={"model": model, "reference": recipe.reference.model_copy(update=start)}
-        )
+        reference = recipe.reference.model_copy(update=start)
+        return recipe.model_copy(update={"model": model, "reference": reference})
     cluster = recipe.cluster and recipe.cluster.model_copy(update={"critic": None, "reference": None})
-    changes = {
-        "model": model.model_copy(
-            update={"lora": model.lora or LoraSettings()}
-        ),  # a new adapter adds nothing
-        "algorithm": AlgorithmSettings(name="grpo"),
-        "critic": None,
-        "reference": ReferenceSettings(),
-        "rollout": recipe.rollout.model_copy(update={"max_staleness": 0}),
-        "cluster": cluster,
-    }
+    adapted = model.model_copy(update={"lora": model.lora or LoraSettings()})  # a new adapter adds nothing
+    rollout = recipe.rollout.model_copy(update={"max_staleness": 0})
+    changes: dict[str, Any] = {"model": adapted, "rollout": rollout, "cluster": cluster, "critic": None}
+    changes |= {"algorithm": AlgorithmSettings(name="grpo"), "reference": ReferenceSettings()}
     return recipe.model_copy(update=changes)
 
 
@@ -100,9 +93,8 @@ async def _evaluate(parts: Assembly, success: float) -> Results:
     if rollouts is not None:
         await rollouts.use_weights(0)
         for name, workload in plan.sampled_sets.items():
-            results[name] |= _summarise(
-                name, await rollouts.for_evaluation(workload), workload, plan, success
-            )
+            episodes = await rollouts.for_evaluation(workload)
+            results[name] |= _summarise(name, episodes, workload, plan, success)
     return dict(results)
 
 
@@ -115,10 +107,8 @@ def _summarise(
         has_agent = agent_for(plan.recipe.agents, task.source) is not None
         return task.id if has_agent else repr((task.prompt, task.answer, task.source))
 
-    rewards, errors = (
-        defaultdict[Hashable, list[float]](list),
-        [e.error for e in episodes if e.reward is None],
-    )
+    rewards = defaultdict[Hashable, list[float]](list)
+    errors = [e.error for e in episodes if e.reward is None]
     for episode in episodes:
         if episode.evaluated_reward is not None:
             rewards[identity(episode)].append(episode.evaluated_reward)

@@ -108,11 +108,8 @@ def _show_replies(episodes: list[Episode]) -> Iterator[str]:
 def _judge_rewards(episodes: list[Episode]) -> Iterator[Finding]:
     if errors := [each.error for each in episodes if each.error]:
         passed = False if len(errors) == len(episodes) else None
-        yield (
-            "scoring",
-            passed,
-            f"{len(errors)} of {len(episodes)} episodes are unscored, because {errors[0]}",
-        )
+        cause = f"{len(errors)} of {len(episodes)} episodes are unscored, because {errors[0]}"
+        yield "scoring", passed, cause
     if any(each.reward is not None for each in episodes):
         varied = len(mixed_groups(episodes))
         advice = "" if varied else ". The task may be too hard or too easy, or the reward broken"
@@ -137,9 +134,8 @@ async def _judge_transfer(
     push = Minibatch([Objective("push", frozenset({"logprobs"}), _likelihood, {(before,): 1.0})])
     for rate in _RATES:
         training = policy.spec.training.model_copy(update={"learning_rate": rate})
-        await dataclasses.replace(policy, spec=dataclasses.replace(policy.spec, training=training)).update(
-            push, 1
-        )
+        spec = dataclasses.replace(policy.spec, training=training)
+        await dataclasses.replace(policy, spec=spec).update(push, 1)
         if (moved := await policy.gap(before)) > max(_CLEARLY * most, 0.1):
             break
     await rollouts.use_weights(1)

@@ -49,10 +49,8 @@ class Renderer:
                 f"{task.origin} is a conversation, but no chat template is in use. "
                 "Set data.chat_template to a template file, or give the prompt as text."
             )
-        tools, own = (
-            read_tools(task.row.get("tools"), task.origin),
-            task.row.get("chat_template_kwargs") or {},
-        )
+        tools = read_tools(task.row.get("tools"), task.origin)
+        own = task.row.get("chat_template_kwargs") or {}
         # Data may set the template's variables, but not the template, which is a program.
         if not isinstance(own, dict) or "chat_template" in own:
             raise InputError(f"{task.origin}: 'chat_template_kwargs' should hold variables, not {own!r:.60}.")

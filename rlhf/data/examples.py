@@ -68,9 +68,8 @@ class ExampleSet:
     def fingerprint(self) -> str:
         digest = hashlib.blake2b(digest_size=16)
         for row in self.rows:
-            digest.update(
-                row.task.id.encode() + b"".join(t.tobytes() for e in row.episodes for t in e.inputs)
-            )
+            tokens = b"".join(each.tobytes() for episode in row.episodes for each in episode.inputs)
+            digest.update(row.task.id.encode() + tokens)
         return digest.hexdigest()
 
 
@@ -105,15 +104,11 @@ def load_examples(
         )
     inputs = [[tokens for episode in row.episodes for tokens in episode.inputs] for row in distinct]
     kept = [distinct[index] for index in limits.select([row.task for row in distinct], inputs, "example")]
-    left_out |= {
-        "ties": len(rows) - len(distinct),
-        "too long": len(distinct) - len(kept),
-        "unscored": size - len(table.rows),
-    }
+    left_out |= {"ties": len(rows) - len(distinct), "too long": len(distinct) - len(kept)}
+    left_out["unscored"] = size - len(table.rows)
     remark = transcriber.renderer.on_markup(row.task for row in kept)
-    return ExampleSet(
-        table.path, Columns.of(table).prompt, columns[: spec.num_completions], kept, left_out, remark
-    )
+    read = columns[: spec.num_completions]
+    return ExampleSet(table.path, Columns.of(table).prompt, read, kept, left_out, remark)
 
 
 def _saved_rows(table: Table, renderer: Renderer) -> list[EncodedRow]:

@@ -93,9 +93,8 @@ def _label_is_the_answer(table: Table, prompt: str | None, label: str | None) ->
 def _swift_pair(table: Table, prompt: str | None) -> tuple[str, ...]:
     """In ms-swift's layout the chosen reply is the ordinary one."""
     rejected = table.find(SWIFT_REJECTED)
-    chosen = table.find(["chosen_response", "response"]) or (
-        prompt if prompt == table.find(["messages"]) else None
-    )
+    conversation = prompt if prompt == table.find(["messages"]) else None
+    chosen = table.find(["chosen_response", "response"]) or conversation
     if not (chosen and rejected) or any(cell(row, rejected) in (None, "") for _, row in table.rows):
         return ()
     return chosen, rejected

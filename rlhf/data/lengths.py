@@ -63,10 +63,8 @@ def _token_bounds(tasks: Sequence[Task], renderer: Renderer) -> NDArray[np.float
         if isinstance(prompt, str):
             roles, text = None, prompt
         elif all(len(each) == 2 and "content" in each for each in prompt):
-            roles, text = (
-                tuple([each["role"] for each in prompt]),
-                "".join([each["content"] for each in prompt]),
-            )
+            roles = tuple([each["role"] for each in prompt])
+            text = "".join([each["content"] for each in prompt])
         else:  # tool calls and the like
             bounds[index] = math.inf
             continue

@@ -117,8 +117,8 @@ def with_context(prompt: str | list[Message], row: Row, origin: str) -> str | li
 
 
 def is_transcript(prompt: Any) -> bool:
-    return (
-        isinstance(prompt, str) and bool(_OPENING.match(prompt)) and prompt.rstrip().endswith(ASSISTANT_MARK)
+    return isinstance(prompt, str) and bool(
+        _OPENING.match(prompt) and prompt.rstrip().endswith(ASSISTANT_MARK)
     )
 
 

@@ -14,9 +14,8 @@ def take(items: list[Item], position: int, count: int, shuffle_seed: int | None)
     taken = {}
     for index in range(position, position + count):
         lap, offset = divmod(index, len(items))
-        taken[index] = items[
-            offset if shuffle_seed is None else _order(len(items), shuffle_seed, lap)[offset]
-        ]
+        row = offset if shuffle_seed is None else _order(len(items), shuffle_seed, lap)[offset]
+        taken[index] = items[row]
     return taken
 
 

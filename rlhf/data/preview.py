@@ -20,9 +20,7 @@ def preview(path: Path, settings: ReadSettings) -> tuple[Iterator[Row], list[str
     if (columns := Columns.of(table)).pair:
         pairs, left_out = read_demonstrations(table)
         tasks = [each.task for each in pairs]
-        rows = (
-            _shown(each.task, columns) | dict(zip(PAIR_COLUMNS, each.replies, strict=True)) for each in pairs
-        )
+        rows = (_shown(p.task, columns) | dict(zip(PAIR_COLUMNS, p.replies, strict=True)) for p in pairs)
         summary = "pairs from {!r} and {!r}, prompts".format(*columns.pair)
     else:
         tasks, columns = read_tasks(table, needs_prompt=lambda _: table.names != ["seed"])

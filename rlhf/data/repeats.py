@@ -21,11 +21,9 @@ def _posed(task: Task) -> str:
     prompt = task.prompt
     if not prompt or "seed" in task.row:  # the task is in the rest of the row
         return task.id
-    return (
-        prompt.strip()
-        if isinstance(prompt, str)
-        else "\0".join(each.get("content", "").strip() for each in prompt)
-    )
+    if isinstance(prompt, str):
+        return prompt.strip()
+    return "\0".join(each.get("content", "").strip() for each in prompt)
 
 
 def describe_repeats(tasks: Sequence[Task], keys: Keys, has_replies: bool = False) -> list[str]:

@@ -100,9 +100,8 @@ def read_demonstrations(
         source = str(cell(row, columns.source) or table.name)
         task = make_task(row, origin, prompt, read_answer(row, origin, columns.answer), source)
         margin = _read_margin(row, origin) if len(sides) == 2 else 0.0
-        demonstrations.append(
-            Demonstration(task, replies, margin, not has_prompt and isinstance(prompt, str))
-        )
+        is_bare_text = not has_prompt and isinstance(prompt, str)
+        demonstrations.append(Demonstration(task, replies, margin, is_bare_text))
     if not demonstrations:
         raise InputError(f"The rows of {table.path} are all {' or '.join(left_out)}. Check the file.")
     return demonstrations, dict(left_out)

@@ -61,12 +61,8 @@ def saved_episode(row: Row, origin: str, column: str | None = "reward") -> tuple
         task = make_task(
             {"messages": messages, "reward": reward}, origin, prompt, None, str(row.get("source") or "")
         )
-        sequences = [
-            TokenSequence(
-                **dict[str, Any]({name: np.array(each[name], kind) for name, kind in _ARRAYS.items()})
-            )
-            for each in row["sequences"]
-        ]
+        arrays: Any = [{k: np.array(each[k], t) for k, t in _ARRAYS.items()} for each in row["sequences"]]
+        sequences = [TokenSequence(**each) for each in arrays]
         episode = Episode(task.id, 0, 0, messages, sequences, row["finish"], reward=reward)
         episode.turn_ends = _turn_ends(sequences)
         if len(by_turn := row.get("turn_rewards") or []) == len(episode.turn_ends):

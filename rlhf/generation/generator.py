@@ -98,9 +98,8 @@ class Generator:
             tokens = reply.token_ids.tolist()
             spoken = tokens[:-1] if tokens[-1] in request.sampling.stop_ids else tokens
             decode = partial(self._engine.tokenizer.decode, clean_up_tokenization_spaces=False)
-            return replace(
-                reply, text=str(decode(spoken, skip_special_tokens=True)), raw_text=str(decode(tokens))
-            )
+            text = str(decode(spoken, skip_special_tokens=True))
+            return replace(reply, text=text, raw_text=str(decode(tokens)))
         finally:
             self._generating -= 1
             if not self._generating:

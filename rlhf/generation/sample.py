@@ -48,9 +48,8 @@ class Sample:
 
     def reply(self, finish: Finish) -> Reply:
         token_ids = np.array(self.tokens[self._context_length :], dtype=np.int32)
-        return Reply(
-            token_ids, np.array(self._logprobs, np.float32), np.array(self._versions, np.int32), finish
-        )
+        logprobs, versions = np.array(self._logprobs, np.float32), np.array(self._versions, np.int32)
+        return Reply(token_ids, logprobs, versions, finish)
 
     def _reached_stop_string(self, decode: Callable[[list[int]], str]) -> bool:
         if not self.sampling.stop_strings:

@@ -28,9 +28,7 @@ class TokenBudget:
         """Makes room for another try after memory has run out, or says why none can succeed."""
         gc.collect()
         torch.cuda.empty_cache()
-        sizes = [sum(len(tokens) for episode in each for tokens in episode.inputs) for each in examples] or [
-            1
-        ]
+        sizes = [sum(len(tokens) for e in each for tokens in e.inputs) for each in examples] or [1]
         if not can_retry:
             raise RunError(
                 f"A learner ran out of memory in passes of {self.tokens:,} tokens. "

@@ -95,11 +95,7 @@ class Learner:
         self._backend = make_backend(zero)
         self.backbone = Backbone(specs[0].model, specs[0].predicts_tokens, self._backend.shard)
         self.roles = {spec.name: Role(self.backbone, spec, seed) for spec in specs}
-        trained = {
-            spec.name: Trained(self.roles[spec.name].trainable, spec.training)
-            for spec in specs
-            if spec.training
-        }
+        trained = {s.name: Trained(self.roles[s.name].trainable, s.training) for s in specs if s.training}
         self.backbone.adapters.activate(None)
         self.optimizers = self._backend.start(self.backbone.model, trained)
         if self._backend.shard:
@@ -261,9 +257,8 @@ class Learner:
         self.wake()
         for role, optimizer in self.optimizers.items():
             if self._backend.is_rank_zero:
-                write_state(
-                    folder / f"{role}.safetensors", role, self.roles[role].trainable, optimizer.state()
-                )
+                file = folder / f"{role}.safetensors"
+                write_state(file, role, self.roles[role].trainable, optimizer.state())
             else:
                 deque(optimizer.state(), maxlen=0)  # each tensor is gathered from all ranks
         self._give_cache_back()

@@ -49,9 +49,8 @@ class LossAccumulator:
                 continue
             loss = objective.loss(*(forward.select(list(side)) for side in zip(*examples, strict=True)))
             assert loss.total.shape == (len(examples),), "a loss has one total for each example"
-            losses.append(
-                (forward.constant([objective.weights[each] for each in examples]) * loss.total).sum()
-            )
+            weights = forward.constant([objective.weights[each] for each in examples])
+            losses.append((weights * loss.total).sum())
             self._sums.append((f"{objective.name}/loss", losses[-1].detach(), 0))
             for name, values in loss.statistics.items():
                 total = values.detach().sum(dtype=loss.total.dtype)

@@ -34,13 +34,9 @@ class ToTrain(Minibatch):
     def __reduce__(self) -> tuple[Any, ...]:
         places = {episode: index for index, episode in enumerate(self.episodes)}
         omit = _UNREAD.difference(chain(*(_ANNOTATIONS.get(each, ()) for each in self.reads)))
-        objectives = [
-            (
-                dataclasses.replace(each, weights={}),
-                [([places[e] for e in k], w) for k, w in each.weights.items()],
-            )
-            for each in self.objectives
-        ]
+        weights = [[([places[e] for e in k], w) for k, w in each.weights.items()] for each in self.objectives]
+        bare = [dataclasses.replace(each, weights={}) for each in self.objectives]
+        objectives = list(zip(bare, weights, strict=True))
         return _decode_minibatch, (objectives, encode(Episode, list(places), omit))
 
 
@@ -48,9 +44,5 @@ def _decode_minibatch(
     objectives: list[tuple[Objective, list[tuple[list[int], float]]]], encoded: Encoded
 ) -> Minibatch:
     episodes = decode(Episode, encoded)
-    return Minibatch(
-        [
-            dataclasses.replace(each, weights={tuple(episodes[n] for n in k): w for k, w in weights})
-            for each, weights in objectives
-        ]
-    )
+    restored = [(each, {tuple(episodes[n] for n in k): w for k, w in pairs}) for each, pairs in objectives]
+    return Minibatch([dataclasses.replace(each, weights=weights) for each, weights in restored])

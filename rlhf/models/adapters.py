@@ -53,9 +53,7 @@ class Adapters:
             raise source.misfit(self._base) from None
         saved = {key: weight for key, weight in source.adapter_weights().items() if key != _HEAD_KEY}
         self._drop_copies_of_the_base(saved, source)
-        shapes = [
-            {key: weight.shape for key, weight in side.items()} for side in (saved, self._weights(name))
-        ]
+        shapes = [{key: w.shape for key, w in side.items()} for side in (saved, self._weights(name))]
         if shapes[0] != shapes[1]:
             raise source.misfit(self._base)
         set_peft_model_state_dict(self._peft, saved, adapter_name=name)
@@ -63,10 +61,8 @@ class Adapters:
 
     def _drop_copies_of_the_base(self, saved: dict[str, Tensor], source: Source) -> None:
         """Beside an adapter on the embeddings or the head, PEFT saves their whole weights."""
-        own = {
-            name.replace(".base_layer", ""): w
-            for name, w in self._model.named_parameters(remove_duplicate=False)
-        }
+        weights = self._model.named_parameters(remove_duplicate=False)
+        own = {name.replace(".base_layer", ""): weight for name, weight in weights}
         for key in [key for key in saved if ".lora_" not in key]:
             weight = own.get(key.removeprefix("base_model.model.").replace(".base_layer", ""))
             if weight is None or full_shape(weight) != saved[key].shape:

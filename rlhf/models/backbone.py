@@ -1,6 +1,7 @@
 """A stock causal language model, which one or more roles share through their adapters."""
 
 from functools import partial
+from typing import Any
 
 from torch.utils.checkpoint import checkpoint
 from transformers import AutoModelForCausalLM
@@ -37,14 +38,8 @@ class Backbone:
         """A sharded model cannot run yet, so call `choose_attention` when it can."""
         self.description, self.quantization = describe_model(settings), settings.quantization
         self.base, self.fast_paths = self.description.source.base, settings.fast_paths
-        self.model, missing = load_weights(
-            AutoModelForCausalLM,
-            self.base,
-            settings,
-            shard,
-            config=self.description.config,
-            attn_implementation="eager",
-        )
+        options: dict[str, Any] = {"config": self.description.config, "attn_implementation": "eager"}
+        self.model, missing = load_weights(AutoModelForCausalLM, self.base, settings, shard, **options)
         body = f"{self.model.base_model_prefix}."
         if missing := [name for name in missing if predicts_tokens or name.startswith(body)]:
             raise InputError(
@@ -55,10 +50,8 @@ class Backbone:
         if self.fast_paths and self.device.type == "cpu":
             keep_freed_memory()
         self.width: int = full_shape(self.model.get_output_embeddings().weight)[1]
-        weights, embedding = (
-            list(self.model.base_model.parameters()),
-            self.model.get_input_embeddings().weight,
-        )
+        weights = list(self.model.base_model.parameters())
+        embedding = self.model.get_input_embeddings().weight
         self.fingerprints = {
             "unquantized_parts": fingerprint(
                 each for each in weights if len(full_shape(each)) == 1 or each is embedding

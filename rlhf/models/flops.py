@@ -86,9 +86,8 @@ class TrainingFlops:
         Only shapes are read, so the model may be sharded, quantized or on the meta device.
         """
         config = model.config.get_text_config()
-        per_weight = (
-            6 if adapter_values is None else 4
-        )  # 2 forward, 2 for the input's gradient, 2 for its own
+        # A weight costs 2 forward, 2 for the input's gradient, and 2 for its own.
+        per_weight = 6 if adapter_values is None else 4
         query = getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None)
         heads = getattr(config, "num_attention_heads", 0)
         query = query or config.hidden_size // max(heads, 1)
@@ -107,18 +106,14 @@ class TrainingFlops:
         )
 
     def in_pass(self, shape: PassShape) -> float:
-        attention = sum(
-            cost * shape.attended_pairs(window) for window, cost in self.per_attended_pair.items()
-        )
+        attention = sum(n * shape.attended_pairs(window) for window, n in self.per_attended_pair.items())
         return self.per_token * shape.tokens + self.per_head_row * shape.head_rows + attention
 
 
 def _active_weights(model: Any) -> float:
     """The values in the decoder's matrices that one token is multiplied by."""
     config, total = model.config.get_text_config(), 0.0
-    counts = (
-        getattr(config, name, None) for name in ("num_experts", "num_local_experts", "n_routed_experts")
-    )
+    counts = (getattr(config, key, None) for key in ("num_experts", "num_local_experts", "n_routed_experts"))
     visited = (getattr(config, "num_experts_per_tok", None) or 1) / next(filter(None, counts), 1)
     for name, module in model.get_decoder().named_modules():
         if isinstance(module, nn.Embedding) or "lora_" in name or module is model.get_output_embeddings():
@@ -126,9 +121,7 @@ def _active_weights(model: Any) -> float:
         if isinstance(module, nn.Linear):  # a quantized weight is packed into another shape
             size = module.in_features * module.out_features
         else:
-            shapes = (
-                full_shape(each) for key, each in module.named_parameters(recurse=False) if "bias" not in key
-            )
+            shapes = (full_shape(w) for key, w in module.named_parameters(recurse=False) if "bias" not in key)
             size = sum(shape.numel() for shape in shapes if len(shape) > 1)
         total += size * (visited if "experts" in name.split(".") else 1)
     return total

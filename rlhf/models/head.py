@@ -149,12 +149,8 @@ def _fused_is_exact(device: torch.device, dtype: torch.dtype, softcap: float | N
     weight, hidden, scaling = noise(like, 64, 16), noise(like, 4, 16, seed=2), LogitScale(0.7, softcap, 0.9)
     plain = partial(_plain, lambda rows: scaling.apply(rows.float() @ weight[:61].float().T), targets=targets)
     fused = partial(fused_logprobs, weight, 61, scaling, targets=targets)
-    return agrees(
-        "the fused log-probability",
-        partial(with_gradients, fused, hidden),
-        partial(with_gradients, plain, hidden),
-        dtype,
-    )
+    fast, stock = (partial(with_gradients, each, hidden) for each in (fused, plain))
+    return agrees("the fused log-probability", fast, stock, dtype)
 
 
 def _recomputed(read: _Read) -> _Read:

@@ -119,9 +119,8 @@ class Role:
         found, head_rows = dict[Output, Tensor](), 0
         if not reads.isdisjoint(_OF_TOKENS):
             targets = np.concatenate([sequence.token_ids[sequence.action_mask] for sequence in acting])
-            found, head_rows = self._read_tokens(
-                States(states.hidden, before_actions), targets, reads, temperature
-            )
+            at_actions = States(states.hidden, before_actions)
+            found, head_rows = self._read_tokens(at_actions, targets, reads, temperature)
         if "hidden" in reads:
             found["hidden"] = states.select(before_actions).float()
         if self.scalar_head is not None and not reads.isdisjoint(_OF_HEAD):

@@ -43,11 +43,8 @@ def save_whole(model: PreTrainedModel, extra: dict[str, Tensor], folder: Path | 
     for number, names in enumerate(buckets, 1):
         tensors = whole_copies({name: weights[name] for name in names}, keep=folder is not None)
         if folder is not None:
-            file = (
-                f"model-{number:05d}-of-{len(buckets):05d}.safetensors"
-                if buckets[1:]
-                else "model.safetensors"
-            )
+            shard = f"-{number:05d}-of-{len(buckets):05d}" if buckets[1:] else ""
+            file = f"model{shard}.safetensors"
             tensors = {name: each.contiguous() for name, each in as_saved(model, tensors).items()}
             safetensors.torch.save_file(tensors, folder / file, {"format": "pt"})
             files |= dict.fromkeys(tensors, file)

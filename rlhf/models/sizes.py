@@ -50,29 +50,18 @@ class Sizes:
         else:
             model = build_skeleton(settings, description)
         saved, lora = description.source.adapter, settings.lora
-        rank, named = (
-            (saved.r, saved.target_modules)
-            if saved
-            else (lora.rank, lora.target_modules)
-            if lora
-            else (0, None)
-        )
+        asked = (lora.rank, lora.target_modules) if lora else (0, None)
+        rank, named = (saved.r, saved.target_modules) if saved else asked
         plain = [] if is_classifier else default_targets(model)
         endings = tuple(f".{name}" for name in (plain if not named or isinstance(named, str) else named))
-        shapes = {
-            name: each.weight.shape
-            for name, each in model.named_modules()
-            if isinstance(each, nn.Linear | Conv1D)
-        }
+        shapes = {n: m.weight.shape for n, m in model.named_modules() if isinstance(m, nn.Linear | Conv1D)}
 
         adapted = [shape for name, shape in shapes.items() if rank and f".{name}".endswith(endings)]
 
         config: Any = description.config.get_text_config()
-        width, layers, heads = (
-            config.hidden_size,
-            config.num_hidden_layers,
-            getattr(config, "num_attention_heads", 1),
-        )
+        width = config.hidden_size
+        layers = config.num_hidden_layers
+        heads = getattr(config, "num_attention_heads", 1)
         head = getattr(config, "head_dim", None) or width // heads
         queries, keys = heads * head, (getattr(config, "num_key_value_heads", None) or heads) * head
         inner = getattr(config, "intermediate_size", None) or 4 * width

@@ -42,12 +42,9 @@ class DevicePlacement:
     @property
     def agent_resources(self) -> ResourceSpec | None:
         """None where agents run in the controller."""
-        asked = self.cluster.agent
-        return (
-            ResourceSpec(_pool_name(self.cluster, asked.pool), asked.workers, devices=0, is_async=True)
-            if asked
-            else None
-        )
+        if (asked := self.cluster.agent) is None:
+            return None
+        return ResourceSpec(_pool_name(self.cluster, asked.pool), asked.workers, devices=0, is_async=True)
 
     def has_gpus(self, group: str) -> bool:
         return _has_gpus(self.cluster.pools.get(self.resources[group].pool))

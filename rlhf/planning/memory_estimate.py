@@ -54,11 +54,9 @@ def _native_weights(plan: Plan, on_gpu: bool) -> list[Part]:
 
 def _native_cache(plan: Plan, group: str, free_gpu_bytes: float | None) -> Part:
     """It is freed when a rollout ends."""
-    rollout, resources, policy = (
-        plan.recipe.rollout,
-        plan.placement.resources[group],
-        plan.learner_memory[0],
-    )
+    rollout = plan.recipe.rollout
+    resources = plan.placement.resources[group]
+    policy = plan.learner_memory[0]
     each = value_bytes(plan.assignment.main.model, on_gpu=free_gpu_bytes is not None)
     token_bytes = (policy.sizes.cached_per_token + policy.sizes.width) * each
     if free_gpu_bytes is None:  # a CPU pays only for the pages that are written

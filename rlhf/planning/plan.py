@@ -85,15 +85,8 @@ class Plan:
         placement, rollout = self.placement, self.recipe.rollout
         devices = placement.resources[GENERATOR].devices if GENERATOR in placement.resources else 1
         needs = vllm_needs(placement, self.learner_memory) if placement.engine == "vllm" else VllmNeeds()
-        return EngineSpec(
-            placement.engine,
-            self.assignment.main,
-            rollout,
-            longest,
-            devices,
-            placement.is_colocated,
-            needs,
-        )
+        main = self.assignment.main
+        return EngineSpec(placement.engine, main, rollout, longest, devices, placement.is_colocated, needs)
 
     @property
     def _longest_turn(self) -> int:
@@ -155,9 +148,8 @@ class Plan:
             return f"LoRA rank {lora.rank}" if lora else "all weights"
         if lora is None:
             return f"merged into {source.base.path}, all weights"
-        return (
-            f"an adapter on {source.base.path} that goes on with its own rank ({source.adapter.r}) and layers"
-        )
+        rank = source.adapter.r
+        return f"an adapter on {source.base.path} that goes on with its own rank ({rank}) and layers"
 
 
 def _model_defaults(recipe: Recipe, model: ModelDescription) -> dict[str, Any]:

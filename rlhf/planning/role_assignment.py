@@ -33,9 +33,7 @@ class RoleAssignment:
         return {specs[0].name: specs for specs in (self.shared, *([each] for each in self.separate))}
 
     def __str__(self) -> str:
-        together = ", ".join(spec.name for spec in self.shared) + (
-            " on one backbone" if self.shared[1:] else ""
-        )
+        together = ", ".join(spec.name for spec in self.shared) + " on one backbone" * bool(self.shared[1:])
         alone = [spec.name for spec in self.separate] + [reward_role(each) for each in self.classifiers]
         return "; ".join([together, *(f"{name} in a worker of its own" for name in alone)])
 

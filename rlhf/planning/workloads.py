@@ -99,9 +99,8 @@ class DataLoader:
         else:
             table = Table.read(Path(str(settings.path)), settings.with_defaults(self.recipe.data))
             tables = {settings.source: table}
-        stated = settings.model_dump(
-            include={"max_new_tokens", "temperature", "top_k", "top_p"}, exclude_none=True
-        )
+        keys = {"max_new_tokens", "temperature", "top_k", "top_p"}
+        stated = settings.model_dump(include=keys, exclude_none=True)
         sampling, examples, parts = dataclasses.replace(self._sampling(), **stated), None, {}
         for source, table in tables.items():
             table = table.with_rows(table.rows[: settings.limit])
@@ -164,9 +163,8 @@ class DataLoader:
         needs, replies = self.recipe.algorithm.requirements, len(reply_columns(table))
         if needs.rewards == "targets" and self.recipe.rewards:
             return dataclasses.replace(needs.data, num_completions=replies)
-        return (
-            SCORED_ROWS if needs.rewards == "targets" and replies < 2 and score_column(table) else needs.data
-        )
+        has_column = needs.rewards == "targets" and replies < 2 and score_column(table)
+        return SCORED_ROWS if has_column else needs.data
 
     def _examples(self, table: Table) -> ExampleSet:
         return self._load(table, self.recipe.data, self._data_spec(table), self.renderer)

@@ -77,9 +77,7 @@ class AgentSettings(Section):
             "sandbox": PYTHON_TOOL in self.tools,
             "tool_timeout_seconds": self.tools,
         }
-        self.refuse_changed(
-            *(key for key, used in in_use.items() if not used), because="on this kind of agent"
-        )
+        self.refuse_changed(*(k for k, used in in_use.items() if not used), because="on this kind of agent")
         check_reference(self.function)
         check_reference(self.environment, SUITES)
         for tool in self.tools:

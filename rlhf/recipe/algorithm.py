@@ -201,11 +201,8 @@ class AlgorithmSettings(Section):
         preset = PRESETS[self.name]["algorithm"]
         for key in sorted(unused_keys(self)):
             if getattr(self, key) not in (type(self).model_fields[key].default, preset.get(key)):
-                parts = (
-                    ""
-                    if self.is_offline
-                    else f" with advantage {self.advantage}, loss {self.loss} and kl_coef {self.kl_coef:g}"
-                )
+                parts = f" with advantage {self.advantage}, loss {self.loss} and kl_coef {self.kl_coef:g}"
+                parts = "" if self.is_offline else parts
                 raise ValueError(f"'{key}' has no effect in {self.name}{parts}. Remove it.")
         if conflict := next(conflicts(self), None):
             raise ValueError(conflict)

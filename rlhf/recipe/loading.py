@@ -128,9 +128,7 @@ def _read_with_bases(
         raise InputError(f"{path} should hold keys such as 'model:' and 'data:'. `rlhf init` writes one.")
     # A heading whose keys are all commented out says nothing.
     values = {
-        key: value
-        for key, value in values.items()
-        if value is not None or key in ("agent", "critic", "cluster")
+        k: each for k, each in values.items() if each is not None or k in ("agent", "critic", "cluster")
     }
     rename_keys(values)
     if has_moved(path):
@@ -141,12 +139,8 @@ def _read_with_bases(
         return values
     if not isinstance(base, str):
         raise InputError(f"{path}: 'extends' should be the path of one recipe.")
-    return merge(
-        _read_with_bases(
-            Path(absolute(substituted(base, "extends"), path.parent)), (*extended_by, path), as_written
-        ),
-        values,
-    )
+    extended = Path(absolute(substituted(base, "extends"), path.parent))
+    return merge(_read_with_bases(extended, (*extended_by, path), as_written), values)
 
 
 def _apply_override(values: dict[str, Any], override: str) -> None:

@@ -19,11 +19,8 @@ def _online(samples_per_prompt: int, **parts: Any) -> dict[str, Any]:
 
 
 def _offline(learning_rate: float, **parts: Any) -> dict[str, Any]:
-    return {
-        "algorithm": parts,
-        "rollout": {"prompts_per_step": 32, "samples_per_prompt": 1},
-        "train": {"learning_rate": learning_rate},
-    }
+    rollout = {"prompts_per_step": 32, "samples_per_prompt": 1}
+    return {"algorithm": parts, "rollout": rollout, "train": {"learning_rate": learning_rate}}
 
 
 ONLINE: dict[str, dict[str, Any]] = {

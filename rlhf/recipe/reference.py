@@ -70,9 +70,7 @@ def _default(key: str, field: FieldInfo) -> str:
         return ""
     default = _spelled(_stated(field).get("default", field.default))
     heading, _, name = key.partition(".")
-    varies = any(
-        preset.get(heading, {}).get(name, field.default) != field.default for preset in PRESETS.values()
-    )
+    varies = any(p.get(heading, {}).get(name, field.default) != field.default for p in PRESETS.values())
     return f"{default}, or the preset's" if varies else default
 
 
@@ -101,9 +99,7 @@ def _stated(field: FieldInfo) -> dict[str, Any]:
 
 
 def _section_of(field: FieldInfo) -> type[Section] | None:
-    classes = (
-        part for part in _parts(field.annotation) if get_origin(part) is None and inspect.isclass(part)
-    )
+    classes = (p for p in _parts(field.annotation) if get_origin(p) is None and inspect.isclass(p))
     return next((each for each in classes if issubclass(each, Section)), None)
 
 

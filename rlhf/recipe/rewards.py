@@ -11,7 +11,7 @@ from rlhf.recipe.agent import SandboxSettings
 from rlhf.recipe.models import Placement
 from rlhf.recipe.section import Count, Label, Positive, Section, Text, Whole
 from rlhf.recipe.variables import FILLED_IN, variables_in
-from rlhf.user_code import check_reference
+from rlhf.user_code import check_reference, name_of
 
 _KINDS = ("name", "function", "model", "judge", "url", "regex", "json_schema", "length")
 _SERVERS = ("judge", "url")
@@ -161,4 +161,4 @@ class RewardSettings(Section):
     def title(self) -> str:
         if self.model is not None:
             return self.id or re.sub(r"[^\w.-]", "_", Path(self.model.removesuffix("/final")).name)
-        return self.id or self.name or (self.function or self.kind).rpartition(":")[2]
+        return self.id or self.name or name_of(self.function or self.kind)

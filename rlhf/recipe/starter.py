@@ -22,9 +22,8 @@ def write_starter(folder: Path) -> Path:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(source / name, folder / name)
         (folder / SCHEMA_FILE).write_text(json_schema_text(), encoding="utf-8")
-        recipe.write_bytes(
-            f"# yaml-language-server: $schema=./{SCHEMA_FILE}\n".encode() + recipe.read_bytes()
-        )
+        modeline = f"# yaml-language-server: $schema=./{SCHEMA_FILE}\n"
+        recipe.write_bytes(modeline.encode() + recipe.read_bytes())
     except OSError as error:
         raise InputError(f"Cannot write to {folder}: {error.strerror}. Choose another folder.") from None
     return recipe

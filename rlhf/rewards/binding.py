@@ -16,6 +16,7 @@ from rlhf.rewards.call import Call
 from rlhf.rewards.conventions import ON_REQUEST, STAND_INS, Convention
 from rlhf.rewards.functions import RewardFunction
 from rlhf.rewards.signature import Signature
+from rlhf.user_code import name_of
 
 _OF_THE_TRAINER = ("trainer_state", "log_extra", "log_metric")  # TRL's; one for the call, not a list
 _NOT_COLUMNS_IN_TRL = ("prompt", "completion")
@@ -37,9 +38,7 @@ class Binding:
         named = [each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
         names, options = [each.name for each in named], settings.options
         required = [each.name for each in named if each.default is each.empty and each.name not in options]
-        convention = conventions.recognise(
-            names, str(settings.function).rpartition(":")[2], settings.written_for
-        )
+        convention = conventions.recognise(names, name_of(str(settings.function)), settings.written_for)
 
         order = conventions.positional_order(convention, names, required)
         free = itertools.takewhile(lambda each: each.name not in (*options, *ON_REQUEST), parameters)

@@ -49,10 +49,7 @@ class Call:
         if values is None or len(values) != self.count:
             raise ReplyFailure(f"returned {result!r:.60}, not a list of {self.count} rewards")
         logged = {name: self._for_each(value, self.count) for name, value in self.logged.items()}
-        return [
-            _score(value, {name: column[n] for name, column in logged.items()})
-            for n, value in enumerate(values)
-        ]
+        return [_score(each, {k: column[n] for k, column in logged.items()}) for n, each in enumerate(values)]
 
     def _without_logs(self, result: dict[str, Any]) -> Any:
         """OpenRLHF's form."""

@@ -26,9 +26,7 @@ _LAST_LAYERS = ("score.weight", "classifier.weight", "classifier.out_proj.weight
 
 def adapter_label_count(source: Source) -> int:
     """0 if the adapter was saved without a head."""
-    return next(
-        (len(head) for key, head in source.adapter_weights().items() if key.endswith(_LAST_LAYERS)), 0
-    )
+    return next((len(w) for key, w in source.adapter_weights().items() if key.endswith(_LAST_LAYERS)), 0)
 
 
 class Classifier:
@@ -137,9 +135,7 @@ class Classifier:
         lengths, device = np.array([len(row) for row in rows]), self._model.device
         width = lengths.max()
         padded = np.stack([np.pad(row, (0, width - len(row)), constant_values=padding) for row in rows])
-        ids, mask = (
-            to_device(each, device, torch.long) for each in (padded, np.arange(width) < lengths[:, None])
-        )
+        ids, mask = (to_device(a, device, torch.long) for a in (padded, np.arange(width) < lengths[:, None]))
         config.pad_token_id = padding
         try:
             return self._model(input_ids=ids, attention_mask=mask).logits

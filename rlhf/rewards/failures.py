@@ -1,20 +1,18 @@
 """How a reward fails, how long it is waited for, and which failures earn another attempt."""
 
 import asyncio
-import socket
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import TypeVar
 
-from rlhf.errors import Unavailable
+from rlhf.errors import causes, is_outage
 from rlhf.user_code import explain
 
 Result = TypeVar("Result")
 
 FIRST_PAUSE_SECONDS = 1.0  # it doubles with each attempt
 _TICKS = 10
-_MAX_CAUSES = 10
 
 
 class RewardFailure(Exception):
@@ -57,19 +55,11 @@ def failure_of(error: BaseException, file: Path | None) -> RewardFailure:
     return (TransientError if is_transient(error) else lasting)(f"raised {explain(error, file)}")
 
 
-def is_transient(error: BaseException | None) -> bool:
-    """HTTP clients wrap the socket's error in their own, and each keeps the status in another place."""
-    for _ in range(_MAX_CAUSES):
-        if error is None:
-            break
-        holders = error, getattr(error, "response", None)
-        statuses = (getattr(each, name, None) for each in holders for name in ("status", "status_code"))
-        if isinstance(error, ConnectionError | socket.gaierror | Unavailable) or any(
-            map(is_transient_status, statuses)
-        ):
-            return True
-        error = error.__cause__ or error.__context__
-    return False
+def is_transient(error: BaseException) -> bool:
+    """Whether the error is an outage, or an HTTP status that may pass. Each client keeps that elsewhere."""
+    holders = [holder for each in causes(error) for holder in (each, getattr(each, "response", None))]
+    statuses = (getattr(each, name, None) for each in holders for name in ("status", "status_code"))
+    return is_outage(error) or any(map(is_transient_status, statuses))
 
 
 async def with_retries(attempt: Callable[[], Awaitable[Result]]) -> Result:

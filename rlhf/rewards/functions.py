@@ -1,7 +1,6 @@
 """Finds a reward's function."""
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from rlhf.recipe.rewards import RewardSettings
@@ -30,7 +29,3 @@ def load_function(settings: RewardSettings) -> RewardFunction:
     if settings.regex is not None:
         return rules.regex_rule(settings.regex, settings.raw, settings.title)
     return rules.exact_match if settings.length is None else rules.length_rule(settings.length)
-
-
-def source_file(settings: RewardSettings) -> Path | None:
-    return Path(settings.function.rpartition(":")[0]) if settings.function else None

@@ -8,15 +8,14 @@ import traceback
 from bdb import BdbQuit
 from collections.abc import Callable, Coroutine
 from functools import partial
-from pathlib import Path
 from types import FrameType
 from typing import Any, TypeVar
 
 from rlhf.recipe.rewards import RewardSettings
 from rlhf.rewards.call import Call, Score
 from rlhf.rewards.failures import Exhausted, failure_of, too_late
-from rlhf.rewards.functions import load_function, source_file
-from rlhf.user_code import running
+from rlhf.rewards.functions import load_function
+from rlhf.user_code import file_of, running
 
 Result = TypeVar("Result")
 
@@ -30,7 +29,7 @@ class InlineCaller:
 
     def __init__(self, settings: RewardSettings) -> None:
         self._settings = settings
-        self._function, self._file = load_function(settings), source_file(settings) or Path()
+        self._function, self._file = load_function(settings), file_of(settings.function)
         self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
 
     async def call(self, call: Call) -> list[Score]:

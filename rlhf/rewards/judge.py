@@ -63,11 +63,8 @@ class Question:
     @property
     def request(self) -> dict[str, Any]:
         messages = [{"role": "user", "content": self.text}]
-        fields = {
-            "model": self.settings.judge,
-            "messages": messages,
-            "temperature": 0,
-        } | self.settings.options
+        fields = {"model": self.settings.judge, "messages": messages, "temperature": 0}
+        fields |= self.settings.options
         return {name: value for name, value in fields.items() if value is not None}
 
     def reward(self, answer: Any) -> float:

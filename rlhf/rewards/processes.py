@@ -88,9 +88,8 @@ class ProcessCaller:
                 process = await asyncio.create_subprocess_exec(
                     *_COMMAND, stdin=PIPE, stdout=PIPE, start_new_session=True
                 )
-                failure = await _exchange(
-                    process, (self._settings, sys.path, known_secrets()), _START_SECONDS
-                )
+                greeting = self._settings, sys.path, known_secrets()
+                failure = await _exchange(process, greeting, _START_SECONDS)
             except (_Lost, OSError) as error:
                 cause = str(error) if isinstance(error, _Lost) else describe(error)
                 continue

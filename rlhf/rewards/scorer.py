@@ -56,9 +56,7 @@ class Scorer:
         inline = inline and threading.current_thread() is threading.main_thread()
         self._rewards, self._models, self._floors = rewards, models, Floors()
         self._weights = {each.settings.title: each.settings.weight for each in rewards}
-        self._callers = {
-            each.settings.title: _caller(each.settings, inline) for each in rewards if each.binding
-        }
+        self._callers = {r.settings.title: _caller(r.settings, inline) for r in rewards if r.binding}
 
     async def call_functions(self, episode: Episode, task: Task, raw_response: str) -> None:
         await self._call_each([Attempt(episode, task, self._run, raw_response)], takes_group=False)
@@ -76,9 +74,7 @@ class Scorer:
                 open_tasks = {e: task for e, task in tasks.items() if reward.applies_to(task) and not e.error}
                 await self._call_model(reward.settings.title, open_tasks)
         for episode in tasks:
-            parts = [
-                self._weights.get(name, 1) * n for name, n in episode.components.items() if "/" not in name
-            ]
+            parts = [self._weights.get(k, 1) * n for k, n in episode.components.items() if "/" not in k]
             if episode.error is None and parts:
                 episode.reward = sum(parts)
             elif episode.error or not self._optional:

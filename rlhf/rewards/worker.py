@@ -13,8 +13,8 @@ from rlhf.errors import InputError
 from rlhf.masking import masked_console, remember
 from rlhf.rewards.call import Score
 from rlhf.rewards.failures import RewardFailure, failure_of
-from rlhf.rewards.functions import load_function, source_file
-from rlhf.user_code import ending_forks
+from rlhf.rewards.functions import load_function
+from rlhf.user_code import ending_forks, file_of
 
 HEADER_BYTES = 8
 _GRACE_SECONDS = 5
@@ -58,7 +58,7 @@ def main() -> None:
                     result = function(*call.args, **call.kwargs)
                     scores = call.read(runner.run(result) if inspect.iscoroutine(result) else result)
             except BaseException as error:  # SystemExit, CancelledError and some libraries' timeouts too
-                scores = failure_of(error, source_file(settings))
+                scores = failure_of(error, file_of(settings.function))
             signal.alarm(0)
             send(scores)
 

@@ -34,9 +34,8 @@ def rollout_metrics(episodes: list[Episode]) -> Metrics:
         # The mean surprise of sampled tokens is an unbiased estimate of the entropy.
         metrics["policy/entropy"] = -sum(float(row.sum()) for row in sampled) / sum(map(len, sampled))
     for source, own in _by_source(episodes).items():
-        metrics |= _means({f"source/{source}/reward": _rewards(own)}) | {
-            f"source/{source}/episodes": len(own)
-        }
+        metrics |= _means({f"source/{source}/reward": _rewards(own)})
+        metrics[f"source/{source}/episodes"] = len(own)
         metrics |= _length_metrics(f"source/{source}", own)
     return metrics
 
@@ -65,14 +64,9 @@ def evaluation_metrics(name: str, episodes: list[Episode]) -> Metrics:
         by_task |= {f"component/{title}": [_components(group, title) for group in groups] for title in titles}
     for source, own in _by_source(counted).items():
         by_task[f"source/{source}/reward"] = rewards_by_task(own)
-    means = _means(
-        {f"eval/{name}/{key}": [fmean(row) for row in rows if row] for key, rows in by_task.items()}
-    )
-    return (
-        means
-        | _length_metrics(f"eval/{name}", episodes)
-        | {f"eval/{name}/unscored": len(episodes) - len(scored)}
-    )
+    per_task = {f"eval/{name}/{key}": [fmean(row) for row in rows if row] for key, rows in by_task.items()}
+    unscored = {f"eval/{name}/unscored": len(episodes) - len(scored)}
+    return _means(per_task) | _length_metrics(f"eval/{name}", episodes) | unscored
 
 
 def _length_metrics(prefix: str, episodes: list[Episode]) -> Metrics:
@@ -111,7 +105,7 @@ def _rewards(episodes: list[Episode]) -> list[float]:
     return [episode.reward for episode in episodes if episode.reward is not None]
 
 
-def _means(samples: dict[str, Sequence[float]]) -> Metrics:
+def _means(samples: Mapping[str, Sequence[float]]) -> Metrics:
     return {name: float(np.mean(values)) for name, values in samples.items() if len(values)}
 
 

@@ -55,13 +55,8 @@ class WandbSink:
         run_id = _run_id(folder)
         files = Path(tempfile.mkdtemp(prefix="rlhf-wandb-")) if storage.is_url(folder) else folder
         names = {"project": settings.project, "entity": settings.entity, "name": settings.name or folder.name}
-        run = {
-            "id": run_id,
-            "mode": mode,
-            "dir": str(files),
-            "config": without_secrets(config, if_in_doubt=True),
-            **names,
-        }
+        shown = without_secrets(config, if_in_doubt=True)
+        run = {"id": run_id, "mode": mode, "dir": str(files), "config": shown, **names}
         with tempfile.NamedTemporaryFile(buffering=0) as spool:  # lives on, nameless, while it is open
             self._spool = Path(spool.name).open("ab", buffering=0)  # noqa: SIM115
             self._process = subprocess.Popen(

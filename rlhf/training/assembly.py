@@ -103,9 +103,8 @@ class Assembly:
             saved_form=plan.placement.engine == "vllm" and policy.spec.model.lora is None,
             in_place=plan.placement.engine == "native" and self.local,
         )
-        rollouts = Rollouts(
-            router, runner, weight_sync, roles.colocation, recipe.seed, roles.scoring_batch(plan)
-        )
+        scoring_batch = roles.scoring_batch(plan)
+        rollouts = Rollouts(router, runner, weight_sync, roles.colocation, recipe.seed, scoring_batch)
         rollouts.methods = online_methods(make_method_context(plan, roles, rollouts))
         return rollouts
 
@@ -119,16 +118,8 @@ class Assembly:
             window = StalenessWindow(rollout.prompts_per_step, rollout.max_staleness)
             stream = Stream(rollouts, curriculum, window, algorithm, start, train.steps)
             self.stack.push_async_callback(stream.close)
-            return OnlineStage(
-                stream,
-                roles.by_name,
-                algorithm,
-                recipe.critic,
-                train,
-                recipe.max_actions,
-                recipe.seed,
-                rollouts.methods,
-            )
+            settings = algorithm, recipe.critic, train, recipe.max_actions, recipe.seed
+            return OnlineStage(stream, roles.by_name, *settings, rollouts.methods)
         targets = scorer if algorithm.requirements.rewards == "targets" and plan.rewards else None
         method = offline_method(make_method_context(plan, roles, rollouts))
         return OfflineStage(plan.training, plan.measured_sets, roles.by_name, targets, method, *order, start)

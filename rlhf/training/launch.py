@@ -57,11 +57,9 @@ def with_workers(
 
 
 def runtime_for(plan: Plan, local: bool, display: Display) -> AbstractContextManager[Runtime]:
-    recipe, cluster, resources = (
-        plan.recipe,
-        None if local else plan.placement.cluster,
-        [*plan.placement.resources.values()],
-    )
+    recipe = plan.recipe
+    cluster = None if local else plan.placement.cluster
+    resources = [*plan.placement.resources.values()]
     return open_runtime(
         cluster, resources, recipe.train.timeout_seconds, display.say, recipe.recovery.hang_seconds
     )
@@ -101,9 +99,8 @@ async def _run(
 
     async def attempt() -> None:
         async with AsyncExitStack() as stack:
-            loop = await Assembly(plan, runtime, restart_budget, display, local, stack).loop(
-                folder, start, stop
-            )
+            assembly = Assembly(plan, runtime, restart_budget, display, local, stack)
+            loop = await assembly.loop(folder, start, stop)
             with stop.deferred():
                 await loop.run()
 
@@ -117,9 +114,8 @@ async def _run(
             if stop.number is not None:
                 raise Interrupted(f"{loss}\nStopped without saving.", stop.number) from None
             start = read_checkpoint(newest) if (newest := folder.newest_checkpoint()) else start
-            restart_budget.spend(
-                loss, f"Starting again from {start.path.name if start else 'the first step'}"
-            )
+            point = start.path.name if start else "the first step"
+            restart_budget.spend(loss, f"Starting again from {point}")
             again = True
 
 

@@ -31,6 +31,5 @@ def make_method_context(plan: Plan, roles: Roles, rollouts: Rollouts | None) -> 
 
     texts = [row.episodes[0] for row in plan.mixed_texts.rows] if plan.mixed_texts else []
     weights = {AGENT: 1.0} | {each.title: each.weight for each in plan.recipe.rewards}
-    return MethodContext(
-        plan.recipe.algorithm, plan.recipe.max_actions, read, reply_to, text_of, texts, weights
-    )
+    algorithm, max_length = plan.recipe.algorithm, plan.recipe.max_actions
+    return MethodContext(algorithm, max_length, read, reply_to, text_of, texts, weights)

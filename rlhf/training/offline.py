@@ -92,12 +92,8 @@ class OfflineStage:
     async def _episodes(self, rows: dict[int, EncodedRow]) -> list[Episode]:
         tasks = {episode: row.task for group, row in rows.items() for episode in row.as_group(group)}
         if self.scorer is not None:
-            await asyncio.gather(
-                *(
-                    self.scorer.call_functions(each, task, each.messages[-1].get("content", ""))
-                    for each, task in tasks.items()
-                )
-            )
+            replies = [(each, task, each.messages[-1].get("content", "")) for each, task in tasks.items()]
+            await asyncio.gather(*(self.scorer.call_functions(*each) for each in replies))
             await self.scorer.finish(tasks)
         return list(tasks)
 

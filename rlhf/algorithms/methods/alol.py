@@ -9,7 +9,7 @@ import torch
 from rlhf.algorithms.kl import bounded_exp, reference_log_ratios
 from rlhf.algorithms.methods.base import OfflineMethod
 from rlhf.algorithms.methods.excerpts import as_episode, excerpt
-from rlhf.algorithms.objective import Forward, Loss, Objective
+from rlhf.algorithms.objective import Example, Forward, Loss, Objective
 from rlhf.episode import Episode
 from rlhf.recipe.algorithm import AlgorithmSettings
 from rlhf.recipe.requirements import CRITIC
@@ -28,9 +28,7 @@ def alol_loss(forward: Forward, settings: AlgorithmSettings) -> Loss:
 class LeftoverLunch(OfflineMethod):
     """A-LoL: offline RL on the replies that a frozen critic finds better than expected."""
 
-    if_none_selected = (
-        "No reply scores above the critic's value of its prompt. Check the critic, or the rewards."
-    )
+    if_none_selected = "No reply scores above the critic's value of its prompt. Check the critic and rewards."
 
     async def select(self, groups: list[list[Episode]]) -> list[list[Episode]]:
         episodes = [episode for (episode,) in groups]
@@ -38,15 +36,12 @@ class LeftoverLunch(OfflineMethod):
         values = np.concatenate(await self.context.read(CRITIC, prompts, "values"))
         leads = np.array([each.reward for each in episodes], np.float32) - values
         pairs = zip(episodes, leads, strict=True)
-        return [
-            [replace(each, advantages=np.full(each.action_count, lead))] for each, lead in pairs if lead > 0
-        ]
+        return [[replace(e, advantages=np.full(e.action_count, lead))] for e, lead in pairs if lead > 0]
 
     def odds(self, groups: list[list[Episode]]) -> np.ndarray:
         return np.array([np.array(episode.advantages)[0] for (episode,) in groups], float)
 
     async def objectives(self, episodes: list[Episode]) -> tuple[list[Objective], list[Objective]]:
         loss = partial(alol_loss, settings=self.context.settings)
-        return [
-            Objective("alol", frozenset({"logprobs"}), loss, {(e,): 1 / len(episodes) for e in episodes})
-        ], []
+        weights: dict[Example, float] = {(each,): 1 / len(episodes) for each in episodes}
+        return [Objective("alol", frozenset({"logprobs"}), loss, weights)], []

@@ -52,11 +52,8 @@ def _least_value(outputs: Tensor) -> Tensor:
 
 
 def critic(_: CriticSettings) -> CriticDesign:
-    return CriticDesign(
-        _READS,
-        partial(transition_loss, gamma=1.0),
-        Head(8, _least_value, move_targets, partial(move_targets, rate=1.0)),
-    )
+    head = Head(8, _least_value, move_targets, partial(move_targets, rate=1.0))
+    return CriticDesign(_READS, partial(transition_loss, gamma=1.0), head)
 
 
 def left_to_the_critic(episodes: list[Episode], *_: object) -> list[None]:

@@ -34,10 +34,8 @@ def clip_by_covariance(
         return
     advantages = np.concatenate([np.array(each.advantages) for each in episodes])
     old = np.concatenate([np.array(each.old_logprobs) for each in episodes])
-    covariance, ratio = (
-        (advantages - advantages.mean()) * (old - old.mean()),
-        np.exp(np.concatenate(present) - old),
-    )
+    covariance = (advantages - advantages.mean()) * (old - old.mean())
+    ratio = np.exp(np.concatenate(present) - old)
     is_clipped = np.where(advantages > 0, ratio > 1 + settings.clip_high, ratio < 1 - settings.clip_low)
     candidates = np.flatnonzero((covariance > _LOW) & (covariance < _HIGH) & ~is_clipped)
     count = min(max(1, int(settings.covariance_clip * len(advantages))), len(candidates))

@@ -40,9 +40,8 @@ class DirectAdvantage(OfflineMethod):
             for start, stop in pairwise(sorted(ends)):
                 context, line = excerpt(episode, start, stop)
                 rivals[context.tobytes()][as_episode(episode, (context, line))] = values[stop]
-        kept = [
-            each for each in rivals.values() if np.ptp([*each.values()]) >= self.context.settings.min_spread
-        ]
+        min_spread = self.context.settings.min_spread
+        kept = [each for each in rivals.values() if np.ptp([*each.values()]) >= min_spread]
         for lines in kept:
             mean = np.mean([*lines.values()])
             for candidate, value in lines.items():

@@ -46,10 +46,8 @@ class DirectQ(OfflineMethod):
 
     async def objectives(self, episodes: list[Episode]) -> tuple[list[Objective], list[Objective]]:
         settings, tokens = self.context.settings, sum(each.action_count for each in episodes)
-        logprobs, values = (
-            await self.context.read(POLICY, episodes, "logprobs"),
-            await self.context.read(CRITIC, episodes, "values"),
-        )
+        logprobs = await self.context.read(POLICY, episodes, "logprobs")
+        values = await self.context.read(CRITIC, episodes, "values")
         weights: dict[Example, float] = {
             (episode,): set_targets(episode, own_logprobs, own_values, settings) / tokens
             for episode, own_logprobs, own_values in zip(episodes, logprobs, values, strict=True)

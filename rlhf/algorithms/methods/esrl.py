@@ -24,13 +24,8 @@ class DropConfident(Method):
         self, episodes: list[Episode], branch: Branch, random: Generator
     ) -> list[Episode]:
         played = [each for each in episodes if each.action_count]
-        found = dict(
-            zip(
-                played,
-                map(confidence, await self.context.read(POLICY, played, "top_probabilities")),
-                strict=True,
-            )
-        )
+        probabilities = await self.context.read(POLICY, played, "top_probabilities")
+        found = dict(zip(played, map(confidence, probabilities), strict=True))
         # Rounded, since 0.55 * 100 is a little over 55.
         count = min(math.ceil(round(self.context.settings.drop_confident * len(played), 9)), len(played) - 1)
         dropped = set(sorted(played, key=lambda each: -found[each])[:count])

@@ -26,9 +26,8 @@ def band_limits(start: Floats, low: Floats, high: Floats) -> Floats:
 
 def margin_loss(forward: Forward) -> Loss:
     hidden: Tensor = forward.outputs["hidden"]
-    floor, ceiling = forward.constant(
-        np.concatenate([each.notes["band"] for each in forward.episodes], axis=1)
-    )
+    bands = [each.notes["band"] for each in forward.episodes]
+    floor, ceiling = forward.constant(np.concatenate(bands, axis=1))
     excess = (hidden - ceiling).relu() + (floor - hidden).relu()
     return Loss(forward.by_episode.sum(excess.sum(1)), {"strayed_share": (excess > 0).float().mean(1)})
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from rlhf.algorithms.methods.base import Method, Step
-from rlhf.algorithms.objective import Forward, Loss, Objective
+from rlhf.algorithms.objective import Example, Forward, Loss, Objective
 from rlhf.episode import Episode
 
 TEXT = "text"
@@ -24,12 +24,10 @@ class TextMix(Method):
         assert settings is not None
         texts = texts[: settings.anchor_texts] if settings.anchor_weight else texts
         chosen = step.random.choice(len(texts), min(settings.texts_per_update, len(texts)), replace=False)
-        return await self.objectives_for(
-            [replace(texts[index], notes={}) for index in chosen], settings.weight
-        )
+        copies = [replace(texts[index], notes={}) for index in chosen]
+        return await self.objectives_for(copies, settings.weight)
 
     async def objectives_for(self, texts: list[Episode], weight: float) -> list[Objective]:
         share = weight / sum(each.action_count for each in texts)
-        return [
-            Objective(TEXT, frozenset({"logprobs"}), text_loss, {(e,): share for e in texts}, is_written=True)
-        ]
+        weights: dict[Example, float] = {(each,): share for each in texts}
+        return [Objective(TEXT, frozenset({"logprobs"}), text_loss, weights, is_written=True)]

@@ -114,11 +114,7 @@ class Jobs:
         with self._explained(job):
             info = self._client.get_job_info(job)
         failure = info.driver_exit_code or 1  # negative after a signal
-        codes = {
-            JobStatus.SUCCEEDED: 0,
-            JobStatus.STOPPED: _STOPPED,
-            JobStatus.FAILED: failure if failure > 0 else 1,
-        }
+        codes = {JobStatus.SUCCEEDED: 0, JobStatus.STOPPED: _STOPPED, JobStatus.FAILED: max(failure, 1)}
         # Where the controller ran, its own words are in the log, which Ray would repeat here.
         detail = "" if info.driver_exit_code is not None or info.status != JobStatus.FAILED else info.message
         killed = failure < 0 or info.error_type == "JOB_SUPERVISOR_ACTOR_DIED"

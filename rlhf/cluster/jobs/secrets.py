@@ -44,11 +44,8 @@ def seal(names: list[str]) -> dict[str, str]:
         raise InputError(
             "--env seals variables with the cluster's token. Set RAY_AUTH_TOKEN, or set them on the nodes."
         )
-    return {
-        SEALED: _cipher(token)
-        .encrypt(json.dumps({name: os.environ[name] for name in names}).encode())
-        .decode()
-    }
+    values = json.dumps({name: os.environ[name] for name in names})
+    return {SEALED: _cipher(token).encrypt(values.encode()).decode()}
 
 
 def unseal() -> None:

@@ -56,9 +56,8 @@ def reserve(
         totals = {node["NodeID"]: node["Resources"] for node in ray.nodes()}
         where = ray.util.placement_group_table(group)["bundles_to_node_id"]
         nodes = [totals[where[index]] for index in range(len(bundles))]
-        yield Reservation(
-            group, bundles, frozenset(where.values()), nodes, _gpu_ids(group, bundles, wait_seconds)
-        )
+        gpu_ids = _gpu_ids(group, bundles, wait_seconds)
+        yield Reservation(group, bundles, frozenset(where.values()), nodes, gpu_ids)
     finally:
         ray.util.remove_placement_group(group)
 
@@ -109,17 +108,11 @@ def _nodes() -> list[Resources]:
 
 def _gpu_ids(group: PlacementGroup, bundles: list[Bundle], seconds: float) -> list[list[str]]:
     """Workers are told their GPUs, and claim none from Ray: colocated ones must land on the very same."""
-    asked = {
-        index: ray.remote(_assigned_gpus)
-        .options(
-            num_cpus=0,
-            num_gpus=bundle.gpus,
-            scheduling_strategy=PlacementGroupSchedulingStrategy(group, index),
-        )
-        .remote()
-        for index, bundle in enumerate(bundles)
-        if bundle.gpus
-    }
+    asked, task = {}, ray.remote(_assigned_gpus)
+    for index, bundle in enumerate(bundles):
+        if bundle.gpus:
+            place = PlacementGroupSchedulingStrategy(group, index)
+            asked[index] = task.options(num_cpus=0, num_gpus=bundle.gpus, scheduling_strategy=place).remote()
     try:
         found = dict(zip(asked, ray.get(list(asked.values()), timeout=max(seconds, 60)), strict=True))
     except ray.exceptions.RayError as error:

@@ -96,9 +96,8 @@ class RayRuntime:
                 self._end(self._started[place.name])
             strategy = self._reservation.strategy(place.bundle)
             handle: Any = ray.remote(Host).options(**_ACTOR, scheduling_strategy=strategy).remote()
-            actors.append(
-                Actor(place.name, handle, partial(self._start, place.name, resources, [place], role))
-            )
+            restart = partial(self._start, place.name, resources, [place], role)
+            actors.append(Actor(place.name, handle, restart))
             self._started[place.name] = actors[-1]
             gpus = ",".join(self._reservation.gpu_ids[place.bundle][gpu] for gpu in place.gpus)
             environment = self.environment | {"CUDA_VISIBLE_DEVICES": gpus}

@@ -80,6 +80,4 @@ def _values(array: Any) -> list[Any]:
         return array.to_pylist()
     if not array.null_count:
         return values
-    return [
-        value if valid else None for value, valid in zip(values, array.is_valid().to_pylist(), strict=True)
-    ]
+    return [each if valid else None for each, valid in zip(values, array.is_valid().to_pylist(), strict=True)]

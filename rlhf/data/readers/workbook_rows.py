@@ -23,9 +23,7 @@ def read_workbook(
     path: Path, name: str, settings: ReadSettings, expected: Collection[str], notes: list[str]
 ) -> Rows:
     values, formulas = _load(path, data_only=True), _load(path, data_only=False)
-    sheets = {
-        each.title: each for each in values.worksheets if each.sheet_state == "visible" or settings.split
-    }
+    sheets = {s.title: s for s in values.worksheets if s.sheet_state == "visible" or settings.split}
     filled = [title for title, each in sheets.items() if any(map(any, each.values))]
     tables = [title for title in filled if _names_a_column(sheets[title], expected)]
     if not filled:

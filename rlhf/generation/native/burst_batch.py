@@ -68,8 +68,7 @@ class BurstBatch(TreeBatch):
                 found.append(self._store.tensors["hidden"][: len(path)][-2:].clone())
             return found
 
-        is_exact = agrees(
-            "CUDA graphs", lambda: probe(True), lambda: probe(False), self._backbone.model.dtype
-        )
+        dtype = self._backbone.model.dtype
+        is_exact = agrees("CUDA graphs", lambda: probe(True), lambda: probe(False), dtype)
         self.resize_cache(0)
         return is_exact

@@ -124,9 +124,7 @@ def kernel_is_exact(model: PreTrainedModel) -> bool:
             store = AddressedStore(len(path), 1, device)
             for spans, tile_tokens in ((prompt, TILE_TOKENS), (step, 1)):
                 count = len(spans[0].token_ids)
-                query, key, value = (
-                    noise(each, count, *each.shape[1:], seed=n) for n, each in enumerate(parts)
-                )
+                query, key, value = (noise(p, count, *p.shape[1:], seed=n) for n, p in enumerate(parts))
                 attend = (
                     replace(KernelAttention.of_spans(spans, store, device), tile_tokens=tile_tokens)
                     if uses_kernel

@@ -43,10 +43,8 @@ class SparseAttention:
         padded, mask = map(torch.from_numpy, padded_paths(paths, max(map(len, paths))))
         columns = padded[:, None] * kv_heads + (torch.arange(heads) // (heads // kv_heads))[:, None]
         bias = as_bias(mask, torch.float32)[:, None].expand_as(columns)
-        starts, shape = (
-            torch.arange(0, columns.numel() + 1, mask.shape[1]),
-            (len(paths) * heads, slots * kv_heads),
-        )
+        starts = torch.arange(0, columns.numel() + 1, mask.shape[1])
+        shape = (len(paths) * heads, slots * kv_heads)
         with warnings.catch_warnings(action="ignore"):  # that sparse tensors are in beta
             return torch.sparse_csr_tensor(
                 starts, columns.flatten(), bias.flatten(), shape, check_invariants=False

@@ -38,9 +38,7 @@ class BlockBatch:
         self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None
     ) -> Tensor:
         """query: [size, heads, dim]. The key and the value are gathered."""
-        query, key, value = (
-            part.view(self.keys.shape[0], -1, *part.shape[1:]) for part in (query, key, value)
-        )
+        query, key, value = (x.view(self.keys.shape[0], -1, *x.shape[1:]) for x in (query, key, value))
         return attend_blocks(layer, query, key, value, sinks, self.bias).flatten(0, 1)
 
 

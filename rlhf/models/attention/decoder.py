@@ -40,12 +40,13 @@ def packed_states(
 ) -> Tensor:
     """token_ids, depth: [tokens]. Returns [tokens, width]."""
     inputs = [e if isinstance(e, Tensor) else to_device(e, model.device) for e in (token_ids, depth)]
+    windows = layer_windows(model.config.get_text_config())
     output = model.base_model(
         input_ids=inputs[0][None],
         position_ids=inputs[1][None],
         use_cache=False,
         attend=attend,
-        windows=layer_windows(model.config.get_text_config()),
+        windows=windows,
     )
     return output.last_hidden_state.squeeze(0)
 
@@ -86,9 +87,8 @@ def tree_states(
 def row_states(model: PreTrainedModel, sequences: list[Identities], positions: list[Indices]) -> States:
     """As `tree_states`, with nothing shared."""
     width = max(map(len, sequences))
-    hidden = model.base_model(
-        input_ids=padded_rows(sequences, model.device), use_cache=False
-    ).last_hidden_state
+    padded = padded_rows(sequences, model.device)
+    hidden = model.base_model(input_ids=padded, use_cache=False).last_hidden_state
     rows = [row * width + where for row, where in enumerate(positions)]
     return States(hidden.flatten(0, 1), np.concatenate(rows))
 

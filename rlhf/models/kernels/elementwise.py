@@ -44,11 +44,8 @@ def gated_gradients(output_grad: Tensor, inputs: Tensor, gate: Tensor) -> tuple[
     if gate.is_cuda:
         return opened * inputs, opened * output_grad, silu_backward(output_grad * inputs, gate)
     output, inputs_grad = opened * inputs, opened.mul_(output_grad)
-    return (
-        output,
-        inputs_grad,
-        silu_backward.grad_input(output_grad.mul_(inputs), gate, grad_input=output_grad),
-    )
+    gate_grad = silu_backward.grad_input(output_grad.mul_(inputs), gate, grad_input=output_grad)
+    return output, inputs_grad, gate_grad
 
 
 def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

@@ -68,10 +68,8 @@ class _FusedLayer:
         heads = (each.view(each.shape[0], -1, dim) for each in projected)
         query, key, value = (each.contiguous() if each.is_cpu else each for each in heads)
         if hasattr(attention, "q_norm"):
-            query, key = (
-                rms_norm(query, *_of_norm(attention.q_norm)),
-                rms_norm(key, *_of_norm(attention.k_norm)),
-            )
+            query = rms_norm(query, *_of_norm(attention.q_norm))
+            key = rms_norm(key, *_of_norm(attention.k_norm))
         settings = AttentionLayer(index, windows[index], attention.scaling, None)
         attended = attend(settings, rotate(query, *angles), rotate(key, *angles), value, None)
         (change,) = self._output(attended.flatten(1))

@@ -95,13 +95,7 @@ class LearnerMemory:
 
     def held(self, on_gpu: bool) -> list[Part]:
         """What stays between passes."""
-        specs, sizes, placement, group, zero = (
-            self.specs,
-            self.sizes,
-            self.placement,
-            self.group,
-            self._zero,
-        )
+        specs, sizes, placement, group, zero = self.specs, self.sizes, self.placement, self.group, self._zero
         first, trained, is_whole = specs[0], self.trained, self._is_whole
         each, workers = value_bytes(first.model, on_gpu), placement.resources[group].workers
         stage, section = zero.zero_stage or 0, f"cluster.{placement.sections[group]}"
@@ -110,11 +104,7 @@ class LearnerMemory:
         adapters = 0 if is_whole else sum(bool(spec.training) or spec.model != first.model for spec in specs)
         moved = base if zero.offload_parameters and on_gpu else 0
         weights = base - moved + 4 * sizes.adapter * adapters
-        fix = (
-            f"{section}.offload_parameters: true, or more workers"
-            if stage == 3
-            else f"{section}.zero_stage: 3"
-        )
+        fix = section + (".offload_parameters: true, or more workers" if stage == 3 else ".zero_stage: 3")
         if workers == 1 and not is_whole:
             fix = f"model.quantization: 4bit, or more {section}.workers with zero_stage: 3"
         parts = [Part(group, "weights", weights, weights, fix, on_host=moved)]

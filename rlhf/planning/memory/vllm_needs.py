@@ -15,10 +15,8 @@ _MARGIN = 1.1  # on what the learners hold, for fragmentation and the estimate's
 def vllm_needs(placement: DevicePlacement, learners: list[LearnerMemory]) -> VllmNeeds:
     """`learners` begins with the policy's group."""
     model, sizes = learners[0].specs[0].model, learners[0].sizes
-    on_gpu, devices = (
-        gpu_size(placement, GENERATOR)[0] is not None,
-        placement.resources[GENERATOR].devices,
-    )
+    on_gpu = gpu_size(placement, GENERATOR)[0] is not None
+    devices = placement.resources[GENERATOR].devices
     neighbours = [each for each in learners if placement.shares_generators_pool(each.group)]
     held = [part for each in neighbours for part in each.held(on_gpu)]
     if placement.alternates:
@@ -35,10 +33,8 @@ def vllm_needs(placement: DevicePlacement, learners: list[LearnerMemory]) -> Vll
 
 def gpu_size(placement: DevicePlacement, group: str) -> tuple[float | None, bool]:
     """The bytes of each of a group's GPUs, or None on a CPU, and whether that is known or only usual."""
-    stated, is_here = (
-        placement.cluster.gpu_memory_gib,
-        placement.resources[group].pool == THIS_MACHINE,
-    )
+    stated = placement.cluster.gpu_memory_gib
+    is_here = placement.resources[group].pool == THIS_MACHINE
     if not (placement.has_gpus(group) or (stated and is_here)):
         return None, True
     if stated is None and is_here:

@@ -41,9 +41,8 @@ def sample_episodes(files: dict[int, Path], budget: int) -> dict[str, Any]:
 def _spread(steps: list[int]) -> list[int]:
     """The last, the first, the middle, the quarters and so on, so that any start of the list is even."""
     shares = [1, 0, *(odd / 2**level for level in range(1, 8) for odd in range(1, 2**level, 2))]
-    return list(dict.fromkeys(steps[round(share * (len(steps) - 1))] for share in shares if steps))[
-        :_MAX_STEPS
-    ]
+    spread = [steps[round(share * (len(steps) - 1))] for share in shares if steps]
+    return list(dict.fromkeys(spread))[:_MAX_STEPS]
 
 
 def _groups(lines: list[bytes], share: int, most: int) -> tuple[list[list[dict[str, Any]]], int]:
