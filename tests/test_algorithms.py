@@ -6,17 +6,14 @@ import pytest
 import torch
 
 from rlhf.algorithms.advantages import assign_advantages, group_advantages
-from rlhf.algorithms.aggregation import episode_weights
-from rlhf.algorithms.correction import mismatch_weights
 from rlhf.algorithms.filters import mixed_groups, with_enough_advantage
 from rlhf.algorithms.kl import adapted_kl_coef, estimate_kl
-from rlhf.algorithms.losses import policy_loss, value_loss
+from rlhf.algorithms.losses import mismatch_weights, policy_loss, value_loss
 from rlhf.algorithms.methods.supervised import bradley_terry, dpo, value_regression
-from rlhf.algorithms.minibatches import policy_objective, split_for_updates
-from rlhf.algorithms.objective import Forward
+from rlhf.algorithms.minibatches import episode_weights, policy_objective, split_for_updates
+from rlhf.algorithms.objective import Forward, Segments
 from rlhf.algorithms.returns import whiten
 from rlhf.algorithms.schedules import learning_rate
-from rlhf.algorithms.segments import Segments
 from rlhf.algorithms.shaping import shaped_score, token_rewards
 from rlhf.episode import Reply
 from rlhf.recipe.algorithm import AlgorithmSettings

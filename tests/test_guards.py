@@ -9,9 +9,9 @@ import torch
 import rlhf
 from rlhf.checkpoint import lock as claim
 from rlhf.checkpoint.lock import RunLock
-from rlhf.checkpoint.retention import steps_to_keep
+from rlhf.checkpoint.run_folder import steps_to_keep
 from rlhf.errors import InputError, RunError, Unhealthy
-from rlhf.recipe.safety import GuardSettings
+from rlhf.recipe.monitoring import GuardSettings
 from rlhf.recipe.train import TrainSettings
 from rlhf.storage import as_path
 from rlhf.tracking.health import Health

@@ -15,7 +15,7 @@ from rlhf.errors import InputError, RunError
 from rlhf.generation.generator import Generator
 from rlhf.generation.interface import Request, Sampling
 from rlhf.learning.learner import Learner
-from rlhf.learning.partition import partition_batch
+from rlhf.learning.microbatches import partition_batch
 from rlhf.recipe.cluster import PoolSettings
 from tests.helpers import buckets_of, episode_of, load, make_engine, make_learner, reply_of, tokens, train
 

@@ -178,7 +178,7 @@ def test_ray_address_names_a_ray_that_is_used_and_left_running(recipe, tmp_path)
 
 FAILING = """
 import asyncio, os, time
-from rlhf.cluster.runtimes import open_runtime
+from rlhf.training.launch import open_runtime
 from rlhf.cluster.group import ResourceSpec
 from rlhf.errors import InputError, RunError
 from rlhf.recipe.cluster import ClusterSettings

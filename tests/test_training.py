@@ -15,7 +15,7 @@ from rlhf.errors import RunError
 from rlhf.generation.generator import Generator
 from rlhf.learning.learner import Learner
 from rlhf.recipe.algorithm import AlgorithmSettings
-from rlhf.recipe.tracking import TrackingSettings
+from rlhf.recipe.monitoring import TrackingSettings
 from rlhf.recipe.train import TrainSettings
 from rlhf.tracking.console import Display
 from rlhf.tracking.metrics import evaluation_metrics

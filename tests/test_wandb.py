@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from rlhf.errors import InputError
-from rlhf.recipe.tracking import TrackingSettings
+from rlhf.recipe.monitoring import TrackingSettings
 from rlhf.tracking import wandb_sink
 from rlhf.tracking.wandb_sink import WandbSink
 from rlhf.tracking.wandb_workspace import create_workspace

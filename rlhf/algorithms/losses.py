@@ -6,11 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlhf.algorithms.correction import mismatch_weights
 from rlhf.algorithms.kl import bounded_exp, estimate_kl
-from rlhf.algorithms.objective import Forward, Loss
+from rlhf.algorithms.objective import Forward, Loss, Segments
 from rlhf.algorithms.own_parts import own_loss
-from rlhf.algorithms.segments import Segments
 from rlhf.episode import Episode
 from rlhf.recipe.algorithm import AlgorithmSettings
 
@@ -105,3 +103,23 @@ def value_loss(forward: Forward, value_clip: float | None) -> Loss:
         old = forward.per_action(lambda each: each.values)
         errors = torch.maximum(plain, (values.clamp(old - value_clip, old + value_clip) - returns).square())
     return Loss(forward.by_episode.sum(errors) / 2, {"clipped_share": errors != plain})
+
+
+def mismatch_weights(
+    old_logprobs: Tensor, sampler_logprobs: Tensor, episodes: Segments, settings: AlgorithmSettings
+) -> Tensor:
+    """Constant factors on the policy's loss. All tensors are [actions]."""
+    log_ratio = old_logprobs - sampler_logprobs
+    ratio = bounded_exp(log_ratio)
+    match settings.importance_correction:
+        case "none":
+            return torch.ones_like(ratio)
+        case "token_truncated":
+            return ratio.clamp(max=settings.correction_cap)
+        case "sequence_truncated":
+            return episodes.spread(bounded_exp(episodes.sum(log_ratio)).clamp(max=settings.correction_cap))
+        case "token_masked":
+            tested = ratio
+        case "sequence_masked":
+            tested = episodes.spread(bounded_exp(episodes.mean(log_ratio)))
+    return ratio * ((tested >= settings.correction_low) & (tested <= settings.correction_high))

@@ -1,11 +1,14 @@
-"""Splits a step's episodes into optimiser updates, and states what each minimises."""
+"""Splits a step's episodes into optimiser updates, and states what each minimises.
+
+Every way of aggregating token losses is a weighted sum of per-episode sums. The weights are fixed before the
+batch is split, so no split into micro-batches or ranks can change the gradient.
+"""
 
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from rlhf.algorithms.aggregation import episode_weights
 from rlhf.algorithms.losses import can_change_gradient, policy_loss
 from rlhf.algorithms.objective import Objective
 from rlhf.episode import Episode, Output, by_group
@@ -61,3 +64,21 @@ def replay_objective(
         return None
     weights = {example: settings.replay_weight * weight for example, weight in objective.weights.items()}
     return replace(objective, name="replay", weights=weights)
+
+
+def episode_weights(action_counts: list[int], mode: Aggregation, max_length: int) -> list[float]:
+    """With 1 and 3 actions, token_mean gives [1/4, 1/4] and seq_mean_token_mean gives [1/2, 1/6]."""
+    tokens, non_empty = sum(action_counts), sum(count > 0 for count in action_counts)
+
+    def denominator(count: int) -> int:
+        match mode:
+            case "token_mean":
+                return tokens
+            case "seq_mean_token_mean":
+                return count * non_empty
+            case "seq_mean_token_sum":
+                return non_empty
+            case "fixed_length":
+                return len(action_counts) * max_length
+
+    return [1 / denominator(count) if count else 0.0 for count in action_counts]

@@ -11,8 +11,8 @@ import torch
 from numpy.random import Generator
 from torch import Tensor
 
+from rlhf.algorithms.objective import Segments
 from rlhf.algorithms.replay import RULES, Replay
-from rlhf.algorithms.segments import Segments
 from rlhf.algorithms.shaping import Score, Scores, with_dense_rewards
 from rlhf.episode import Episode
 from rlhf.errors import InputError

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 
 from rlhf.errors import RunError
-from rlhf.recipe.safety import RecoverySettings
+from rlhf.recipe.monitoring import RecoverySettings
 
 
 class WorkerLost(RunError):

@@ -21,18 +21,18 @@ from rlhf.learning.backends import make_backend
 from rlhf.learning.budget import TokenBudget, unless_out_of_memory
 from rlhf.learning.loss_accumulator import LossAccumulator, Readings
 from rlhf.learning.microbatches import dummy_episode, split_by_tokens
-from rlhf.learning.offload import Offload
+from rlhf.learning.optimizer import Offload
 from rlhf.learning.state_files import state_reader, write_state
 from rlhf.models.attention.tree_attention import TreeAttention
 from rlhf.models.backbone import Backbone
 from rlhf.models.backend import Trained
 from rlhf.models.flops import PassShape, rated_flops
+from rlhf.models.head import count_twins
 from rlhf.models.role import HEAD, Role, RoleSpec
 from rlhf.models.saving import as_saved, with_system_errors
 from rlhf.models.shards import count_weights, full_shape
 from rlhf.models.sizes import Sizes
 from rlhf.models.token_budget import GpuSharing, automatic_tokens
-from rlhf.models.untrained_rows import count_twins
 from rlhf.models.weights import Weights, into_buckets, whole_copies
 from rlhf.recipe.cluster import LearnerSettings
 from rlhf.recipe.train import TrainSettings

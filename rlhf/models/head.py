@@ -14,10 +14,13 @@ from transformers import PreTrainedModel
 from rlhf.models.fast_paths import agrees, noise, with_gradients
 from rlhf.models.kernels.fused_logprobs import LogitScale, aligned, fused_logprobs, with_slope
 from rlhf.models.kernels.products import fp32_matmul
+from rlhf.models.shards import gathered
 
 CHUNK_LOGITS = {"cpu": 2**23, "cuda": 2**27}
 _Project = Callable[[Tensor], Tensor]
 _Read = Callable[[_Project, Tensor, Tensor], Tensor]  # of logits, hidden and targets
+_NEAR = 0.02  # of a typical row's length
+_CHUNK_ROWS = 8192
 
 
 class LanguageHead:
@@ -155,3 +158,13 @@ def _fused_is_exact(device: torch.device, dtype: torch.dtype, softcap: float | N
 
 def _recomputed(read: _Read) -> _Read:
     return partial(checkpoint, read, use_reentrant=False)
+
+
+@torch.no_grad()
+def count_twins(weight: Tensor, vocabulary_size: int, token_ids: list[int]) -> list[int]:
+    """For each token, how many others have practically its row, and so always get its probability."""
+    with gathered([weight]):
+        own, chunks = weight[token_ids].float(), weight[:vocabulary_size].split(_CHUNK_ROWS)
+        reach = _NEAR * chunks[0].float().norm(dim=1).median()
+        near = [(torch.cdist(own, chunk.float()) <= reach).sum(1) for chunk in chunks]
+    return (torch.stack(near).sum(0) - 1).clamp(min=0).tolist()

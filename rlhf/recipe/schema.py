@@ -12,12 +12,11 @@ from rlhf.recipe.algorithm import AlgorithmSettings
 from rlhf.recipe.cluster import ClusterSettings
 from rlhf.recipe.data import DataSettings, EvalSettings
 from rlhf.recipe.models import CriticSettings, ModelSettings, ReferenceSettings
+from rlhf.recipe.monitoring import GuardSettings, RecoverySettings, TrackingSettings
 from rlhf.recipe.presets import PRESETS, with_preset
 from rlhf.recipe.rewards import RewardSettings
 from rlhf.recipe.rollout import RolloutSettings
-from rlhf.recipe.safety import GuardSettings, RecoverySettings
 from rlhf.recipe.section import Section, Text
-from rlhf.recipe.tracking import TrackingSettings
 from rlhf.recipe.train import TrainSettings
 from rlhf.storage import as_path
 

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, SupportsIndex
 
+import numpy as np
+
+from rlhf.episode import Tokens
 from rlhf.rewards.attempt import Attempt
 from rlhf.rewards.rules import bare_answer
-from rlhf.rewards.trl_values import BecomesList, PromptOrChat, TextOrChat
 
 Values = dict[str, Callable[[Attempt], Any]]
 
@@ -117,3 +119,47 @@ def positional_order(convention: Convention, names: list[str], required: list[st
     shifts = [order.index(name) - place for place, name in enumerate(names[:4]) if name in order]
     has_no_source = shifts[0] == 1 if shifts else 2 in (len(names), len(required))
     return order[1:3] if has_no_source else order
+
+
+class TextOrChat(str):
+    """Text that also reads as a chat of one message: `text[0]["content"] == text`.
+
+    TRL gives text for a prompt that is text, and messages for one that is messages. Its users turn a column
+    of questions into messages in their script. Here that is the template's job, so the file does not tell
+    which form the function expects.
+    """
+
+    role = "assistant"
+
+    def __getitem__(self, key: SupportsIndex | slice) -> str:
+        if not isinstance(key, int) or key not in (0, -1):
+            return super().__getitem__(key)
+        end = _CharacterOrMessage(self[:1] if key == 0 else self[-1:])
+        end.message = {"role": self.role, "content": str(self)}
+        return end
+
+
+class PromptOrChat(TextOrChat):
+    """A prompt's text that also reads as a chat of one user message."""
+
+    role = "user"
+
+
+class _CharacterOrMessage(str):
+    message: dict[str, str]
+
+    def __getitem__(self, key: SupportsIndex | slice | str) -> str:
+        return self.message[key] if isinstance(key, str) else super().__getitem__(key)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self.message.get(key, default)
+
+
+class BecomesList:
+    """Pickled or copied, it is a list of ints. So the reward's process builds that, not the controller."""
+
+    def __init__(self, token_ids: Tokens) -> None:
+        self._token_ids = token_ids
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return np.ndarray.tolist, (self._token_ids,)

@@ -9,7 +9,7 @@ from statistics import fmean
 
 from rlhf.episode import Episode
 from rlhf.errors import Unhealthy
-from rlhf.recipe.safety import Guard, GuardSettings
+from rlhf.recipe.monitoring import Guard, GuardSettings
 from rlhf.tracking.metrics import Metrics
 
 _GAP, _ENTROPY = "policy/logprob_gap", "policy/entropy"

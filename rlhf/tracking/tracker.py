@@ -5,7 +5,7 @@ from functools import cached_property
 
 from rlhf.data.chat import Renderer
 from rlhf.episode import Episode
-from rlhf.recipe.tracking import TrackingSettings
+from rlhf.recipe.monitoring import TrackingSettings
 from rlhf.tracking.console import Display
 from rlhf.tracking.episode_lines import episode_line, first_groups
 from rlhf.tracking.files import RunLog

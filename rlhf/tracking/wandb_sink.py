@@ -26,8 +26,8 @@ from rlhf import storage
 from rlhf.episode import Episode
 from rlhf.errors import describe
 from rlhf.masking import masked_values
+from rlhf.recipe.monitoring import TrackingSettings
 from rlhf.recipe.secrets import without_secrets
-from rlhf.recipe.tracking import TrackingSettings
 from rlhf.tracking.metrics import Metrics
 from rlhf.tracking.text import printable
 from rlhf.tracking.wandb_table import episode_table

@@ -3,9 +3,13 @@
 import gc
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
 
 from rlhf.agents.runner import EpisodeRunner, PlayWith
 from rlhf.agents.worker import AgentWorker
+from rlhf.algorithms.methods.base import MethodContext
 from rlhf.algorithms.methods.choice import offline_method, online_methods
 from rlhf.algorithms.window import StalenessWindow
 from rlhf.checkpoint.checkpoints import Checkpoint, Position, Progress
@@ -17,6 +21,8 @@ from rlhf.cluster.group import Runtime
 from rlhf.cluster.remote_agents import RemoteAgents
 from rlhf.cluster.router import Router
 from rlhf.cluster.weight_sync import WeightSync
+from rlhf.data.examples import ExampleSet
+from rlhf.episode import AGENT, Episode, Floats, Output, Reply, Tokens
 from rlhf.learning.learner import Learner
 from rlhf.masking import known_secrets
 from rlhf.planning.plan import Plan
@@ -28,15 +34,17 @@ from rlhf.tracking.tracker import Tracker
 from rlhf.tracking.wandb_sink import WandbSink
 from rlhf.training.curriculum import Curriculum
 from rlhf.training.loop import Loop
-from rlhf.training.method_context import make_method_context
 from rlhf.training.offline import OfflineStage
 from rlhf.training.online import OnlineStage
+from rlhf.training.remote_role import RemoteRole
 from rlhf.training.roles import Roles, start_roles, supervise
 from rlhf.training.rollouts import Rollouts
 from rlhf.training.stage import Stage
-from rlhf.training.start_warnings import unlearnable_tokens
 from rlhf.training.stopping import StopSignal
 from rlhf.training.stream import Stream
+
+_EPISODES_PER_CALL = 4096  # a call has a deadline, and a method may read a whole file
+_ROWS = 256
 
 
 @dataclass(frozen=True)
@@ -142,3 +150,41 @@ class Assembly:
         logged = folder.log.read_metrics()
         health = Health(recipe.guards, is_exact, cuts_are_meant, logged, recipe.train.steps, display.warn)
         return Tracker(display, folder.log, wandb, health, recipe.tracking, self.plan.renderer)
+
+
+def make_method_context(plan: Plan, roles: Roles, rollouts: Rollouts | None) -> MethodContext:
+    async def read(role: str, episodes: list[Episode], output: Output) -> list[Floats]:
+        found = []
+        for start in range(0, len(episodes), _EPISODES_PER_CALL):
+            found += await roles.by_name[role].read(episodes[start : start + _EPISODES_PER_CALL], output)
+        return found
+
+    async def reply_to(contexts: list[Tokens], random: np.random.Generator) -> list[Reply]:
+        assert rollouts is not None and isinstance(plan.training, Workload)
+        return await rollouts.reply_to(plan.training.sampling, contexts, random)
+
+    @cache
+    def text_of(token: int) -> str:
+        return plan.renderer.decode(np.array([token]))
+
+    texts = [row.episodes[0] for row in plan.mixed_texts.rows] if plan.mixed_texts else []
+    weights = {AGENT: 1.0} | {each.title: each.weight for each in plan.recipe.rewards}
+    algorithm, max_length = plan.recipe.algorithm, plan.recipe.max_actions
+    return MethodContext(algorithm, max_length, read, reply_to, text_of, texts, weights)
+
+
+async def unlearnable_tokens(plan: Plan, policy: RemoteRole) -> list[str]:
+    """A warning for each special token of the replies that the policy cannot learn to prefer."""
+    if not (isinstance(plan.training, ExampleSet) and policy.spec.predicts_tokens):
+        return []
+    episodes = [each for row in plan.training.rows[:_ROWS] for each in row.episodes if each.sequences]
+    added = plan.renderer.tokenizer.added_tokens_decoder
+    taught = sorted(added.keys() & {token for each in episodes for token in each.action_ids.tolist()})
+    twins = await policy.workers.call(Learner.count_twins, policy.spec.name, taught)
+    return [
+        f"{added[token].content} has the same output row as {count} other untrained tokens, so the model "
+        "cannot learn to write it, and may never stop. Add the output layer (lm_head) to "
+        "model.lora.target_modules, set model.lora=null, or start from the instruct model."
+        for token, count in zip(taught, twins, strict=True)
+        if count
+    ]

@@ -2,20 +2,26 @@
 
 import asyncio
 import errno
+import math
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
-from contextlib import AbstractContextManager, AsyncExitStack, contextmanager
+from contextlib import AbstractContextManager, AsyncExitStack, closing, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
+
+import torch
 
 from rlhf.checkpoint.checkpoints import Checkpoint, read_checkpoint
 from rlhf.checkpoint.resuming import find_start
 from rlhf.checkpoint.run_folder import RunFolder
 from rlhf.cluster.faults import RestartBudget, WorkerLost
-from rlhf.cluster.group import Runtime
-from rlhf.cluster.runtimes import open_runtime
+from rlhf.cluster.group import ResourceSpec, Runtime
+from rlhf.cluster.local import LocalRuntime
+from rlhf.cluster.ray.connection import connect
 from rlhf.errors import InputError, Interrupted, RunError
 from rlhf.planning.memory_report import describe_memory
 from rlhf.planning.plan import Plan, make_plan
+from rlhf.recipe.cluster import ClusterSettings
 from rlhf.recipe.schema import Recipe
 from rlhf.tracking.console import Display
 from rlhf.training.assembly import Assembly
@@ -144,3 +150,29 @@ def _explaining_a_full_disk(folder: RunFolder) -> Iterator[None]:
             f"A disk is full ({error.strerror}) while writing {error.filename or folder.path}. "
             f"Free some space, or set train.keep_checkpoints. The same command goes on from {start}."
         ) from None
+
+
+@contextmanager
+def open_runtime(
+    cluster: ClusterSettings | None,
+    resources: list[ResourceSpec],
+    timeout_seconds: float,
+    say: Callable[[str], None],
+    hang_seconds: float = math.inf,
+) -> Iterator[Runtime]:
+    """Without a `cluster`, everything stays in this process."""
+    if cluster is None:
+        with closing(LocalRuntime()) as local:
+            yield local
+        return
+    with connect() as environment:
+        from rlhf.cluster.ray.reservation import reserve
+        from rlhf.cluster.ray.runtime import RayRuntime
+
+        own_gpus = max(each.workers * each.devices for each in resources) if torch.cuda.is_available() else 0
+        reserving = partial(reserve, cluster.pools, own_gpus, cluster.wait_seconds, say)
+        threads = torch.get_num_threads()
+        with closing(
+            RayRuntime(reserving, environment, threads, timeout_seconds, hang_seconds, say)
+        ) as runtime:
+            yield runtime

@@ -18,7 +18,7 @@ from rlhf.rewards.scorer import Scorer
 from rlhf.tracking.metrics import Metrics, reward_metrics
 from rlhf.training.remote_role import RemoteRole
 from rlhf.training.stage import Batch
-from rlhf.training.update_metrics import objective_metrics, step_metrics, update_metrics
+from rlhf.training.updates import objective_metrics, step_metrics, update_metrics
 
 
 @dataclass

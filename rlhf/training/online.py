@@ -30,8 +30,13 @@ from rlhf.training.remote_role import RemoteRole
 from rlhf.training.rollouts import opening
 from rlhf.training.stage import Batch
 from rlhf.training.stream import Stream
-from rlhf.training.update_metrics import critic_metrics, drift_metrics
-from rlhf.training.updates import fill_old_logprobs, update_critic, update_policy
+from rlhf.training.updates import (
+    critic_metrics,
+    drift_metrics,
+    fill_old_logprobs,
+    update_critic,
+    update_policy,
+)
 
 _SHUFFLING = 3  # a random stream apart from those of the rollouts
 _METHODS_FILE = "methods.json"

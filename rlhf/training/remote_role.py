@@ -14,7 +14,7 @@ from rlhf.cluster.group import WorkerGroup
 from rlhf.data.chat import Renderer
 from rlhf.episode import Episode, Floats, Output
 from rlhf.learning.learner import Learner, Update
-from rlhf.learning.partition import partition_batch
+from rlhf.learning.microbatches import partition_batch
 from rlhf.learning.serialization import ToRead, ToTrain
 from rlhf.models.role import RoleSpec
 from rlhf.rewards.classifier import Classifier

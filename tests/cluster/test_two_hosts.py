@@ -154,7 +154,7 @@ def test_an_output_dir_that_only_one_host_sees_is_refused_before_training(cluste
 SEATING = """
 import asyncio, os
 from rlhf.cluster.group import ResourceSpec
-from rlhf.cluster.runtimes import open_runtime
+from rlhf.training.launch import open_runtime
 from rlhf.recipe.cluster import ClusterSettings
 
 async def main(runtime):
@@ -178,7 +178,7 @@ def test_roles_in_one_pool_get_the_same_gpus_and_other_pools_get_others(cluster)
 MISMATCHED = """
 import asyncio, ray
 from rlhf.cluster.group import ResourceSpec
-from rlhf.cluster.runtimes import open_runtime
+from rlhf.training.launch import open_runtime
 from rlhf.errors import InputError, RunError
 from rlhf.recipe.cluster import ClusterSettings
 {change}

@@ -18,12 +18,11 @@ from rlhf.algorithms.objective import Head, Minibatch, Objective
 from rlhf.cluster.colocation import ColocationScheduler
 from rlhf.cluster.group import ResourceSpec
 from rlhf.cluster.local import LocalGroup
-from rlhf.cluster.runtimes import open_runtime
 from rlhf.episode import Episode
 from rlhf.learning.backends import make_backend
 from rlhf.learning.learner import Learner
-from rlhf.learning.offload import Offload
-from rlhf.learning.partition import partition_batch
+from rlhf.learning.microbatches import partition_batch
+from rlhf.learning.optimizer import Offload
 from rlhf.learning.zero import config
 from rlhf.models import head, saving
 from rlhf.models.role import RoleSpec
@@ -33,6 +32,7 @@ from rlhf.recipe.loading import load_recipe
 from rlhf.recipe.models import LoraSettings
 from rlhf.recipe.train import TrainSettings
 from rlhf.rewards.classifier import Classifier
+from rlhf.training.launch import open_runtime
 from rlhf.training.remote_role import RemoteClassifier, RemoteRole
 from tests import tiny
 from tests.helpers import (

@@ -2,7 +2,7 @@ import gc
 
 import pytest
 
-from rlhf.recipe.safety import GuardSettings
+from rlhf.recipe.monitoring import GuardSettings
 from rlhf.tracking.files import RunLog
 from rlhf.tracking.health import gap_limit
 from tests import tiny

@@ -10,18 +10,19 @@ of them, which is when new requests join and finished ones are handed back.
 
 import asyncio
 import time
+from typing import Protocol
 
 import torch
 
 from rlhf.episode import Reply
 from rlhf.errors import InputError, RunError
 from rlhf.generation.interface import Request
-from rlhf.generation.native.batch import Batch
 from rlhf.generation.native.burst_batch import BurstBatch
 from rlhf.generation.native.cache_size import AutomaticCache
 from rlhf.generation.native.kernel_attention import kernel_is_exact
 from rlhf.generation.native.packed_layers import PackedLinears
 from rlhf.generation.native.row_batch import RowBatch
+from rlhf.generation.native.sampling import Drawn
 from rlhf.generation.native.tree_batch import TreeBatch
 from rlhf.generation.sample import Sample
 from rlhf.models.kernels.fused_decoder import fused_passes
@@ -33,6 +34,20 @@ from rlhf.models.weights import Weights
 from rlhf.torch_state import with_state, workers_state
 
 _PAUSE_SECONDS = 0.001
+
+
+class Batch(Protocol):
+    """Runs the model for a changing set of samples, and owns their KV cache."""
+
+    def add(self, sample: Sample) -> None: ...
+
+    def remove(self, sample: Sample) -> None: ...
+
+    def resize_cache(self, tokens: int) -> None:
+        """Also empties it and frees its memory. Samples in flight stay, and are computed again."""
+
+    def advance(self) -> list[Drawn]:
+        """Computes some tokens. The caller gives each sample those drawn for it, or removes the sample."""
 
 
 class NativeEngine:

@@ -13,7 +13,7 @@ from torch import Tensor, distributed, nn
 
 from rlhf.device import to_device
 from rlhf.errors import InputError, RunError
-from rlhf.learning.offload import moments_of
+from rlhf.learning.optimizer import moments_of
 from rlhf.learning.zero.config import deepspeed_config
 from rlhf.learning.zero.optimizer import AdamByRole, ZeroOptimizer
 from rlhf.models.backend import Outputs, RoleOptimizer, Trained

@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import json
+import re
 from importlib import resources
 from pathlib import Path
 from string import Template
@@ -10,15 +11,29 @@ from typing import Any
 
 from rlhf import storage
 from rlhf.errors import InputError
+from rlhf.tracking.metrics import ANY_OFFLINE_OBJECTIVE
 from rlhf.tracking.report.curves import curves, times
 from rlhf.tracking.report.episodes import sample_episodes
 from rlhf.tracking.report.runs import Run, open_runs
-from rlhf.tracking.report.sections import in_sections, key_metrics
 
 _OPENING = b"<!doctype html>\n<!-- rlhf report -->\n"
 _SCRIPTS = ("elements", "chart", "curves", "time", "tokens", "episodes", "main")
 # For the whole page, however long and however many the runs are.
 _CURVE_POINTS, _EPISODE_BYTES = 200_000, 10_000_000
+# What says whether a run learns, and whether it is sound.
+_KEY_METRICS = (
+    "reward/mean",
+    "eval/[^/]+/reward",
+    f"{ANY_OFFLINE_OBJECTIVE}/(loss|accuracy)",
+    f"eval/[^/]+/{ANY_OFFLINE_OBJECTIVE}/(loss|accuracy)",
+    "rollout/response_tokens",
+    "policy/entropy",
+    "[^/]+/grad_norm",
+    "policy/logprob_gap",
+    "reward/constant_group_share",
+    "rollout/truncated_share",
+)
+_FIRST_SECTIONS = ("reward", "eval", "rollout", "source", "policy", "critic", "speed", "memory")
 
 
 def write_report(runs: list[str], destination: Path) -> None:
@@ -77,3 +92,15 @@ def _render(data: dict[str, Any]) -> str:
 
 def _hash(source: str) -> str:
     return "sha256-" + base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()
+
+
+def key_metrics(names: list[str]) -> list[str]:
+    return [name for pattern in _KEY_METRICS for name in names if re.fullmatch(pattern, name)]
+
+
+def in_sections(names: list[str]) -> list[tuple[str, list[str]]]:
+    """By the first part of the name."""
+    found: dict[str, list[str]] = {title: [] for title in _FIRST_SECTIONS}
+    for name in names:
+        found.setdefault(name.partition("/")[0] if "/" in name else "other", []).append(name)
+    return [(title, members) for title, members in found.items() if members]
