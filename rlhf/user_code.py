@@ -49,9 +49,7 @@ def load_named(reference: str, kind: str) -> Callable[..., Any]:
     module = _import_file(Path(file), kind)
     found = getattr(module, name, None)
     if not callable(found):
-        defined = [
-            k for k, value in vars(module).items() if inspect.isfunction(value) or inspect.isclass(value)
-        ]
+        defined = [k for k, each in vars(module).items() if inspect.isfunction(each) or inspect.isclass(each)]
         advice = suggest(name, defined) if defined else "Define it there."
         raise InputError(f"The {kind} file {file} has no function or class '{name}'. {advice}")
     return found
@@ -123,9 +121,7 @@ def running(file: Path) -> Iterator[None]:
         try:
             yield
         finally:
-            _torch_states[file] = {
-                k: value for k, value in current_state().items() if ours.get(k, value) != value
-            }
+            _torch_states[file] = {k: v for k, v in current_state().items() if ours.get(k, v) != v}
 
 
 @contextmanager
@@ -145,7 +141,5 @@ def ending_forks() -> Iterator[None]:
 
 def explain(error: BaseException, file: Path | None) -> str:
     """The error, and the last line of the user's file that it passed through."""
-    lines = [
-        frame.lineno for frame in traceback.extract_tb(error.__traceback__) if Path(frame.filename) == file
-    ]
+    lines = [each.lineno for each in traceback.extract_tb(error.__traceback__) if Path(each.filename) == file]
     return describe(error) + (f" ({file.name}, line {lines[-1]})" if file and lines else "")

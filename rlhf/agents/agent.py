@@ -50,11 +50,8 @@ class Agent:
             raise
         except BaseException as error:
             # The agent may also have awaited a task of its own that was cancelled.
-            if (
-                isinstance(error, asyncio.CancelledError)
-                and (own := asyncio.current_task())
-                and own.cancelling()
-            ):
+            own = asyncio.current_task()
+            if isinstance(error, asyncio.CancelledError) and own and own.cancelling():
                 raise
             if clock.expired():
                 outcome.limit = "time"

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,7 +17,7 @@ from rlhf.episode import Episode
 from rlhf.errors import InputError
 from rlhf.recipe.algorithm import AlgorithmSettings
 from rlhf.torch_state import with_state
-from rlhf.user_code import ending_forks, explain, load_named
+from rlhf.user_code import ending_forks, explain, file_of, load_named
 
 
 @cache  # so that editing the file does not change a run that is under way
@@ -114,6 +113,4 @@ def _blamed(reference: str) -> Iterator[None]:
     except (MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:
-        raise InputError(
-            f"{reference} failed: {explain(error, Path(reference.rpartition(':')[0]))}. Fix it."
-        ) from error
+        raise InputError(f"{reference} failed: {explain(error, file_of(reference))}. Fix it.") from error

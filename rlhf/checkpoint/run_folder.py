@@ -72,9 +72,8 @@ class RunFolder:
     def new_checkpoint(self, progress: Progress) -> Iterator[Path]:
         self.lock.confirm()
         path = self.checkpoint_path(progress.step)
-        with checkpoints.writing(
-            Checkpoint(path, progress, self._saved_recipe, self._data_fingerprint, self._starting_points)
-        ):
+        origin = self._saved_recipe, self._data_fingerprint, self._starting_points
+        with checkpoints.writing(Checkpoint(path, progress, *origin)):
             yield path
         saved = list(map(checkpoints.step_of, checkpoints.complete_checkpoints(self.checkpoints)))
         checkpoints.prune(self.checkpoints, steps_to_keep(saved, self.log.read_metrics(), self._recipe.train))

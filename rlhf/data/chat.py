@@ -98,10 +98,8 @@ class Renderer:
     def on_markup(self, tasks: Iterable[Task]) -> str:
         """A remark if a prompt has been through a template already, as rows made for OpenRLHF may have."""
         for task in tasks if self.template is not None else ():
-            if any(
-                e["role"] == "user" and self.special_texts.search(e.get("content") or "")
-                for e in task.messages
-            ):
+            said = (each.get("content") or "" for each in task.messages if each["role"] == "user")
+            if any(map(self.special_texts.search, said)):
                 as_text = "" if isinstance(task.prompt, str) else "give it as text and "
                 fix = f"{as_text}set data.chat_template=false"
                 return f"; {task.origin} holds special tokens: if it is templated, {fix}"

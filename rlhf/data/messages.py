@@ -30,12 +30,8 @@ def read_messages(value: Any, origin: str) -> Any:
 
 def _read_message(message: Any, origin: str) -> Message:
     is_mapping = isinstance(message, dict)
-    if (
-        is_mapping
-        and len(message) == 2
-        and message.get("role") in ROLES
-        and type(message.get("content")) is str
-    ):
+    is_plain = is_mapping and len(message) == 2 and message.get("role") in ROLES
+    if is_plain and type(message.get("content")) is str:
         return message
     read = without_nulls(message) if is_mapping else {}
     speaker, content = str(read.pop("from", read.get("role"))).lower(), read.pop("value", read.get("content"))
@@ -101,9 +97,7 @@ def with_context(prompt: str | list[Message], row: Row, origin: str) -> str | li
     if not (system or history) or not prompt:
         return prompt
     history = _parsed(history, origin, "'history'") if history and isinstance(history, str) else history or []
-    if not isinstance(history, list) or not all(
-        isinstance(each, list) and len(each) == 2 for each in history
-    ):
+    if not (isinstance(history, list) and all(isinstance(p, list) and len(p) == 2 for p in history)):
         raise InputError(
             f"{origin}: 'history' should be a list of [user, assistant] pairs. Fix or rename it."
         )

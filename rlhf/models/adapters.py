@@ -161,10 +161,7 @@ class Adapters:
         So the names are mapped on an empty, untouched twin, and the real model's type is hidden.
         """
         model_config: Any = self._model.config
-        if any(
-            len(full_shape(weight)) == 3 and "experts" in key
-            for key, weight in self._model.named_parameters()
-        ):
+        if any(len(full_shape(w)) == 3 and "experts" in key for key, w in self._model.named_parameters()):
             with torch.device("meta"):
                 twin = get_peft_model(type(self._model)(copy.deepcopy(model_config)), config)
             config = cast(LoraConfig, twin.peft_config["default"])

@@ -98,9 +98,8 @@ def place_devices(
 
     engine: Literal["native", "vllm"] = "native"
     if generates and recipe.rollout.one_copy:
-        if zero.get(main.name, LearnerSettings()).zero_stage == 3 or cluster.generator.model_dump(
-            exclude_defaults=True
-        ):
+        is_sharded = zero.get(main.name, LearnerSettings()).zero_stage == 3
+        if is_sharded or cluster.generator.model_dump(exclude_defaults=True):
             raise InputError(
                 "rollout.one_copy rules out zero_stage 3 and cluster.generator. Remove one of them."
             )

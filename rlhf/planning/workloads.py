@@ -122,9 +122,8 @@ class DataLoader:
             return None, self._tasks(table, source)
         can_sample = bool(rewards or self.recipe.agents) and "logprobs" in algorithm.requirements.outputs
         spec = self._data_spec(table)
-        if can_sample and (
-            len(reply_columns(table)) < spec.num_completions or (spec.scored and not has_scores(table))
-        ):
+        lacks_scores = spec.scored and not has_scores(table)
+        if can_sample and (len(reply_columns(table)) < spec.num_completions or lacks_scores):
             return None, self._tasks(table, source)
         examples = self._examples(table)
         tasks, columns = examples.tasks, Columns.of(table)

@@ -157,9 +157,8 @@ def _of_critic(recipe: Recipe) -> Iterator[str]:
         is_tuned = critic.warmup_steps or critic.learning_rate is not None or critic.max_grad_norm != 1
         if critic.placement == "joint" or is_tuned:
             yield f"{user}'s critic is frozen. Keep only its 'path' and 'placement', not 'joint'."
-    if needs.critic != "ppo" and (
-        critic.placement == "joint" or critic.loss != "squared" or critic.clips_otherwise
-    ):
+    uses_ppo_keys = critic.placement == "joint" or critic.loss != "squared" or critic.clips_otherwise
+    if needs.critic != "ppo" and uses_ppo_keys:
         yield f"{user} has a critic of its own kind. Remove its 'loss', 'value_clip' and 'joint'."
     if algorithm.is_offline and critic.warmup_steps:
         yield f"{user} trains its critic and the policy together. Remove critic.warmup_steps."
@@ -183,11 +182,8 @@ def _of_batches(recipe: Recipe) -> Iterator[str]:
             "train.minibatch_episodes; set algorithm.policy_updates and algorithm.turns_per_update."
         )
     size, preset = recipe.train.minibatch_episodes, PRESETS[recipe.algorithm.name].get("train", {})
-    if (
-        (size or 0) > recipe.rollout.episodes_per_step
-        and size != preset.get("minibatch_episodes")
-        and not recipe.algorithm.branch
-    ):
+    is_too_large = (size or 0) > recipe.rollout.episodes_per_step and not recipe.algorithm.branch
+    if is_too_large and size != preset.get("minibatch_episodes"):
         yield (
             f"train.minibatch_episodes is more than the {recipe.rollout.episodes_per_step} episodes "
             "of a step. Lower it, or leave it out for one update per epoch."

@@ -32,9 +32,7 @@ def read_stored(run: Path) -> dict[str, Any] | None:
 def has_moved(file: Path) -> bool:
     """True for the recipe of a run that was moved or copied, and false where a user changed `output_dir`."""
     run = file.parent
-    if file.name != RECIPE_FILE or (
-        not (run / "metrics.jsonl").exists() and not (run / "checkpoints").exists()
-    ):
+    if file.name != RECIPE_FILE or not ((run / "metrics.jsonl").exists() or (run / "checkpoints").exists()):
         return False
     stated = str((read_stored(run) or {}).get("output_dir", run))
     if stated == str(run) or not (stated.startswith(("/", "$")) or is_url(stated)):

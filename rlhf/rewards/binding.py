@@ -104,9 +104,8 @@ class Binding:
     def _value(self, name: str, attempt: Attempt) -> Any:
         if provide := self.convention.given.get(name):
             return provide(attempt)
-        if (
-            self.convention is conventions.OURS and name in ON_REQUEST
-        ):  # the others know only a column so named
+        # The other conventions know only a column of that name.
+        if self.convention is conventions.OURS and name in ON_REQUEST:
             return ON_REQUEST[name](attempt)
         if (column := find_column(attempt.task.row, name)) is not None:
             return attempt.task.row[column]

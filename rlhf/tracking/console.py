@@ -105,9 +105,8 @@ class Display:
         if columns := [layout.format(metrics[name]) for name, layout in _COLUMNS.items() if name in metrics]:
             self.say("  ".join([f"step {step:>4}", *columns]))
         for name, value in metrics.items():
-            if name.startswith("eval/") and (
-                name.endswith(("/reward", "/loss", "/accuracy")) or "/component/" in name
-            ):
+            is_result = name.endswith(("/reward", "/loss", "/accuracy")) or "/component/" in name
+            if name.startswith("eval/") and is_result:
                 self.say(f"step {step:>4}  {name} {value:.3f}", style="bold")
 
     def print_sample(self) -> None:

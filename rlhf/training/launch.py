@@ -63,12 +63,9 @@ def with_workers(
 
 
 def runtime_for(plan: Plan, local: bool, display: Display) -> AbstractContextManager[Runtime]:
-    recipe = plan.recipe
-    cluster = None if local else plan.placement.cluster
-    resources = [*plan.placement.resources.values()]
-    return open_runtime(
-        cluster, resources, recipe.train.timeout_seconds, display.say, recipe.recovery.hang_seconds
-    )
+    cluster, resources = None if local else plan.placement.cluster, [*plan.placement.resources.values()]
+    timeout, hang = plan.recipe.train.timeout_seconds, plan.recipe.recovery.hang_seconds
+    return open_runtime(cluster, resources, timeout, display.say, hang)
 
 
 def check(recipe: Recipe) -> None:
@@ -160,7 +157,7 @@ def open_runtime(
     say: Callable[[str], None],
     hang_seconds: float = math.inf,
 ) -> Iterator[Runtime]:
-    """Without a `cluster`, everything stays in this process."""
+    """Opens Ray's runtime, or without a `cluster` the one in this process, which never imports Ray."""
     if cluster is None:
         with closing(LocalRuntime()) as local:
             yield local
@@ -172,7 +169,6 @@ def open_runtime(
         own_gpus = max(each.workers * each.devices for each in resources) if torch.cuda.is_available() else 0
         reserving = partial(reserve, cluster.pools, own_gpus, cluster.wait_seconds, say)
         threads = torch.get_num_threads()
-        with closing(
-            RayRuntime(reserving, environment, threads, timeout_seconds, hang_seconds, say)
-        ) as runtime:
+        runtime = RayRuntime(reserving, environment, threads, timeout_seconds, hang_seconds, say)
+        with closing(runtime):
             yield runtime

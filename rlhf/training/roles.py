@@ -79,12 +79,9 @@ class Roles:
         return max((_EPISODES_PER_SCORER * len(each.workers.members) for each in models), default=1)
 
     async def describe(self) -> list[str]:
-        summaries = {
-            name: str(await workers.call(Learner.summary)) for workers, name in self.learners.items()
-        }
-        summaries |= {
-            name: await each.workers.call(Classifier.summary) for name, each in self.classifiers.items()
-        }
+        summaries = {name: str(await each.call(Learner.summary)) for each, name in self.learners.items()}
+        for name, classifier in self.classifiers.items():
+            summaries[name] = await classifier.workers.call(Classifier.summary)
         return [f"{name:<10} {summary}" for name, summary in summaries.items()]
 
     async def usage(self) -> Metrics:
@@ -114,9 +111,7 @@ class Roles:
     async def starting_points(self) -> dict[str, str]:
         found: dict[str, str] = {}
         for workers, name in self.learners.items():
-            first, *others = await asyncio.gather(
-                *(each.call(Learner.starting_points) for each in workers.members)
-            )
+            first, *others = await asyncio.gather(*(w.call(Learner.starting_points) for w in workers.members))
             if any(other != first for other in others):
                 raise RunError(
                     f"The workers of the {name} loaded different weights. Give every node the same files."
@@ -156,12 +151,7 @@ async def start_roles(
             )
         for each in assignment.classifiers:
             name = reward_role(each)
-            settings = (
-                each.model,
-                each.label_index,
-                recipe.train.microbatch_tokens,
-                placement.zero.get(name),
-            )
+            settings = each.model, each.label_index, recipe.train.microbatch_tokens, placement.zero.get(name)
             classifiers[name] = starting.create_task(
                 runtime.start(name, placement.resources[name], _load_classifier, *settings, sharing[name])
             )
@@ -176,9 +166,8 @@ async def start_roles(
     }
     generators, main = own.result(), assignment.main.name
     if plan.generates and not generators:
-        generators = [
-            WorkerSupervisor(await roles[main].workers.attach(generator_on_learner, plan.engine_spec))
-        ]
+        attached = await roles[main].workers.attach(generator_on_learner, plan.engine_spec)
+        generators = [WorkerSupervisor(attached)]
         colocation = schedulers[main]
         colocation.generators = generators  # so that its KV cache is freed before an update
     scorers = {name: RemoteClassifier(task.result(), schedulers[name]) for name, task in classifiers.items()}
@@ -220,9 +209,8 @@ async def _start_generators(
 ) -> list[WorkerSupervisor[Generator]]:
     if GENERATOR not in plan.placement.resources:
         return []
-    workers = await runtime.start(
-        GENERATOR, plan.placement.resources[GENERATOR], load_generator, plan.engine_spec
-    )
+    resources = plan.placement.resources[GENERATOR]
+    workers = await runtime.start(GENERATOR, resources, load_generator, plan.engine_spec)
     # Colocated vLLM measures free memory at start-up, so it cannot restart alone.
     goes_first = plan.placement.engine == "vllm" and plan.placement.is_colocated
     generators = supervise(workers, None if goes_first else restart_budget, stack)
@@ -233,9 +221,7 @@ async def _start_generators(
 
 async def _close(generators: list[WorkerSupervisor[Generator]]) -> None:
     """vLLM has processes and files of its own. A generator that is dead or stuck is killed soon after."""
-    closing = asyncio.gather(
-        *(each.worker.call(Generator.close) for each in generators), return_exceptions=True
-    )
+    closing = asyncio.gather(*(g.worker.call(Generator.close) for g in generators), return_exceptions=True)
     with suppress(TimeoutError):
         await asyncio.wait_for(closing, _CLOSING_SECONDS)
 

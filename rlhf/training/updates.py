@@ -54,17 +54,13 @@ async def _with_extras(minibatch: Minibatch, methods: list[Method], step: Step) 
     for method in methods:
         for each in await method.extra_objectives(step):
             factor = step.loss_weights.get(each.name, 1.0)
-            objectives.append(
-                replace(each, weights={k: factor * weight for k, weight in each.weights.items()})
-            )
+            objectives.append(replace(each, weights={k: factor * w for k, w in each.weights.items()}))
     return Minibatch(objectives)
 
 
 def objective_metrics(updates: list[Update]) -> Metrics:
     names = sorted({name for update in updates for name in update.metrics})
-    totals = {
-        name: np.sum([update.metrics.get(name, (0, 0)) for update in updates], axis=0) for name in names
-    }
+    totals = {name: np.sum([each.metrics.get(name, (0, 0)) for each in updates], axis=0) for name in names}
     return {name: float(total / count) for name, (total, count) in totals.items()}
 
 

@@ -95,9 +95,8 @@ def _tokens(sequence: dict[str, Any]) -> list[Token]:
     unknown = [None] * len(sequence["token_ids"])
     keys = ("tokens", "token_ids", "action_mask", "logprobs", "versions", "advantages", "learner_logprobs")
     tokens: list[Token] = []
-    for text, token_id, is_action, sampler, version, advantage, learner in zip(
-        *(sequence.get(key) or unknown for key in keys), strict=True
-    ):
+    columns = [sequence.get(key) or unknown for key in keys]
+    for text, token_id, is_action, sampler, version, advantage, learner in zip(*columns, strict=True):
         token = [printable(text), token_id]
         if is_action:
             gap = None if learner is None or sampler is None else learner - sampler
