@@ -51,7 +51,7 @@ test-gpu-sim: .venv/installed
 
 # DeepSpeed ranks, and a Ray cluster of two hosts. The hosts are network namespaces, which need root.
 test-cluster: .venv/installed
-	OMP_NUM_THREADS=1 .venv/bin/pytest tests/cluster --numprocesses 2 --dist loadfile $(ARGS)
+	OMP_NUM_THREADS=1 .venv/bin/pytest tests/distributed --numprocesses 2 --dist loadfile $(ARGS)
 
 # Kills workers, controllers and nodes, and needs root too. The long drill: ARGS="-k random -s -n 0" KILLS=100
 test-faults: .venv/installed

@@ -10,7 +10,7 @@ import tempfile
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
-from tests.cluster.hosts import Host, need_hosts, wait_for
+from tests.distributed.hosts import Host, need_hosts, wait_for
 from tests.faults.traps import Audit, Traps
 from tests.helpers import rlhf_command, run_command
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import rlhf
-from tests.cluster.hosts import need_hosts
+from tests.distributed.hosts import need_hosts
 from tests.faults.traps import Audit, Traps
 from tests.helpers import assert_same_run, episodes_of, read_lines, rlhf_command, run_command
 

@@ -9,7 +9,7 @@ from functools import partial
 
 import psutil
 
-from tests.cluster.hosts import wait_for
+from tests.distributed.hosts import wait_for
 from tests.faults.drill import drill_on_two_hosts
 
 VICTIMS = {"reward": 25, "agent": 25, "generator": 25, "learner": 13, "controller": 8, "node": 4}

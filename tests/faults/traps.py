@@ -9,7 +9,7 @@ from pathlib import Path
 
 from safetensors.torch import load_file
 
-from tests.cluster.hosts import descendants_in, wait_for
+from tests.distributed.hosts import descendants_in, wait_for
 from tests.helpers import read_lines
 
 

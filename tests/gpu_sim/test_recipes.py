@@ -7,8 +7,8 @@ import torch
 
 from rlhf.cli import main
 from tests import tiny
+from tests.algorithms.test_methods import ONLINE, method, samples  # noqa: F401
 from tests.helpers import assert_same_run, episodes_of, read_lines, stock_model
-from tests.test_methods import ONLINE, method, samples  # noqa: F401
 
 FP32, WHOLE = "model.dtype=float32", "model.lora=null"
 COUNTING = """

@@ -11,7 +11,7 @@ from rlhf.cli import main
 from rlhf.recipe.loading import load_recipe
 from tests.helpers import read_lines, rlhf_command, run_command
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from rlhf.recipe import schema
 from rlhf.recipe.loading import load_recipe
 from rlhf.recipe.yaml_text import dump_yaml, parse_yaml
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 MINIMAL = "model: org/name\ndata: train.jsonl\nrewards: [{name: math}]\nalgorithm: grpo\n"
 
 

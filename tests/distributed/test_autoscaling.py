@@ -6,7 +6,7 @@ from contextlib import closing
 
 import pytest
 
-from tests.cluster.hosts import Host, need_hosts
+from tests.distributed.hosts import Host, need_hosts
 from tests.helpers import run_command
 
 HEAD_ID = "fffffffffffffffffffffffffffffffffffffffffffffffffff00000"  # the provider knows the head by this

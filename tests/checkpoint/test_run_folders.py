@@ -13,8 +13,8 @@ from rlhf.cli import main
 from rlhf.errors import InputError, Interrupted
 from rlhf.learning.learner import Learner
 from rlhf.models.record import read_record
+from tests.checkpoint.test_resume import on_call
 from tests.helpers import read_lines, train
-from tests.test_resume import on_call
 
 ADAPTER = "adapter_model.safetensors"
 

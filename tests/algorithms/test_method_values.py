@@ -29,8 +29,8 @@ from rlhf.recipe.algorithm import AlgorithmSettings
 from rlhf.recipe.methods import ProcessSettings, ReweightSettings
 from rlhf.recipe.models import CriticSettings
 from rlhf.recipe.presets import PRESETS, merge
+from tests.algorithms.test_algorithms import case
 from tests.helpers import episode_of, reply_of
-from tests.test_algorithms import case
 
 run = asyncio.run
 TEXTS = ["", "\n", "ab", "c", " ", "d\ne", "fg"]  # by token

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.cluster.hosts import Host, need_hosts, wait_for
-from tests.cluster.test_two_hosts import DASHBOARD, SEATING, Cluster
+from tests.distributed.hosts import Host, need_hosts, wait_for
+from tests.distributed.test_two_hosts import DASHBOARD, SEATING, Cluster
 from tests.helpers import read_lines, rlhf_command, run_command
 
 GPUS = ["8", "9", "10", "11"]  # Ray takes them on trust

@@ -14,7 +14,7 @@ from rlhf.recipe.data import ReadSettings
 from rlhf.recipe.loading import load_recipe
 from tests import tiny
 from tests.helpers import episodes_of, train, write_lines
-from tests.test_offline import load, says
+from tests.training.test_offline import load, says
 
 TOKENIZER = tiny.make_tokenizer()
 

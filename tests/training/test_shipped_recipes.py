@@ -12,7 +12,7 @@ from rlhf.recipe.loading import load_recipe
 from tests import tiny
 from tests.helpers import read_lines, train
 
-RECIPES = Path(__file__).parents[1] / "recipes"
+RECIPES = Path(__file__).parents[2] / "recipes"
 HUB_MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2")
 CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 # A model that has had two steps solves nothing, and some recipes need right and wrong replies.

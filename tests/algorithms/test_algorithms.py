@@ -22,7 +22,8 @@ from rlhf.recipe.train import TrainSettings
 from tests.helpers import branching_episodes, episode_of, reply_of
 
 CASES = {
-    case["name"]: case for case in json.loads(Path(__file__).with_name("vectors.json").read_text())["cases"]
+    case["name"]: case
+    for case in json.loads((Path(__file__).parents[1] / "vectors.json").read_text())["cases"]
 }
 
 

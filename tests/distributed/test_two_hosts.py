@@ -14,7 +14,7 @@ import pytest
 from safetensors.torch import load_file
 
 import rlhf
-from tests.cluster.hosts import Host, need_hosts, wait_for
+from tests.distributed.hosts import Host, need_hosts, wait_for
 from tests.helpers import read_lines, relative_error, rlhf_command, run_command
 
 DASHBOARD = "http://127.0.0.1:8265"

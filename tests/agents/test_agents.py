@@ -493,7 +493,7 @@ def test_a_person_can_play(recipe, code, tmp_path, monkeypatch, capsys):
 
 
 def test_the_phones_demonstrations_are_well_formed_but_seldom_right_and_one_call_never_is():
-    apps = Path(__file__).parents[1] / "recipes/apps"
+    apps = Path(__file__).parents[2] / "recipes/apps"
     wander, phone = load_named(f"{apps}/make_calls.py:wander", ""), load_named(f"{apps}/phone.py:Phone", "")()
     right = []
     for seed in range(300):

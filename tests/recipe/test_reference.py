@@ -18,7 +18,7 @@ from rlhf.recipe.presets import PRESETS
 from rlhf.recipe.reference import recipe_keys, reference_files
 from rlhf.recipe.starter import write_starter
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 GUIDE = (ROOT / "docs/migrating.md").read_text(encoding="utf-8")
 SCHEMA = json_schema()
 EDITOR = Draft7Validator(SCHEMA)

@@ -12,7 +12,7 @@ from rlhf.recipe.rollout import RolloutSettings
 from tests import tiny
 from tests.helpers import write_lines
 
-RECIPES = Path(__file__).parents[1] / "recipes/cluster"
+RECIPES = Path(__file__).parents[2] / "recipes/cluster"
 _KEYS = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads vocab_size"
 QWEN_2_5 = {
     "0.5B": (896, 4864, 24, 14, 2, 151936),

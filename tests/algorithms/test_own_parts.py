@@ -15,7 +15,7 @@ from rlhf.cluster.jobs.working_dir import pack
 from rlhf.recipe.loading import load_recipe
 from tests.helpers import assert_same_run, branching_episodes, episodes_of, refusal, train
 
-PAGE = (Path(__file__).parents[1] / "docs/extending.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs/extending.md").read_text()
 
 
 @pytest.fixture
