@@ -56,6 +56,7 @@ class MediaSpan:
     media: Media
 
     def moved(self, by: int) -> "MediaSpan":
+        """The same span, shifted by that many tokens."""
         return replace(self, start=self.start + by, stop=self.stop + by)
 
 
@@ -149,6 +150,8 @@ class TokenSequence:
         return identities(self.token_ids, self.media)
 
     def followed_by(self, other: "TokenSequence") -> "TokenSequence":
+        """Joins two sequences. An array that only one has is padded with zeros."""
+
         def joined(name: str, like: np.ndarray) -> np.ndarray:
             zeros = [np.zeros((len(each), *like.shape[1:]), like.dtype) for each in (self, other)]
             return np.concatenate([self.arrays.get(name, zeros[0]), other.arrays.get(name, zeros[1])])
@@ -224,6 +227,7 @@ class Episode:
         self.finish = reply.finish
 
     def add_shaping(self, actions: list[int], rewards: ArrayLike) -> None:
+        """Adds dense rewards at those actions."""
         if self.shaping is None:
             self.shaping = np.zeros(self.action_count, np.float32)
         np.add.at(self.shaping, np.array(actions, int), rewards)

@@ -50,6 +50,7 @@ def suggest(name: str, known: Iterable[str]) -> str:
 
 
 def describe(error: BaseException) -> str:
+    """An exception's type and message, with known secrets masked."""
     return masked(f"{type(error).__name__}: {error}") if str(error) else type(error).__name__
 
 

@@ -42,6 +42,7 @@ def _words(name: str) -> str:
 
 
 def may_be_secret(name: str) -> bool:
+    """Whether the name of a key or a variable suggests a credential."""
     return bool(_CREDENTIAL.search(_words(name)) or _MAYBE_CREDENTIAL.search(_words(name)))
 
 

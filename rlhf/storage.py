@@ -20,6 +20,7 @@ _RAY_JOB_FOLDER = "/runtime_resources/working_dir_files/"
 
 
 def is_url(path: str | Path) -> bool:
+    """Whether the path is an fsspec URL."""
     return "://" in str(path)
 
 
@@ -44,6 +45,7 @@ def as_path(text: str) -> Path:
 
 
 def make_folder(folder: Path) -> None:
+    """Creates a folder and its parents."""
     if not is_url(folder):
         folder.mkdir(parents=True, exist_ok=True)
     else:
@@ -52,6 +54,7 @@ def make_folder(folder: Path) -> None:
 
 
 def remove_folder(folder: Path) -> None:
+    """Removes a folder with all that it holds, if it exists."""
     if not is_url(folder):
         shutil.rmtree(folder, ignore_errors=True)
     elif folder.exists():
@@ -72,6 +75,7 @@ def write_whole(file: Path, text: str) -> None:
 
 
 def append(file: Path, text: str) -> None:
+    """Adds text to a file. A file at a URL is written again whole."""
     if is_url(file):
         file.write_text((file.read_text() if file.exists() else "") + text)
     else:
@@ -102,6 +106,7 @@ def verify(folder: Path, expected: dict[str, str]) -> None:
 
 
 def flush_to_disk(folder: Path) -> None:
+    """Makes a local folder's files durable."""
     for path in () if is_url(folder) else (*folder.iterdir(), folder):
         _flush(path)
 

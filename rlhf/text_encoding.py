@@ -22,4 +22,5 @@ def detect_encoding(data: bytes) -> str:
 
 
 def is_unicode(encoding: str) -> bool:
+    """Whether the encoding is ASCII or one of the UTF family."""
     return encoding.lower().startswith(("utf", "ascii"))

@@ -20,6 +20,7 @@ _torch_states: dict[Path, State] = {}  # the switches that each file's code has 
 
 
 def is_reference(value: str | None) -> bool:
+    """Whether a value has the form `FILE.py:NAME`."""
     return ".py:" in (value or "")
 
 

@@ -64,6 +64,7 @@ class Agent:
 
 
 def check_agents(agents: list[AgentSettings], task_sets: list[list[Task]]) -> None:
+    """Refuses agents that would never run, or that name a source which no row has."""
     sources = {task.source for tasks in task_sets for task in tasks}
     if agents and not sources:
         raise InputError("Nothing is sampled, so the agent would never run. Remove it, or add an eval set.")
@@ -74,6 +75,7 @@ def check_agents(agents: list[AgentSettings], task_sets: list[list[Task]]) -> No
 
 
 def gives_rewards(agents: list[AgentSettings], task: Task) -> bool:
+    """Whether the agent that plays this task rewards it too."""
     return (index := agent_for(agents, task.source)) is not None and agents[index].gives_rewards
 
 

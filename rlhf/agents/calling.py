@@ -34,6 +34,7 @@ class OwnThread:
         return self._latest is not None and not self._latest.done()
 
     async def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Awaits an async function here, and runs a plain one on this object's thread."""
         if inspect.iscoroutinefunction(function):
             return await function(*args, **kwargs)
         if self._thread.ident is None:

@@ -25,6 +25,7 @@ class EnvironmentAgent:
     options: dict[str, Any]
 
     def check(self, name: str) -> None:
+        """Refuses a class that lacks the methods of an environment."""
         for method in ("reset", "step") if inspect.isclass(self.build) else ():
             if not callable(getattr(self.build, method, None)):
                 raise InputError(f"The environment '{name}' has no method '{method}'. Define it.")

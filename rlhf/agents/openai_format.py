@@ -28,6 +28,7 @@ _ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
 def read_request(body: Any) -> Question:
+    """Turns the body of a chat completion request into a question for the policy."""
     if not isinstance(body, dict):
         raise ValueError("The body should be a JSON object.")
     for key, (honoured, advice) in _REFUSED.items():
@@ -106,11 +107,13 @@ def _read_call(call: Json) -> Json:
 
 
 def completion(turn: Turn, request: Json) -> Json:
+    """The response to a request that is not streamed."""
     choice = {"index": 0, "message": _message(turn), "finish_reason": _finish_reason(turn), "logprobs": None}
     return {**_heading("chat.completion", request), "choices": [choice], "usage": _usage(turn)}
 
 
 def chunks(turn: Turn, request: Json) -> Iterator[Json]:
+    """The events of a streamed response."""
     heading, message = _heading("chat.completion.chunk", request), _message(turn)
     calls = [{"tool_calls": [{"index": n, **call}]} for n, call in enumerate(message.pop("tool_calls", []))]
     for delta in (message, *calls):
@@ -121,10 +124,12 @@ def chunks(turn: Turn, request: Json) -> Iterator[Json]:
 
 
 def models() -> Json:
+    """The response to `GET /v1/models`."""
     return {"object": "list", "data": [{"id": MODEL, "object": "model", "created": 0, "owned_by": "rlhf"}]}
 
 
 def error(message: str, code: str) -> Json:
+    """The body of an error response."""
     return {"error": {"message": message, "type": "invalid_request_error", "param": None, "code": code}}
 
 

@@ -102,6 +102,7 @@ class Policy:
 
 
 def checked_reward(value: Any) -> float:
+    """An agent's reward as a float. Raises ValueError unless it is a finite number."""
     if isinstance(value, str | bytes) or not hasattr(value, "__float__") or not math.isfinite(float(value)):
         raise ValueError(f"a reward should be a finite number, not {value!r:.60}")
     return float(value)

@@ -65,6 +65,7 @@ class Recorder:
         self.episode.messages = [*prompt.task.messages, {"role": "assistant", "content": content}]
 
     async def ask(self, question: Question, limits: AgentSettings) -> Turn | Finish:
+        """Samples and records the agent's next turn, or names the limit that ends the episode."""
         if len(self._requests) >= limits.max_turns:
             return "turns"
         specials = self.renderer.special_texts
@@ -105,6 +106,7 @@ class Recorder:
         await asyncio.gather(*self._requests)
 
     def abandon(self) -> None:
+        """Cancels the requests that are still running."""
         for request in self._requests:
             request.cancel()
 

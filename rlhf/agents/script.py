@@ -22,6 +22,7 @@ _CLOSING_SECONDS = 1.0
 
 
 def script_agent(path: str, args: list[str]) -> Callable[[Task, Policy], Awaitable[None]]:
+    """Makes an agent that runs the program once for each episode."""
     file = Path(path).absolute()
     if not file.is_file():
         raise InputError(f"agent.script: there is no file {path}. Correct the path.")

@@ -27,6 +27,7 @@ _MAX_COMPLAINTS = 5
 def tool_agent(
     functions: list[Callable[..., Any]], timeout_seconds: float
 ) -> Callable[[Task, Policy], Awaitable[None]]:
+    """Makes an agent that offers these functions as tools, and runs the policy's calls of them."""
     tools: dict[str, Tool] = {}
     for tool in map(Tool, functions):
         if tools.setdefault(tool.name, tool) is not tool:

@@ -48,11 +48,13 @@ class AgentWorker:
         self._running: dict[int, _Running] = {}
 
     def start(self, key: int, agent: int, task: Task) -> None:
+        """Begins to play an episode, which `key` names from then on."""
         running = self._running[key] = _Running()
         running.play = asyncio.create_task(self._agents[agent].play(task, running.ask))
         running.play.add_done_callback(lambda _: running.questions.put_nowait(None))
 
     async def next_event(self, key: int) -> tuple[int, Question] | Outcome:
+        """Waits for the episode's next question, or for its outcome."""
         running = self._running[key]
         if (question := await running.questions.get()) is not None:
             return question
@@ -60,6 +62,7 @@ class AgentWorker:
         return Outcome(error="it was cancelled") if running.play.cancelled() else running.play.result()
 
     def answer(self, key: int, number: int, answer: Answer) -> None:
+        """Hands the policy's answer to the agent that asked."""
         if key in self._running and not (waiting := self._running[key].answers.pop(number)).done():
             waiting.set_result(answer)
 

@@ -35,6 +35,7 @@ GROUP_RULES: dict[str, Callable[[Scores], Scores]] = {
 
 
 def group_advantages(scores: Scores, rule: str) -> Scores:
+    """Compares the scores of one group with each other, by a rule of `GROUP_RULES`."""
     # Equal scores would leave rounding noise, which GRPO's division blows up. This covers a lone score too.
     return np.zeros_like(scores) if scores.max() == scores.min() else GROUP_RULES[rule](scores)
 
@@ -47,19 +48,23 @@ def _against_own_group(episodes: list[Episode], score: Score, rule: str) -> dict
 
 
 def group_baseline(episodes: list[Episode], score: Score, settings: AlgorithmSettings) -> list[Scores]:
+    """GRPO, Dr. GRPO and RLOO: every action takes its episode's advantage within its group."""
     advantages = _against_own_group(episodes, with_dense_rewards(score, settings), settings.advantage)
     return [np.full(episode.action_count, advantages[episode]) for episode in episodes]
 
 
 def reinforce_pp(episodes: list[Episode], score: Score, settings: AlgorithmSettings) -> list[Scores]:
+    """REINFORCE++: an action's advantage is its discounted return."""
     return [discounted(token_rewards(each, score(each), settings), settings.gamma) for each in episodes]
 
 
 def reinforce_pp_baseline(episodes: list[Episode], score: Score, settings: AlgorithmSettings) -> list[Scores]:
+    """REINFORCE++ on scores from which their group's mean has been taken."""
     return reinforce_pp(episodes, _against_own_group(episodes, score, "dr_grpo").__getitem__, settings)
 
 
 def remax(episodes: list[Episode], score: Score, settings: AlgorithmSettings) -> list[Scores]:
+    """ReMax: the advantage is the score's clipped lead over the greedy episode of the same prompt."""
     advantages, bound = [], settings.baseline_clip
     for episode in episodes:
         assert episode.baseline is not None
@@ -103,6 +108,7 @@ ESTIMATORS: dict[str, Estimator] = {
 
 
 def can_be_estimated(episode: Episode, settings: AlgorithmSettings) -> bool:
+    """Whether the episode has actions, and a reward if the estimator needs one."""
     needs_reward = settings.requirements.rewards != "optional"
     return episode.action_count > 0 and (episode.reward is not None or not needs_reward)
 

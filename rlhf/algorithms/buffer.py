@@ -63,6 +63,7 @@ class ReplayBuffer:
         self.entries = kept[::-1]
 
     def expire(self, step: int) -> None:
+        """Drops the entries that are older than `replay_age`."""
         if (age := self.settings.replay_age) is not None:
             self.entries = [entry for entry in self.entries if step - entry.step <= age]
 
@@ -75,6 +76,7 @@ class ReplayBuffer:
         return [[dataclasses.replace(each) for each in among[index].episodes] for index in sorted(chosen)]
 
     def of_task(self, task: str) -> list[Entry]:
+        """The entries of one task."""
         return [entry for entry in self.entries if entry.task == task]
 
 

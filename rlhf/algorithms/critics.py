@@ -26,12 +26,14 @@ CRITICS: dict[str, Callable[[CriticSettings], CriticDesign]] = {
 
 
 def critic_design(settings: AlgorithmSettings, critic: CriticSettings) -> CriticDesign:
+    """The head and the loss of the critic that the recipe asks for."""
     return CRITICS.get(settings.advantage, CRITICS[critic.loss])(critic)
 
 
 def critic_objective(
     episodes: list[Episode], settings: AlgorithmSettings, critic: CriticSettings
 ) -> Objective | None:
+    """What the critic minimises on these episodes, or None if no token carries a loss."""
     design = critic_design(settings, critic)
     weights = weigh(episodes, design.aggregation, 0, settings.truncated == "mask")
     if not weights:

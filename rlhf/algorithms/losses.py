@@ -26,6 +26,7 @@ def _pessimistic(ratio: Tensor, advantages: Tensor, settings: AlgorithmSettings)
 
 
 def clip(new: Tensor, old: Tensor, advantages: Tensor, _: Segments, settings: AlgorithmSettings) -> Terms:
+    """PPO's clipped surrogate loss, with one ratio for each token."""
     return _pessimistic(bounded_exp(new - old), advantages, settings)
 
 
@@ -38,6 +39,7 @@ def gspo(
 
 
 def cispo(new: Tensor, old: Tensor, advantages: Tensor, _: Segments, settings: AlgorithmSettings) -> Terms:
+    """CISPO: a policy gradient weighed by the clipped ratio, so that every token keeps a gradient."""
     ratio = bounded_exp(new.detach() - old)
     weight = ratio.clamp(settings.weight_min, settings.weight_max)
     return -weight * advantages * new, weight != ratio
@@ -63,6 +65,7 @@ SURROGATES: dict[str, Surrogate] = {"clip": clip, "gspo": gspo, "cispo": cispo, 
 
 
 def can_change_gradient(episode: Episode, settings: AlgorithmSettings) -> bool:
+    """Whether the episode is worth a forward pass. With zero advantages and no other term, it is not."""
     assert episode.advantages is not None
     has_kl_term = settings.kl_coef > 0 and settings.kl_in != "reward"
     has_other_terms = has_kl_term or settings.entropy_coef > 0 or settings.loss not in SURROGATES
@@ -70,6 +73,7 @@ def can_change_gradient(episode: Episode, settings: AlgorithmSettings) -> bool:
 
 
 def policy_loss(forward: Forward, settings: AlgorithmSettings) -> Loss:
+    """The policy's whole loss: the surrogate with importance correction, the KL term and entropy bonus."""
     logprobs, episodes = forward.outputs["logprobs"], forward.by_episode
     # In a step's first update the policy still is the old policy, so no separate pass was made.
     old = forward.per_action(lambda each: each.old_logprobs, otherwise=logprobs.detach())
@@ -97,6 +101,7 @@ def policy_loss(forward: Forward, settings: AlgorithmSettings) -> Loss:
 
 
 def value_loss(forward: Forward, value_clip: float | None) -> Loss:
+    """The critic's squared error against the returns, optionally with PPO's value clipping."""
     values, returns = forward.outputs["values"], forward.per_action(lambda each: each.returns)
     errors = plain = (values - returns).square()
     if value_clip is not None:

@@ -160,6 +160,7 @@ class Minibatch:
         return frozenset(output for objective in self.objectives for output in objective.reads)
 
     def part(self, is_written: bool) -> "Minibatch":
+        """The objectives on written text, or those on sampled episodes."""
         return Minibatch([each for each in self.objectives if each.is_written == is_written])
 
     @property

@@ -26,6 +26,7 @@ def _load(reference: str) -> Callable[..., Any]:
 
 
 def load_own_parts(settings: AlgorithmSettings) -> None:
+    """Imports the user's estimator, loss and replay rule afresh, so that a fault shows before the run."""
     _load.cache_clear()
     for reference in settings.own_parts:
         _load(reference)
@@ -33,6 +34,7 @@ def load_own_parts(settings: AlgorithmSettings) -> None:
 
 
 def own_estimator(episodes: list[Episode], score: Score, settings: AlgorithmSettings) -> list[Scores | None]:
+    """Calls the user's advantage estimator, and checks the shape of its result."""
     with _blamed(settings.advantage):
         found = list(_load(settings.advantage)(episodes, with_dense_rewards(score, settings), settings))
         if len(found) != len(episodes):
@@ -66,6 +68,7 @@ def own_loss(
 
 
 def replay_rule(settings: AlgorithmSettings) -> type[Replay]:
+    """The class of the recipe's replay rule, built in or the user's own."""
     if settings.replay in RULES:
         return RULES[settings.replay]
     rule: Any = _load(reference := str(settings.replay))

@@ -34,13 +34,16 @@ class StalenessWindow:
         return min(self.staleness + 1, steps_left) * self.groups_per_step - len(self._due)
 
     def start(self, group: int, step: int) -> None:
+        """Notes a group that starts in this step, and so the step by which it is due."""
         self._due[group] = step + self.staleness
         self._counts[step + self.staleness] += 1
 
     def finish(self, group: int) -> None:
+        """Marks a group as ready to be trained on."""
         self._finished[self._due[group]].add(group)
 
     def remove(self, group: int) -> None:
+        """Forgets a group, which leaves room for another."""
         due = self._due.pop(group)
         self._finished[due].discard(group)
         self._counts[due] -= 1

@@ -65,6 +65,7 @@ def complete_checkpoints(folder: Path) -> list[Path]:
 
 
 def step_of(checkpoint: Path) -> int:
+    """The step in the name of a checkpoint's folder."""
     return int(checkpoint.name.removeprefix("step-"))
 
 
@@ -96,6 +97,7 @@ def _finish(checkpoint: Checkpoint) -> None:
 
 
 def is_checkpoint(folder: Path) -> bool:
+    """Whether the folder is a checkpoint, complete or not."""
     return (folder / _STATE).is_file() or ((folder / _MANIFEST).is_file() and folder.name.startswith("step-"))
 
 

@@ -32,6 +32,7 @@ class RunLock:
 
     @contextmanager
     def held(self) -> Iterator[None]:
+        """Holds the folder for the body, or raises if another run has it."""
         with ExitStack() as stack:
             try:
                 storage.make_folder(self.folder)

@@ -55,6 +55,7 @@ def find_start(plan: Plan, folder: RunFolder, data_fingerprint: str) -> Checkpoi
 
 
 def check_starting_points(checkpoint: Checkpoint, starting_points: dict[str, str]) -> None:
+    """Refuses to resume if a role's starting weights differ from those that the checkpoint was made on."""
     for role, fingerprint in starting_points.items():
         if checkpoint.starting_points.get(role) != fingerprint:
             raise InputError(

@@ -51,6 +51,7 @@ class RunFolder:
         return None
 
     def begin(self, progress: Progress, starting_points: dict[str, str]) -> None:
+        """Stores the recipe, and rewinds the logs to where the run starts."""
         self.lock.confirm()
         self._starting_points = starting_points
         if origin := (read_stored(self.path) or {}).get("output_dir"):
@@ -60,16 +61,20 @@ class RunFolder:
         self.log.rewind(last_logged, last_trained=progress.step)
 
     def checkpoint_path(self, step: int) -> Path:
+        """The folder of that step's checkpoint."""
         return self.checkpoints / f"step-{step:06d}"
 
     def has_checkpoint(self, step: int) -> bool:
+        """Whether that step has a complete checkpoint."""
         return self.checkpoint_path(step) in checkpoints.complete_checkpoints(self.checkpoints)
 
     def newest_checkpoint(self) -> Path | None:
+        """The last complete checkpoint, or None."""
         return next(reversed(checkpoints.complete_checkpoints(self.checkpoints)), None)
 
     @contextmanager
     def new_checkpoint(self, progress: Progress) -> Iterator[Path]:
+        """Gives a folder to write the roles' state into. It counts once the body has ended."""
         self.lock.confirm()
         path = self.checkpoint_path(progress.step)
         origin = self._saved_recipe, self._data_fingerprint, self._starting_points
@@ -84,6 +89,7 @@ class RunFolder:
         return final_folder.holds_step(self.final, self._recipe.train.steps)
 
     def new_final(self, step: int, warn: Callable[[str], None]) -> AbstractContextManager[Path]:
+        """Gives a folder to write the model into, which then replaces `final/`."""
         self.lock.confirm()
         return final_folder.new_final(self.final, step, warn)
 

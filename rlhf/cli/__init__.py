@@ -11,6 +11,7 @@ from rlhf.tracking.text import printable
 
 
 def main(argv: list[str] | None = None) -> int:
+    """Runs one `rlhf` command, and returns its exit status."""
     parser = make_parser()
     # Overrides may stand on either side of a flag.
     arguments, rest = parser.parse_known_args(argv)

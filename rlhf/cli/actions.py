@@ -10,6 +10,7 @@ from rlhf.tracking.text import printable
 
 
 def run_init(arguments: argparse.Namespace) -> None:
+    """`rlhf init` writes a starter recipe."""
     import shlex
 
     from rlhf.recipe.starter import write_starter
@@ -19,6 +20,7 @@ def run_init(arguments: argparse.Namespace) -> None:
 
 
 def run_check(arguments: argparse.Namespace) -> None:
+    """`rlhf check` plans a run without training, and with `--probe` tries one tiny step."""
     from rlhf.recipe.loading import load_recipe
 
     recipe = load_recipe(arguments.recipe, arguments.overrides)
@@ -32,6 +34,7 @@ def run_check(arguments: argparse.Namespace) -> None:
 
 
 def run_eval(arguments: argparse.Namespace) -> None:
+    """`rlhf eval` runs the recipe's evaluation sets on a model."""
     from rlhf.commands.evaluate import evaluate
     from rlhf.tracking.console import Display
 
@@ -43,6 +46,7 @@ def run_eval(arguments: argparse.Namespace) -> None:
 
 
 def run_train(arguments: argparse.Namespace) -> None:
+    """`rlhf train` runs a recipe."""
     from rlhf import train
     from rlhf.cluster.jobs.secrets import unseal
 
@@ -51,6 +55,7 @@ def run_train(arguments: argparse.Namespace) -> None:
 
 
 def run_sample(arguments: argparse.Namespace) -> None:
+    """`rlhf sample` saves scored episodes of the starting model."""
     from rlhf.recipe.loading import load_recipe
 
     recipe = load_recipe(arguments.recipe, arguments.overrides)
@@ -60,6 +65,7 @@ def run_sample(arguments: argparse.Namespace) -> None:
 
 
 def run_play(arguments: argparse.Namespace) -> None:
+    """`rlhf play` lets a person play one episode."""
     from rlhf.recipe.loading import load_recipe
 
     recipe = load_recipe(arguments.recipe, arguments.overrides)
@@ -69,6 +75,7 @@ def run_play(arguments: argparse.Namespace) -> None:
 
 
 def run_submit(arguments: argparse.Namespace) -> int:
+    """`rlhf submit` sends a recipe to a Ray cluster."""
     from rlhf.commands.submit import Extras, submit
 
     extras = Extras(arguments.env, arguments.include, arguments.pip)
@@ -77,18 +84,21 @@ def run_submit(arguments: argparse.Namespace) -> int:
 
 
 def run_status(arguments: argparse.Namespace) -> int:
+    """`rlhf status` shows or follows a submitted job."""
     from rlhf.commands.submit import status
 
     return status(arguments.job, arguments.address, arguments.follow)
 
 
 def run_stop(arguments: argparse.Namespace) -> int:
+    """`rlhf stop` stops a submitted job."""
     from rlhf.commands.submit import stop
 
     return stop(arguments.job, arguments.address)
 
 
 def run_export(arguments: argparse.Namespace) -> None:
+    """`rlhf export` writes a trained model for use elsewhere."""
     from rlhf.commands.export import export
 
     averaging = arguments.average, arguments.adaptive
@@ -98,6 +108,7 @@ def run_export(arguments: argparse.Namespace) -> None:
 
 
 def run_data(arguments: argparse.Namespace) -> None:
+    """`rlhf data` prints a file's rows as the trainer reads them."""
     from rlhf.data.preview import preview
     from rlhf.recipe.loading import load_read_settings
 
@@ -108,6 +119,7 @@ def run_data(arguments: argparse.Namespace) -> None:
 
 
 def run_report(arguments: argparse.Namespace) -> None:
+    """`rlhf report` writes an HTML page about runs."""
     from rlhf.tracking.report import write_report
 
     write_report(arguments.runs, arguments.output)
@@ -115,12 +127,14 @@ def run_report(arguments: argparse.Namespace) -> None:
 
 
 def run_workspace(arguments: argparse.Namespace) -> None:
+    """`rlhf workspace` creates the W&B workspace."""
     from rlhf.tracking.wandb_workspace import create_workspace
 
     print(printable(create_workspace(arguments.project, arguments.entity)))
 
 
 def run_schema(_: argparse.Namespace) -> None:
+    """`rlhf schema` prints the JSON Schema of recipes."""
     from rlhf.recipe.json_schema import json_schema_text
 
     print(json_schema_text(), end="")

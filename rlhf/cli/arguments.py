@@ -8,6 +8,7 @@ from rlhf.cli import actions
 
 
 def make_parser() -> argparse.ArgumentParser:
+    """Builds the parser of all commands. Each sets `run` to its action."""
     parser = argparse.ArgumentParser(prog="rlhf", description="Post-train language models with RL.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 

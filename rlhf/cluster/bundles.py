@@ -72,6 +72,7 @@ def assign_bundles(name: str, resources: ResourceSpec, bundles: list[Bundle]) ->
 
 
 def describe_need(bundles: list[Bundle]) -> str:
+    """Says in words which resources these bundles ask for."""
     counts = Counter((bundle.pool, _describe(bundle.resources)) for bundle in bundles)
     return "; ".join(f"{count} x ({each}) for the pool '{pool}'" for (pool, each), count in counts.items())
 

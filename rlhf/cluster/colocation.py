@@ -27,10 +27,12 @@ class ColocationScheduler:
     _switching: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     async def to_generate(self) -> None:
+        """Gives the shared GPUs to the generators."""
         if self.generators:
             await asyncio.shield(self._switch(generating=True))
 
     async def to_learn(self) -> None:
+        """Gives the shared GPUs to the learners."""
         if self.generators:
             await asyncio.shield(self._switch(generating=False))
 
@@ -48,6 +50,7 @@ class ColocationScheduler:
         return await asyncio.shield(running)
 
     async def give_up_generators(self) -> None:
+        """Leaves the GPUs to the learners for good."""
         self.generators = []
         await asyncio.gather(*(each.call(Learner.wake) for each in self.learners))
 

@@ -33,6 +33,7 @@ class RestartBudget:
         self._counts = Counter[str]()
 
     def spend(self, loss: WorkerLost, remedy: str) -> None:
+        """Counts a lost worker, and ends the run if it has had too many restarts."""
         if (newest := self._newest_checkpoint()) != self._since:
             self._since, self._counts = newest, Counter()
         self._counts[loss.name] += 1

@@ -51,7 +51,8 @@ class WorkerGroup(Protocol[Role_co]):
         method: Callable[Concatenate[Role_co, Arguments], Awaitable[Result]],
         *args: Arguments.args,
         **kwargs: Arguments.kwargs,
-    ) -> Result: ...
+    ) -> Result:
+        """Calls a method on every worker, and returns the first worker's result."""
 
     @overload
     async def call(
@@ -72,7 +73,8 @@ class WorkerGroup(Protocol[Role_co]):
 
     async def receive(
         self, method: Callable[[Role_co, Held], Awaitable[Result]], handle: Handle[Held]
-    ) -> Result: ...
+    ) -> Result:
+        """Calls a method with a value that another group holds, which bypasses the controller."""
 
     async def attach(
         self,

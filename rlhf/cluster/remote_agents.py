@@ -26,6 +26,7 @@ class RemoteAgents:
         self._playing = Counter[str]()
 
     async def play(self, agent: int, task: Task, ask: Ask) -> Outcome:
+        """Plays one episode on an agent worker, and answers its questions with `ask`."""
         # A group stays in one process, since a seed's task may depend on that process's string hashes.
         home = self._homes.setdefault(task.id, min(self._open, key=self._open.__getitem__))
         self._open[home] += 1

@@ -25,6 +25,7 @@ class WorkerSupervisor(Generic[Role]):
         self._replacing: asyncio.Task[None] | None = None
 
     async def ready(self) -> WorkerGroup[Role]:
+        """The worker, once any restart is over."""
         while self._replacing is not None:
             await asyncio.shield(self._replacing)
         return self.worker

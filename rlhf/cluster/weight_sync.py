@@ -37,6 +37,7 @@ class WeightSync:
             each.prepare = self._catch_up
 
     async def send(self, version: int) -> None:
+        """Gives every generator the policy's present weights, under this version."""
         self.version = version
         if self.learners is None:
             only_version = Weights.of({}, version)

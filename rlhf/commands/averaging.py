@@ -52,6 +52,7 @@ class Averaging:
         return cls(checkpoint, share, best_episodes(run, step) if adaptive else [])
 
     def apply(self, trained: Role) -> None:
+        """Moves the trained role's weights towards those that its run began with."""
         start = self.checkpoint.recipe_here().model
         settings = trained.spec.model.model_copy(update={"path": start.path, "revision": start.revision})
         blend = Blend(trained, Role(Backbone(settings), RoleSpec("start", settings, ("logprobs",)), seed=0))
@@ -98,6 +99,7 @@ class Blend:
             torch.add(self._trained[name], self._way_back[name], alpha=own.get(name, share), out=weight)
 
     def learn_shares(self, share: float, episodes: list[Episode]) -> Tensor:
+        """Learns how the share is best spread over the layers, from the run's episodes."""
         logits, random = starting_logits(share, len(self._layers)), np.random.default_rng(0)
         adam = torch.optim.Adam([logits], _RATE)
         for _ in range(_UPDATES):

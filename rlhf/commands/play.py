@@ -23,6 +23,7 @@ _NO_SPECIALS = re.compile("(?!)")
 
 
 def play(recipe: Recipe, number: int, source: str | None) -> None:
+    """Plays one task in the terminal, with the person's replies in place of the policy's."""
     task = _find_task(recipe, number, source)
     if (index := agent_for(recipe.agents, task.source)) is None:
         raise InputError(f"No agent applies to {task.origin}, so there is nothing to play. Add an 'agent'.")

@@ -32,6 +32,7 @@ Finding = tuple[str, bool | None, str]  # its name; passed, failed or None for a
 
 
 def probe(recipe: Recipe, local: bool) -> None:
+    """Tries a tiny step of the recipe, and reports each check."""
     display = Display()
     findings = with_workers(make_plan(_tiny(recipe), local), local, display, _probe)
     marks = {True: "ok", False: "FAILED", None: "warning"}

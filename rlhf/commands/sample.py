@@ -19,6 +19,7 @@ from rlhf.training.launch import with_workers
 
 
 def sample(recipe: Recipe, file: Path, greedy: bool, limit: int | None, local: bool) -> None:
+    """Samples and scores the training tasks, and writes the episodes to a file."""
     if recipe.algorithm.is_offline:
         raise InputError(f"{recipe.algorithm.name} samples nothing. Add algorithm=grpo, and rewards.")
     if limit is not None and limit < 1:

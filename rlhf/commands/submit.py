@@ -40,6 +40,7 @@ def submit(
     detach: bool,
     resubmit: int = 0,
 ) -> int:
+    """Packs the recipe with its files, starts it as a Ray job, and follows it unless `detach` is set."""
     if resubmit < 0 or (resubmit and detach):
         raise InputError("--resubmit takes a count, and needs this command to keep running. Remove --detach.")
     output = load_recipe(path, overrides, as_written=("output_dir",)).output_dir
@@ -82,11 +83,13 @@ def submit(
 
 
 def status(job: str, address: str, follow: bool) -> int:
+    """Reports a job's state, or follows its log to the end."""
     jobs = _connect(address)
     return _report(job, _follow(jobs, job) if follow else jobs.state(job))
 
 
 def stop(job: str, address: str) -> int:
+    """Asks a job to save and stop."""
     _report(job, _connect(address).stop(job))
     return 0
 

@@ -122,6 +122,7 @@ class Renderer:
         return cast(str, text)
 
     def decode(self, token_ids: Tokens, keep_special: bool = False) -> str:
+        """The text of these tokens."""
         text = self.tokenizer.decode(
             token_ids.tolist(), skip_special_tokens=not keep_special, clean_up_tokenization_spaces=False
         )

@@ -39,6 +39,7 @@ class Table:
 
     @classmethod
     def read(cls, path: Path, settings: ReadSettings | None = None) -> "Table":
+        """Reads a data set of any supported format."""
         settings, notes = settings or ReadSettings(), list[str]()
         named = (settings.prompt_key, settings.answer_key, settings.chosen_key)
         usual = (*PROMPT_COLUMNS, *ANSWER_COLUMNS, *REPLY_COLUMNS, *PAIR_COLUMNS, "text")
@@ -59,6 +60,7 @@ class Table:
         return stated or re.sub(r"(?i)\.[a-z]+(\.gz)?$", "", self.path.name)
 
     def with_rows(self, rows: list[tuple[str, Row]]) -> "Table":
+        """The same table with other rows."""
         return replace(self, rows=rows)
 
     def find(self, usual: Iterable[str], key: str | None = None) -> str | None:
@@ -87,6 +89,7 @@ def read_training_table(data: DataSettings, part: str | None) -> Table:
 
 
 def cell(row: Row, column: str | None) -> Any:
+    """A row's value in a column, which may be nested. None if there is none."""
     if column is None or column in row:
         return row[column] if column else None
     holder, key = holder_of(row, column)

@@ -66,6 +66,7 @@ class ExampleSet:
         return f"{self.path.name}: {size} from {columns}{left_out}{self.remark}"
 
     def fingerprint(self) -> str:
+        """A hash of the rows, by which a resume notices changed data."""
         digest = hashlib.blake2b(digest_size=16)
         for row in self.rows:
             tokens = b"".join(each.tobytes() for episode in row.episodes for each in episode.inputs)
@@ -76,6 +77,7 @@ class ExampleSet:
 def load_examples(
     table: Table, settings: ReadSettings, spec: DataSpec, transcriber: Transcriber, limits: Limits
 ) -> ExampleSet:
+    """Reads and tokenises a table's replies, leaving out ties and rows that are too long."""
     table = dataclasses.replace(table, settings=table.settings.with_defaults(settings))
     if spec.num_completions == 1:  # every turn of the conversation is then imitated
         table = dataclasses.replace(table, names=[each for each in table.names if each not in SWIFT_REJECTED])

@@ -33,6 +33,7 @@ class HeldOut:
         return list(compress(tasks, ~is_held)), cls(replace(table, rows=rows, notes=[]), places[is_held])
 
     def share(self, share: float) -> Table:
+        """The held-out rows that make up this share of the data."""
         if not (rows := list(compress(self.table.rows, self.places < share))):
             raise InputError(f"held_out: {share} takes no row of {self.table.path}. Raise it, or add rows.")
         return self.table.with_rows(rows)

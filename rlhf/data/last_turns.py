@@ -38,6 +38,7 @@ def _gives(text: str, answer: str) -> bool:
 
 
 def describe_last_turns(name: str, count: int, continued: bool) -> str:
+    """The note that tells the user what was made of prompts that end with the assistant."""
     fate = "which the reply continues" if continued else "which is left out of the prompt"
     other = "answer takes it for a finished reply" if continued else "continue has the reply continue it"
     return f"{name}: {count} prompts end with the assistant's turn, {fate}; data.last_turn={other}"

@@ -46,6 +46,7 @@ class Columns:
 
     @classmethod
     def of(cls, table: Table) -> "Columns":
+        """Finds the prompt's and the answer's columns."""
         prompt, label = table.find(PROMPT_COLUMNS, "prompt_key"), table.find(["kto_tag", "label"])
         pair = tuple(filter(None, (table.find([side], f"{side}_key") for side in PAIR_COLUMNS)))
         pair = pair if len(pair) == 2 else _swift_pair(table, prompt)
@@ -158,6 +159,7 @@ def _prompt_of(table: Table, row: Row, origin: str, columns: Columns) -> str | l
 
 
 def read_prompt(row: Row, origin: str, columns: Columns) -> str | list[Message]:
+    """A row's prompt, as text or as messages. An empty one is refused."""
     prompt = read_messages(cell(row, columns.prompt), origin)
     if not prompt or not isinstance(prompt, str | list) or (isinstance(prompt, str) and prompt.isspace()):
         found = "but is empty" if prompt is None else f"not {prompt!r:.60}"
@@ -170,6 +172,7 @@ def read_prompt(row: Row, origin: str, columns: Columns) -> str | list[Message]:
 
 
 def read_answer(row: Row, origin: str, column: str | None) -> Any:
+    """A row's reference answer. Of a conversation, that is its last reply."""
     match answer := cell(row, column):
         case str():
             return answer

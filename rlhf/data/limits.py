@@ -27,6 +27,7 @@ class Limits:
         return fitting
 
     def fitting(self, tasks: list[Task], lengths: NDArray[np.float64], what: str) -> list[int]:
+        """The indices of the rows that fit. A longer one is an error, unless the recipe drops such rows."""
         too_long = np.flatnonzero(lengths > self.tokens)
         if len(too_long) and (not self.drop or len(too_long) == len(tasks)):
             way_out = ", or leave such rows out with data.overlong=drop" if len(too_long) < len(tasks) else ""
@@ -38,5 +39,6 @@ class Limits:
         return np.flatnonzero(lengths <= self.tokens).tolist()
 
     def check_vocabulary(self, task: Task, tokens: Tokens) -> None:
+        """Refuses a token that the model has no embedding for."""
         if tokens.max(initial=0) >= self.embedding_count:
             raise InputError(f"{task.origin} has a token that the model lacks. Check its tokenizer.")

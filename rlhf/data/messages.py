@@ -111,6 +111,7 @@ def with_context(prompt: str | list[Message], row: Row, origin: str) -> str | li
 
 
 def is_transcript(prompt: Any) -> bool:
+    """Whether the prompt is a dialogue in plain text that awaits the assistant's reply."""
     return isinstance(prompt, str) and bool(
         _OPENING.match(prompt) and prompt.rstrip().endswith(ASSISTANT_MARK)
     )

@@ -65,6 +65,7 @@ class PromptSet:
         return f"{self.path.name}: {len(self)} prompts of {size} {self.columns}{dropped}{markup}"
 
     def fingerprint(self) -> str:
+        """A hash of the prompts, by which a resume notices changed data."""
         digest, renderer = hashlib.blake2b(digest_size=16), self.renderer
         for prompt in self.sample:
             digest.update(prompt.task.id.encode() + prompt.token_ids.tobytes())
@@ -106,12 +107,14 @@ class PromptMix:
         return f"\n{'':<11}".join(lines)
 
     def fingerprint(self) -> str:
+        """The fingerprints of all its sets, joined."""
         return "".join(each.fingerprint() for _, each in self.parts.values())
 
 
 def encode_prompts(
     path: Path, tasks: list[Task], columns: Columns, renderer: Renderer, limits: Limits
 ) -> PromptSet:
+    """Makes a prompt set of the tasks that fit the length limits."""
     lengths, sample = measure_prompts(tasks, renderer, limits, _stride(len(tasks)))
     fitting = limits.fitting(tasks, lengths, "prompt")
     longest = int(np.max(lengths[fitting]))

@@ -57,6 +57,7 @@ def _describe_overlap(
 
 
 def describe_sets(training: Sequence[Task], sets: dict[str, list[Task]], has_replies: bool) -> list[str]:
+    """Notes on repeated tasks in each set, and on evaluation tasks that are also trained on."""
     trained = task_keys(training)
     lines = [f"train: {line}" for line in describe_repeats(training, trained, has_replies)]
     for name, tasks in sets.items():

@@ -18,6 +18,7 @@ _MANY_OBJECTS = 10**6
 
 
 def too_large(origin: str) -> InputError:
+    """The error for a row above the size limit."""
     return InputError(
         f"{origin} is over {MAX_ROW_SIZE // 2**20} MiB, the limit for one row. Shorten or remove it."
     )
@@ -43,6 +44,7 @@ def plain_name(column: str) -> str:
 
 
 def find_column(row: Row, name: str) -> str | None:
+    """The row's own spelling of a column's name, or None."""
     return name if name in row else next((each for each in row if plain_name(each) == name), None)
 
 

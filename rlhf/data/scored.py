@@ -19,6 +19,7 @@ _ARRAYS = {"token_ids": np.int32, "action_mask": np.bool_, "logprobs": np.float3
 
 
 def score_column(table: Table) -> str | None:
+    """The column that holds the replies' scores, or None."""
     return table.find(["reward", "score"], "reward_key")
 
 
@@ -30,6 +31,7 @@ def has_scores(table: Table) -> bool:
 
 
 def only_scored(table: Table) -> Table:
+    """The table without the rows that have no score."""
     if (column := score_column(table)) is None:
         raise InputError(
             f"{table.path} has no scores among its columns {table.names}. Name them with data.reward_key."
@@ -40,6 +42,7 @@ def only_scored(table: Table) -> Table:
 
 
 def read_score(row: Row, origin: str, column: str | None) -> float:
+    """A row's score, which must be a finite number."""
     with suppress(ValueError, TypeError, OverflowError):
         if math.isfinite(score := float(cell(row, column))):
             return score
@@ -49,6 +52,7 @@ def read_score(row: Row, origin: str, column: str | None) -> float:
 
 
 def holds_saved_episodes(table: Table) -> bool:
+    """Whether the rows are episodes as a run writes them."""
     return {*table.names} >= _SAVED_COLUMNS
 
 

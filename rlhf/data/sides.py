@@ -11,6 +11,7 @@ from rlhf.errors import InputError
 
 
 def read_reply(row: Row, origin: str, column: str) -> list[Message]:
+    """A row's reply as messages, whether the column holds text or messages."""
     reply = cell(row, column)
     reply = read_messages([reply] if isinstance(reply, dict) else reply, origin)
     if isinstance(reply, str | int | float) and not isinstance(reply, bool) and reply == reply:  # not NaN

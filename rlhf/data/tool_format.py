@@ -33,6 +33,7 @@ def in_stated_format(messages: list[Message], tools: list[dict[str, Any]]) -> li
 
 
 def without_system(messages: list[Message]) -> list[Message]:
+    """Moves the system message into the first user message, for templates that have no system role."""
     match messages:
         case [{"role": "system", "content": system}, {"role": "user", "content": first}, *others]:
             return [{"role": "user", "content": f"{system}\n\n{first}"}, *others]

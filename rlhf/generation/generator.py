@@ -110,6 +110,7 @@ class Generator:
 
 
 def load_generator(spec: EngineSpec) -> Generator:
+    """Builds a generator that has its own copy of the weights, on the native engine or vLLM."""
     if spec.kind == "native":
         return _native(Role(Backbone(spec.policy.model), spec.policy, seed=0), spec, owns_weights=True)
     if find_spec("vllm") is None:

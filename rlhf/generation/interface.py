@@ -120,11 +120,14 @@ class Engine(Protocol):
         Nothing that was cached from earlier weights is used again.
         """
 
-    async def clear_cache(self) -> None: ...
+    async def clear_cache(self) -> None:
+        """Empties the prefix cache."""
 
     async def sleep(self) -> None:
         """Frees what it can of the device's memory. No request may be open."""
 
-    async def wake(self) -> None: ...
+    async def wake(self) -> None:
+        """Takes back the GPU memory that `sleep` gave up."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Frees the engine's memory, processes and files."""

@@ -47,6 +47,7 @@ class Sample:
         return self.reply("stop" if stopped else "length")
 
     def reply(self, finish: Finish) -> Reply:
+        """The reply that has been sampled so far."""
         token_ids = np.array(self.tokens[self._context_length :], dtype=np.int32)
         logprobs, versions = np.array(self._logprobs, np.float32), np.array(self._versions, np.int32)
         return Reply(token_ids, logprobs, versions, finish)

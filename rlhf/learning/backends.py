@@ -44,6 +44,7 @@ class OneDevice:
 
 
 def make_backend(zero: LearnerSettings | None) -> Backend:
+    """The ZeRO back end if there are settings for it, and otherwise plain torch."""
     if zero is None:
         return OneDevice()
     if find_spec("deepspeed") is None:

@@ -138,6 +138,7 @@ class Learner:
         )
 
     def summary(self) -> Summary:
+        """What this learner holds, and how it computes."""
         backbone, roles = self.backbone, self.roles.values()
         heads = sum(backbone.width * role.spec.head.width for role in roles if role.scalar_head is not None)
         trained = sum(full_shape(weight).numel() for role in roles for weight in role.trainable.values())
@@ -172,10 +173,12 @@ class Learner:
                 self.budget.halve(examples, self._backend.recover())
 
     def measure(self, role: str, minibatch: Minibatch) -> Update:
+        """The mini-batch's losses, with no gradient and no update."""
         with self._call(role):
             return self.accumulate_gradient(role, minibatch)
 
     def update(self, role: str, minibatch: Minibatch, learning_rate: float) -> Update:
+        """Accumulates the mini-batch's gradient, and steps the role's optimiser."""
         self.wake()
         with self._call(role, learns=True) as meter:
             update = self.accumulate_gradient(role, minibatch)
@@ -222,6 +225,7 @@ class Learner:
         torch.cuda.empty_cache()
 
     def wake(self) -> None:
+        """Brings offloaded optimiser state back to the device."""
         self._moments.to_device()
 
     def buckets(self, role: str, max_bytes: int) -> list[list[str]]:
@@ -254,6 +258,7 @@ class Learner:
         return {name: role.start_fingerprint for name, role in self.roles.items()}
 
     def save_state(self, folder: Path) -> None:
+        """Writes each trained role's weights and optimiser state."""
         self.wake()
         for role, optimizer in self.optimizers.items():
             if self._backend.is_rank_zero:
@@ -264,6 +269,7 @@ class Learner:
         self._give_cache_back()
 
     def load_state(self, folder: Path) -> None:
+        """Restores what `save_state` wrote."""
         self.wake()
         for role, optimizer in self.optimizers.items():
             with state_reader(folder / f"{role}.safetensors", role) as read:
@@ -273,6 +279,7 @@ class Learner:
     def save_model(
         self, role: str, folder: Path, chat_template: str | bool, template_kwargs: dict[str, object]
     ) -> None:
+        """Writes a role's adapter or whole model, as stock libraries load it."""
         place = local_stand_in(folder) if self._backend.is_rank_zero else nullcontext()
         with with_system_errors(folder), place as destination:
             self.roles[role].save(destination, chat_template, template_kwargs)

@@ -19,11 +19,13 @@ class Readings:
         self._episodes, self._lengths = list[Episode](), list[int]()
 
     def add(self, forward: Forward) -> None:
+        """Keeps the output of one pass, on the device."""
         self._parts.append(forward.outputs[self._output].detach())
         self._episodes += forward.episodes
         self._lengths += forward.lengths(self._output)
 
     def of(self, episodes: list[Episode]) -> list[Floats]:
+        """Each episode's output, read from the device in one go."""
         if not self._parts:
             return []
         rows = np.split(torch.cat(self._parts).cpu().numpy(), list(accumulate(self._lengths))[:-1])
@@ -70,4 +72,5 @@ class LossAccumulator:
         return dict(found)
 
     def logprobs(self) -> list[Floats]:
+        """The log-probabilities that the passes computed, for each episode of the mini-batch."""
         return self._logprobs.of(self._minibatch.episodes)

@@ -23,6 +23,7 @@ def adam_groups(weights: list[Tensor], settings: TrainSettings) -> list[dict[str
 
 
 def new_adam_state(weight: Tensor) -> dict[str, Tensor]:
+    """Adam's state for a weight before its first step."""
     return {**{moment: torch.zeros_like(weight) for moment in MOMENTS}, "step": weight.new_zeros(())}
 
 
@@ -88,6 +89,7 @@ def _move_gradient(master: Tensor, parameter: Tensor) -> None:
 
 
 def moments_of(adam: torch.optim.Optimizer) -> list[Tensor]:
+    """All of Adam's first and second moments."""
     return [state[moment] for state in adam.state.values() for moment in MOMENTS]
 
 
@@ -103,6 +105,7 @@ class Offload:
         self._bytes = [each.untyped_storage().nbytes() for each in tensors]
 
     def to_host(self) -> None:
+        """Moves the tensors' contents to the host, and frees their GPU memory."""
         if self._is_away or not self._tensors:
             return
         on_gpu = self._tensors[0].is_cuda

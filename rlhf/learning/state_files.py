@@ -21,6 +21,7 @@ _LENGTH_BYTES, _VALUE_BYTES = 8, 4
 def write_state(
     file: Path, role: str, weights: dict[str, nn.Parameter], state: Iterator[tuple[str, Tensor]]
 ) -> None:
+    """Writes a role's trainable weights and Adam's state to one file."""
     header, offset = {}, 0
     for name, weight in weights.items():
         shapes = {key: list(full_shape(weight)) for key in (name, *(f"{name}/{each}" for each in MOMENTS))}
@@ -39,6 +40,7 @@ def write_state(
 
 @contextmanager
 def state_reader(file: Path, role: str) -> Iterator[Callable[[str], Tensor]]:
+    """Opens a state file, and gives a function that reads one tensor by its name."""
     with file.open("rb") as stream:
         length = int.from_bytes(stream.read(_LENGTH_BYTES), "little")
         header = json.loads(stream.read(length))

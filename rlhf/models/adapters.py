@@ -87,6 +87,7 @@ class Adapters:
             self._active = names
 
     def train(self, name: str) -> dict[str, nn.Parameter]:
+        """Marks an adapter as trained, and returns its weights."""
         weights = self.parameters(name)
         self._trained += weights.values()
         return weights
@@ -124,6 +125,7 @@ class Adapters:
         self._model.all_tied_weights_keys = {}
 
     def save(self, name: str, folder: Path, head: Tensor | None, is_language_model: bool) -> None:
+        """Writes an adapter in PEFT's format."""
         assert self._peft is not None
         config = cast(LoraConfig, copy.deepcopy(self._peft.peft_config[name]))
         config.base_model_name_or_path, config.inference_mode = self._base.path, True

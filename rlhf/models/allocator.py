@@ -17,6 +17,7 @@ SETTINGS = {
 
 @cache
 def keep_freed_memory() -> None:
+    """Tells glibc to keep freed blocks for reuse. Elsewhere it does nothing."""
     if platform.libc_ver()[0] == "glibc":
         for parameter, value in SETTINGS.values():
             ctypes.CDLL(None).mallopt(parameter, value)

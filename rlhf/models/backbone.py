@@ -65,6 +65,7 @@ class Backbone:
         self._joined: dict[tuple[LinearLayer, ...], JoinedLinears] = {}
 
     def choose_attention(self) -> None:
+        """Probes whether the model can run on the token tree, and with which attention."""
         # None where the token tree is exact; otherwise why this model runs as plain rows.
         self.plain_rows_reason = choose_attention(self.model, self.head, rough=self.quantization == "8bit")
         use_flex = self.fast_paths and self.uses_tree and self.device.type == "cuda"
@@ -89,6 +90,7 @@ class Backbone:
         return self.plain_rows_reason is None
 
     def load_adapter(self, source: Source) -> str:
+        """Loads a saved adapter, after checking that it was made for this base."""
         recorded = source.record.base_fingerprints if source.record else {}
         if any(recorded.get(kind, own) != own for kind, own in self.fingerprints.items()):
             raise InputError(

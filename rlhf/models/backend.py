@@ -46,7 +46,8 @@ class Backend(Protocol):
     is_rank_zero: bool  # the rank that speaks for all, and writes files
     shard: Shard | None  # applied to the model's weights as they load
 
-    def start(self, model: nn.Module, trained: dict[str, Trained]) -> dict[str, RoleOptimizer]: ...
+    def start(self, model: nn.Module, trained: dict[str, Trained]) -> dict[str, RoleOptimizer]:
+        """Prepares the model for training, and returns each trained role's optimiser."""
 
     def agree_on_passes(self, wanted: int) -> int:
         """How many passes this rank must make, if its own work takes `wanted`."""

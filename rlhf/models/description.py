@@ -64,6 +64,7 @@ class ModelDescription:
 
 
 def describe_model(settings: ModelSettings) -> ModelDescription:
+    """Reads a model's configuration and tokenizer."""
     source, trust = find_source(settings.path, settings.revision), settings.trust_remote_code
     try:
         config = AutoConfig.from_pretrained(source.base.path, **source.base.options(trust))

@@ -13,6 +13,7 @@ Probe = Callable[[], Sequence[Tensor]]
 
 
 def agrees(name: str, fast: Probe, plain: Probe, dtype: torch.dtype = torch.float32) -> bool:
+    """Whether a fast path gives the plain one's tensors within rounding. If not, it warns."""
     expected = plain()
     try:
         errors = [relative_error(*pair) for pair in zip(fast(), expected, strict=True)]
@@ -24,11 +25,13 @@ def agrees(name: str, fast: Probe, plain: Probe, dtype: torch.dtype = torch.floa
 
 
 def fall_back(name: str, reason: str) -> bool:
+    """Warns that a fast path is off, and returns False."""
     print(f"warning: running without {name}, which is slower but as exact: {reason}", file=sys.stderr)
     return False
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:
+    """The norm of the difference, as a share of the expected tensor's norm."""
     actual, expected = actual.detach().float(), expected.detach().float()
     return float((actual - expected).norm() / expected.norm().clamp(min=1e-12))
 

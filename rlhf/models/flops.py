@@ -53,6 +53,7 @@ class PassShape:
 
     @classmethod
     def of(cls, sequences: list[Identities], head_rows: int, share_prefixes: bool = True) -> "PassShape":
+        """Measures the pass that would compute these sequences."""
         ordered = sorted(sequences, key=np.ndarray.tobytes)
         shared = np.array([0, *starmap(common_prefix_length, pairwise(ordered))])
         return cls(shared * share_prefixes, np.array([len(each) for each in ordered]), head_rows)
@@ -106,6 +107,7 @@ class TrainingFlops:
         )
 
     def in_pass(self, shape: PassShape) -> float:
+        """The FLOPs of one forward and backward pass of that shape."""
         attention = sum(n * shape.attended_pairs(window) for window, n in self.per_attended_pair.items())
         return self.per_token * shape.tokens + self.per_head_row * shape.head_rows + attention
 

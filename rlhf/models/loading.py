@@ -18,10 +18,12 @@ from rlhf.recipe.models import ModelSettings
 
 
 def default_device() -> torch.device:
+    """The GPU if this process has one, and otherwise the CPU."""
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 def check_quantization(settings: ModelSettings) -> None:
+    """Refuses quantization where bitsandbytes is not installed."""
     if settings.quantization and find_spec("bitsandbytes") is None:
         raise InputError(
             "model.quantization needs bitsandbytes. Install the extra: pip install 'rlhf[qlora]'"

@@ -39,11 +39,13 @@ class Record:
     step: int | None = None  # only in a run's final/
 
     def write(self, folder: Path) -> None:
+        """Writes `rlhf.json` into the model's folder."""
         values = {name: value for name, value in dataclasses.asdict(self).items() if value is not None}
         text = json.dumps({"format_version": FORMAT_VERSION, **values}, indent=2)
         storage.write_whole(folder / RECORD_FILE, text)
 
     def verify(self, folder: Path) -> None:
+        """Raises if a file of the model differs from its checksum."""
         try:
             storage.verify(folder, self.checksums)
         except (OSError, ValueError) as error:
@@ -51,6 +53,7 @@ class Record:
 
 
 def read_record(folder: Path) -> Record | None:
+    """Reads a saved model's `rlhf.json`. None for a model that rlhf did not write."""
     if not (file := folder / RECORD_FILE).is_file():
         return None
     try:

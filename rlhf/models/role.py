@@ -101,6 +101,7 @@ class Role:
         return TrainingFlops.of(self.backbone.model, adapter)
 
     def activate(self) -> None:
+        """Switches the backbone to this role's adapter."""
         self.backbone.adapters.activate(self._adapter)
 
     def forward(self, episodes: list[Episode], reads: frozenset[Output], temperature: float) -> Forward:

@@ -12,14 +12,17 @@ Shard = Callable[[nn.Parameter], None]  # leaves this process with only its part
 
 
 def is_sharded(weight: Tensor) -> bool:
+    """Whether ZeRO-3 manages this weight."""
     return hasattr(weight, "ds_id")
 
 
 def full_shape(weight: Tensor) -> torch.Size:
+    """The weight's shape before any sharding."""
     return getattr(weight, "ds_shape", weight.shape)
 
 
 def count_weights(model: Any) -> int:
+    """The number of the model's parameters, sharded or not."""
     if any(map(is_sharded, model.parameters())):
         return sum(full_shape(weight).numel() for weight in model.parameters())
     return model.num_parameters()  # which knows how quantized weights are packed

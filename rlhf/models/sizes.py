@@ -41,6 +41,7 @@ class Sizes:
 
     @classmethod
     def of(cls, settings: ModelSettings, is_classifier: bool = False) -> "Sizes":
+        """Counts a model's sizes from its configuration."""
         description = describe_model(settings)
         if is_classifier:
             with torch.device("meta"):
@@ -91,6 +92,7 @@ class Sizes:
         )
 
     def weight_bytes(self, settings: ModelSettings, on_gpu: bool) -> float:
+        """The memory of its weights, in their dtype or quantized."""
         each = value_bytes(settings, on_gpu)
         return (self.weights - self.linear) * each + self.linear * _QUANTIZED_BYTES.get(
             settings.quantization or "", each
@@ -119,4 +121,5 @@ class Sizes:
 
 
 def value_bytes(settings: ModelSettings, on_gpu: bool) -> int:
+    """The bytes of one weight or activation in the model's dtype."""
     return 2 if settings.dtype == "bfloat16" or (settings.dtype == "auto" and on_gpu) else 4

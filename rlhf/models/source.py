@@ -25,15 +25,18 @@ class Location:
     revision: str
 
     def find(self, name: str) -> str | None:
+        """The local path of one of its files, downloaded if need be, or None."""
         try:
             return cached_file(self.path, name, revision=self.revision)
         except OSError:
             return None
 
     def options(self, trust_remote_code: bool) -> dict[str, Any]:
+        """The keyword arguments for `from_pretrained`."""
         return {"revision": self.revision, "trust_remote_code": trust_remote_code}
 
     def same_as(self, other: "Location") -> bool:
+        """Whether both name one model, perhaps by different paths."""
         folders = Path(self.path), Path(other.path)
         return self == other or (all(map(Path.is_dir, folders)) and folders[0].samefile(folders[1]))
 
@@ -61,12 +64,14 @@ class Source:
             self.adapter_weights()  # a cut file shows even without a checksum
 
     def misfit(self, base: Location) -> InputError:
+        """The error for an adapter that was made for another base."""
         return InputError(
             f"The adapter '{self.own.path}' does not fit '{base.path}', so it was made for another base. "
             "Correct base_model_name_or_path in its adapter_config.json."
         )
 
     def adapter_weights(self) -> dict[str, Tensor]:
+        """Reads the adapter's tensors."""
         return self._read(ADAPTER_WEIGHTS, "")
 
     def scalar_head(self) -> Tensor | None:
@@ -88,6 +93,7 @@ class Source:
 
 
 def find_source(path: str, revision: str | None) -> Source:
+    """Finds a model's base weights, adapter and tokenizer, from a folder or a hub name."""
     own = Location(path, revision or "main")
     if Path(path).is_absolute() and not (own.find("config.json") or own.find("adapter_config.json")):
         advice = (

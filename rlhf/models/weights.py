@@ -32,6 +32,7 @@ class Weights:
 
     @classmethod
     def of(cls, tensors: Mapping[str, Tensor], version: int, index: int = 0, count: int = 1) -> "Weights":
+        """Packs tensors as one bucket."""
         payload = safetensors.torch.save({name: each.detach().contiguous() for name, each in tensors.items()})
         return cls(version, np.frombuffer(payload, dtype=np.uint8), zlib.crc32(payload), index, count)
 
@@ -46,6 +47,7 @@ class Weights:
         return self.index == self.count - 1
 
     def tensors(self) -> dict[str, Tensor]:
+        """Unpacks the bucket."""
         return safetensors.torch.load(self.payload.tobytes()) if self.shared is None else dict(self.shared)
 
 
@@ -57,6 +59,7 @@ class Arrivals:
         self.complete: int | None = None  # the version that is held, unless one is on its way
 
     def admit(self, bucket: Weights) -> None:
+        """Checks that a bucket is undamaged and in order."""
         if zlib.crc32(bucket.payload.data) != bucket.checksum:
             raise Unsound(f"The weights of version {bucket.version} were damaged on their way.")
         if bucket.index > 0 and (bucket.version, bucket.index) != self._expected:

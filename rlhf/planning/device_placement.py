@@ -29,6 +29,7 @@ class DevicePlacement:
     engine: Literal["native", "vllm"]
 
     def shares_generators_pool(self, group: str) -> bool:
+        """Whether that group is colocated with the generators."""
         return GENERATOR in self.resources and self.resources[group].pool == self.resources[GENERATOR].pool
 
     @property
@@ -47,6 +48,7 @@ class DevicePlacement:
         return ResourceSpec(_pool_name(self.cluster, asked.pool), asked.workers, devices=0, is_async=True)
 
     def has_gpus(self, group: str) -> bool:
+        """Whether that group's pool has GPUs."""
         return _has_gpus(self.cluster.pools.get(self.resources[group].pool))
 
     def __str__(self) -> str:
@@ -63,6 +65,7 @@ class DevicePlacement:
 def place_devices(
     recipe: Recipe, assignment: RoleAssignment, generates: bool, local: bool
 ) -> DevicePlacement:
+    """Gives each worker group its pool, its number of workers, and its back end or engine."""
     cluster, main = recipe.cluster or ClusterSettings(), assignment.main
     # Each group: the section that is its own, whether it trains, and whether ZeRO-3 can shard it.
     groups = {main.name: ("learner", True, not main.model.quantization)}

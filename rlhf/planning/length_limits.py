@@ -26,6 +26,7 @@ class LengthLimits:
     embedding_count: int
 
     def of_examples(self) -> Limits:
+        """The limit on an offline example."""
         limits = [
             (self.context_length, "That is the model's context. Shorten the row"),
             (self.recipe.rollout.max_episode_tokens, "Raise rollout.max_episode_tokens"),
@@ -33,6 +34,7 @@ class LengthLimits:
         return self._tightest(limits)
 
     def of_prompts(self, max_new_tokens: int) -> Limits:
+        """The limit on a prompt, which must leave room for the reply."""
         rollout = self.recipe.rollout
         limits = [(rollout.max_prompt_tokens, "Raise rollout.max_prompt_tokens")]
         if rollout.max_episode_tokens is not None:

@@ -54,6 +54,7 @@ class Plan:
         return self.training.prompts if isinstance(self.training, Workload) else self.training
 
     def data_fingerprint(self) -> str:
+        """A hash of all that is trained on."""
         return "".join(each.fingerprint() for each in (self.data, self.mixed_texts) if each is not None)
 
     @property
@@ -102,6 +103,7 @@ class Plan:
         return max(int(tokens) // 2, DEFAULT_CACHE_TOKENS)
 
     def describe(self) -> list[str]:
+        """The lines that a run prints before it starts."""
         recipe, rollout, train = self.recipe, self.recipe.rollout, self.recipe.train
         episodes = rollout.episodes_per_step
         updates = train.epochs * math.ceil(episodes / (train.minibatch_episodes or episodes))
@@ -164,6 +166,7 @@ def _model_defaults(recipe: Recipe, model: ModelDescription) -> dict[str, Any]:
 
 
 def make_plan(recipe: Recipe, local: bool = False) -> Plan:
+    """Resolves a recipe into a plan, and raises for every fault that shows without loading weights."""
     recipe = recipe.model_copy(update={"cluster": None}) if local else recipe
     load_own_parts(recipe.algorithm)
     rewards = [Reward.load(settings) for settings in recipe.rewards]

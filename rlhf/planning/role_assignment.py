@@ -39,6 +39,7 @@ class RoleAssignment:
 
 
 def assign_roles(recipe: Recipe, model: ModelDescription, reward_models: list[RewardModel]) -> RoleAssignment:
+    """Checks the model of each role in `ROLES`, and puts it on the policy's backbone where it can be."""
     check_quantization(recipe.model)
     main = main_role(recipe)
     _check_start(main, model, "model")

@@ -52,6 +52,7 @@ class DataLoader:
     _held_out: dict[str | None, HeldOut] = field(default_factory=dict)  # by part of the mix
 
     def training_prompts(self) -> Workload:
+        """Reads the prompts of a run that samples."""
         sampling, parts = self._sampling(), dict[str | None, PromptSet]()
         for part in list[str | None](self.recipe.data.mix) or [None]:
             table = read_training_table(self.recipe.data, part)
@@ -61,6 +62,7 @@ class DataLoader:
         return Workload(self._joined(parts), self.recipe.rollout.samples_per_prompt, sampling)
 
     def training_examples(self) -> ExampleSet:
+        """Reads the replies of an offline stage."""
         table = read_training_table(self.recipe.data, None)
         if self._held_out_share:
             is_scored = self._data_spec(table).scored
@@ -81,6 +83,7 @@ class DataLoader:
                 self.defaults[f"{section}.{key}"] = columns.pop()
 
     def mixed_texts(self) -> ExampleSet | None:
+        """Reads the text of `algorithm.text_mix`, if there is one."""
         if (mix := self.recipe.algorithm.text_mix) is None:
             return None
         settings = ReadSettings(encoding=self.recipe.data.encoding)

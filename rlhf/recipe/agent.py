@@ -13,6 +13,8 @@ _KINDS = ("function", "environment", "tools", "script")
 
 
 class SandboxSettings(Section):
+    """The recipe's settings for where and within which limits the model's code runs."""
+
     url: Annotated[str, Field(pattern=r"^(https?://|\$\{)")] | None = None
     """A SandboxFusion service to use instead of bubblewrap. Programs are posted to `URL/run_code`."""
     run_without_sandbox: bool = False
@@ -34,8 +36,11 @@ class SandboxSettings(Section):
 
 
 class AgentSettings(Section):
-    """Each gives one of `function`, `environment`, `tools` and `script`. A task that no agent takes is a
-    prompt with one reply. See [Agents](agents.md)."""
+    """The recipe's settings for one agent.
+
+    Each gives one of `function`, `environment`, `tools` and `script`. A task that no agent takes is a prompt
+    with one reply. See [Agents](agents.md).
+    """
 
     function: Text | None = None
     """`FILE.py:NAME` of an async function that plays the episode."""

@@ -30,9 +30,12 @@ BUILT_IN_PARTS = {
 
 
 class AlgorithmSettings(Section):
-    """`name` picks a [preset](algorithms.md#presets), which changes some of the defaults, and any other key
+    """The recipe's settings for advantages, losses, KL and replay.
+
+    `name` picks a [preset](algorithms.md#presets), which changes some of the defaults, and any other key
     overrides that part. A key that the chosen parts would ignore is refused. [Algorithms](algorithms.md) has
-    the formulas."""
+    the formulas.
+    """
 
     _heading = "algorithm"
 
@@ -209,6 +212,7 @@ class AlgorithmSettings(Section):
         return self
 
     def departures_from_preset(self) -> dict[str, Any]:
+        """The keys whose values differ from the preset's."""
         defaults = {key: field.default for key, field in type(self).model_fields.items()}
         usual = defaults | PRESETS[self.name]["algorithm"] | {"name": self.name}
         stated = defaults | self.model_dump(exclude_defaults=True)
@@ -281,6 +285,7 @@ def unused_keys(settings: AlgorithmSettings) -> set[str]:
 
 
 def conflicts(settings: AlgorithmSettings) -> Iterator[str]:
+    """Yields a message, with its fix, for each pair of parts that cannot work together."""
     advantage, replay = settings.advantage, settings.replay
     if settings.kl_in == "loss" and settings.kl_estimator == "k1":
         yield "k1 has no expected gradient in a loss. Use k2 or k3, or 'kl_in: reward'."

@@ -20,6 +20,8 @@ _ZERO_OWN = re.compile("stage$|offload_|cpu_offload|zero_quantized|zenflow|reflo
 
 
 class PoolSettings(Section):
+    """The recipe's settings for one pool of GPUs or CPUs."""
+
     gpus: Whole = 0
     """GPUs in all."""
     cpus: Whole = 0
@@ -43,6 +45,8 @@ class PoolSettings(Section):
 
 
 class LearnerSettings(Section):
+    """The recipe's settings for a group of data-parallel learners."""
+
     pool: Text | None = None
     """The name of its pool. By default, the only one."""
     workers: Count | None = None
@@ -83,6 +87,8 @@ class LearnerSettings(Section):
 
 
 class GeneratorSettings(Section):
+    """The recipe's settings for the replicas of the inference engine."""
+
     pool: Text | None = None
     """The name of its pool. By default, the learner's."""
     replicas: Count | None = None
@@ -92,6 +98,8 @@ class GeneratorSettings(Section):
 
 
 class AgentWorkers(Section):
+    """The recipe's settings for the processes that run agents outside the controller."""
+
     pool: Text | None = None
     """The name of their pool. By default, the learner's."""
     workers: Count = 1
@@ -99,7 +107,10 @@ class AgentWorkers(Section):
 
 
 class ClusterSettings(Section):
-    """See [Clusters](cluster.md). `--local` ignores this section."""
+    """The recipe's settings for devices and workers.
+
+    See [Clusters](cluster.md). `--local` ignores this section.
+    """
 
     pools: dict[Label, PoolSettings] = {}
     """Named sets of devices. Without any, this machine."""

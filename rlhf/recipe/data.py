@@ -8,6 +8,8 @@ from rlhf.recipe.section import Count, Label, NonNegative, Positive, Section, Te
 
 
 class TemplateSettings(Section):
+    """The recipe's settings for the chat template."""
+
     chat_template: Text | bool = "auto"
     """`auto` is the model's template if it has one, or for an earlier stage's `final/` what that stage
     used. Or false for raw text, or a Jinja file."""
@@ -51,11 +53,14 @@ class ReadSettings(Section):
         return name
 
     def with_defaults(self, data: "ReadSettings") -> Self:
+        """These settings, with what they leave open taken from `data`."""
         shared = ReadSettings.model_fields.keys() - {"split", "subset"}
         return self.model_copy(update={key: getattr(self, key) or getattr(data, key) for key in shared})
 
 
 class MixedSet(ReadSettings):
+    """The recipe's settings for one of several training sets that are mixed."""
+
     path: Text
     """Anything that `data.train` takes."""
     weight: Positive = 1.0
@@ -63,6 +68,8 @@ class MixedSet(ReadSettings):
 
 
 class DataSettings(TemplateSettings, ReadSettings):
+    """The recipe's settings for the training data."""
+
     train: Text | None = None
     """A file, a glob, a saved data set, a hub name, or `seeds:0..999` for rows that hold only a `seed`."""
     mix: dict[Label, MixedSet] = {}
@@ -82,6 +89,8 @@ class DataSettings(TemplateSettings, ReadSettings):
 
 
 class EvalSet(ReadSettings):
+    """The recipe's settings for one evaluation set."""
+
     path: Text | None = None
     """Anything that `data.train` takes."""
     held_out: Annotated[float, Field(gt=0, lt=1)] | None = None
@@ -112,6 +121,8 @@ class EvalSet(ReadSettings):
 
 
 class EvalSettings(Section):
+    """The recipe's settings for when and on what a run is evaluated."""
+
     every: Whole = 10
     """Steps between evaluations. 0 evaluates only before the first step and after the last."""
     sets: dict[Label, EvalSet] = {}

@@ -32,6 +32,7 @@ def json_schema() -> dict[str, Any]:
 
 
 def json_schema_text() -> str:
+    """The JSON Schema of recipes, as it is written to a file."""
     return json.dumps(json_schema(), indent=1) + "\n"
 
 

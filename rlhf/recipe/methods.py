@@ -8,6 +8,8 @@ from rlhf.recipe.section import Count, NonNegative, Positive, Section, Share, Te
 
 
 class ProcessSettings(Section):
+    """The recipe's settings for process rewards, which score a reply line by line."""
+
     clip: bool = True
     """A line can only lose reward, by how far its score is under the threshold."""
     threshold: float | None = None
@@ -25,6 +27,8 @@ class ProcessSettings(Section):
 
 
 class BranchSettings(Section):
+    """The recipe's settings for branching new replies off sampled ones."""
+
     at: Literal["uncertain", "lines"] = "uncertain"
     """At one of the reply's most `uncertain` words, or after each of its `lines`."""
     count: Count = 3
@@ -40,6 +44,8 @@ class BranchSettings(Section):
 
 
 class TextMixSettings(Section):
+    """The recipe's settings for pretraining text that is mixed into every update."""
+
     path: Text
     """A file with a `text` column, which is read without the chat template, or with anything that `sft`
     takes."""
@@ -60,6 +66,8 @@ class TextMixSettings(Section):
 
 
 class ReweightSettings(Section):
+    """The recipe's settings for shifting weight among rewards and losses, as RECAP does."""
+
     window: Count = 10
     """The last so many steps are compared with as many before them."""
     temperature: Positive = 5.0

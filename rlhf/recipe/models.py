@@ -11,6 +11,8 @@ Modules = Annotated[list[Text], Field(min_length=1)]
 
 
 class LoraSettings(Section):
+    """The recipe's settings for a LoRA adapter."""
+
     rank: Count = 16
     """The inner size of the adapter's two matrices."""
     alpha: Count = 32
@@ -28,6 +30,8 @@ class LoraSettings(Section):
 
 
 class ModelSettings(Section):
+    """The recipe's settings for a model: where it is, and how it is loaded and tuned."""
+
     path: Text
     """A hub name or a folder, holding a causal language model or a LoRA adapter for one. An adapter [is
     continued](pipeline.md#from-stage-to-stage)."""
@@ -54,8 +58,10 @@ class ModelSettings(Section):
 
 
 class ReferenceSettings(Section):
-    """It needs the policy's tokenizer, and takes `dtype`, `quantization` and `trust_remote_code` from
-    `model`."""
+    """The recipe's settings for the frozen reference model.
+
+    It needs the policy's tokenizer, and takes `dtype`, `quantization` and `trust_remote_code` from `model`.
+    """
 
     path: Text | None = None
     """A hub name or a folder. By default, the model's."""
@@ -66,8 +72,10 @@ class ReferenceSettings(Section):
 
 
 class CriticSettings(Section):
-    """It needs the policy's tokenizer, and takes `dtype`, `quantization` and `trust_remote_code` from
-    `model`."""
+    """The recipe's settings for the critic.
+
+    It needs the policy's tokenizer, and takes `dtype`, `quantization` and `trust_remote_code` from `model`.
+    """
 
     path: Text | None = None
     """Where the critic starts; by default, the model. It takes over a scalar head that it finds there, and

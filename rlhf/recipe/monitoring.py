@@ -8,6 +8,8 @@ Guard = Literal["gradient", "gap", "constant", "truncated", "entropy", "unscored
 
 
 class GuardSettings(Section):
+    """The recipe's settings for when an unhealthy run warns or stops."""
+
     stop_on: list[Guard] = ["unscored"]
     """The guards that save and stop the run. The others only warn."""
     patience: Count = 3
@@ -24,6 +26,8 @@ class GuardSettings(Section):
 
 
 class RecoverySettings(Section):
+    """The recipe's settings for how many failures of workers a run outlives."""
+
     max_restarts: Whole = 3
     """How often each worker may fail between two checkpoints."""
     max_preemptions: Whole = 10
@@ -33,6 +37,8 @@ class RecoverySettings(Section):
 
 
 class TrackingSettings(Section):
+    """The recipe's settings for W&B and for the logged episodes."""
+
     wandb: Literal["auto", "offline", "disabled"] = "auto"
     """`auto` is online with a W&B login and offline without one, and honours `WANDB_MODE`."""
     project: Text = "rlhf"

@@ -18,6 +18,7 @@ SEEDS = "seeds:"  # in place of a file, as in seeds:0..999
 
 
 def absolute(path: str, folder: Path) -> str:
+    """Resolves a local path against the recipe's folder."""
     if "://" in path:
         raise InputError(f"'{path}' is a URL. Give a path on this machine.")
     return os.path.normpath(folder / os.path.expanduser(path))  # noqa: PTH111 (pathlib's raises on ~name)
@@ -29,6 +30,7 @@ def file_of(path: str) -> Path:
 
 
 def folder_or_hub_name(path: str, folder: Path) -> str:
+    """Makes a model's path absolute, unless it is a name on the hub."""
     is_folder = path.startswith((".", "/", "~")) or path.count("/") > 1 or (folder / path).is_dir()
     return absolute(path, folder) if is_folder else path
 

@@ -40,9 +40,8 @@ def _tables() -> str:
     listed_at: dict[type[Section], str] = {}
     for name, field in Recipe.model_fields.items():
         if section := _section_of(field):
-            introduction = "\n".join(
-                filter(None, (field.description, inspect.cleandoc(section.__doc__ or "")))
-            )
+            details = inspect.cleandoc(section.__doc__ or "").partition("\n\n")[2]
+            introduction = "\n".join(filter(None, (field.description, details)))
             chapters += f"\n## `{name}`\n\n{introduction}\n\n{_TABLE_HEAD}"
             chapters += "".join(_rows(section, f"{name}.", listed_at))
         else:

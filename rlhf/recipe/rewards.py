@@ -30,6 +30,8 @@ _KINDS_OF_KEY = {
 
 
 class LengthSettings(Section):
+    """The recipe's settings for the reward on a reply's length."""
+
     min: Whole = 0
     """The shortest reply that scores 1."""
     max: Whole | None = None
@@ -47,8 +49,11 @@ class LengthSettings(Section):
 
 
 class RewardSettings(Section):
-    """Each entry gives one of `name`, `function`, `model`, `url`, `judge`, `regex`, `json_schema` and
-    `length`. See [Rewards](rewards.md)."""
+    """The recipe's settings for one reward.
+
+    Each entry gives one of `name`, `function`, `model`, `url`, `judge`, `regex`, `json_schema` and `length`.
+    See [Rewards](rewards.md).
+    """
 
     name: Literal["math", "exact_match", "unit_tests"] | None = None
     """A built-in rule that checks the reply against the row's answer or

@@ -51,6 +51,8 @@ def _vllm_options(options: dict[str, Any], within: str = "") -> Iterator[tuple[s
 
 
 class RolloutSettings(Section):
+    """The recipe's settings for sampling."""
+
     engine: Literal["auto", "native", "vllm"] = "auto"
     """`auto` is [`vllm`](cluster.md#vllm) on GPUs, and otherwise `native`."""
     vllm: dict[str, Any] = {}

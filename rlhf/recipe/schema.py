@@ -22,6 +22,8 @@ from rlhf.storage import as_path
 
 
 class Recipe(Section):
+    """All the settings of a run, validated."""
+
     model: ModelSettings
     """The policy that is trained."""
     data: DataSettings

@@ -35,6 +35,7 @@ class Place:
         return self.holder[self.path[-1]]
 
     def put(self, value: Any) -> None:
+        """Replaces the value in the recipe."""
         self.holder[self.path[-1]] = value
 
     @property

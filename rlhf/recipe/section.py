@@ -47,6 +47,7 @@ class Section(BaseModel):
         return suggest(key, cls.model_fields)
 
     def refuse_changed(self, *keys: str, because: str) -> None:
+        """Raises if any of these keys differs from its default, since it would have no effect."""
         for key in keys:
             if getattr(self, key) != type(self).model_fields[key].default:
                 raise ValueError(f"'{key}' has no effect {because}. Remove it.")

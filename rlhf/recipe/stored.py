@@ -16,6 +16,7 @@ _HEADER = "# The resolved recipe of this run, written by rlhf."
 
 
 def stored_text(values: dict[str, Any]) -> str:
+    """The YAML text in which a run keeps its recipe."""
     return f"{_HEADER}\n{dump_yaml(values)}"
 
 

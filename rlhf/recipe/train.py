@@ -6,6 +6,8 @@ from rlhf.recipe.section import Count, Decay, NonNegative, Positive, Section, Sh
 
 
 class TrainSettings(Section):
+    """The recipe's settings for the optimiser, its batches and checkpoints."""
+
     _heading = "train"
 
     steps: Count = 100

@@ -15,6 +15,7 @@ class UnsetVariable(InputError):
 
 
 def variables_in(text: str) -> list[str]:
+    """The names of the environment variables that a text refers to."""
     return [found[1] for found in REFERENCE.finditer(text)]
 
 

@@ -85,6 +85,7 @@ for _side in (_Loader, _Dumper):
 
 
 def parse_yaml(text: str | bytes, origin: str) -> Any:
+    """Parses YAML, with errors that name `origin` and the line."""
     if len(text) > MAX_BYTES:
         raise InputError(
             f"{origin} is over {MAX_BYTES // 2**20} MiB, the limit for a recipe. Is it the data?"
@@ -124,4 +125,5 @@ def _unshared(value: Any) -> Any:
 
 
 def dump_yaml(values: dict[str, Any]) -> str:
+    """Writes YAML that `parse_yaml` reads back unchanged."""
     return yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True)

@@ -34,6 +34,7 @@ class Binding:
 
     @classmethod
     def of(cls, function: RewardFunction, settings: RewardSettings) -> "Binding":
+        """Works out from a function's signature how it is to be called."""
         parameters = inspect.signature(function).parameters.values()
         named = [each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
         names, options = [each.name for each in named], settings.options

@@ -31,9 +31,11 @@ class Call:
 
     # TRL's two, with its names for the parameters. Pickling keeps them bound to the call that they are in.
     def log_metric(self, name: str, value: Any) -> None:
+        """Stands for TRL's `log_metric`."""
         self.logged[name] = value
 
     def log_extra(self, column: str, values: Any) -> None:
+        """Stands for TRL's `log_extra`."""
         self.logged[column] = values
 
     def read(self, result: Any) -> list[Score]:

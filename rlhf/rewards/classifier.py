@@ -88,11 +88,13 @@ class Classifier:
         )
 
     def summary(self) -> str:
+        """What this worker holds, in words."""
         model = self._model
         precision = str(model.dtype).removeprefix("torch.")
         return f"holds {count_weights(model):,} weights, on {model.device.type} in {precision}"
 
     def usage(self) -> Usage:
+        """Its speed and memory since the last call."""
         return self._meter.report()
 
     @torch.no_grad()

@@ -40,10 +40,12 @@ class Overdue(TransientError):
 
 
 def too_late(seconds: float) -> str:
+    """The message for a reward that missed its deadline."""
     return f"took longer than {seconds:g} s (timeout_seconds)"
 
 
 def is_transient_status(status: object) -> bool:
+    """Whether an HTTP status may be gone on another attempt."""
     return isinstance(status, int) and (status in (408, 429) or 500 <= status < 600)
 
 
@@ -63,6 +65,7 @@ def is_transient(error: BaseException) -> bool:
 
 
 async def with_retries(attempt: Callable[[], Awaitable[Result]]) -> Result:
+    """Repeats an attempt after transient failures, with pauses that double."""
     made = 0
     while True:
         made += 1

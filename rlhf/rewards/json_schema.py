@@ -19,6 +19,7 @@ _NAMES_ITS_DIALECT = {"type": "object", "properties": {"$schema": {"type": "stri
 
 
 def schema_rule(schema: dict[str, Any] | str, title: str) -> Callable[..., bool]:
+    """Makes the reward function for a JSON Schema, given inline or as a file."""
     contents = _read(schema, title) if isinstance(schema, str) else schema
     nowhere: Registry[Any] = Registry()  # without a registry, jsonschema downloads what a $ref names
     try:

@@ -30,6 +30,7 @@ _RULES = (
 
 
 def fields_of(settings: RewardSettings) -> tuple[str, ...]:
+    """The fields that a judge's prompt refers to. One of them must show the reply."""
     names = tuple(dict.fromkeys(name for _, name in _FIELD.findall(str(settings.prompt)) if name))
     if not any(name in _BY_THE_POLICY for name in names):
         raise InputError(
@@ -50,6 +51,7 @@ class Question:
 
     @classmethod
     def of(cls, settings: RewardSettings, values: dict[str, Any]) -> "Question":
+        """Fills the judge's prompt in for one episode."""
         texts = {name: _as_text(value) for name, value in values.items()}
         code = hashlib.blake2b(json.dumps(texts).encode(), digest_size=6).hexdigest()
         for name in texts.keys() & _BY_THE_POLICY:
@@ -68,6 +70,7 @@ class Question:
         return {name: value for name, value in fields.items() if value is not None}
 
     def reward(self, answer: Any) -> float:
+        """Reads the reward from the judge's answer."""
         match answer:
             case {"choices": [{"finish_reason": "length"}, *_]}:
                 raise ReplyFailure("was cut off before its verdict. Raise 'max_tokens' in its 'options'")

@@ -23,6 +23,7 @@ class Reward:
 
     @classmethod
     def load(cls, settings: RewardSettings) -> "Reward":
+        """Imports a reward's function, or checks its server's settings."""
         if settings.model:
             return cls(settings, None)
         if not settings.url:
@@ -33,6 +34,7 @@ class Reward:
         return cls(settings, Binding(convention, [], Signature(names, (), takes_everything=False)))
 
     def applies_to(self, task: Task) -> bool:
+        """Whether the reward scores tasks of this one's source."""
         return self.settings.sources is None or task.source in self.settings.sources
 
 

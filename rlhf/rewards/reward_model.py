@@ -32,6 +32,7 @@ class RewardModel:
 
     @classmethod
     def describe(cls, settings: RewardSettings, policy: ModelSettings, policy_chats: bool) -> "RewardModel":
+        """Reads and checks a reward model's configuration, without its weights."""
         model = ModelSettings(
             path=str(settings.model),
             revision=settings.revision,
@@ -55,6 +56,7 @@ class RewardModel:
         return self.description.source.record is not None
 
     def encode(self, task: Task, episode: Episode) -> Tokens:
+        """The tokens of an episode as this model reads it."""
         if episode.messages[: len(task.messages)] != task.messages:  # an agent wrote its own opening
             task = dataclasses.replace(task, prompt=episode.messages[:1])
         turns = episode.messages[len(task.messages) :]

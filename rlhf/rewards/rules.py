@@ -26,6 +26,7 @@ def exact_match(response: str, answer: Any) -> bool:
 
 
 def regex_rule(pattern: str, raw: bool, title: str) -> Callable[..., bool]:
+    """Makes a reward function that searches the reply for a pattern."""
     try:
         search = re.compile(pattern).search
     except (re.error, OverflowError, RecursionError) as error:
@@ -38,6 +39,8 @@ def regex_rule(pattern: str, raw: bool, title: str) -> Callable[..., bool]:
 
 
 def length_rule(bounds: LengthSettings) -> Callable[..., bool]:
+    """Makes a reward function that checks the reply's length."""
+
     def fits(length: int | None) -> bool:
         if length is None:
             raise RewardFailure("counts tokens, and this episode has none. Use 'unit: words'")

@@ -59,6 +59,7 @@ class Scorer:
         self._callers = {r.settings.title: _caller(r.settings, inline) for r in rewards if r.binding}
 
     async def call_functions(self, episode: Episode, task: Task, raw_response: str) -> None:
+        """Calls the rewards that score one episode at a time."""
         await self._call_each([Attempt(episode, task, self._run, raw_response)], takes_group=False)
 
     async def finish(self, tasks: dict[Episode, Task]) -> None:
@@ -134,6 +135,7 @@ class Scorer:
                 episode.error = f"the reward '{title}' returned {score}"
 
     async def close(self) -> None:
+        """Ends the rewards' processes and connections."""
         await asyncio.gather(*(caller.close() for caller in self._callers.values()))
 
 

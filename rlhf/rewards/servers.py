@@ -24,6 +24,7 @@ _CHAT_PATH = "/chat/completions"
 
 
 def read_key(settings: RewardSettings) -> str | None:
+    """Reads a server's API key from the variable that the recipe names."""
     if settings.api_key_env is None:
         return None
     key = os.environ.get(settings.api_key_env, "").strip()

@@ -48,6 +48,7 @@ print("\\n" + _json.dumps(_results, default=list), flush=True)
 
 
 def make_reward(settings: RewardSettings) -> Callable[..., Awaitable[float]]:
+    """Makes the reward function that runs a reply's code against the row's tests in the sandbox."""
     sandbox = settings.sandbox
     if settings.timeout_seconds < sandbox.seconds + _SPARE_SECONDS:
         raise InputError(

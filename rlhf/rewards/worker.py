@@ -21,6 +21,7 @@ _GRACE_SECONDS = 5
 
 
 def frame(message: Any) -> bytes:
+    """Pickles a message behind its length, for the pipe."""
     body = pickle.dumps(message)
     return len(body).to_bytes(HEADER_BYTES) + body
 
@@ -31,6 +32,7 @@ def _receive(stream: BinaryIO) -> Any:
 
 
 def main() -> None:
+    """Loads the reward function, and answers calls until the pipe closes."""
     # The channel moves off the standard streams, so that a print or an input() cannot corrupt it.
     calls, results = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)

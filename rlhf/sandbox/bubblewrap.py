@@ -18,6 +18,7 @@ _NOBODY = "65534"
 
 
 def package_folders() -> list[str]:
+    """The folders of installed packages, which a program may read."""
     return [str(Path(folder).resolve()) for folder in site.getsitepackages()]
 
 

@@ -35,6 +35,7 @@ _ENVIRONMENT = {
 
 
 async def run(settings: SandboxSettings, code: str, stdin: str) -> Result:
+    """Runs the code in a sandbox on this machine. Cancelling ends the program."""
     program = _Program(settings)
     job = _WATCHERS.submit(program.run, code, stdin)
     try:

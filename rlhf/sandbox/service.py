@@ -17,6 +17,7 @@ _slots: WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Semaphore] = WeakKe
 
 
 async def run(settings: SandboxSettings, code: str, stdin: str) -> Result:
+    """Runs the code on the service at `settings.url`."""
     request = {
         "language": "python",
         "code": code.encode(errors="replace").decode(),

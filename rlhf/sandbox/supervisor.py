@@ -16,6 +16,7 @@ _OPEN_FILES = 256
 
 
 def supervise(program: int, channel: int, wakeups: int) -> None:
+    """Reaps children and reports the program's exit status, until the channel closes."""
     try:
         while channel not in select.select([channel, wakeups], [], [])[0]:
             os.read(wakeups, 4096)
@@ -30,6 +31,7 @@ def supervise(program: int, channel: int, wakeups: int) -> None:
 
 
 def restrict(memory_bytes: int, processes: int) -> None:
+    """Limits this process's memory, files and children."""
     limits = {
         resource.RLIMIT_CORE: 0,
         resource.RLIMIT_FSIZE: memory_bytes,
@@ -60,6 +62,7 @@ def execute(source: bytes, packages: list[str]) -> None:
 
 
 def main() -> None:
+    """Starts the program within its limits, and supervises it."""
     channel, code, memory_bytes, processes = map(int, sys.argv[1:5])
     source = os.read(code, os.fstat(code).st_size)
     with open("main.py", "wb") as file:  # noqa: PTH123 (pathlib is slow to import)

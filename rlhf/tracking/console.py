@@ -61,6 +61,7 @@ class Display:
 
     @contextmanager
     def live(self, step: int, steps: int) -> Iterator[None]:
+        """Shows the progress bar for the body, if this is a terminal."""
         self._progress.reset(self._task, total=steps, completed=step)
         if not self._console.is_terminal:
             yield
@@ -81,15 +82,19 @@ class Display:
             sys.breakpointhook = hook
 
     def phase(self, name: str) -> None:
+        """Names what the run is doing now."""
         self._progress.update(self._task, description=name)
 
     def say(self, text: str, style: str = "") -> None:
+        """Prints text literally, with secrets masked."""
         self._console.print(Text(printable(text), style=style))
 
     def warn(self, text: str) -> None:
+        """Prints a warning."""
         self.say(f"warning: {text}", style="yellow")
 
     def show_episode(self, episode: Episode) -> None:
+        """Makes this episode the sample that is shown."""
         *_, prompt, reply = [Message(), Message(), *episode.messages]  # an agent may have failed at once
         rows = {
             "prompt": excerpt(str(prompt.get("content", "")), 160),
@@ -101,6 +106,7 @@ class Display:
         self._sample = [Text.assemble((f"{name:<7}", "dim"), value) for name, value in rows.items()]
 
     def show_step(self, step: int, metrics: Metrics) -> None:
+        """Prints a step's line of metrics."""
         self._progress.update(self._task, completed=step)
         if columns := [layout.format(metrics[name]) for name, layout in _COLUMNS.items() if name in metrics]:
             self.say("  ".join([f"step {step:>4}", *columns]))
@@ -110,6 +116,7 @@ class Display:
                 self.say(f"step {step:>4}  {name} {value:.3f}", style="bold")
 
     def print_sample(self) -> None:
+        """Prints the sample that is shown."""
         for row in self._sample:
             self._console.print(Text(" " * 11) + row)
 

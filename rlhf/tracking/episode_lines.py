@@ -26,11 +26,13 @@ def first_groups(episodes: list[Episode], max_episodes: int, max_tokens: float =
 
 
 def mean_advantage(episode: Episode) -> float | None:
+    """The mean of an episode's advantages, or None if it has none."""
     advantages = episode.advantages
     return None if advantages is None or not len(advantages) else float(advantages.mean())
 
 
 def episode_line(episode: Episode, texts: TokenTexts) -> str:
+    """An episode as one line of JSON, as it is written to `episodes/`."""
     fields = {
         "task": episode.task,
         "group": episode.group,

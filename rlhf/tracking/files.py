@@ -38,6 +38,7 @@ class RunLog:
         self._metrics, self._episodes = folder / "metrics.jsonl", folder / "episodes"
 
     def read_metrics(self) -> Iterator[Metrics]:
+        """Yields the lines of `metrics.jsonl`."""
         if self._metrics.exists():
             yield from (line for _, line in json_lines(self._metrics, "step"))
 
@@ -55,10 +56,12 @@ class RunLog:
                 file.unlink()
 
     def write_metrics(self, step: int, metrics: Metrics) -> None:
+        """Appends a step's line to `metrics.jsonl`."""
         # JSON has no NaN.
         line = {masked(name): value if math.isfinite(value) else None for name, value in metrics.items()}
         storage.append(self._metrics, json.dumps({"step": step, **line}) + "\n")
 
     def write_episodes(self, step: int, lines: Iterable[str]) -> None:
+        """Writes a step's file in `episodes/`."""
         storage.make_folder(self._episodes)
         storage.write_whole(self._episodes / f"step-{step:06d}.jsonl", "".join(lines))

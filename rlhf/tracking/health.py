@@ -36,6 +36,7 @@ class Health:
         self._streaks, self._last_warned = Counter[str](), dict[str, int]()
 
     def check_step(self, step: int, metrics: Metrics, episodes: list[Episode]) -> None:
+        """Runs every guard on a step, and warns or raises."""
         self.check_scored(step, "training", episodes)
         if (share := metrics.get("critic/out_of_range_share", 0)) > _MAX_OUT_OF_RANGE:
             self._once_in_a_while(
@@ -54,6 +55,7 @@ class Health:
                 self._once_in_a_while(step, guard, problem)
 
     def check_scored(self, step: int, name: str, episodes: list[Episode]) -> None:
+        """Reports the episodes that could not be scored."""
         if errors := [episode.error for episode in episodes if episode.error is not None]:
             message = f"{len(errors)} of {len(episodes)} {name} episodes are unscored: {errors[0]}."
             self._once_in_a_while(step, f"unscored {name}", message)
@@ -111,6 +113,7 @@ def _should_have_learnt(episodes: list[Episode]) -> bool:
 
 
 def gap_limit(settings: GuardSettings, is_exact: bool) -> float:
+    """The largest gap between the sampler's and the learner's log-probabilities that passes."""
     return settings.max_gap or (_EXACT_GAP if is_exact else _ROUGH_GAP)
 
 

@@ -16,6 +16,7 @@ ANY_OFFLINE_OBJECTIVE = f"({'|'.join(OFFLINE_OBJECTIVES)})"
 
 
 def reward_metrics(episodes: list[Episode]) -> Metrics:
+    """The metrics of the episodes' rewards and their components."""
     scored = [episode for episode in episodes if episode.reward is not None]
     # With one sample a prompt, episodes are compared across the batch.
     groups = by_group(scored) if len(by_group(episodes)) < len(episodes) else [scored]
@@ -29,6 +30,7 @@ def reward_metrics(episodes: list[Episode]) -> Metrics:
 
 
 def rollout_metrics(episodes: list[Episode]) -> Metrics:
+    """The metrics of a step's sampled episodes: rewards, lengths and entropy."""
     metrics = reward_metrics(episodes) | _length_metrics("rollout", episodes)
     if sampled := [episode.sampler_logprobs for episode in episodes if episode.sequences]:
         # The mean surprise of sampled tokens is an unbiased estimate of the entropy.
@@ -118,6 +120,7 @@ class Stopwatch:
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
+        """Adds the body's time to that phase."""
         start = time.perf_counter()
         yield
         self._phases[f"time/{name}"] += time.perf_counter() - start
@@ -130,6 +133,7 @@ class Stopwatch:
         self._start += time.perf_counter() - start
 
     def lap(self) -> Metrics:
+        """The times since the last lap, as metrics."""
         now = time.perf_counter()
         times = {"time/step": now - self._start, **self._phases}
         self._start = now

@@ -11,6 +11,7 @@ _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202
 
 
 def printable(text: str) -> str:
+    """Masks secrets, and escapes the characters that a terminal would act on."""
     return _UNSAFE.sub(lambda match: match.group().encode("unicode_escape").decode(), masked(text))
 
 

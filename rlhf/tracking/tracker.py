@@ -29,6 +29,7 @@ class Tracker:
     renderer: Renderer
 
     def record_episodes(self, step: int, episodes: list[Episode]) -> None:
+        """Sends a step's episodes to the run's folder, W&B and the console."""
         if self.settings.episodes_per_step:
             kept = first_groups(episodes, self.settings.episodes_per_step, self.settings.tokens_per_step)
             self.log.write_episodes(step, (episode_line(each, self._token_texts) for each in kept))
@@ -36,6 +37,7 @@ class Tracker:
         self.display.show_episode(episodes[0])
 
     def record_metrics(self, step: int, metrics: Metrics) -> None:
+        """Sends a step's metrics to the run's folder, W&B and the console."""
         self.log.write_metrics(step, metrics)
         self.wandb.log(step, metrics)
         self.display.show_step(step, metrics)

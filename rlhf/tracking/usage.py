@@ -39,6 +39,7 @@ class Meter:
         self._usage, self._since = Usage(), 0.0
 
     def start(self) -> None:
+        """Begins to count time and peak memory."""
         if self not in self._running:
             if self._on_gpu:
                 self._note_peak()
@@ -53,6 +54,7 @@ class Meter:
         usage.seconds, self._since = usage.seconds + now - self._since, now
 
     def stop(self) -> None:
+        """Ends the count that `start` began."""
         self._note_peak()
         self._running.discard(self)
 

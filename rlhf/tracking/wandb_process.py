@@ -14,6 +14,7 @@ _POLL_SECONDS = 0.1
 
 
 def main(parent: int) -> None:
+    """Sends the spool's messages to W&B, and reports back to the process `parent`."""
     # The sink reads standard output, so nothing else may print there.
     news = os.dup(sys.stdout.fileno())
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())

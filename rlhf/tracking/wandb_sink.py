@@ -75,13 +75,16 @@ class WandbSink:
             self._listen(_URL_SECONDS)
 
     def log(self, step: int, metrics: Metrics) -> None:
+        """Sends a step's metrics."""
         self._send({"step": step, "metrics": {printable(name): value for name, value in metrics.items()}})
 
     def log_episodes(self, step: int, episodes: list[Episode]) -> None:
+        """Sends a table of episodes, in the steps that are due one."""
         if self._process and self._table_every and (step == 1 or step % self._table_every == 0):
             self._send({"step": step, "table": episode_table(step, episodes)})
 
     def close(self, failed: bool) -> None:
+        """Ends the W&B run, and waits a limited time for its upload."""
         self._send({"exit_code": int(failed)}, listen=False)
         if self._process is None:
             return
@@ -148,6 +151,7 @@ def part_from_original(folder: Path, original: Path) -> None:
 
 
 def choose_mode(settings: TrackingSettings) -> str:
+    """The W&B mode, from the recipe, `WANDB_MODE` and whether there is a login."""
     if settings.wandb != "auto":
         return settings.wandb
     asked = os.environ.get("WANDB_MODE", "online")
@@ -157,6 +161,7 @@ def choose_mode(settings: TrackingSettings) -> str:
 
 
 def has_login() -> bool:
+    """Whether W&B has credentials, in the environment or in `.netrc`."""
     if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
         return True
     host = os.environ.get("WANDB_BASE_URL", "api.wandb.ai").split("://")[-1].strip("/")

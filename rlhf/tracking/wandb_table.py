@@ -11,6 +11,7 @@ _ROWS, _CELL_LENGTH = 32, 4000
 
 
 def episode_table(step: int, episodes: list[Episode]) -> list[dict[str, Any]]:
+    """The rows of a step's W&B table."""
     return [_row(step, episode) for episode in first_groups(episodes, _ROWS)]
 
 

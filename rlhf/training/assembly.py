@@ -59,6 +59,7 @@ class Assembly:
     stack: AsyncExitStack  # takes the parts down again
 
     async def loop(self, folder: RunFolder, start: Checkpoint | None, stop: StopSignal) -> Loop:
+        """Starts everything, restores the checkpoint if there is one, and returns the loop."""
         progress = start.progress if start else Progress(unlogged={})
         self.stack.enter_context(self.display.live(progress.step, self.plan.recipe.train.steps))
         roles = await self.roles()
@@ -84,9 +85,11 @@ class Assembly:
         return Loop(self.plan, stage, roles, rollouts, folder, tracker, stop, progress)
 
     async def roles(self) -> Roles:
+        """Starts the workers."""
         return await start_roles(self.plan, self.runtime, self.restart_budget, self.stack)
 
     def scorer(self, roles: Roles) -> Scorer:
+        """Builds the scorer over the recipe's rewards and reward models."""
         plan, models = self.plan, roles.reward_callers(self.plan)
         optional = plan.recipe.algorithm.requirements.rewards == "optional" and not plan.rewards
         scorer = Scorer(plan.rewards, self.local, models, optional, plan.renderer, plan.recipe.train.steps)
@@ -94,6 +97,7 @@ class Assembly:
         return scorer
 
     async def rollouts(self, roles: Roles, scorer: Scorer) -> Rollouts | None:
+        """Builds what samples episodes, or returns None if the run samples nothing."""
         if not roles.generators:
             return None
         plan, policy, recipe = self.plan, roles.main, self.plan.recipe
@@ -117,6 +121,7 @@ class Assembly:
         return rollouts
 
     def stage(self, roles: Roles, rollouts: Rollouts | None, scorer: Scorer, start: Position) -> Stage:
+        """Builds the online or the offline stage."""
         plan, recipe = self.plan, self.plan.recipe
         algorithm, rollout, train = recipe.algorithm, recipe.rollout, recipe.train
         order = rollout.prompts_per_step, recipe.seed if recipe.data.shuffle else None
@@ -153,6 +158,8 @@ class Assembly:
 
 
 def make_method_context(plan: Plan, roles: Roles, rollouts: Rollouts | None) -> MethodContext:
+    """Gives the methods what they may use of the run's workers."""
+
     async def read(role: str, episodes: list[Episode], output: Output) -> list[Floats]:
         found = []
         for start in range(0, len(episodes), _EPISODES_PER_CALL):

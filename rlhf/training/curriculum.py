@@ -29,6 +29,7 @@ class Curriculum:
     selected: frozenset[str] | None = None  # the ids of the tasks to train on, once they have been chosen
 
     def prompt(self, group: int) -> Prompt:
+        """The prompt of that group."""
         return take_mixed(self._parts, group, 1, self.shuffle_seed)[group]
 
     @property
@@ -53,10 +54,12 @@ class Curriculum:
         self.selected = frozenset(solved)
 
     def save(self, folder: Path) -> None:
+        """Writes the selected tasks into a checkpoint."""
         if self.selected is not None:
             (folder / _SELECTED).write_text(json.dumps(sorted(self.selected)))
 
     def load(self, folder: Path) -> None:
+        """Restores what `save` wrote."""
         if (folder / _SELECTED).exists():
             self.selected = frozenset(json.loads((folder / _SELECTED).read_text()))
 

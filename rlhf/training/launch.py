@@ -31,6 +31,7 @@ Result = TypeVar("Result")
 
 
 def train(recipe: Recipe, local: bool) -> Path:
+    """Trains to the recipe's last step, resuming if there is a checkpoint, and returns `final/`."""
     plan, display = make_plan(recipe, local), Display()
     fingerprint = plan.data_fingerprint()
     folder, stop = RunFolder(recipe, fingerprint), StopSignal()
@@ -63,6 +64,7 @@ def with_workers(
 
 
 def runtime_for(plan: Plan, local: bool, display: Display) -> AbstractContextManager[Runtime]:
+    """Opens the runtime that the plan's workers run in."""
     cluster, resources = None if local else plan.placement.cluster, [*plan.placement.resources.values()]
     timeout, hang = plan.recipe.train.timeout_seconds, plan.recipe.recovery.hang_seconds
     return open_runtime(cluster, resources, timeout, display.say, hang)

@@ -43,6 +43,7 @@ class Loop:
     saved_at: float = dataclasses.field(default_factory=time.monotonic)
 
     async def run(self) -> None:
+        """Runs steps until the last, or until the run is asked to stop."""
         await self._publish_weights(self.progress.step)
         clock = Stopwatch()
         try:

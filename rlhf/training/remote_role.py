@@ -37,6 +37,7 @@ class RemoteRole:
         return await _for_each(episodes, self, Learner.forward_only, role=self.spec.name, output=output)
 
     async def annotate(self, episodes: list[Episode], output: Output, name: _Annotation) -> None:
+        """Stores one output of the role in that field of each episode."""
         for episode, row in zip(episodes, await self.read(episodes, output), strict=True):
             setattr(episode, name, row)
 
@@ -46,6 +47,7 @@ class RemoteRole:
         return float(np.abs(logprobs - episode.sampler_logprobs).mean())
 
     async def scores(self, episodes: list[Episode]) -> list[float]:
+        """A reward model's score for each episode."""
         return [float(score[0]) for score in await self.read(episodes, "score")]
 
     async def measure(self, minibatch: Minibatch) -> Update:

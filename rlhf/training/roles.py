@@ -61,6 +61,7 @@ class Roles:
         return learners
 
     def reward_callers(self, plan: Plan) -> dict[str, ModelCaller]:
+        """How to call each reward model, by its title."""
         scores: dict[str, Callable[[list[Episode]], Awaitable[list[float]]]] = {
             **{name: role.scores for name, role in self.by_name.items()},
             **{name: classifier.scores for name, classifier in self.classifiers.items()},
@@ -79,6 +80,7 @@ class Roles:
         return max((_EPISODES_PER_SCORER * len(each.workers.members) for each in models), default=1)
 
     async def describe(self) -> list[str]:
+        """A line on what each worker group holds."""
         summaries = {name: str(await each.call(Learner.summary)) for each, name in self.learners.items()}
         for name, classifier in self.classifiers.items():
             summaries[name] = await classifier.workers.call(Classifier.summary)
@@ -109,6 +111,7 @@ class Roles:
         return dict(sorted(ChainMap(*found).items()))
 
     async def starting_points(self) -> dict[str, str]:
+        """A fingerprint of each role's starting weights, on which all its workers must agree."""
         found: dict[str, str] = {}
         for workers, name in self.learners.items():
             first, *others = await asyncio.gather(*(w.call(Learner.starting_points) for w in workers.members))
@@ -125,12 +128,14 @@ class Roles:
             await self.by_name[name].save_state(folder)
 
     async def load_state(self, folder: Path) -> None:
+        """Restores every learner from a checkpoint."""
         await asyncio.gather(*(workers.call(Learner.load_state, folder) for workers in self.learners))
 
 
 async def start_roles(
     plan: Plan, runtime: Runtime, restart_budget: RestartBudget, stack: AsyncExitStack
 ) -> Roles:
+    """Starts the learners, reward models and generators, and returns the handles on them."""
     recipe, assignment, placement = plan.recipe, plan.assignment, plan.placement
     temperature = 1.0 if recipe.algorithm.is_offline else recipe.rollout.temperature
     by_pool = {resources.pool: ColocationScheduler() for resources in placement.resources.values()}
@@ -194,6 +199,7 @@ def _gpu_sharing(placement: DevicePlacement, group: str, in_one_process: bool) -
 def supervise(
     workers: WorkerGroup[Worker], restart_budget: RestartBudget | None, stack: AsyncExitStack
 ) -> list[WorkerSupervisor[Worker]]:
+    """Gives each worker of a group a supervisor that restarts it."""
     supervisors = [WorkerSupervisor(each, restart_budget) for each in workers.members]
     for each in supervisors:
         stack.callback(each.close)

@@ -50,6 +50,7 @@ class Rollouts:
     async def for_training(
         self, workload: Workload, prompts: dict[int, Prompt], step: int, greedy_baseline: bool
     ) -> list[Episode]:
+        """Samples and scores a group of episodes for each prompt."""
         revising = [each for each in self.methods if each.needs_whole_batch]
 
         async def revise(episodes: list[Episode], branch: Branch) -> list[Episode]:
@@ -105,6 +106,7 @@ class Rollouts:
         return episode
 
     async def use_weights(self, version: int) -> None:
+        """Runs the weight sync, so that sampling goes on with this version of the policy."""
         self.runner.scorer.step = version
         await self.colocation.to_generate()
         await self.weight_sync.send(version)

@@ -27,7 +27,8 @@ class Stage(Protocol):
     async def collect(self, step: int) -> Batch:
         """Changes no weights, so it may be abandoned."""
 
-    async def learn(self, episodes: list[Episode], step: int) -> Metrics: ...
+    async def learn(self, episodes: list[Episode], step: int) -> Metrics:
+        """Makes the step's updates from its episodes."""
 
     async def evaluate(self) -> Metrics:
         """What it can say about held-out data without sampling."""
@@ -35,7 +36,8 @@ class Stage(Protocol):
     def save(self, folder: Path) -> None:
         """Adds to a checkpoint whatever is too large for `state`."""
 
-    def load(self, folder: Path) -> None: ...
+    def load(self, folder: Path) -> None:
+        """Restores what `save` wrote."""
 
     async def close(self) -> None:
         """Drops the work that it has started for later steps."""

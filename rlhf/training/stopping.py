@@ -38,6 +38,7 @@ class StopSignal:
 
     @contextlib.contextmanager
     def deferred(self) -> Iterator[None]:
+        """Within the body, a signal asks the loop to save and stop instead of interrupting it."""
         self._loop = asyncio.get_running_loop()
         try:
             yield

@@ -19,6 +19,7 @@ _EPISODES_AT_ONCE = 16  # enough to spare calls, and few enough to stay in the c
 
 
 async def update_critic(critic: RemoteRole, planned: Updates, step: int) -> Metrics:
+    """Makes the critic's planned updates."""
     return update_metrics(CRITIC, [await critic.update(Minibatch(each), step) for each in planned if each])
 
 
@@ -45,6 +46,7 @@ async def update_policy(
 
 
 async def fill_old_logprobs(policy: RemoteRole, episodes: list[Episode]) -> None:
+    """Gives the policy's present log-probabilities to the episodes that have no old ones yet."""
     lacking = [episode for episode in dict.fromkeys(episodes) if episode.old_logprobs is None]
     await policy.annotate(lacking, "logprobs", "old_logprobs")
 
@@ -59,17 +61,20 @@ async def _with_extras(minibatch: Minibatch, methods: list[Method], step: Step) 
 
 
 def objective_metrics(updates: list[Update]) -> Metrics:
+    """The mean of each metric that the losses reported."""
     names = sorted({name for update in updates for name in update.metrics})
     totals = {name: np.sum([each.metrics.get(name, (0, 0)) for each in updates], axis=0) for name in names}
     return {name: float(total / count) for name, (total, count) in totals.items()}
 
 
 def update_metrics(role: str, updates: list[Update]) -> Metrics:
+    """The losses' metrics, and the role's mean gradient norm."""
     norms = {f"{role}/grad_norm": float(np.mean([update.grad_norm for update in updates]))} if updates else {}
     return objective_metrics(updates) | norms
 
 
 def step_metrics(learning_rate: float, minibatches: list[Minibatch], updates: list[Update]) -> Metrics:
+    """The step's learning rate, and its counts of episodes and updates."""
     applied = sum(bool(np.isfinite(update.grad_norm)) for update in updates)
     return {
         "train/learning_rate": learning_rate,

@@ -27,6 +27,7 @@ class ReasoningGym:
         try_once(self.reset, f"reasoning-gym's '{dataset}'", config)
 
     def reset(self, seed: int) -> str:
+        """Generates the seed's problem."""
         with OwnRandom(seed).in_use():
             config = copy.deepcopy(self._config)
             self._dataset = self._library.create_dataset(self._name, seed=seed, size=1, **config)
@@ -34,6 +35,7 @@ class ReasoningGym:
         return f"{self._entry['question'].strip()}\n\n{_ASK_FOR_ANSWER}"
 
     def step(self, action: str) -> Step:
+        """Scores the answer, which ends the episode."""
         answer = self._library.utils.extract_answer(after_reasoning(action))
         score = self._dataset.score_answer
         with suppress(Exception):  # the scorers raise on answers that they cannot read

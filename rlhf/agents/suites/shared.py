@@ -28,6 +28,7 @@ class OwnRandom:
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
+        """Makes this episode's random state the global one for the body."""
         if not _GLOBAL_RANDOM.acquire(timeout=_WAITING_SECONDS):
             raise Unavailable(f"other episodes kept the suite busy for {_WAITING_SECONDS} seconds")
         self._swap()
@@ -45,6 +46,7 @@ class OwnRandom:
 
 
 def import_suite(module: str) -> ModuleType:
+    """Imports a suite of environments, or says which extra installs it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:

@@ -23,6 +23,7 @@ class TextArena:
         try_once(self.reset, f"TextArena's '{game}' for one player", config)
 
     def reset(self, seed: int) -> str:
+        """Starts the seed's game."""
         self._random = OwnRandom(seed)
         # Word games ask for a download whenever they are built, even of data that is installed.
         with self._random.in_use(), patch("nltk.download"):
@@ -42,6 +43,7 @@ class TextArena:
             return self._news()
 
     def step(self, action: str) -> Step:
+        """Makes the policy's move."""
         with self._random.in_use():
             done, _ = self._game.step(after_reasoning(action))
             news, state = self._news(), self._game.state

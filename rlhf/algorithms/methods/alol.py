@@ -16,6 +16,7 @@ from rlhf.recipe.requirements import CRITIC
 
 
 def alol_loss(forward: Forward, settings: AlgorithmSettings) -> Loss:
+    """The log-likelihood of a reply, weighed by its advantage and by a clipped importance weight."""
     episodes, gains = forward.by_episode, reference_log_ratios(forward).detach()
     by_unit = {"episode": episodes.sum(gains), "token": gains, "none": torch.zeros_like(gains)}
     log_ratios = by_unit[settings.importance_per]

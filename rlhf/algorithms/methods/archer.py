@@ -26,6 +26,7 @@ _READS = frozenset[Output]({"head", "head_after"})
 
 
 def transition_loss(forward: Forward, gamma: float) -> Loss:
+    """The temporal-difference loss of the Q and V heads on one turn."""
     before, after, first = forward.outputs["head"], forward.outputs["head_after"], forward.by_episode.starts
     fresh, taken, end = first + np.array([[*e.turn_ends[:2], e.turn_ends[-1]] for e in forward.episodes]).T
 
@@ -52,6 +53,7 @@ def _least_value(outputs: Tensor) -> Tensor:
 
 
 def critic(_: CriticSettings) -> CriticDesign:
+    """ArCHer's critic: two Q heads and two V heads, each with a target copy."""
     head = Head(8, _least_value, move_targets, partial(move_targets, rate=1.0))
     return CriticDesign(_READS, partial(transition_loss, gamma=1.0), head)
 
@@ -62,6 +64,7 @@ def left_to_the_critic(episodes: list[Episode], *_: object) -> list[None]:
 
 
 def turn_reward(episode: Episode, turn: int) -> float:
+    """One turn's reward. The last turn also gets whatever the episode earned beyond its turns."""
     assert episode.reward is not None
     rest = episode.reward - sum(episode.turn_rewards.values())
     return episode.turn_rewards.get(turn, 0.0) + (rest if turn == len(episode.turn_ends) - 1 else 0)

@@ -9,6 +9,7 @@ _FLOOR, _PENALTY = 0.2, 1e-4
 
 
 def starting_logits(share: float, layers: int) -> Tensor:
+    """The learnable logits at which every layer has the same share."""
     return torch.full((layers,), math.log(share / (1 - share)), requires_grad=True)
 
 
@@ -19,4 +20,5 @@ def layer_shares(logits: Tensor, share: float) -> Tensor:
 
 
 def unevenness(shares: Tensor, share: float) -> Tensor:
+    """A penalty on layers whose share departs from the mean."""
     return _PENALTY * (shares - share).abs().sum()

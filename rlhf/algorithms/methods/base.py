@@ -67,19 +67,20 @@ class Method:
         return episodes
 
     def after_scoring(self, episodes: list[Episode]) -> None:
-        """Takes whole groups."""
+        """May change the rewards. It is given whole groups."""
 
     def before_advantages(self, episodes: list[Episode], step: Step) -> None:
-        """Takes the step's scored episodes."""
+        """Sees the step's scored episodes, before any are replayed beside them."""
 
     async def after_advantages(self, batch: list[Episode], replayed: list[Episode], step: Step) -> None:
         """May change the advantages, of the batch and of the episodes that are replayed beside it."""
 
     async def critic_updates(self, planned: Updates, step: Step) -> Updates:
+        """May change or replace the critic's planned updates."""
         return planned
 
     async def policy_updates(self, planned: Updates, step: Step) -> Updates:
-        """A critic of its own has made its updates by now."""
+        """May change or replace the policy's planned updates. A separate critic has made its own by now."""
         return planned
 
     async def extra_objectives(self, step: Step) -> list[Objective]:
@@ -87,7 +88,7 @@ class Method:
         return []
 
     def after_step(self, step: Step) -> None:
-        """`step.metrics` are complete."""
+        """Sees the step once `step.metrics` are complete."""
 
 
 class OfflineMethod:

@@ -37,4 +37,5 @@ def online_methods(context: MethodContext) -> list[Method]:
 
 
 def offline_method(context: MethodContext) -> OfflineMethod:
+    """The method that gives an offline stage its objectives."""
     return _OFFLINE.get(context.settings.name, Supervised)(context)

@@ -18,6 +18,7 @@ from rlhf.recipe.requirements import CRITIC
 
 
 def line_loss(forward: Forward, beta: float) -> Loss:
+    """The squared error between a line's log-ratio and its advantage over `beta`."""
     advantages = forward.constant([np.array(each.advantages)[0] for each in forward.episodes])
     return Loss((advantages / beta - forward.by_episode.sum(reference_log_ratios(forward))).square() / 2)
 

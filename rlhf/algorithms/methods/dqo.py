@@ -37,6 +37,7 @@ def q_loss(forward: Forward, beta: float) -> Loss:
 
 
 def v_loss(forward: Forward) -> Loss:
+    """The squared error of the critic's values against their targets."""
     errors = forward.outputs["values"] - forward.per_action(lambda each: each.returns)
     return Loss(forward.by_episode.sum(errors.square()))
 

@@ -11,6 +11,7 @@ from rlhf.recipe.requirements import POLICY
 
 
 def confidence(top_probabilities: Floats) -> float:
+    """How sure the policy was of a reply, from its largest probability at each token."""
     return float(np.mean(top_probabilities * np.exp(top_probabilities)))
 
 

@@ -33,6 +33,7 @@ def excerpt(episode: Episode, start: int, stop: int) -> tuple[Tokens, Reply]:
 
 
 def as_episode(origin: Episode, *turns: tuple[Tokens, Reply]) -> Episode:
+    """Makes a new episode of these turns, in the task and group of `origin`."""
     episode = Episode(origin.task, origin.group, origin.sample)
     for context, reply in turns:
         episode.add_turn(context, reply)

@@ -25,6 +25,7 @@ def band_limits(start: Floats, low: Floats, high: Floats) -> Floats:
 
 
 def margin_loss(forward: Forward) -> Loss:
+    """How far the final activations lie outside their bands."""
     hidden: Tensor = forward.outputs["hidden"]
     bands = [each.notes["band"] for each in forward.episodes]
     floor, ceiling = forward.constant(np.concatenate(bands, axis=1))

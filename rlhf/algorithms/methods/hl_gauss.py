@@ -14,6 +14,7 @@ _MARGIN = 3 * SIGMA  # on each side, since a target near an edge would be biased
 
 
 def bin_edges(settings: CriticSettings) -> Tensor:
+    """The edges of the value bins, with spare bins on both sides of the range."""
     low, high = settings.value_range
     width = (high - low) / (settings.bins - 2 * _MARGIN)
     return torch.linspace(low - _MARGIN * width, high + _MARGIN * width, settings.bins + 1)
@@ -27,10 +28,12 @@ def target_odds(targets: Tensor, edges: Tensor) -> Tensor:
 
 
 def expected_value(logits: Tensor, edges: Tensor) -> Tensor:
+    """The value that a distribution over the bins stands for."""
     return logits.softmax(-1) @ to_device((edges[:-1] + edges[1:]) / 2, logits.device, logits.dtype)
 
 
 def hl_gauss_loss(forward: Forward, edges: Tensor) -> Loss:
+    """The cross-entropy between the critic's bins and a Gaussian around the return."""
     logits = forward.outputs["head"]
     returns, edges = forward.per_action(lambda each: each.returns), forward.constant(edges)
     loss = -forward.by_episode.sum((target_odds(returns, edges) * logits.log_softmax(-1)).sum(1))
@@ -38,6 +41,7 @@ def hl_gauss_loss(forward: Forward, edges: Tensor) -> Loss:
 
 
 def critic(settings: CriticSettings) -> CriticDesign:
+    """The HL-Gauss critic, whose head has one output for each bin."""
     edges = bin_edges(settings)
     head = Head(settings.bins, partial(expected_value, edges=edges))
     return CriticDesign(frozenset({"head"}), partial(hl_gauss_loss, edges=edges), head)

@@ -28,6 +28,7 @@ def over_segments(
 
 
 def macro_gae(episodes: list[Episode], score: Score, settings: AlgorithmSettings) -> list[Scores]:
+    """Estimates advantages by GAE over macro actions, and sets each episode's `returns`."""
     found = []
     for episode in episodes:
         rewards, values = token_rewards(episode, score(episode), settings), np.array(episode.values, float)

@@ -23,6 +23,7 @@ def token_weights(episode: Episode, is_right: bool) -> Scores:
 
 
 def oreal(episodes: list[Episode], score: Score, settings: AlgorithmSettings) -> list[Scores | None]:
+    """Gives advantages to one right and one wrong reply of each group that has both."""
     leads: dict[Episode, float] = {}
     for group in by_group(episodes):
         signs = np.array([1 if score(each) > settings.correct_above else -1 for each in group])
@@ -40,6 +41,7 @@ def oreal(episodes: list[Episode], score: Score, settings: AlgorithmSettings) ->
 
 
 def scorer_loss(forward: Forward) -> Loss:
+    """Teaches the token scorer's mean over a reply to predict whether the reply is right."""
     logits = forward.by_episode.mean(forward.outputs["values"])
     is_right = forward.constant([each.notes["is_right"] for each in forward.episodes])
     loss = binary_cross_entropy_with_logits(logits, is_right, reduction="none")
@@ -47,4 +49,5 @@ def scorer_loss(forward: Forward) -> Loss:
 
 
 def critic(_: CriticSettings) -> CriticDesign:
+    """OREAL's critic, which scores tokens."""
     return CriticDesign(frozenset({"values"}), scorer_loss, aggregation="seq_mean_token_sum")

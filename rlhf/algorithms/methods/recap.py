@@ -15,6 +15,7 @@ _TEXT_LOSS = f"{TEXT}/cross_entropy"  # no reward's title has a slash
 
 
 def decline_and_unrest(history: list[float], is_loss: bool) -> tuple[float, float]:
+    """How much an objective has worsened over its history, and how unsteady it is."""
     if len(history) < 2:
         return 1.0, 0.0
     recent = np.array(history[len(history) % 2 :])

@@ -16,10 +16,12 @@ from rlhf.recipe.algorithm import AlgorithmSettings
 
 
 def cross_entropy(forward: Forward) -> Loss:
+    """The SFT loss: the negative log-likelihood of the reply."""
     return Loss(-forward.by_episode.sum(forward.outputs["logprobs"]))
 
 
 def bradley_terry(chosen: Forward, rejected: Forward, settings: AlgorithmSettings) -> Loss:
+    """The reward model's loss: the chosen reply should score above the rejected one."""
     better, worse = chosen.outputs["score"], rejected.outputs["score"]
     lead, margins = better - worse, chosen.constant([each.margin for each in chosen.episodes])
     loss = -logsigmoid(lead - settings.margin - margins) + settings.center_coef * (better + worse).square()
@@ -27,6 +29,7 @@ def bradley_terry(chosen: Forward, rejected: Forward, settings: AlgorithmSetting
 
 
 def dpo(chosen: Forward, rejected: Forward, settings: AlgorithmSettings) -> Loss:
+    """The DPO loss: the chosen reply should gain more on the reference than the rejected one."""
     gains = [side.by_episode.sum(reference_log_ratios(side)) for side in (chosen, rejected)]
     lead, smoothing = settings.beta * (gains[0] - gains[1]), settings.label_smoothing
     loss = -(1 - smoothing) * logsigmoid(lead) - smoothing * logsigmoid(-lead)
@@ -45,6 +48,7 @@ def value_regression(forward: Forward, settings: AlgorithmSettings) -> Loss:
 
 
 def success_loss(forward: Forward) -> Loss:
+    """Teaches a head to predict, before each token, the chance that the reply succeeds."""
     logits, episodes = forward.outputs["head"][:, 0], forward.by_episode
     rewards = episodes.spread(forward.constant(np.array([each.reward for each in forward.episodes])))
     return Loss(episodes.sum(binary_cross_entropy_with_logits(logits, rewards, reduction="none")))

@@ -10,6 +10,7 @@ TEXT = "text"
 
 
 def text_loss(forward: Forward) -> Loss:
+    """The language-modelling loss on the mixed-in text."""
     surprises = -forward.outputs["logprobs"]
     return Loss(forward.by_episode.sum(surprises), {"cross_entropy": surprises})
 
@@ -28,6 +29,7 @@ class TextMix(Method):
         return await self.objectives_for(copies, settings.weight)
 
     async def objectives_for(self, texts: list[Episode], weight: float) -> list[Objective]:
+        """The objectives on the texts that were drawn for one update."""
         share = weight / sum(each.action_count for each in texts)
         weights: dict[Example, float] = {(each,): share for each in texts}
         return [Objective(TEXT, frozenset({"logprobs"}), text_loss, weights, is_written=True)]

@@ -93,6 +93,7 @@ class Jobs:
         requirements: list[str],
         overrides: Sequence[str] = (),
     ) -> str:
+        """Uploads the folder and starts the job."""
         environment = {
             "working_dir": str(working_dir),
             "env_vars": {
@@ -111,6 +112,7 @@ class Jobs:
             )
 
     def state(self, job: str) -> JobState:
+        """The job's state, with the exit status that it stands for."""
         with self._explained(job):
             info = self._client.get_job_info(job)
         failure = info.driver_exit_code or 1  # negative after a signal
@@ -137,6 +139,7 @@ class Jobs:
         return self._wait_for_end(job)
 
     def stop(self, job: str) -> JobState:
+        """Asks the job to stop, and waits until it has."""
         with self._explained(job):
             self._client.stop_job(job)
         return self._wait_for_end(job)

@@ -22,7 +22,7 @@ class Host:
     """The Ray actor that builds roles and runs their methods."""
 
     async def ping(self) -> None:
-        pass
+        """Answers as long as the actor is responsive."""
 
     async def prepare(self, environment: dict[str, str], threads: int) -> tuple[str, dict[str, str]]:
         """Returns this node's address and its library versions."""
@@ -46,6 +46,7 @@ class Host:
         return self._address, self._listener.getsockname()[1]
 
     async def join(self, meeting_point: tuple[str, int], rank: int, size: int, seconds: float) -> None:
+        """Joins the group's `torch.distributed` process group."""
         import torch
         from torch import distributed
 
@@ -55,6 +56,7 @@ class Host:
         distributed.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
 
     async def build(self, role: Callable[[], Any]) -> None:
+        """Builds the role that this actor hosts."""
         self._roles = [role()]
 
     async def attach(self, index: int, build: Callable[..., Any], *args: Any, **kwargs: Any) -> int:
@@ -62,6 +64,7 @@ class Host:
         return len(self._roles) - 1
 
     async def run(self, index: int, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Calls a method on one of the objects that this actor hosts."""
         result = method(self._roles[index], *args, **kwargs)
         return await result if inspect.isawaitable(result) else result
 

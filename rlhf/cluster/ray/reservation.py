@@ -31,6 +31,7 @@ class Reservation:
     gpu_ids: list[list[str]]  # of each bundle
 
     def strategy(self, bundle: int) -> PlacementGroupSchedulingStrategy:
+        """The scheduling strategy that puts an actor in that bundle."""
         return PlacementGroupSchedulingStrategy(self.group, bundle)
 
 

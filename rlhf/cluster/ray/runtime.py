@@ -73,6 +73,7 @@ class RayRuntime:
                     self._end(actor)
 
     def check_nodes(self) -> None:
+        """Raises if a node of the reservation has been lost."""
         for node in ray.nodes():
             if not node["Alive"] and node["NodeID"] in self._reservation.node_ids:
                 reason = node.get("DeathReasonMessage") or "no reason was given"

@@ -18,6 +18,7 @@ BATCH_ROWS = 1024
 
 
 def read_arrow(path: Path, name: str, is_parquet: bool) -> Rows:
+    """Yields the rows of a parquet or Arrow file."""
     try:
         yield from rows_of(_parquet_batches(path) if is_parquet else _arrow_batches(path), name)
     except (pyarrow.ArrowException, ValueError, RecursionError) as error:
@@ -42,6 +43,7 @@ def _arrow_batches(path: Path) -> Iterator[Any]:
 
 
 def rows_of(batches: Iterable[Any], name: str) -> Rows:
+    """Yields the rows of Arrow batches as plain Python objects, each with its origin."""
     number = 0
     for batch in batches:
         for index in range(len(batch)) if batch.nbytes > MAX_ROW_SIZE else ():

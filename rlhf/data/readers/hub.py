@@ -10,6 +10,7 @@ from rlhf.recipe.data import EvalSet, ReadSettings
 
 
 def is_saved(folder: Path) -> bool:
+    """Whether `save_to_disk` of the `datasets` library wrote this folder."""
     return (folder / "state.json").is_file() or (folder / "dataset_dict.json").is_file()
 
 
@@ -67,6 +68,7 @@ def read_repository(
 def choose_split(
     splits: Collection[str], name: str, settings: ReadSettings, notes: list[str], kind: str = "split"
 ) -> str:
+    """Picks the split that the recipe names, or else the usual one for training or for evaluation."""
     if settings.split:
         if settings.split not in splits:
             raise InputError(f"{name} has no {kind} '{settings.split}'. {suggest(settings.split, splits)}")

@@ -17,6 +17,7 @@ _DECODER = json.JSONDecoder()
 
 
 def read_json(text: TextIO, name: str, as_lines: bool) -> Rows:
+    """Yields the rows of a JSON array or of JSON Lines."""
     is_array = text.read(4096).removeprefix("\ufeff").lstrip().startswith("[")
     text.seek(0)
     if is_array or not as_lines:

@@ -22,6 +22,7 @@ _FIX = "Save the file as UTF-8, or name its code page with data.encoding."
 
 @contextmanager
 def open_text(path: Path, stated: str | None, notes: list[str]) -> Iterator[TextIO]:
+    """Opens a file as text, in the stated encoding or else the detected one."""
     try:
         data = _unpacked(path)
         found = detect_encoding(data)
@@ -61,6 +62,7 @@ def _unpacked(path: Path) -> bytes:
 
 
 def check_expansion(path: Path, unpacked_bytes: int) -> None:
+    """Refuses a compressed file that unpacks to an implausible size."""
     if unpacked_bytes > max(ALWAYS_UNPACKED, MAX_EXPANSION * path.stat().st_size):
         raise InputError(
             f"{path} unpacks to over {MAX_EXPANSION} times its size. If that is right, unpack it first, "
@@ -69,6 +71,7 @@ def check_expansion(path: Path, unpacked_bytes: int) -> None:
 
 
 def read_lines(text: TextIO, name: str) -> Iterator[str]:
+    """Yields lines, and refuses one that is too long or holds undecodable bytes."""
     for number, line in enumerate(iter(partial(text.readline, MAX_ROW_SIZE + 1), ""), start=1):
         if len(line) > MAX_ROW_SIZE:
             raise too_large(f"{name} line {number}")
@@ -78,6 +81,7 @@ def read_lines(text: TextIO, name: str) -> Iterator[str]:
 
 
 def refuse_stray_bytes(text: str, name: str, first_line: int) -> None:
+    """Raises an error that names the line if the text holds undecodable bytes."""
     if stray := _STRAY_BYTE.search(text):
         line = first_line + text.count("\n", 0, stray.start())
         raise InputError(f"{name} line {line} holds bytes that are not text in a known encoding. {_FIX}")

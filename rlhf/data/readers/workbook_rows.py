@@ -22,6 +22,7 @@ Grid = dict[int, list[str]]  # the rows that hold anything, by their numbers
 def read_workbook(
     path: Path, name: str, settings: ReadSettings, expected: Collection[str], notes: list[str]
 ) -> Rows:
+    """Yields the rows of the workbook's chosen sheet."""
     values, formulas = _load(path, data_only=True), _load(path, data_only=False)
     sheets = {s.title: s for s in values.worksheets if s.sheet_state == "visible" or settings.split}
     filled = [title for title, each in sheets.items() if any(map(any, each.values))]

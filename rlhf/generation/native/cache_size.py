@@ -16,6 +16,7 @@ class AutomaticCache:
     overlaps: bool = False  # a learner works on the same GPU at the same time
 
     def tokens(self, backbone: Backbone, max_running: int) -> int:
+        """The size of the KV cache: on a GPU, what its free memory holds."""
         if backbone.device.type == "cpu" or not backbone.uses_tree:
             return DEFAULT_CACHE_TOKENS
         cached = [part[0] for _, (_, *parts), _ in attention_calls(backbone.model) for part in parts]

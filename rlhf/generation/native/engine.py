@@ -39,9 +39,11 @@ _PAUSE_SECONDS = 0.001
 class Batch(Protocol):
     """Runs the model for a changing set of samples, and owns their KV cache."""
 
-    def add(self, sample: Sample) -> None: ...
+    def add(self, sample: Sample) -> None:
+        """Takes a sample in."""
 
-    def remove(self, sample: Sample) -> None: ...
+    def remove(self, sample: Sample) -> None:
+        """Lets a sample go, finished or not."""
 
     def resize_cache(self, tokens: int) -> None:
         """Also empties it and frees its memory. Samples in flight stay, and are computed again."""

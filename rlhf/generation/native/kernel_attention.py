@@ -52,6 +52,7 @@ class KernelAttention:
 
     @classmethod
     def of_spans(cls, spans: list[Span], store: AddressedStore, device: torch.device) -> "KernelAttention":
+        """Builds the attention for one pass over these spans."""
         paths, addresses = upload_paths([span.path for span in spans], device)
         tiles, first = [], 0
         for span, address in zip(spans, addresses, strict=True):

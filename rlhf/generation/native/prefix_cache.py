@@ -75,6 +75,7 @@ class PrefixCache:
         return path
 
     def release(self, path: list[int]) -> None:
+        """Lets go of a path. Its slots stay cached until their room is needed."""
         # Leaves go idle first, so a slot is never reused while a child still carries its number.
         for slot in reversed(path):
             self._holders[slot] -= 1

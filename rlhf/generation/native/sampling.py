@@ -32,6 +32,7 @@ class SamplingSteps:
 
     @classmethod
     def of(cls, settings: list[Sampling]) -> "SamplingSteps":
+        """Finds which steps of sampling any of these settings needs."""
         sampled = [each for each in settings if each.temperature > 0]
         truncates = any(each.top_k is not None or each.top_p < 1 for each in sampled)
         return cls(
@@ -101,6 +102,7 @@ def draw_next_tokens(head: LanguageHead, samples: list[Sample], states: States) 
 
 
 def checked(logprobs: list[float]) -> list[float]:
+    """Returns the log-probabilities, or ends the run if any is not finite."""
     if not math.isfinite(sum(logprobs)):
         raise RunError("The model's logits are not finite. Lower train.learning_rate, or use float32.")
     return logprobs

@@ -115,6 +115,7 @@ class Scheduler:
         return paths
 
     def commit(self, sample: Sample, tokens: list[int], reserved: list[int]) -> None:
+        """Adds the tokens of a burst to a sample's path, in the slots that were reserved for them."""
         self._running[sample].commit(tokens, reserved, self.cache)
 
     def _preempt_youngest(self) -> None:

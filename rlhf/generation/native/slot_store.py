@@ -14,6 +14,7 @@ class SlotStore:
         self.tensors: dict[str, Tensor] = {}
 
     def write(self, name: str, slots: Tensor, rows: Tensor) -> Tensor:
+        """Writes rows into the named tensor, and returns the whole of it."""
         return self._tensor(name, rows).index_put_((slots,), rows)
 
     def write_layer(self, layer: int, slots: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:

@@ -29,6 +29,7 @@ def adapter_config(settings: ModelSettings, model: ModelDescription) -> LoraConf
 
 
 def engine_options(spec: EngineSpec, model: ModelDescription, adapter: LoraConfig | None) -> dict[str, Any]:
+    """The keyword arguments for vLLM's engine."""
     settings, source, on_gpu = spec.policy.model, model.source, torch.cuda.is_available()
     options: dict[str, Any] = {
         "model": source.base.path,

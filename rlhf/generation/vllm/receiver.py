@@ -29,14 +29,17 @@ class FileTransfer(NCCLWeightTransferEngine):  # type: ignore[misc]
     update_info_cls = Bucket
 
     def start_weight_update(self) -> None:
+        """Begins an update, in which every weight is yet to be loaded."""
         self.unloaded = {name for name, _ in self.model.named_parameters()}
         super().start_weight_update()
 
     def receive_weights(self, update_info: Bucket) -> None:
+        """Loads one bucket from its file."""
         weights = safetensors.torch.load_file(update_info.file, device=str(self.device))
         self.unloaded -= self.model.load_weights(weights.items())
 
     def finish_weight_update(self) -> None:
+        """Ends an update, after its last bucket."""
         super().finish_weight_update()
         # A tied head is sent no weights, so vLLM would leave the copy that it packs on a CPU as it was.
         named = dict(self.model.named_parameters())
@@ -53,6 +56,7 @@ class Receiver:
     """vLLM mixes this into its workers, which imports this module there."""
 
     def unloaded_weights(self: Any) -> list[str]:
+        """The weights that the last update left out."""
         return sorted(self.weight_transfer_engine.unloaded)
 
 

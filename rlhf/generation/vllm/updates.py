@@ -25,6 +25,7 @@ class AdapterUpdates:
         self.adapter: LoRARequest | None = None
 
     async def load(self, bucket: Weights) -> None:
+        """Collects a bucket, and after the last one replaces vLLM's adapter."""
         self._tensors |= {f"base_model.model.{name}": each for name, each in bucket.tensors().items()}
         if not bucket.is_last:
             return
@@ -57,6 +58,7 @@ class WholeUpdates:
         self._llm, self._file = llm, folder / "bucket.safetensors"
 
     async def load(self, bucket: Weights) -> None:
+        """Passes a bucket of whole weights to vLLM's workers."""
         if bucket.index == 0:
             await self._llm.start_weight_update()
         self._file.write_bytes(bucket.payload.data)

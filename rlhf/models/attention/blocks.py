@@ -43,6 +43,7 @@ class BlockBatch:
 
 
 def in_batches(blocks: Iterable[Block], dtype: torch.dtype) -> Iterator[BlockBatch]:
+    """Pads consecutive blocks into batches, as long as the padding stays small."""
     members: list[Block] = []
     for keys, mask in blocks:
         widths = [len(each) for each, _ in members] + [len(keys)]

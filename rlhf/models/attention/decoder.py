@@ -32,6 +32,7 @@ class States:
     rows: Indices  # [tokens]
 
     def select(self, rows: Indices) -> Tensor:
+        """The hidden states of those rows."""
         return self.hidden.index_select(0, to_device(rows, self.hidden.device))
 
 

@@ -37,6 +37,7 @@ def pad_tree(tree: TokenTree, size: int) -> TokenTree:
 
 
 def common_prefix_length(first: Identities, second: Identities) -> int:
+    """The number of leading tokens that two sequences share."""
     shorter = min(len(first), len(second))
     differences = np.flatnonzero(first[:shorter] != second[:shorter])
     return int(differences[0]) if len(differences) else shorter

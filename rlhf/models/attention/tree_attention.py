@@ -43,6 +43,7 @@ class TreeAttention:
         return attend_in_batches(self._kept[layer.window], layer, query, key, value, sinks)
 
     def blocks(self, window: int | None) -> Iterator[Block]:
+        """Yields the keys and the mask for each block of queries."""
         for queries, keys in self._keys(window):
             own = keys[-queries:, None]
             mask = (keys <= own) & (own < self._end[keys])

@@ -21,6 +21,7 @@ class LowRank(NamedTuple):
     ups: list[Tensor | None]  # [out, rank] for each layer that has one
 
     def by_layer(self, columns: Tensor, dim: int = 1) -> Sequence[Tensor]:
+        """Splits low-rank columns into each layer's own."""
         return columns.split([0 if up is None else up.shape[1] for up in self.ups], dim)
 
 
@@ -36,6 +37,7 @@ class FusedLinears:
         return _Fused.apply(self, adapters, inputs, gate, *trained)
 
     def cast(self, adapters: list[Adapter | None]) -> LowRank:
+        """The adapters' matrices in the base's dtype, with the down projections stacked."""
         dtype = self.layers[0].weight.dtype
         downs = torch.cat([each.down * each.scale for each in adapters if each]).to(dtype)
         return LowRank(downs, [each.up.to(dtype) if each else None for each in adapters])
@@ -54,11 +56,13 @@ class FusedLinears:
         return self.rows_gradient(output_grads, (low_rank_grad, adapters.downs.T)), low_rank_grad
 
     def rows_gradient(self, output_grads: Sequence[Tensor], adapted: tuple[Tensor, Tensor] | None) -> Tensor:
+        """The gradient at the layers' shared input."""
         pairs = zip(output_grads, self.layers, strict=True)
         return sum_of_matmuls([(grad, layer.weight.T) for grad, layer in pairs], adapted)
 
 
 def low_rank_gradient(output_grads: Sequence[Tensor], adapters: LowRank) -> Tensor:
+    """The gradient at the adapters' low-rank activations, side by side."""
     pairs = zip(output_grads, adapters.ups, strict=True)
     first, *others = (matmul(grad, up.T) for grad, up in pairs if up is not None)
     return torch.cat([first, *others], dim=1) if others else first

@@ -27,6 +27,7 @@ class LogitScale:
         return self.scale / self.softcap, self.softcap / self.temperature
 
     def apply(self, products: Tensor) -> Tensor:
+        """Turns the output layer's products into logits."""
         inner, outer = self.factors
         products = products if inner is None else torch.tanh(products * inner)
         return products if outer == 1 else products * outer

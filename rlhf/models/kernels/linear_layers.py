@@ -33,6 +33,7 @@ class LinearLayer:
 
     @classmethod
     def of(cls, module: nn.Module) -> "LinearLayer | None":
+        """Describes a module that is a plain product with at most a plain LoRA term. Otherwise None."""
         is_adapted = isinstance(module, LoraLinear) and not module.lora_variant
         base: Any = module.base_layer if is_adapted else module
         # A subclass, such as a router that also picks experts, may do more than a product.
@@ -74,6 +75,7 @@ class Linears(Protocol):
 
 
 def linear_layers(module: nn.Module) -> Iterator[LinearLayer]:
+    """Yields the layers below a module whose passes can be replaced."""
     for child in module.children():
         if layer := LinearLayer.of(child):
             yield layer

@@ -80,6 +80,7 @@ def uses_onednn() -> bool:
 
 
 def is_amd() -> bool:
+    """Whether this machine's CPU is AMD's."""
     with suppress(OSError):
         return "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
     return False

@@ -42,6 +42,7 @@ class Tokens:
 
     @classmethod
     def of(cls, rollout: RolloutSettings, training: Workload | ExampleSet) -> "Tokens":
+        """Estimates the tokens of an episode and of a step from the training data."""
         if isinstance(training, Workload):
             prompts = [len(prompt.token_ids) for prompt in training.prompts.sample]
             longest = min(
@@ -54,6 +55,7 @@ class Tokens:
         return cls(int(longest), rollout.prompts_per_step * sum(groups) // len(groups))
 
     def in_pass(self, budget: int, workers: int) -> int:
+        """The tokens in one worker's largest pass."""
         return max(min(budget, self.in_step // workers), self.longest)
 
 

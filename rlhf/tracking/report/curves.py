@@ -11,6 +11,7 @@ _BARS = 120
 
 
 def curves(series: dict[str, Series], max_points: int) -> list[dict[str, Any]]:
+    """Each metric's curve, with at most `max_points` points."""
     return [{"name": name, **_thinned(values, max_points)} for name, values in series.items()]
 
 

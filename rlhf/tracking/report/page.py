@@ -95,6 +95,7 @@ def _hash(source: str) -> str:
 
 
 def key_metrics(names: list[str]) -> list[str]:
+    """The names that the report shows first."""
     return [name for pattern in _KEY_METRICS for name in names if re.fullmatch(pattern, name)]
 
 

@@ -30,6 +30,7 @@ class Run:
 
 
 def open_runs(locations: list[str]) -> list[Run]:
+    """Reads each run's folder, and gives each run a name of its own."""
     if not locations:
         raise InputError("A report needs at least one run. Name its output_dir.")
     # Symbolic links are not followed: their names may be the ones that tell runs apart.
@@ -38,6 +39,7 @@ def open_runs(locations: list[str]) -> list[Run]:
 
 
 def finite(value: Any) -> float | None:
+    """The value if it is a finite number, and otherwise None."""
     return value if isinstance(value, int | float) and math.isfinite(value) else None
 
 
