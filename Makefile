@@ -3,7 +3,7 @@ PINS := -c constraints.txt
 
 .PHONY: install quickstart pipeline agent test test-cluster test-faults test-vllm lint benchmark benchmark-roles benchmark-sparse benchmark-planner
 .PHONY: reference benchmark-streaming benchmark-soak benchmark-controller benchmark-prompts
-.PHONY: test-gpu-sim roofline gpu-wheels
+.PHONY: test-quick test-gpu-sim roofline gpu-wheels
 .PHONY: gpu-check benchmark-quickstart benchmark-turns benchmark-scaling methods benchmark-methods
 
 install: .venv/installed
@@ -44,6 +44,13 @@ benchmark-methods: methods
 # The models are tiny, so more processes help and more threads do not.
 test: .venv/installed
 	OMP_NUM_THREADS=1 .venv/bin/pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
+
+# Formulas, readers, recipes, the token tree, the layout, and a few whole runs in one process.
+QUICK := $(addprefix tests/,test_layout.py data planning recipe/test_recipe.py recipe/test_reference.py \
+	algorithms/test_algorithms.py algorithms/test_method_values.py algorithms/test_replay.py \
+	agents/test_tools.py rewards/test_reward_conventions.py models/test_tree.py training/test_training.py)
+test-quick:
+	$(MAKE) test ARGS="$(QUICK) $(ARGS)"
 
 # The GPU's code on a simulated CUDA device, with our Triton kernels in the interpreter.
 test-gpu-sim: .venv/installed

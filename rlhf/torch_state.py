@@ -55,7 +55,7 @@ def workers_state() -> State:
 def with_state(state: State) -> Iterator[None]:
     """Sets these switches for the body, and then all of them as they were."""
     before = current_state()
-    _set(state)
+    _set({name: value for name, value in state.items() if before.get(name) != value})
     try:
         yield
     finally:

@@ -28,12 +28,13 @@ from rlhf.errors import describe
 from rlhf.masking import masked_values
 from rlhf.recipe.monitoring import TrackingSettings
 from rlhf.recipe.secrets import without_secrets
+from rlhf.tracking.episode_lines import first_groups, mean_advantage
 from rlhf.tracking.metrics import Metrics
-from rlhf.tracking.text import printable
-from rlhf.tracking.wandb_table import episode_table
+from rlhf.tracking.text import conversation, printable, shortened
 
 _URL_SECONDS, _SERVER_SECONDS, _CLOSING_SECONDS = 5.0, 20.0, 30.0
 _RUN_ID = "wandb/run-id"
+_ROWS, _CELL_LENGTH = 32, 4000
 
 
 class WandbSink:
@@ -169,3 +170,30 @@ def has_login() -> bool:
         return host in netrc.netrc(os.environ.get("NETRC")).hosts
     except (OSError, netrc.NetrcParseError):
         return False
+
+
+def episode_table(step: int, episodes: list[Episode]) -> list[dict[str, Any]]:
+    """The rows of a step's W&B table. Its cells are numbers and plain strings, never HTML."""
+    return [_row(step, episode) for episode in first_groups(episodes, _ROWS)]
+
+
+def _row(step: int, episode: Episode) -> dict[str, Any]:
+    # A prompt may hold replies too, so the policy's own are counted from the end.
+    replies = [index for index, each in enumerate(episode.messages) if each.get("role") == "assistant"]
+    own = replies[-max(len(episode.turn_ends), 1) :]
+    start = own[0] if own else len(episode.messages)
+    return {
+        "step": step,
+        "group": episode.group,
+        "sample": episode.sample,
+        "prompt": shortened(conversation(episode.messages[:start]), _CELL_LENGTH),
+        "reply": shortened(conversation(episode.messages[start:]), _CELL_LENGTH),
+        "reward": episode.reward,
+        "advantage": mean_advantage(episode),
+        "components": json.dumps(episode.components),
+        "finish": episode.finish,
+        "tokens": episode.action_count,
+        "error": shortened(episode.error or "", _CELL_LENGTH),
+        "source": printable(episode.source),
+        "task": episode.task,
+    }

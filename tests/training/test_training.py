@@ -92,7 +92,7 @@ def test_several_updates_all_start_from_the_policy_before_the_first(model_folder
 
 
 def test_one_update_without_kl_needs_no_other_pass(recipe, monkeypatch):
-    monkeypatch.delattr(Learner, "forward_only")
+    monkeypatch.setattr(Learner, "forward_only", lambda *_, **__: pytest.fail("a pass without a gradient"))
     assert train(recipe, "algorithm.kl_coef=0")[-1]["policy/grad_norm"] > 0
 
 

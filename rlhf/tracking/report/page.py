@@ -3,18 +3,19 @@
 import base64
 import hashlib
 import json
+import math
 import re
 from importlib import resources
 from pathlib import Path
+from statistics import fmean
 from string import Template
 from typing import Any
 
 from rlhf import storage
 from rlhf.errors import InputError
 from rlhf.tracking.metrics import ANY_OFFLINE_OBJECTIVE
-from rlhf.tracking.report.curves import curves, times
 from rlhf.tracking.report.episodes import sample_episodes
-from rlhf.tracking.report.runs import Run, open_runs
+from rlhf.tracking.report.runs import Run, Series, open_runs
 
 _OPENING = b"<!doctype html>\n<!-- rlhf report -->\n"
 _SCRIPTS = ("elements", "chart", "curves", "time", "tokens", "episodes", "main")
@@ -34,6 +35,8 @@ _KEY_METRICS = (
     "rollout/truncated_share",
 )
 _FIRST_SECTIONS = ("reward", "eval", "rollout", "source", "policy", "critic", "speed", "memory")
+_PARTS = ("rollout", "update", "transfer")
+_BARS = 120
 
 
 def write_report(runs: list[str], destination: Path) -> None:
@@ -105,3 +108,40 @@ def in_sections(names: list[str]) -> list[tuple[str, list[str]]]:
     for name in names:
         found.setdefault(name.partition("/")[0] if "/" in name else "other", []).append(name)
     return [(title, members) for title, members in found.items() if members]
+
+
+def curves(series: dict[str, Series], max_points: int) -> list[dict[str, Any]]:
+    """Each metric's curve, with a long run's steps averaged in at most `max_points` equal stretches."""
+    return [{"name": name, **_thinned(values, max_points)} for name, values in series.items()]
+
+
+def times(series: dict[str, Series]) -> list[dict[str, Any]]:
+    """The parts that add up to time/step, and then evaluation, which is no part of it."""
+    steps = sorted({*series.get("time/step", ()), *series.get("time/eval", ())})
+
+    def seconds(name: str) -> dict[int, float]:
+        values = series.get(f"time/{name}", {})
+        return {step: values.get(step) or 0.0 for step in steps}
+
+    parts = {name: seconds(name) for name in _PARTS}
+    rest = {
+        step: max(0.0, whole - sum(part[step] for part in parts.values()))
+        for step, whole in seconds("step").items()
+    }
+    return [
+        {"name": name, "total": sum(values.values()), **_thinned({**values}, _BARS)}
+        for name, values in (parts | {"other": rest, "eval": seconds("eval")}).items()
+        if steps
+    ]
+
+
+def _thinned(series: Series, max_points: int) -> dict[str, Any]:
+    """A stretch stands at its last step, and is a gap if it has no value at all."""
+    steps, size = list(series), math.ceil(len(series) / max_points)
+    stretches = [steps[start : start + size] for start in range(0, len(steps), size)]
+    known = [[value for step in stretch if (value := series[step]) is not None] for stretch in stretches]
+    return {
+        "stretch": size,
+        "steps": [stretch[-1] for stretch in stretches],
+        "values": [float(f"{fmean(values):.6g}") if values else None for values in known],
+    }
