@@ -2,12 +2,12 @@
 
 from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from rlhf.episode import MediaSpan, Reply, Tokens
 from rlhf.models.role import RoleSpec
 from rlhf.models.weights import Weights
-from rlhf.recipe.rollout import RolloutSettings
+from rlhf.recipe.rollout import EngineName, RolloutSettings
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -53,7 +53,7 @@ class VllmNeeds:
 class EngineSpec:
     """All that a generator needs to start its engine."""
 
-    kind: Literal["native", "vllm"]
+    kind: EngineName
     policy: RoleSpec
     rollout: RolloutSettings
     longest_episode: int  # tokens

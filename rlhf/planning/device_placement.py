@@ -3,7 +3,6 @@
 import math
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
-from typing import Literal
 
 import torch
 
@@ -12,6 +11,7 @@ from rlhf.errors import InputError
 from rlhf.planning.role_assignment import RoleAssignment
 from rlhf.planning.role_table import ROLES, reward_role, section_of
 from rlhf.recipe.cluster import ClusterSettings, LearnerSettings, PoolSettings
+from rlhf.recipe.rollout import EngineName
 from rlhf.recipe.schema import Recipe
 
 GENERATOR = "generator"
@@ -26,7 +26,7 @@ class DevicePlacement:
     resources: dict[str, ResourceSpec]  # by the group's first role
     sections: dict[str, str]  # the part of `cluster` that sets each learner group
     zero: dict[str, LearnerSettings]  # of the groups on DeepSpeed
-    engine: Literal["native", "vllm"]
+    engine: EngineName
 
     def shares_generators_pool(self, group: str) -> bool:
         """Whether that group is colocated with the generators."""
@@ -99,7 +99,7 @@ def place_devices(
         resources[name] = ResourceSpec(pool, workers, collective=name in zero)
     _check_base_shards(assignment, zero)
 
-    engine: Literal["native", "vllm"] = "native"
+    engine: EngineName = "native"
     if generates and recipe.rollout.one_copy:
         is_sharded = zero.get(main.name, LearnerSettings()).zero_stage == 3
         if is_sharded or cluster.generator.model_dump(exclude_defaults=True):
@@ -146,7 +146,7 @@ def _check_base_shards(assignment: RoleAssignment, zero: dict[str, LearnerSettin
             raise InputError(f"base_shards is for frozen weights, and the {spec.name} trains all. Remove it.")
 
 
-def choose_engine(recipe: Recipe, local: bool) -> Literal["native", "vllm"]:
+def choose_engine(recipe: Recipe, local: bool) -> EngineName:
     """The engine that samples, if the run samples at all."""
     if recipe.rollout.one_copy:
         return "native"

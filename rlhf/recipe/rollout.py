@@ -7,6 +7,7 @@ from pydantic import model_validator
 
 from rlhf.recipe.section import Count, Positive, Section, Text, Whole
 
+EngineName = Literal["native", "vllm"]
 DEFAULT_CACHE_TOKENS = 32768  # on a CPU, and the longest native episode unless `cache_tokens` is set
 
 # With any of these changed, vLLM would sample from something other than the policy, or say so wrongly.
@@ -53,7 +54,7 @@ def _vllm_options(options: dict[str, Any], within: str = "") -> Iterator[tuple[s
 class RolloutSettings(Section):
     """The recipe's settings for sampling."""
 
-    engine: Literal["auto", "native", "vllm"] = "auto"
+    engine: Literal["auto", EngineName] = "auto"
     """`auto` is [`vllm`](cluster.md#vllm) on GPUs, and otherwise `native`."""
     vllm: dict[str, Any] = {}
     """Passed to vLLM's engine, as in `{gpu_memory_utilization: 0.6}`. By default that one is 0.9, less
