@@ -5,6 +5,7 @@ from pathlib import Path
 
 import rlhf
 from rlhf.algorithms.advantages import ESTIMATORS
+from rlhf.algorithms.critics import CRITICS
 from rlhf.planning.role_table import ROLES
 from rlhf.recipe.cluster import ClusterSettings
 from rlhf.recipe.presets import OFFLINE, PRESETS
@@ -52,6 +53,7 @@ def test_the_controller_and_the_plan_name_no_method():
 
 def test_every_estimator_and_offline_stage_declares_what_it_needs():
     assert ESTIMATORS.keys() == ADVANTAGES.keys()
+    assert {name for name, needs in ADVANTAGES.items() if needs.critic == "custom"} <= CRITICS.keys()
     assert OFFLINE.keys() == OFFLINE_STAGES.keys()
 
 

@@ -13,6 +13,7 @@ from rlhf.commands.export import export
 from rlhf.episode import Episode
 from rlhf.errors import InputError, RunError
 from rlhf.planning.plan import Plan, make_plan
+from rlhf.planning.role_table import ROLES
 from rlhf.planning.workloads import Workload
 from rlhf.recipe.agent import agent_for
 from rlhf.recipe.algorithm import AlgorithmSettings
@@ -65,10 +66,11 @@ def _for_evaluation(recipe: Recipe, path: str) -> Recipe:
         start = {"path": own.path, "revision": own.revision} if recipe.reference.path is None else {}
         reference = recipe.reference.model_copy(update=start)
         return recipe.model_copy(update={"model": model, "reference": reference})
-    cluster = recipe.cluster and recipe.cluster.model_copy(update={"critic": None, "reference": None})
+    unused = dict.fromkeys(ROLES.keys() - {"reward"})
+    cluster = recipe.cluster and recipe.cluster.model_copy(update=unused)
     adapted = model.model_copy(update={"lora": model.lora or LoraSettings()})  # a new adapter adds nothing
     rollout = recipe.rollout.model_copy(update={"max_staleness": 0})
-    changes: dict[str, Any] = {"model": adapted, "rollout": rollout, "cluster": cluster, "critic": None}
+    changes: dict[str, Any] = unused | {"model": adapted, "rollout": rollout, "cluster": cluster}
     changes |= {"algorithm": AlgorithmSettings(name="grpo"), "reference": ReferenceSettings()}
     return recipe.model_copy(update=changes)
 

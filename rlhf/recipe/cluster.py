@@ -8,7 +8,6 @@ from pydantic import field_validator, model_validator
 from rlhf.errors import suggest
 from rlhf.recipe.section import Count, Label, Positive, Section, Text, Whole
 
-ROLE_SECTIONS = ("learner", "generator", "critic", "reference", "reward", "agent")
 # Each of these would change the gradient, or is set from another key of the recipe.
 _DEEPSPEED_OWN = {
     *("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"),
@@ -138,11 +137,10 @@ class ClusterSettings(Section):
 
     @model_validator(mode="after")
     def _check_pools(self) -> Self:
-        for name in ROLE_SECTIONS:
-            role = getattr(self, name)
-            if role is not None and role.pool is not None and role.pool not in self.pools:
-                advice = suggest(role.pool, self.pools) if self.pools else "Add it under 'pools'."
-                raise ValueError(f"{name}.pool: there is no pool '{role.pool}'. {advice}")
+        for name, role in self:
+            if (pool := getattr(role, "pool", None)) is not None and pool not in self.pools:
+                advice = suggest(pool, self.pools) if self.pools else "Add it under 'pools'."
+                raise ValueError(f"{name}.pool: there is no pool '{pool}'. {advice}")
         if len(self.pools) > 1 and self.learner.pool is None:
             raise ValueError("there are several pools. Say which is the learner's with learner.pool.")
         return self

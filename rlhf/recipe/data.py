@@ -18,7 +18,10 @@ class TemplateSettings(Section):
 
 
 class ReadSettings(Section):
-    """How to read one data set. A set takes the column names and `encoding` that it lacks from `data`."""
+    """The recipe's settings for a data set's split, columns and encoding.
+
+    A set takes all that it lacks from `data`, except `split` and `subset`.
+    """
 
     split: Text | None = None
     """Of a hub or saved data set, or a workbook's sheet. By default `train`, or for evaluation `test`, then

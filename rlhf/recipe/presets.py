@@ -124,8 +124,8 @@ def with_preset(values: dict[str, Any]) -> dict[str, Any]:
     if lora is None:
         rate = round(OFFLINE[name]["train"]["learning_rate"] / 10, 12) if name in OFFLINE else 1e-6
         defaults = merge(defaults, {"train": {"learning_rate": rate}})
-    needs_own_copy = values.get("cluster") or rollout.get("max_staleness") or rollout.get("engine") == "vllm"
-    if name == "loop" and not needs_own_copy:
+    is_native = rollout.get("engine", "auto") in ("auto", "native")
+    if name == "loop" and is_native and not (values.get("cluster") or rollout.get("max_staleness")):
         defaults = merge(defaults, {"rollout": {"one_copy": True}})
     advantage = str((defaults.get("algorithm", {}) | algorithm).get("advantage"))
     if advantage == "macro_gae" and values.get("agent"):  # a mean would dilute a turn's reward

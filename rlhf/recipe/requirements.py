@@ -1,6 +1,6 @@
 """What each advantage estimator and each offline stage needs of a run: its roles, samples, data and keys.
 
-The recipe's checks, the plan and the controller read these declarations, so none of them names a method.
+The plan and the controller read these declarations, so neither names a method.
 """
 
 from dataclasses import dataclass, replace
@@ -30,7 +30,7 @@ class Requirements:
     role: str = POLICY  # the one that the run trains and saves
     outputs: tuple[Output, ...] = ("logprobs",)  # of that role
     reference: bool = False  # even without a KL term
-    # A "ppo" critic takes every key of `critic`, and a "custom" one has a loss of its own.
+    # A "ppo" critic is fitted to the `returns` that the estimator sets. A "custom" one is in `CRITICS`.
     critic: Literal["ppo", "custom", "frozen"] | None = None
     critic_from: str = "value_model"  # the offline stage that makes the frozen critic
     # `targets` replace the scores in the data. Otherwise an offline stage's rewards only score evaluations.

@@ -29,8 +29,8 @@ _KINDS_OF_KEY = {
 }
 
 
-class LengthSettings(Section):
-    """The recipe's settings for the reward on a reply's length."""
+class LengthRewardSettings(Section):
+    """The range of lengths that the `length` reward scores 1."""
 
     min: Whole = 0
     """The shortest reply that scores 1."""
@@ -70,7 +70,7 @@ class RewardSettings(Section):
     """A Python regular expression. The reward is 1 if it is found in the reply, otherwise 0."""
     json_schema: dict[str, Any] | Text | None = None
     """A JSON Schema, or the file of one. The reward is 1 if the reply is JSON that fits it, otherwise 0."""
-    length: LengthSettings | None = None
+    length: LengthRewardSettings | None = None
     """The reward is 1 if the reply's length is within these bounds, otherwise 0."""
 
     id: Label | None = None

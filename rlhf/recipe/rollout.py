@@ -106,7 +106,7 @@ class RolloutSettings(Section):
                 raise ValueError(f"vllm.{name} would sample from something other than the policy. Remove it.")
         if self.one_copy and self.max_staleness:
             raise ValueError("'one_copy' cannot sample while it learns. Remove it, or 'max_staleness'.")
-        if self.one_copy and self.engine == "vllm":
+        if self.one_copy and self.engine not in ("auto", "native"):
             raise ValueError("vLLM holds weights of its own. Remove 'one_copy', or use the native engine.")
         return self
 

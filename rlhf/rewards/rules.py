@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rlhf.errors import InputError
-from rlhf.recipe.rewards import LengthSettings
+from rlhf.recipe.rewards import LengthRewardSettings
 from rlhf.rewards.failures import RewardFailure
 
 _WORKED = re.compile(r"(?:^|\n)#### (-?[\d,.]+)\s*\Z")
@@ -38,7 +38,7 @@ def regex_rule(pattern: str, raw: bool, title: str) -> Callable[..., bool]:
     return lambda response: search(response) is not None
 
 
-def length_rule(bounds: LengthSettings) -> Callable[..., bool]:
+def length_rule(bounds: LengthRewardSettings) -> Callable[..., bool]:
     """Makes a reward function that checks the reply's length."""
 
     def fits(length: int | None) -> bool:

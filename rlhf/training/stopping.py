@@ -16,7 +16,7 @@ class StopRequested(Exception):
 
 
 class StopSignal:
-    """Turns Ctrl-C and SIGTERM into a stop between steps."""
+    """Handles Ctrl-C and SIGTERM: the first abandons sampling or finishes the update, and saves."""
 
     def __init__(self) -> None:
         self.number: int | None = None

@@ -22,7 +22,7 @@ _POLL_SECONDS, _REPORT_SECONDS = 2, 60
 
 @dataclass(frozen=True)
 class Reservation:
-    """The Ray placement group that holds all of a run's pools."""
+    """A placement group that Ray has granted for a run's pools, with its bundles' nodes and GPU ids."""
 
     group: PlacementGroup
     bundles: list[Bundle]

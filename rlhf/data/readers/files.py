@@ -17,7 +17,7 @@ from rlhf.recipe.paths import SEEDS, is_hub_data, matching_files
 
 _SEPARATORS = {".csv": ",", ".tsv": "\t", ".tab": "\t"}
 _WORKBOOKS = (".xlsx", ".xlsm")
-_ENDINGS = (".jsonl", ".ndjson", ".json", *_SEPARATORS, *_WORKBOOKS, ".parquet", ".arrow")
+_JSON, _ARROW = (".jsonl", ".ndjson", ".json"), (".parquet", ".arrow")
 _MAX_SEEDS = 10**7
 
 
@@ -56,21 +56,21 @@ def _read_file(
     path: Path, name: str, settings: ReadSettings, expected: Collection[str], notes: list[str]
 ) -> Rows:
     ending = Path(path.name.lower().removesuffix(".gz")).suffix
-    if ending not in _ENDINGS:
-        raise InputError(f"Cannot read {path}. Save it as one of {', '.join(_ENDINGS)}.")
-    if ending in (".parquet", ".arrow"):
+    if ending in _ARROW:
         from rlhf.data.readers.arrow_rows import read_arrow
 
         yield from read_arrow(path, name, is_parquet=ending == ".parquet")
-        return
-    if ending in _WORKBOOKS:
+    elif ending in _WORKBOOKS:
         yield from read_workbook(path, name, settings, expected, notes)
-        return
-    with open_text(path, settings.encoding, notes) as text:
-        if ending in _SEPARATORS:
+    elif ending in _SEPARATORS:
+        with open_text(path, settings.encoding, notes) as text:
             yield from read_csv(text, name, _SEPARATORS[ending], expected, notes)
-        else:
+    elif ending in _JSON:
+        with open_text(path, settings.encoding, notes) as text:
             yield from read_json(text, name, as_lines=ending != ".json")
+    else:
+        endings = ", ".join([*_JSON, *_SEPARATORS, *_WORKBOOKS, *_ARROW])
+        raise InputError(f"Cannot read {path}. Save it as one of {endings}.")
 
 
 def _missing(path: Path) -> InputError:

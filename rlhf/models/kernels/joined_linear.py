@@ -26,7 +26,10 @@ _LOPSIDED = 2  # between layers of like widths, joining the narrow side would co
 
 
 class JoinedLinears(FusedLinears):
-    """Its tensors never move, so a CUDA graph that has recorded `decode` sees every later version."""
+    """Linear layers with one input, held with their LoRA adapters in one matrix, for training and decoding.
+
+    Its tensors never move, so a CUDA graph that has recorded `decode` sees every later version.
+    """
 
     @torch.no_grad()
     def __init__(self, layers: list[LinearLayer]) -> None:
