@@ -11,7 +11,7 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -60,14 +60,35 @@ class MediaSpan:
         return replace(self, start=self.start + by, stop=self.stop + by)
 
 
+class Context(NamedTuple):
+    """Tokens that a model is given, with the media among them."""
+
+    token_ids: Tokens
+    media: Sequence[MediaSpan] = ()
+
+    def up_to(self, end: int) -> "Context":
+        """Its first tokens. `end` must not lie within a medium."""
+        return Context(self.token_ids[:end], [span for span in self.media if span.start < end])
+
+
 def identities(token_ids: Tokens, media: Sequence[MediaSpan]) -> Identities:
     """What the token tree and the prefix cache match on: a token's id, and above it its medium's hash."""
     if not media:
         return token_ids
     found = token_ids.astype(np.int64)
     for span in media:
-        found[span.start : span.stop] += (1 + int(span.media.hash, 16) % (2**_MEDIA_BITS - 1)) << _ID_BITS
+        found[span.start : span.stop] += media_bits(span.media.hash)
     return found
+
+
+def media_bits(media_hash: str) -> int:
+    """What a medium adds to the identity of each of its tokens."""
+    return (1 + int(media_hash, 16) % (2**_MEDIA_BITS - 1)) << _ID_BITS
+
+
+def split_identities(tokens: Identities) -> tuple[Tokens, Identities]:
+    """The token ids, and each token's `media_bits` or 0."""
+    return ids_of(tokens).astype(np.int32), tokens - ids_of(tokens)
 
 
 def ids_of(tokens: Identities) -> Identities:
@@ -113,6 +134,7 @@ class Reply:
     raw_text: str | None = None  # with both
     arrays: dict[str, np.ndarray] = field(default_factory=dict)  # more for each token, such as expert routes
     media: list[MediaSpan] = field(default_factory=list)
+    context_arrays: dict[str, np.ndarray] = field(default_factory=dict)  # the same arrays, for its context
 
 
 @dataclass(frozen=True, slots=True)
@@ -133,17 +155,24 @@ class TokenSequence:
         def after_context(filling: float, values: NDArray[Any]) -> NDArray[Any]:
             return np.concatenate([np.full((len(context), *values.shape[1:]), filling, values.dtype), values])
 
+        arrays = {name: after_context(0, values) for name, values in reply.arrays.items()}
+        for name, values in reply.context_arrays.items():
+            arrays[name][: len(context)] = values[len(values) - len(context) :]
         return cls(
             token_ids=np.concatenate([context, reply.token_ids], dtype=np.int32),
             action_mask=after_context(False, np.ones(len(reply.token_ids), np.bool_)),
             logprobs=after_context(0, reply.logprobs),
             versions=after_context(-1, reply.versions),
-            arrays={name: after_context(0, values) for name, values in reply.arrays.items()},
+            arrays=arrays,
             media=[*media, *(span.moved(len(context)) for span in reply.media)],
         )
 
     def __len__(self) -> int:
         return len(self.token_ids)
+
+    def before(self, end: int) -> Context:
+        """What the model saw before that token."""
+        return Context(self.token_ids, self.media).up_to(end)
 
     @property
     def identities(self) -> Identities:
@@ -192,6 +221,7 @@ class Episode:
 
     # For reward models.
     transcript: Tokens | None = None  # the whole conversation; the score is read at its last token
+    transcript_media: list[MediaSpan] = field(default_factory=list)
     margin: float = 0.0  # by how much a chosen reply should outscore the rejected one
 
     # Annotations: one value per action, in order across the sequences.
@@ -239,7 +269,7 @@ class Episode:
     @property
     def inputs(self) -> list[Identities]:
         """Every run of tokens that a model may be given for this episode."""
-        transcripts: list[Identities] = [] if self.transcript is None else [self.transcript]
+        transcripts = [] if self.transcript is None else [identities(self.transcript, self.transcript_media)]
         return [sequence.identities for sequence in self.sequences] + transcripts
 
     @property

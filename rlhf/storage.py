@@ -62,13 +62,14 @@ def remove_folder(folder: Path) -> None:
         remote.fs.rm(remote.path, recursive=True)
 
 
-def write_whole(file: Path, text: str) -> None:
-    """A reader finds the old text or the new."""
+def write_whole(file: Path, content: str | bytes) -> None:
+    """A reader finds the old content or the new."""
+    data = content.encode() if isinstance(content, str) else content
     if is_url(file):
-        file.write_text(text, encoding="utf-8")
+        file.write_bytes(data)
     else:
         partial = file.with_name(f"{file.name}.partial")
-        partial.write_text(text, encoding="utf-8")
+        partial.write_bytes(data)
         _flush(partial)
         partial.replace(file)
         _flush(file.parent)

@@ -80,11 +80,12 @@ def new_interpreters(monkeypatch):
 @pytest.fixture(scope="session")
 def model_folder(tmp_path_factory):
     """Gives the folder of a tiny random model, saved on first use."""
-    from tests import tiny
+    from tests import tiny, tiny_vision
 
     @functools.cache
     def folder(architecture="llama"):
-        return tiny.save_model(architecture, tmp_path_factory.mktemp(architecture))
+        module = tiny_vision if architecture in tiny_vision.MODELS else tiny
+        return module.save_model(architecture, tmp_path_factory.mktemp(architecture))
 
     return folder
 

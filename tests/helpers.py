@@ -1,5 +1,7 @@
 import asyncio
 import dataclasses
+import functools
+import io
 import json
 import os
 import subprocess
@@ -11,12 +13,13 @@ import peft
 import pytest
 import torch
 import transformers
+from PIL import Image
 from safetensors.torch import load_file
 
 import rlhf
 from rlhf.algorithms.losses import policy_loss
 from rlhf.algorithms.objective import Minibatch, Objective
-from rlhf.episode import Episode, Reply
+from rlhf.episode import Context, Episode, Media, MediaSpan, Reply
 from rlhf.generation.generator import Generator
 from rlhf.generation.interface import Request, Sampling
 from rlhf.generation.native.engine import NativeEngine
@@ -27,6 +30,7 @@ from rlhf.recipe.algorithm import AlgorithmSettings
 from rlhf.recipe.models import LoraSettings, ModelSettings
 from rlhf.recipe.train import TrainSettings
 from tests.tiny import VOCABULARY
+from tests.tiny_vision import picture
 
 
 def model_settings(folder, lora=True, dtype="auto", **others):
@@ -65,9 +69,11 @@ def logprobs_of(learner, episodes, role="policy"):
     return learner.forward_only(role, episodes, "logprobs")
 
 
-def make_engine(folder, lora=True, dtype="auto", cache_tokens=4096, max_running=64, **model):
+def make_engine(folder, lora=True, dtype="auto", cache_tokens=4096, max_running=64, routes=False, **model):
     spec = RoleSpec("policy", model_settings(folder, lora, dtype, **model), ("logprobs",), TrainSettings())
-    return NativeEngine(Role(Backbone(spec.model), spec, seed=0), cache_tokens, max_running)
+    return NativeEngine(
+        Role(Backbone(spec.model), spec, seed=0), cache_tokens, max_running, keeps_routes=routes
+    )
 
 
 def buckets_of(learner, version, max_bytes=4096):
@@ -105,12 +111,57 @@ def assert_same_replies(actual, expected):
         np.testing.assert_allclose(ours.logprobs, theirs.logprobs, atol=1e-4)
 
 
+def sees(folder):
+    return folder is not None and (folder / "processor_config.json").exists()
+
+
+@functools.cache
+def stock_processor(folder):
+    return transformers.AutoProcessor.from_pretrained(folder)
+
+
+def stock_image_inputs(model, token_ids, media):
+    """What the stock processor gives beside the token ids."""
+    if not media:
+        return {}
+    processor = stock_processor(model.config.name_or_path)
+    images = [Image.open(io.BytesIO(each.media.data)) for each in media]
+    inputs = processor(
+        text=[" ".join([processor.image_token] * len(images))], images=[images], return_tensors="pt"
+    )
+    is_patch = (token_ids == model.config.image_token_id).long()
+    return {
+        name: is_patch if name.endswith("token_type_ids") else each
+        for name, each in inputs.items()
+        if name not in ("input_ids", "attention_mask")
+    }
+
+
+def followed_by_image(folder, context, seed):
+    """A context, then an image in the stock processor's tokens, then one more token. For a text model, as it is."""
+    context = context if isinstance(context, Context) else Context(context)
+    if not sees(folder):
+        return context
+    processor, data = stock_processor(folder), picture(seed, (24, 16) if seed % 2 else (16, 32))
+    images = [[Image.open(io.BytesIO(data))]]
+    ids = processor(text=[f"{processor.image_token}a"], images=images, add_special_tokens=False)["input_ids"][
+        0
+    ]
+    patches = len(context.token_ids) + np.flatnonzero((ids := np.asarray(ids)) == VOCABULARY)
+    span = MediaSpan(int(patches[0]), int(patches[-1]) + 1, Media(data))
+    return Context(np.concatenate([context.token_ids, ids], dtype=np.int32), [*context.media, span])
+
+
+def followed_by(context, token_ids):
+    return Context(np.concatenate([context.token_ids, token_ids], dtype=np.int32), context.media)
+
+
 def stock_model(folder, base_folder=None):
     """The eager model that stock transformers and peft load from `folder`."""
     is_adapter = (folder / "adapter_config.json").exists()
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        base_folder if is_adapter else folder, attn_implementation="eager"
-    )
+    base = base_folder if is_adapter else folder
+    auto = transformers.AutoModelForImageTextToText if sees(base) else transformers.AutoModelForCausalLM
+    model = auto.from_pretrained(base, attn_implementation="eager")
     return (peft.PeftModel.from_pretrained(model, folder, is_trainable=True) if is_adapter else model).eval()
 
 
@@ -125,7 +176,11 @@ def stock_logprobs(model, episode, temperature=1.0):
     found = []
     for sequence in episode.sequences:
         tokens = torch.tensor(sequence.token_ids).long()
-        logits = model(input_ids=tokens[None], use_cache=False).logits[0, :-1, :VOCABULARY] / temperature
+        images = stock_image_inputs(model, tokens[None, :-1], sequence.media)
+        known = None if hasattr(model.config, "vision_config") else VOCABULARY
+        logits = (
+            model(input_ids=tokens[None, :-1], use_cache=False, **images).logits[0, :, :known] / temperature
+        )
         found.append(logits.log_softmax(-1).gather(-1, tokens[1:, None])[:, 0][sequence.action_mask[1:]])
     return torch.cat(found)
 
@@ -143,14 +198,16 @@ def reply_of(token_ids, finish="stop", logprob=-3.0):
 
 def episode_of(context, reply, group=0, sample=0, reward=None):
     episode = Episode("task", group, sample, reward=reward)
-    episode.add_turn(np.array(context, np.int32), reply)
+    context = context if isinstance(context, Context) else Context(np.array(context, np.int32))
+    episode.add_turn(context.token_ids, reply, context.media)
     return episode
 
 
-def branching_episodes():
+def branching_episodes(folder=None):
     """Shared system text, shared first words, a duplicate, a second turn and a rewritten history.
 
     They are longer than any window, and together longer than a block of the attention.
+    For a vision model's folder, the prompts and the later turns show images.
     """
     random = np.random.default_rng(0)
     system, episodes = tokens(random, 9), []
@@ -159,14 +216,15 @@ def branching_episodes():
             np.concatenate([system[: 9 * (group < 2)], tokens(random, length)]),
             tokens(random, 3),
         )
+        prompt = followed_by_image(folder, prompt, group)
         replies = [tokens(random, 1), opening, opening, np.concatenate([opening, tokens(random, 14)])]
         episodes += [
             episode_of(prompt, reply_of(reply), group, sample) for sample, reply in enumerate(replies)
         ]
     for episode, dropped in ((episodes[3], 0), (episodes[7], 5)):
-        history = episode.sequences[0].token_ids
-        context = np.concatenate([history[: len(history) - dropped], tokens(random, 8)])
-        episode.add_turn(context, reply_of(tokens(random, 5)))
+        history = episode.sequences[0].before(len(episode.sequences[0]) - dropped)
+        context = followed_by_image(folder, followed_by(history, tokens(random, 8)), 1)
+        episode.add_turn(context.token_ids, reply_of(tokens(random, 5)), context.media)
     for episode in episodes:
         episode.advantages = random.normal(size=episode.action_count).astype(np.float32)
     return episodes

@@ -17,7 +17,7 @@ TEMPLATE = (
     "{% if add_generation_prompt %}a:{% endif %}"
 )
 
-_COMMON = {
+COMMON = {
     "vocab_size": VOCABULARY,
     "hidden_size": 32,
     "num_hidden_layers": 2,
@@ -27,7 +27,7 @@ _COMMON = {
     "eos_token_id": EOS,
     "pad_token_id": EOS,
 }
-_LLAMA = {
+LLAMA = {
     "intermediate_size": 48,
     "num_key_value_heads": 2,
     "max_position_embeddings": 512,
@@ -35,7 +35,7 @@ _LLAMA = {
 }
 _MIXED_WINDOWS = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
 _GEMMA = {
-    **_LLAMA,
+    **LLAMA,
     **_MIXED_WINDOWS,
     "head_dim": 8,
     "query_pre_attn_scalar": 5,
@@ -44,20 +44,20 @@ _GEMMA = {
 
 # name: (model type, settings)
 TREE_MODELS = {
-    "llama": ("llama", _LLAMA),
-    "qwen2": ("qwen2", _LLAMA),
-    "qwen3": ("qwen3", {**_LLAMA, "head_dim": 16, "tie_word_embeddings": True, "vocab_size": VOCABULARY + 9}),
+    "llama": ("llama", LLAMA),
+    "qwen2": ("qwen2", LLAMA),
+    "qwen3": ("qwen3", {**LLAMA, "head_dim": 16, "tie_word_embeddings": True, "vocab_size": VOCABULARY + 9}),
     "gemma2": ("gemma2", {**_GEMMA, "attn_logit_softcapping": 1.5}),
     "gemma3": ("gemma3_text", _GEMMA),
     "granite": (
         "granite",
-        {**_LLAMA, "logits_scaling": 0.5, "attention_multiplier": 0.6, "residual_multiplier": 0.7},
+        {**LLAMA, "logits_scaling": 0.5, "attention_multiplier": 0.6, "residual_multiplier": 0.7},
     ),
     "gpt2": ("gpt2", {"n_positions": 512, "scale_attn_by_inverse_layer_idx": True}),
     "qwen2_moe": (
         "qwen2_moe",
         {
-            **_LLAMA,
+            **LLAMA,
             **_MIXED_WINDOWS,
             "use_sliding_window": True,
             "num_experts": 4,
@@ -66,29 +66,78 @@ TREE_MODELS = {
             "shared_expert_intermediate_size": 16,
         },
     ),
-    "mistral": ("mistral", {**_LLAMA, "sliding_window": WINDOW}),
-    "cohere": ("cohere", {**_LLAMA, "logit_scale": 0.6}),
+    "mistral": ("mistral", {**LLAMA, "sliding_window": WINDOW}),
+    "cohere": ("cohere", {**LLAMA, "logit_scale": 0.6}),
     "gpt_oss": (
         "gpt_oss",
-        {**_LLAMA, **_MIXED_WINDOWS, "head_dim": 8, "num_local_experts": 4, "num_experts_per_tok": 2},
+        {**LLAMA, **_MIXED_WINDOWS, "head_dim": 8, "num_local_experts": 4, "num_experts_per_tok": 2},
     ),
-}
-ROW_MODELS = {
-    "qwen3_5": (
-        "qwen3_5_text",
+    "gemma4": (
+        "gemma4_text",
         {
-            **_LLAMA,
-            "head_dim": 16,
-            "layer_types": ["linear_attention", "full_attention"],
-            "linear_num_key_heads": 2,
-            "linear_num_value_heads": 2,
-            "linear_key_head_dim": 8,
-            "linear_value_head_dim": 8,
+            **LLAMA,
+            "num_hidden_layers": 4,
+            "sliding_window": WINDOW,
+            "layer_types": ["sliding_attention", "full_attention"] * 2,
+            "num_kv_shared_layers": 2,
+            "head_dim": 8,
+            "global_head_dim": 16,
+            "hidden_size_per_layer_input": 8,
+            "vocab_size_per_layer_input": VOCABULARY + 8,
+            "final_logit_softcapping": 3.0,
         },
     ),
-    "mamba": ("mamba", {"state_size": 4}),
-    "bloom": ("bloom", {}),
 }
+_GATED_DELTA = {
+    **LLAMA,
+    "head_dim": 16,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+}
+_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
+HYBRID_MODELS = {
+    "qwen3_5": ("qwen3_5_text", _GATED_DELTA),
+    "qwen3_next": (
+        "qwen3_next",
+        {**_GATED_DELTA, **_EXPERTS, "num_experts": 4, "shared_expert_intermediate_size": 16},
+    ),
+    "lfm2": ("lfm2", {**LLAMA, "layer_types": ["conv", "full_attention"], "block_multiple_of": 8}),
+    "granite_hybrid": (
+        "granitemoehybrid",
+        {
+            **LLAMA,
+            "layer_types": ["linear_attention", "full_attention"],
+            "num_local_experts": 4,
+            "shared_intermediate_size": 16,
+            "mamba_n_heads": 4,
+            "mamba_d_head": 16,
+            "mamba_d_state": 4,
+            "mamba_chunk_size": 16,
+        },
+    ),
+    "nemotron_h": (
+        "nemotron_h",
+        {
+            **LLAMA,
+            **_EXPERTS,
+            "num_hidden_layers": 4,
+            "layers_block_type": ["linear_attention", "moe", "full_attention", "mlp"],
+            "head_dim": 8,
+            "n_routed_experts": 4,
+            "moe_shared_expert_intermediate_size": 16,
+            "mamba_num_heads": 4,
+            "mamba_head_dim": 16,
+            "ssm_state_size": 4,
+            "n_groups": 2,
+            "chunk_size": 16,
+        },
+    ),
+}
+TREE_MODELS |= HYBRID_MODELS
+ROW_MODELS = {"mamba": ("mamba", {"state_size": 4}), "bloom": ("bloom", {})}
 MODELS = TREE_MODELS | ROW_MODELS
 _CLASSIFIER = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 48}
 
@@ -113,11 +162,12 @@ def make_tokenizer(characters=CHARACTERS):
 def save_model(name, folder, **changes):
     model_type, settings = MODELS[name]
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(model_type, **(_COMMON | settings | changes))
+    config = transformers.AutoConfig.for_model(model_type, **(COMMON | settings | changes))
     model = transformers.AutoModelForCausalLM.from_config(config)
     for name, weight in model.named_parameters():  # these start as ones and zeros, which would hide a mistake
         if model_type in ("qwen2", "qwen3", "mistral") and name.endswith(("norm.weight", "bias")):
             weight.detach().add_(0.2 * torch.randn_like(weight))
+    slow_down_forgetting(model)
     # A second stop id, and sampling settings that must not be inherited.
     model.generation_config = transformers.GenerationConfig(
         eos_token_id=[EOS, END_OF_TURN], do_sample=True, top_k=1
@@ -125,6 +175,13 @@ def save_model(name, folder, **changes):
     model.save_pretrained(folder)
     make_tokenizer().save_pretrained(folder)
     return folder
+
+
+def slow_down_forgetting(model):
+    """A new recurrent layer forgets within a few tokens, which would hide a wrong state."""
+    for name, weight in model.named_parameters():
+        if name.endswith("A_log"):
+            weight.detach().fill_(-3.0)
 
 
 def save_classifier(folder, model_type, template=None, **settings):

@@ -140,7 +140,7 @@ def plain(job: Job) -> None:
 
 def long(job: Job) -> None:
     seconds, backbone = timings.long_update(job.model, job.long_reply)
-    peak, kind = timings.peak_gpu_bytes(), backbone.attention.__name__
+    peak, kind = timings.peak_gpu_bytes(), backbone.tree_pass.attention.__name__
     print(f"An update on 2 replies of {job.long_reply:,} tokens: {seconds:.2f} s, {_gib(peak)}")
     ratio = timings.tree_over_rows(backbone, rows=8, length=job.long_reply // 8)
     print(f"With nothing shared, {kind} takes {ratio:.2f} of the causal kernel's time.")

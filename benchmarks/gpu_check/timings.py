@@ -74,7 +74,10 @@ def tree_over_rows(backbone: Backbone, rows: int, length: int) -> float:
     )
     heads = config.num_attention_heads, config.num_key_value_heads, config.num_key_value_heads
     parts = [like.new_empty(rows * length, count, dim).normal_().requires_grad_() for count in heads]
-    attend, layer = backbone.attention(tree, backbone.device), AttentionLayer(0, None, dim**-0.5, None)
+    attend, layer = (
+        backbone.tree_pass.attention(tree, backbone.device),
+        AttentionLayer(0, None, dim**-0.5, None),
+    )
 
     def on_tree() -> None:
         attend(layer, parts[0], parts[1], parts[2], None).sum().backward()

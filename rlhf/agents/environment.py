@@ -12,6 +12,7 @@ from rlhf.agents.policy import Policy
 from rlhf.agents.turn import LimitReached
 from rlhf.episode import Message, Task
 from rlhf.errors import InputError
+from rlhf.images import is_image, with_inline_images
 from rlhf.rewards.signature import Signature
 
 _CLOSING_SECONDS = 30
@@ -87,6 +88,11 @@ def _unpack(result: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
 def _messages(observation: Any) -> list[Message]:
     if isinstance(observation, str):
         return [{"role": "user", "content": observation}]
+    parts = observation if isinstance(observation, list) else [observation]
+    if any(map(is_image, parts)):
+        return [with_inline_images({"role": "user", "content": parts})]
     if isinstance(observation, list):
-        return list(observation)
-    raise ValueError(f"an observation should be text or a list of messages, not {observation!r:.80}")
+        return list(map(with_inline_images, observation))
+    raise ValueError(
+        f"an observation should be text, an image, or a list of those or of messages, not {observation!r:.80}"
+    )

@@ -6,6 +6,7 @@ import re
 from rlhf.agents.turn import Question, Turn
 from rlhf.data.tool_calls import parse_tool_calls
 from rlhf.episode import Message
+from rlhf.images import IMAGE_MARK
 
 _CUT = "\n[... {} characters cut ...]\n"
 
@@ -46,7 +47,14 @@ def _as_observation(message: Message, max_chars: int, specials: re.Pattern[str])
     text = message.get("content")
     if message["role"] == "assistant" or not isinstance(text, str):
         return message
-    if len(text) > max_chars:
-        half = max_chars // 2
-        text = text[: max_chars - half] + _CUT.format(len(text) - max_chars) + text[len(text) - half :]
-    return message | {"content": specials.sub(lambda found: f"{found[0][0]} {found[0][1:]}", text)}
+    pieces = text.split(IMAGE_MARK) if message.get("images") else [text]
+    cut = (_shortened(each, max(max_chars // len(pieces), 1)) for each in pieces)
+    plain = (specials.sub(lambda found: f"{found[0][0]} {found[0][1:]}", each) for each in cut)
+    return message | {"content": IMAGE_MARK.join(plain)}
+
+
+def _shortened(text: str, max_chars: int) -> str:
+    if len(text) <= max_chars:
+        return text
+    half = max_chars // 2
+    return text[: max_chars - half] + _CUT.format(len(text) - max_chars) + text[len(text) - half :]

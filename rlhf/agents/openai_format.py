@@ -9,6 +9,7 @@ from typing import Any
 
 from rlhf.agents.turn import Question, Schema, Turn
 from rlhf.episode import Message
+from rlhf.images import with_parts
 
 MODEL = "policy"
 Json = dict[str, Any]
@@ -77,21 +78,30 @@ def _read_message(given: Json) -> Message:
     role = given.get("role")
     if role not in _ROLES:
         raise ValueError(f"A message's role should be one of {', '.join(_ROLES)}, not {role!r:.40}.")
-    message: Message = {"role": "system" if role == "developer" else role, "content": _read_content(given)}
+    message: Message = {"role": "system" if role == "developer" else role, **_read_content(given)}
     message |= {key: given[key] for key in ("name", "tool_call_id") if isinstance(given.get(key), str)}
     if calls := _objects(given, "tool_calls"):
         message["tool_calls"] = [_read_call(call) for call in calls]
     return message
 
 
-def _read_content(message: Json) -> str:
+def _read_content(message: Json) -> Message:
     if isinstance(message.get("content"), str):
-        return message["content"]
-    parts = _objects(message, "content")
-    for part in parts:
-        if not isinstance(part.get("text"), str):
-            raise ValueError(f"Content of type {part.get('type')!r:.40} is not supported. Send only text.")
-    return "\n".join(part["text"] for part in parts)
+        return {"content": message["content"]}
+    parts: list[Any] = []
+    for part in _objects(message, "content"):
+        match part:
+            case {"text": str(text)}:
+                parts += ["\n", text] if parts and isinstance(parts[-1], str) else [text]
+            case {"image_url": {"url": str(url)} | str(url)} if url.startswith("data:"):
+                parts.append({"url": url})
+            case {"type": "image_url"}:
+                raise ValueError("No address is fetched, and no file is read. Send the image as a data: URL.")
+            case _:
+                raise ValueError(
+                    f"Content of type {part.get('type')!r:.40} is not supported. Send text or images."
+                )
+    return with_parts(parts)
 
 
 def _read_call(call: Json) -> Json:

@@ -15,6 +15,7 @@ from typing import Any
 
 from rlhf.agents.turn import Ask, LimitReached, Question, Schema, Turn
 from rlhf.episode import Finish, Message
+from rlhf.images import with_inline_images
 
 
 @dataclass
@@ -53,7 +54,9 @@ class Policy:
         Raises ValueError for messages that cannot be rendered, and LimitReached if the episode is over.
         """
         stops = (stop,) if isinstance(stop, str) else tuple(stop)
-        question = Question(copy.deepcopy(list(messages)), list(tools), max_tokens, stops)
+        question = Question(
+            copy.deepcopy([*map(with_inline_images, messages)]), list(tools), max_tokens, stops
+        )
         with self._clock_paused():
             answer = await self._ask(question)
         if not isinstance(answer, Turn):

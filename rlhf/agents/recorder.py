@@ -18,7 +18,7 @@ from rlhf.agents.messages import identity, observed, read_turn
 from rlhf.agents.turn import Question, Schema, Turn
 from rlhf.data.chat import Renderer
 from rlhf.data.prompts import Prompt
-from rlhf.episode import Episode, Finish, Message, Reply, Tokens
+from rlhf.episode import Episode, Finish, Identities, Message, Reply, Tokens
 from rlhf.generation.interface import Replica, Request, Sampling
 from rlhf.recipe.agent import AgentSettings
 
@@ -26,7 +26,7 @@ from rlhf.recipe.agent import AgentSettings
 @dataclass(frozen=True)
 class _Earlier:
     text: str  # the context and the reply, without its stop id
-    tokens: Tokens  # the same, with it
+    tokens: Identities  # the same, with it
     stopped: bool
 
 
@@ -55,10 +55,11 @@ class Recorder:
         sampling = self.sampling
         if inherited:
             sampling = dataclasses.replace(sampling, max_new_tokens=sampling.max_new_tokens - inherited)
-        reply = await self.replica_for(self.episode.group).generate(self._request(context, sampling))
-        spoken, content = self._record(context, reply), reply.text
+        request = self._request(context, prompt.task.messages, sampling)
+        reply = await self.replica_for(self.episode.group).generate(request)
+        spoken, content = self._record(request, reply), reply.text
         if inherited:
-            whole = np.concatenate([context[-inherited:], reply.token_ids])
+            whole = np.concatenate([request.context[-inherited:], reply.token_ids])
             self.raw_response = self.renderer.decode(whole, keep_special=True)
             spoken, content = whole[: inherited + len(spoken)], None
         content = self.renderer.decode(spoken) if content is None else content
@@ -84,13 +85,13 @@ class Recorder:
         if has_own_stops or sampling.max_new_tokens < self.sampling.max_new_tokens:
             self.episode.notes["has_own_limits"] = True
         replica = self.replica_for(self.episode.group)
-        request = asyncio.ensure_future(replica.generate(self._request(context, sampling)))
-        self._requests.append(request)
-        await asyncio.wait([request])  # an agent that stops waiting does not cancel it
-        if request.exception() is not None:
+        request = self._request(context, messages, sampling)
+        self._requests.append(running := asyncio.ensure_future(replica.generate(request)))
+        await asyncio.wait([running])  # an agent that stops waiting does not cancel it
+        if running.exception() is not None:
             return "time"  # ends the agent; `settle` then ends the run
-        reply = request.result()
-        spoken = self._record(context, reply)
+        reply = running.result()
+        spoken = self._record(request, reply)
         raw = self.renderer.decode(spoken, keep_special=True)
         turn = read_turn(raw, question, specials, len(self.episode.turn_ends) - 1)
         stopped = len(spoken) < len(reply.token_ids)
@@ -110,16 +111,17 @@ class Recorder:
         for request in self._requests:
             request.cancel()
 
-    def _request(self, context: Tokens, sampling: Sampling) -> Request:
+    def _request(self, context: Identities, messages: list[Message], sampling: Sampling) -> Request:
         key = [*self.seed, self.episode.group, self.episode.sample, len(self._requests)]
         seed = int(np.random.SeedSequence(key).generate_state(1, np.uint64)[0])
         if (length := self.max_tokens - len(context)) < sampling.max_new_tokens:
             sampling = dataclasses.replace(sampling, max_new_tokens=length)
-        return Request(context, sampling, seed)
+        token_ids, media = self.renderer.with_media(context, messages)
+        return Request(token_ids, sampling, seed, media=media)
 
-    def _record(self, context: Tokens, reply: Reply) -> Tokens:
+    def _record(self, request: Request, reply: Reply) -> Tokens:
         """Returns the reply without its stop id, which is an action to train on but no part of the text."""
-        self.episode.add_turn(context, reply)
+        self.episode.add_turn(request.context, reply, request.media)
         self.raw_response = reply.raw_text or self.renderer.decode(reply.token_ids, keep_special=True)
         return reply.token_ids[:-1] if reply.token_ids[-1] in self.sampling.stop_ids else reply.token_ids
 
@@ -138,7 +140,7 @@ class Recorder:
             for each, raw in zip(messages, found, strict=True)
         ]
 
-    def _encode(self, text: str) -> Tokens:
+    def _encode(self, text: str) -> Identities:
         extended = [each for each in self._earlier if text.startswith(each.text)]
         if not extended:
             return self.renderer.encode([text])[0]

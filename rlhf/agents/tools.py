@@ -18,6 +18,7 @@ from rlhf.agents.turn import Schema
 from rlhf.concurrency import all_of
 from rlhf.episode import Message, Task
 from rlhf.errors import InputError, describe, is_outage
+from rlhf.images import with_inline_images
 
 _SECTION = re.compile(r"^(Args|Arguments|Parameters|Returns|Yields|Raises|Examples?|Notes?):$", re.MULTILINE)
 _ARGUMENT = re.compile(r"(\w+)\s*(?:\(.*?\))?:(.*)")
@@ -39,7 +40,8 @@ def tool_agent(
         content, mistake = await tool.call(call["function"]["arguments"], task, timeout_seconds)
         if mistake:
             policy.outcome.counts[mistake] += 1
-        return {"role": "tool", "tool_call_id": call["id"], "name": tool.name, "content": content}
+        message = {"role": "tool", "tool_call_id": call["id"], "name": tool.name, "content": content}
+        return with_inline_images(message)
 
     async def agent(task: Task, policy: Policy) -> None:
         messages = task.messages
@@ -103,7 +105,7 @@ class Tool:
             given["default"] = parameter.default
         return hint, Field(alias=parameter.name, **given)
 
-    async def call(self, arguments: dict[str, Any], task: Task, seconds: float) -> tuple[str, str | None]:
+    async def call(self, arguments: dict[str, Any], task: Task, seconds: float) -> tuple[Any, str | None]:
         """What the model is told, and the count that its mistake goes under, if it made one."""
         try:
             valid = self._arguments.model_validate(arguments)
@@ -125,6 +127,11 @@ class Tool:
             late = f"{self.name} took more than {seconds:g} seconds."
             reason = late if clock.expired() else describe(error)
             return f"Error: {reason}", "tool_errors"
+        parts = list(result) if isinstance(result, list | tuple) else [result]
+        if any(
+            hasattr(each, "getpixel") for each in parts
+        ):  # only a PIL image, so no result names a file to read
+            return [each if hasattr(each, "getpixel") else _as_text(each) for each in parts], None
         return _as_text(result), None
 
 

@@ -64,7 +64,7 @@ def best_episodes(run: Path, step: int) -> list[Episode]:
     files = [file for number, file in RunLog(run).episode_files().items() if number <= step]
     rows = [(row, origin) for file in files[-_LAST_STEPS:] for origin, row in json_lines(file, "sequences")]
     usable = [(row, origin) for row, origin in rows if row["reward"] is not None and row["sequences"]]
-    episodes = [saved_episode(row, origin)[1] for row, origin in usable]
+    episodes = [saved_episode(row, origin, RunLog(run).episodes)[1] for row, origin in usable]
     if not episodes:
         raise InputError(f"--adaptive learns from scored episodes, and {run} has saved none. Leave it out.")
     rewards = np.array([each.reward for each in episodes])

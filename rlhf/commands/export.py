@@ -6,7 +6,6 @@ import tempfile
 from pathlib import Path
 from typing import Literal
 
-import safetensors
 import torch
 
 from rlhf.checkpoint.checkpoints import Checkpoint, is_checkpoint, read_checkpoint
@@ -14,6 +13,7 @@ from rlhf.checkpoint.resuming import check_starting_points
 from rlhf.checkpoint.saved_models import SavedModel, saved_model
 from rlhf.commands.averaging import Averaging
 from rlhf.errors import InputError
+from rlhf.learning.state_files import state_reader
 from rlhf.models.backbone import Backbone
 from rlhf.models.role import Role, RoleSpec
 from rlhf.models.saving import with_system_errors
@@ -96,9 +96,9 @@ def _from_checkpoint(path: Path, folder: Path, trust_remote_code: bool) -> Path:
     checkpoint = read_checkpoint(path)
     role = _starting_role(checkpoint, trust_remote_code)
     spec = role.spec
-    with safetensors.safe_open(path / f"{spec.name}.safetensors", framework="pt") as file, torch.no_grad():
+    with state_reader(path / f"{spec.name}.safetensors", spec.name) as read, torch.no_grad():
         for name, weight in role.trainable.items():
-            weight.copy_(file.get_tensor(f"{spec.name}/{name}"))
+            weight.copy_(read(name))
     folder.mkdir()
     renderer = role.backbone.description.renderer(checkpoint.recipe_here().data)
     role.save(folder, renderer.saved_template, renderer.template_kwargs)

@@ -10,7 +10,7 @@ from rlhf.algorithms.filters import mixed_groups
 from rlhf.algorithms.objective import Forward, Loss, Minibatch, Objective
 from rlhf.checkpoint.checkpoints import Position
 from rlhf.data.chat import Renderer
-from rlhf.episode import Episode, Tokens, by_group
+from rlhf.episode import Context, Episode, by_group
 from rlhf.errors import RunError
 from rlhf.learning.learner import Learner
 from rlhf.planning.plan import make_plan
@@ -127,7 +127,7 @@ def _judge_update(metrics: Metrics) -> Finding:
 
 
 async def _judge_transfer(
-    policy: RemoteRole, rollouts: Rollouts, text: Tokens, temperature: float, most: float
+    policy: RemoteRole, rollouts: Rollouts, text: Context, temperature: float, most: float
 ) -> Finding:
     """A real step moves the policy too little to tell, so it is pushed away from what it has just said."""
     assert policy.spec.training is not None

@@ -12,7 +12,7 @@ from rlhf.planning.plan import make_plan
 from rlhf.planning.workloads import Workload
 from rlhf.recipe.schema import Recipe
 from rlhf.tracking.console import Display
-from rlhf.tracking.episode_lines import episode_line
+from rlhf.tracking.episode_lines import episode_line, write_images
 from rlhf.tracking.token_texts import TokenTexts
 from rlhf.training.assembly import Assembly
 from rlhf.training.launch import with_workers
@@ -64,6 +64,7 @@ async def _play(parts: Assembly, workload: Workload, limit: int | None, output: 
     for start in range(0, len(prompts), size):
         some = dict(enumerate(prompts[start : start + size], start))
         episodes = await rollouts.for_training(workload, some, step=0, greedy_baseline=False)
+        write_images(episodes, Path(output.name).parent)
         output.writelines(episode_line(each, texts) for each in episodes)
         rewards += [each.reward for each in episodes if each.reward is not None]
     return rewards

@@ -3,16 +3,18 @@
 import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
+from rlhf.data.image_tokens import ImageTokens, without_brackets
 from rlhf.data.messages import read_tools
 from rlhf.data.tool_format import in_stated_format, without_system
-from rlhf.episode import Message, Task, Tokens
+from rlhf.episode import Identities, MediaSpan, Message, Task, Tokens, ids_of, split_identities
 from rlhf.errors import InputError, describe
+from rlhf.images import BadImage, images_in
 from rlhf.recipe.data import TemplateSettings
 
 if TYPE_CHECKING:
@@ -24,8 +26,13 @@ _PROBE = "probing_for_tools"
 class Renderer:
     """Applies the chat template and the tokenizer to tasks and conversations."""
 
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", settings: TemplateSettings) -> None:
-        self.tokenizer = tokenizer
+    def __init__(
+        self,
+        tokenizer: "PreTrainedTokenizerBase",
+        settings: TemplateSettings,
+        images: ImageTokens | None = None,
+    ) -> None:
+        self.tokenizer, self.images = tokenizer, images
         self.template_kwargs = settings.template_kwargs
         self.template = _choose_template(tokenizer, settings.chat_template)
         # For the saved model: a template from the recipe travels with it, and otherwise whether one was used.
@@ -34,11 +41,19 @@ class Renderer:
         if settings.template_kwargs and self.template is None:
             raise InputError("data.template_kwargs needs a chat template, and none is in use. Remove it.")
 
-    def encode(self, texts: list[str], opening: bool = True) -> list[Tokens]:
-        """`opening` is false for text that continues other tokens."""
+    def encode(self, texts: list[str], opening: bool = True) -> list[Identities]:
+        """Token ids, or identities where a text shows images. `opening` is false after other tokens."""
         # A template writes its own special tokens; adding them again would double the first.
-        encoded = self.tokenizer(texts, add_special_tokens=opening and self.template is None, verbose=False)
-        return [np.array(ids, dtype=np.int32) for ids in encoded["input_ids"]]
+        adds, plain = opening and self.template is None, list(map(without_brackets, texts))
+        encoded = self.tokenizer(plain, add_special_tokens=adds, verbose=False)
+        found = [np.array(ids, dtype=np.int32) for ids in encoded["input_ids"]]
+        return found if self.images is None else list(map(self.images.identities, texts, found))
+
+    def with_media(self, tokens: Identities, messages: list[Message]) -> tuple[Tokens, list[MediaSpan]]:
+        """What `encode` gave for these messages, as token ids and the images among them."""
+        if self.images is None or tokens.dtype == np.int32:
+            return tokens, []
+        return split_identities(tokens)[0], self.images.spans(tokens, messages)
 
     def render(self, task: Task, turns: Sequence[Message] = (), awaits_reply: bool = True) -> str:
         """The prompt and the turns that followed it."""
@@ -62,6 +77,8 @@ class Renderer:
             first, *rest = turns or [{"role": "assistant"}]
             whole = first | {"content": prefill + first.get("content", "")}
             return self._render_chat([*task.messages[:-1], whole, *rest], tools, awaits_reply, own)
+        except BadImage as error:
+            raise InputError(f"{task.origin}: {error}.") from None
         except ValueError as error:
             raise InputError(f"The chat template fails on {task.origin}: {error}") from None
 
@@ -108,6 +125,26 @@ class Renderer:
     def _apply(
         self, messages: list[Message], tools: list[Any], awaits_reply: bool, own: dict[str, Any]
     ) -> str:
+        apply = partial(self._run_template, tools=tools, awaits_reply=awaits_reply, own=own)
+        if self.images is not None:
+            return self.images.render(messages, apply, self._needs_parts)
+        if images_in(messages):
+            raise BadImage(
+                "there is an image, and the model takes only text. "
+                "Name a vision-language model, or ignore a column of images with data.image_key=false"
+            )
+        return apply(messages)
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """Some vision models' templates drop content that is plain text, without an error."""
+        with suppress(ValueError):
+            return _PROBE not in self._run_template([{"role": "user", "content": _PROBE}], [], True, {})
+        return True
+
+    def _run_template(
+        self, messages: list[Message], tools: list[Any], awaits_reply: bool, own: dict[str, Any]
+    ) -> str:
         try:
             text = self.tokenizer.apply_chat_template(
                 messages,
@@ -124,7 +161,9 @@ class Renderer:
     def decode(self, token_ids: Tokens, keep_special: bool = False) -> str:
         """The text of these tokens."""
         text = self.tokenizer.decode(
-            token_ids.tolist(), skip_special_tokens=not keep_special, clean_up_tokenization_spaces=False
+            ids_of(token_ids).tolist(),
+            skip_special_tokens=not keep_special,
+            clean_up_tokenization_spaces=False,
         )
         return cast(str, text)
 

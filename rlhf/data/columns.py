@@ -23,6 +23,7 @@ SOURCE_COLUMNS = ("data_source", "datasource")
 PAIR_COLUMNS = ("chosen", "rejected")
 # Other code looks these up in a row, so they get this spelling.
 _FIXED_NAMES = ("system", "history", "tools", "chat_template_kwargs", "extra_info", "margin", "seed")
+IMAGE_COLUMNS = ("images", "image", "image_paths", "image_path")
 _MEDIA = re.compile(r"(image|img|video|audio)s?(_(url|path|file)s?)?|pixel_values|.*\.bytes")
 
 
@@ -47,11 +48,37 @@ class Table:
         rows, found = [], dict[str, dict[str, Any]]()
         for each in read_rows(path, settings, expected, notes):
             rows.append(each)
-            _add_names(found, *each)
+            _add_names(found, each[1])
         if not rows:
             raise InputError(f"{path} has no rows.")
         names = [*found, *(f"{name}.{each}" for name, fields in found.items() for each in fields)]
-        return cls(path, settings, rows, _unify_spellings(names, rows), notes)
+        table = cls(path, settings, rows, _unify_spellings(names, rows), notes)
+        table._refuse_unread_media()
+        return table
+
+    @property
+    def image_column(self) -> str | None:
+        return None if self.settings.image_key is False else self.find(IMAGE_COLUMNS, "image_key")
+
+    def _refuse_unread_media(self) -> None:
+        """A model that is trained without the medium that its prompts speak of would learn to guess."""
+        for name in self.names:
+            column = name.removesuffix(".bytes")
+            if not (found := _MEDIA.fullmatch(plain_name(name))):
+                continue
+            if found[1] in ("video", "audio"):
+                raise InputError(
+                    f"{self._first_with(column)}, and only text and images are supported. Remove it."
+                )
+            if self.settings.image_key is None and column != self.image_column:
+                raise InputError(
+                    f"{self._first_with(column)}, which is not read. If it holds the images, name it with "
+                    "data.image_key. Otherwise set data.image_key=false."
+                )
+
+    def _first_with(self, column: str) -> str:
+        origin = next((origin for origin, row in self.rows if cell(row, column)), self.rows[0][0])
+        return f"{origin} has the column '{column}'"
 
     @property
     def name(self) -> str:
@@ -106,16 +133,13 @@ def holder_of(value: Any, path: str) -> tuple[Any, Any]:
     return holder_of(value.get(first), rest) if isinstance(value, dict) and rest else (None, None)
 
 
-def _add_names(names: dict[str, dict[str, Any]], origin: str, row: Row) -> None:
+def _add_names(names: dict[str, dict[str, Any]], row: Row) -> None:
     """Every column that holds a value in some row, each with its fields if it is a struct."""
     for name, value in row.items():
         if isinstance(value, float) and value != value:  # NaN, which is pandas' empty cell
             row[name] = None
         elif name not in names and value not in (None, [], ""):
             names[name] = {}
-            fields = [f"{name}.{each}" for each in value] if isinstance(value, dict) else []
-            if any(_MEDIA.fullmatch(plain_name(each)) for each in (name, *fields)):
-                raise InputError(f"{origin} has the column '{name}', and only text is supported. Remove it.")
         if isinstance(value, dict):
             names[name] |= value
 

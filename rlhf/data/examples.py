@@ -116,7 +116,7 @@ def load_examples(
 def _saved_rows(table: Table, renderer: Renderer) -> list[EncodedRow]:
     rows, column = [], score_column(table)
     for group, (origin, row) in enumerate(each for each in table.rows if each[1].get("sequences") != []):
-        task, episode = saved_episode(row, origin, column)
+        task, episode = saved_episode(row, origin, table.path.parent, column)
         if group == 0 or origin.endswith(" line 1"):  # each file may come from another run
             check_tokenizer(row, task, episode, renderer)
         rows.append(EncodedRow(task, [dataclasses.replace(episode, group=group)]))
@@ -142,7 +142,7 @@ def _encode(
         if spec.actions and not (spec.transcripts and side):
             transcriber.replay(episode, task, turns)
         if spec.transcripts:
-            episode.transcript = transcriber.transcript(task, turns)
+            episode.transcript, episode.transcript_media = transcriber.transcript(task, turns)
         episodes.append(episode)
     return EncodedRow(task, episodes)
 

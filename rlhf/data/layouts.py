@@ -19,6 +19,7 @@ from rlhf.data.columns import (
     cell,
     holder_of,
 )
+from rlhf.data.image_columns import RowImages
 from rlhf.data.last_turns import are_prefills, describe_last_turns
 from rlhf.data.messages import from_transcript, is_transcript, read_messages, with_context
 from rlhf.data.rows import Row, without_nulls
@@ -120,6 +121,7 @@ def read_tasks(
     _unify_answers(table, columns.answer)
     is_short = columns.answer == table.find(SHORT_ANSWER_COLUMNS) and not table.settings.answer_key
     worked = table.find(["solution"]) if is_short else None  # for the rows that lack the short one
+    images = RowImages(table)
     for origin, row in table.rows:
         own_source = str(cell(row, columns.source) or usual_source)
         prompt: str | list[Message] = ""
@@ -129,7 +131,7 @@ def read_tasks(
             prompt = from_transcript(str(prompt))
         answer = read_answer(row, origin, columns.answer)
         answer = read_answer(row, origin, worked) if answer is None else answer
-        tasks.append(make_task(row, origin, prompt, answer, own_source, salt=source))
+        tasks.append(images.shown_in(make_task(row, origin, prompt, answer, own_source, salt=source)))
     if ending := [index for index, task in enumerate(tasks) if task.prefill is not None]:
         turns = [(tasks[index].messages[-1], tasks[index].answer) for index in ending]
         continued = can_continue and are_prefills(table, columns.prompt, turns)

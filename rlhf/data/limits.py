@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from rlhf.episode import Task, Tokens
+from rlhf.episode import Task, Tokens, ids_of
 from rlhf.errors import InputError
 
 
@@ -40,5 +40,5 @@ class Limits:
 
     def check_vocabulary(self, task: Task, tokens: Tokens) -> None:
         """Refuses a token that the model has no embedding for."""
-        if tokens.max(initial=0) >= self.embedding_count:
+        if ids_of(tokens).max(initial=0) >= self.embedding_count:
             raise InputError(f"{task.origin} has a token that the model lacks. Check its tokenizer.")

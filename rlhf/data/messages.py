@@ -7,6 +7,7 @@ from typing import Any
 from rlhf.data.rows import Row, parse_cell, without_nulls
 from rlhf.episode import Message
 from rlhf.errors import InputError
+from rlhf.images import IMAGE_MARK, BadImage, as_reference, is_image, with_parts
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 _SPEAKERS = {"human": "user", "gpt": "assistant", "function_call": "assistant", "observation": "tool"}
@@ -40,8 +41,15 @@ def _read_message(message: Any, origin: str) -> Message:
         raise InputError(f"{origin}: each message needs a 'role' out of {known}, unlike {message!r:.80}.")
     if speaker == "function_call":
         return {"role": role, "content": "", "tool_calls": _calls(content, origin)}
-    if isinstance(content, list):
-        content = "".join(_text_of(part, origin) for part in content)
+    try:
+        if isinstance(content, list):
+            read |= with_parts(part if is_image(part) else _text_of(part, origin) for part in content)
+            content = read["content"]
+        elif isinstance(content, str) and (images := read.get("images")):  # as `rlhf data` and Ollama have it
+            read["images"] = [each and as_reference(each) for each in images]
+            content = content if IMAGE_MARK in content else IMAGE_MARK * len(images) + content
+    except BadImage as error:
+        raise InputError(f"{origin}: {error}.") from None
     if not isinstance(content, str) and not (content is None and read.get("tool_calls")):
         raise InputError(f"{origin}: each message needs text as its 'content', unlike {message!r:.80}.")
     return read | {"role": role} | ({} if content is None else {"content": content})
@@ -55,7 +63,9 @@ def _text_of(part: Any, origin: str) -> str:
             part.get("type") in _TEXTS
         ):
             return text
-    raise InputError(f"{origin}: a message holds {part!r:.60}, and only text is supported. Remove it.")
+    raise InputError(
+        f"{origin}: a message holds {part!r:.60}, and only text and images are supported. Remove it."
+    )
 
 
 def is_trained(turn: Message) -> bool:

@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from rlhf.data.columns import PAIR_COLUMNS, Table
+from rlhf.data.columns import IMAGE_COLUMNS, PAIR_COLUMNS, Table
 from rlhf.data.layouts import Columns, read_tasks
 from rlhf.data.messages import read_tools
 from rlhf.data.repeats import describe_repeats, task_keys
 from rlhf.data.replies import read_demonstrations
 from rlhf.data.rows import Row, collector_paused
 from rlhf.episode import Task
+from rlhf.images import images_in
 from rlhf.recipe.data import ReadSettings
 
 
@@ -37,6 +38,7 @@ def _shown(task: Task, columns: Columns) -> Row:
     used = [columns.prompt, columns.attachment, columns.answer, *columns.pair, *columns.context]
     used += [name for name, value in task.row.items() if value in (None, "")]  # as absent as in a CSV file
     row = {"messages": task.messages if task.prompt else []}
+    used += IMAGE_COLUMNS if images_in(task.messages) else []
     if task.answer is not None:
         row["answer"] = task.answer
     row |= {name: task.row[name] for name in sorted(task.row) if name not in (*used, *row)}

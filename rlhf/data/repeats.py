@@ -7,6 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rlhf.episode import Task
+from rlhf.errors import InputError
+from rlhf.images import BadImage, images_in, read_image
 
 Keys = NDArray[np.uint64]
 
@@ -23,7 +25,11 @@ def _posed(task: Task) -> str:
         return task.id
     if isinstance(prompt, str):
         return prompt.strip()
-    return "\0".join(each.get("content", "").strip() for each in prompt)
+    try:
+        images = [read_image(each)[0].hash for each in images_in(prompt)]
+    except BadImage as error:
+        raise InputError(f"{task.origin}: {error}.") from None
+    return "\0".join([*(each.get("content", "").strip() for each in prompt), *images])
 
 
 def describe_repeats(tasks: Sequence[Task], keys: Keys, has_replies: bool = False) -> list[str]:

@@ -3,9 +3,10 @@
 import math
 from collections import Counter
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rlhf.data.columns import REPLY_COLUMNS, Table, cell
+from rlhf.data.image_columns import RowImages
 from rlhf.data.last_turns import mostly_finished
 from rlhf.data.layouts import VERDICTS, Columns, make_task, read_answer, read_prompt
 from rlhf.data.messages import ASSISTANT_MARK, from_transcript, is_trained, is_transcript, read_messages
@@ -13,6 +14,7 @@ from rlhf.data.rows import Row
 from rlhf.data.sides import read_reply, separate
 from rlhf.episode import Message, Task
 from rlhf.errors import InputError
+from rlhf.images import images_in
 
 _SAMPLE_ROWS = 200
 
@@ -72,7 +74,7 @@ def read_demonstrations(
             "assistant, 'prompt' and 'completion', 'chosen' and 'rejected', or 'text'."
         )
     has_prompt = columns.prompt is not None and columns.prompt not in sides
-    demonstrations, left_out = [], Counter[str]()
+    demonstrations, left_out, images = [], Counter[str](), RowImages(table)
     label = None if columns.verdict or columns.pair or keeps_bad else table.find(["label"])
     if label not in (None, *sides) and {str(cell(row, label)) for _, row in table.rows} == {"0", "1"}:
         table.notes.append(
@@ -99,6 +101,10 @@ def read_demonstrations(
             continue
         source = str(cell(row, columns.source) or table.name)
         task = make_task(row, origin, prompt, read_answer(row, origin, columns.answer), source)
+        placed = [images.placed([*task.messages, *each], row, origin) for each in replies]
+        if images_in(placed[0]):
+            count = len(task.messages)
+            task, replies = replace(task, prompt=placed[0][:count]), [each[count:] for each in placed]
         margin = _read_margin(row, origin) if len(sides) == 2 else 0.0
         is_bare_text = not has_prompt and isinstance(prompt, str)
         demonstrations.append(Demonstration(task, replies, margin, is_bare_text))

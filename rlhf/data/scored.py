@@ -3,6 +3,7 @@
 import math
 import re
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,9 @@ from rlhf.data.chat import Renderer
 from rlhf.data.columns import Table, cell
 from rlhf.data.layouts import make_task
 from rlhf.data.rows import Row
-from rlhf.episode import Episode, Task, TokenSequence
+from rlhf.episode import Episode, MediaSpan, Task, TokenSequence
 from rlhf.errors import InputError, describe
+from rlhf.images import read_image
 
 _SAVED_COLUMNS = {"task", "group", "messages", "sequences"}
 _ARRAYS = {"token_ids": np.int32, "action_mask": np.bool_, "logprobs": np.float32, "versions": np.int32}
@@ -56,17 +58,27 @@ def holds_saved_episodes(table: Table) -> bool:
     return {*table.names} >= _SAVED_COLUMNS
 
 
-def saved_episode(row: Row, origin: str, column: str | None = "reward") -> tuple[Task, Episode]:
-    """With the very tokens that were sampled."""
+def saved_episode(row: Row, origin: str, folder: Path, column: str | None = "reward") -> tuple[Task, Episode]:
+    """With the very tokens that were sampled. `folder` holds the file, and beside it any images."""
     reward = read_score(row, origin, column)
     try:
-        messages = row["messages"]
+        messages = [
+            each | {"images": [str(folder / file) for file in each["images"]]} if each.get("images") else each
+            for each in row["messages"]
+        ]
         prompt = messages[: [each["role"] for each in messages].index("assistant")]
         task = make_task(
-            {"messages": messages, "reward": reward}, origin, prompt, None, str(row.get("source") or "")
+            {"messages": row["messages"], "reward": reward},
+            origin,
+            prompt,
+            None,
+            str(row.get("source") or ""),
         )
         arrays: Any = [{k: np.array(each[k], t) for k, t in _ARRAYS.items()} for each in row["sequences"]]
         sequences = [TokenSequence(**each) for each in arrays]
+        for sequence, saved in zip(sequences, row["sequences"], strict=True):
+            for start, stop, file in saved.get("media") or ():
+                sequence.media.append(MediaSpan(start, stop, read_image(str(folder / file))[0]))
         episode = Episode(task.id, 0, 0, messages, sequences, row["finish"], reward=reward)
         episode.turn_ends = _turn_ends(sequences)
         if len(by_turn := row.get("turn_rewards") or []) == len(episode.turn_ends):

@@ -6,6 +6,7 @@ from itertools import groupby
 from typing import Any
 
 from rlhf.episode import Message
+from rlhf.images import images_in
 
 _INSTRUCTIONS = """You can use these tools:
 {tools}
@@ -20,8 +21,10 @@ def in_stated_format(messages: list[Message], tools: list[dict[str, Any]]) -> li
     stated: list[Message] = []
     for are_results, run in groupby(messages, lambda message: message.get("role") == "tool"):
         if are_results:
-            blocks = [f"<tool_response>{_text(message.get('content'))}</tool_response>" for message in run]
-            stated.append({"role": "user", "content": "\n".join(blocks)})
+            results = list(run)
+            blocks = [f"<tool_response>{_text(each.get('content'))}</tool_response>" for each in results]
+            images = {"images": images_in(results)} if images_in(results) else {}
+            stated.append({"role": "user", "content": "\n".join(blocks), **images})
         else:
             stated += map(_with_calls_as_text, run)
     if not tools:
@@ -35,8 +38,8 @@ def in_stated_format(messages: list[Message], tools: list[dict[str, Any]]) -> li
 def without_system(messages: list[Message]) -> list[Message]:
     """Moves the system message into the first user message, for templates that have no system role."""
     match messages:
-        case [{"role": "system", "content": system}, {"role": "user", "content": first}, *others]:
-            return [{"role": "user", "content": f"{system}\n\n{first}"}, *others]
+        case [{"role": "system", "content": system}, {"role": "user", "content": text} as first, *others]:
+            return [first | {"content": f"{system}\n\n{text}"}, *others]
     return messages
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from rlhf.data.chat import Renderer, continued
 from rlhf.data.messages import is_trained
-from rlhf.episode import Episode, Message, Reply, Task, Tokens
+from rlhf.episode import Episode, MediaSpan, Message, Reply, Task, Tokens
 from rlhf.errors import InputError
 
 
@@ -29,7 +29,8 @@ class Transcriber:
                 )
                 context, reply = self._encode(before, spoken)
                 unsampled = np.zeros(len(reply), np.float32), np.full(len(reply), -1, np.int32)
-                episode.add_turn(context, Reply(reply, *unsampled, "stop"))
+                context, media = self.renderer.with_media(context, [*task.messages, *turns])
+                episode.add_turn(context, Reply(reply.astype(np.int32), *unsampled, "stop"), media)
 
     def _encode(self, before: str, spoken: str) -> tuple[Tokens, Tokens]:
         context, whole = self.renderer.encode([before, before + spoken])
@@ -43,11 +44,11 @@ class Transcriber:
         has_end = len(ends) and not self.renderer.decode(reply[ends[-1] :]).strip()
         return context, reply[: ends[-1]] if has_end else self._ended(reply)
 
-    def transcript(self, task: Task, turns: Sequence[Message]) -> Tokens:
+    def transcript(self, task: Task, turns: Sequence[Message]) -> tuple[Tokens, list[MediaSpan]]:
         """Plain text gets an end token, so that the score is always read at the same kind of token."""
         (tokens,) = self.renderer.encode([self.renderer.render(task, turns, awaits_reply=False)])
         has_end = self.renderer.template is not None or (len(tokens) and tokens[-1] in self.stop_ids)
-        return tokens if has_end else self._ended(tokens)
+        return self.renderer.with_media(tokens if has_end else self._ended(tokens), [*task.messages, *turns])
 
     def _ended(self, tokens: Tokens) -> Tokens:
         return np.append(tokens, np.int32(self._special("eos")))

@@ -132,4 +132,5 @@ def generator_on_learner(learner: Learner, spec: EngineSpec) -> Generator:
 def _native(policy: Role, spec: EngineSpec, owns_weights: bool) -> Generator:
     automatic = AutomaticCache(spec.longest_episode, spec.shares_devices and not spec.alternates)
     cache_tokens = spec.rollout.cache_tokens or automatic
-    return Generator(NativeEngine(policy, cache_tokens, spec.rollout.max_running, owns_weights))
+    settings = spec.rollout.max_running, owns_weights, spec.rollout.routing_replay
+    return Generator(NativeEngine(policy, cache_tokens, *settings))

@@ -1,29 +1,31 @@
 """One request while it is being generated."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
 from rlhf.episode import Finish, Reply, identities
 from rlhf.generation.interface import Request
+from rlhf.models.experts import as_route_arrays
 
 
 class Sample:
     """One request while the native engine is generating its reply."""
 
     def __init__(self, request: Request) -> None:
-        self.sampling, self.urgent = request.sampling, request.urgent
+        self.sampling, self.urgent, self.media = request.sampling, request.urgent, request.media
         self.tokens: list[int] = request.context.tolist()  # the context, then the reply so far
         self.identities: list[int] = identities(request.context, request.media).tolist()  # of the same
         # A stream of its own, one draw a token, makes a sample's randomness independent of its batch.
         self.random = np.random.default_rng(request.seed)
-        self._context_length = len(self.tokens)
+        self.context_length = len(self.tokens)
         self._logprobs: list[float] = []
         self._versions: list[int] = []
 
     @property
     def longest(self) -> int:
-        return self._context_length + self.sampling.max_new_tokens
+        return self.context_length + self.sampling.max_new_tokens
 
     def extend(
         self, tokens: list[int], logprobs: list[float], version: int, decode: Callable[[list[int]], str]
@@ -48,14 +50,19 @@ class Sample:
 
     def reply(self, finish: Finish) -> Reply:
         """The reply that has been sampled so far."""
-        token_ids = np.array(self.tokens[self._context_length :], dtype=np.int32)
+        token_ids = np.array(self.tokens[self.context_length :], dtype=np.int32)
         logprobs, versions = np.array(self._logprobs, np.float32), np.array(self._versions, np.int32)
         return Reply(token_ids, logprobs, versions, finish)
+
+    def with_routes(self, reply: Reply, experts: np.ndarray) -> Reply:
+        """Adds the experts that computed each token of the context and the reply, but the last."""
+        of_context, own = as_route_arrays(experts[: len(self.tokens) - 1], self.context_length)
+        return replace(reply, arrays=reply.arrays | own, context_arrays=of_context)
 
     def _reached_stop_string(self, decode: Callable[[list[int]], str]) -> bool:
         if not self.sampling.stop_strings:
             return False
         # A token is at least one byte. The spare token keeps a leading space, which decoding may strip.
         reach = max(len(stop.encode()) for stop in self.sampling.stop_strings) + 1
-        tail = decode(self.tokens[max(self._context_length, len(self.tokens) - reach) :])
+        tail = decode(self.tokens[max(self.context_length, len(self.tokens) - reach) :])
         return any(stop in tail for stop in self.sampling.stop_strings)

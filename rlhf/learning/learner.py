@@ -106,6 +106,7 @@ class Learner:
             self.backbone.checkpoint_activations()
         self._meters = {name: Meter(self.backbone.device) for name in self.roles}
         self._shapes: list[PassShape] = []  # of the last update's passes
+        self._loads: list[torch.Tensor] = []  # of their experts
         self._moments = Offload([each for each in self._backend.moments() if each.is_cuda])
         self._give_cache_back()
 
@@ -128,7 +129,8 @@ class Learner:
     def _automatic_tokens(self, specs: list[RoleSpec], train: TrainSettings) -> int:
         backbone, sizes = self.backbone, cache(partial(Sizes.of, specs[0].model))
         # The estimate is for FlexAttention. Other attention, and recurrent layers, keep more than it counts.
-        factor = 1 if backbone.uses_tree and backbone.attention is not TreeAttention else 2
+        way = backbone.tree_pass
+        factor = 1 if way.attention is not TreeAttention and way.mixing is None else 2
         settings = specs, train.activation_checkpointing, self._backend.shard is not None
         return automatic_tokens(
             lambda tokens: sizes().pass_bytes(factor * tokens, *settings, on_gpu=True),
@@ -187,6 +189,9 @@ class Learner:
                 self.optimizers[role].rewrite(HEAD, change)
             flops = self.roles[role].flops
             meter.count(sum(each.tokens for each in self._shapes), sum(map(flops.in_pass, self._shapes)))
+        if self._loads:  # by layer, the busiest expert's load over the mean
+            loads = torch.stack(self._loads).sum(0).float()
+            update.metrics[f"{role}/expert_imbalance"] = float((loads.amax(1) / loads.mean(1)).mean()), 1
         return dataclasses.replace(update, grad_norm=grad_norm)
 
     def accumulate_gradient(self, role: str, minibatch: Minibatch) -> Update:
@@ -194,6 +199,7 @@ class Learner:
         while True:
             with unless_out_of_memory():
                 losses, self._shapes, microbatches = LossAccumulator(minibatch), [], list[_Microbatch]()
+                self._loads.clear()
                 for is_written, temperature in ((False, self._temperature), (True, 1.0)):
                     if (part := minibatch.part(is_written)).objectives:
                         microbatches += self._microbatches(part.examples, part.reads, temperature)
@@ -216,7 +222,10 @@ class Learner:
     ) -> Forward:
         own, given = self.roles[role], episodes or [dummy_episode()]
         outputs = self._backend.forward(lambda: own.forward(given, reads, temperature).outputs)
-        self._shapes += [own.last_pass] if episodes and torch.is_grad_enabled() else []
+        if episodes and torch.is_grad_enabled():
+            self._shapes.append(own.last_pass)
+            if self.backbone.routing and self.backbone.uses_tree:
+                self._loads.append(self.backbone.routing.loads(own.last_pass.tokens))
         return Forward(given, outputs)
 
     def sleep(self) -> None:

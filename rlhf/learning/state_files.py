@@ -38,6 +38,11 @@ def write_state(
             stream.write(tensor.detach().float().cpu().contiguous().view(-1).numpy().data.cast("B"))
 
 
+def _in_text_class(key: str) -> str:
+    """A weight's name in a checkpoint of format 1 whose model was loaded without its vision tower."""
+    return key.replace("model.language_model.", "model.", 1)
+
+
 @contextmanager
 def state_reader(file: Path, role: str) -> Iterator[Callable[[str], Tensor]]:
     """Opens a state file, and gives a function that reads one tensor by its name."""
@@ -46,7 +51,7 @@ def state_reader(file: Path, role: str) -> Iterator[Callable[[str], Tensor]]:
         header = json.loads(stream.read(length))
 
         def read(key: str) -> Tensor:
-            entry = header[f"{role}/{key}"]
+            entry = header.get(f"{role}/{key}") or header[f"{role}/{_in_text_class(key)}"]
             start, end = entry["data_offsets"]
             stream.seek(_LENGTH_BYTES + length + start)
             values = torch.frombuffer(bytearray(stream.read(end - start)), dtype=torch.float32)

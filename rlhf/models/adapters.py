@@ -1,6 +1,7 @@
 """The LoRA adapters on one model. At most one is on at a time."""
 
 import copy
+import re
 from pathlib import Path
 from typing import Any, cast
 
@@ -13,6 +14,8 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from rlhf.errors import InputError, suggest
+from rlhf.models.description import has_tower
+from rlhf.models.experts import expert_weights
 from rlhf.models.shards import full_shape, gathered, is_sharded
 from rlhf.models.source import ADAPTER_WEIGHTS, Location, Source
 from rlhf.recipe.models import LoraSettings
@@ -20,15 +23,19 @@ from rlhf.recipe.models import LoraSettings
 _ROUTERS = {"gate", "router", "shared_expert_gate", "experts"}
 # State-space mixers read these weights directly, so an adapter on them would never be called.
 _READ_DIRECTLY = {"mixer.out_proj", "mamba.out_proj", "mixer.dt_proj", "mamba.dt_proj"}
-_HEAD_KEY = "base_model.model.score.weight"
+_PREFIX = "base_model.model."
+_HEAD_KEY = f"{_PREFIX}score.weight"
 
 
 class Adapters:
     """Adding one changes the model in place and freezes the rest of it. Their weights are fp32."""
 
-    def __init__(self, model: PreTrainedModel, base: Location) -> None:
+    def __init__(self, model: PreTrainedModel, base: Location, with_tower: bool = False) -> None:
         self._model, self._base = model, base
-        self._default_targets = default_targets(model)
+        self._default_targets = default_targets(model, with_tower)
+        self._in_tower = {name.rpartition(".")[0] for name in tower_names(model)}
+        self._allowed = [n for n, _ in model.named_modules() if with_tower or n not in self._in_tower]
+        self._experts = expert_weights(model)
         self._transposed = any(isinstance(module, Conv1D) for module in model.modules())
         self._peft: PeftModel | None = None
         self._active: list[str] | None = None
@@ -37,7 +44,10 @@ class Adapters:
     def create(self, settings: LoraSettings, seed: int) -> str:
         """A new adapter, which changes nothing until it is trained. Returns its name."""
         targets = settings.target_modules or self._default_targets
+        if self._in_tower:  # a name such as q_proj may be found there too
+            targets = [name for name in self._allowed if f".{name}".endswith(tuple(f".{t}" for t in targets))]
         config = LoraConfig(r=settings.rank, lora_alpha=settings.alpha, target_modules=targets)
+        config.target_parameters = list(self._experts) if settings.experts else None
         try:
             return self._add(config, seed)
         except ValueError as error:
@@ -47,11 +57,17 @@ class Adapters:
         """A copy of a saved adapter. PEFT itself would pass over weights that do not fit."""
         assert source.adapter is not None
         check_plain(source)
+        saved = {key: weight for key, weight in source.adapter_weights().items() if key != _HEAD_KEY}
+        config = copy.deepcopy(source.adapter)
+        if self._in_tower:  # it may have been saved for the text class, or under the names of the files
+            saved = {self._in_this_class(key): weight for key, weight in saved.items()}
+            adapted = {key.removeprefix(_PREFIX).partition(".lora_")[0] for key in saved if ".lora_" in key}
+            config.target_modules = sorted(each for each in adapted if ".experts" not in each)
+            config.exclude_modules = None
         try:
-            name = self._add(copy.deepcopy(source.adapter), seed=0)
+            name = self._add(config, seed=0)
         except ValueError:
             raise source.misfit(self._base) from None
-        saved = {key: weight for key, weight in source.adapter_weights().items() if key != _HEAD_KEY}
         self._drop_copies_of_the_base(saved, source)
         shapes = [{key: w.shape for key, w in side.items()} for side in (saved, self._weights(name))]
         if shapes[0] != shapes[1]:
@@ -59,12 +75,18 @@ class Adapters:
         set_peft_model_state_dict(self._peft, saved, adapter_name=name)
         return name
 
+    def _in_this_class(self, key: str) -> str:
+        decoder = next(n for n, each in self._model.named_modules() if each is self._model.get_decoder())
+        if found := re.fullmatch(rf"{_PREFIX}(?:language_model\.)?model\.((?:layers|embed_tokens)\..*)", key):
+            return f"{_PREFIX}{decoder}.{found[1]}"
+        return key
+
     def _drop_copies_of_the_base(self, saved: dict[str, Tensor], source: Source) -> None:
         """Beside an adapter on the embeddings or the head, PEFT saves their whole weights."""
         weights = self._model.named_parameters(remove_duplicate=False)
         own = {name.replace(".base_layer", ""): weight for name, weight in weights}
         for key in [key for key in saved if ".lora_" not in key]:
-            weight = own.get(key.removeprefix("base_model.model.").replace(".base_layer", ""))
+            weight = own.get(key.removeprefix(_PREFIX).replace(".base_layer", ""))
             if weight is None or full_shape(weight) != saved[key].shape:
                 raise source.misfit(self._base)
             with gathered([weight]):  # either side may have been rounded to bf16
@@ -131,6 +153,10 @@ class Adapters:
         config.base_model_name_or_path, config.inference_mode = self._base.path, True
         config.revision = None if self._base.revision == "main" else self._base.revision
         config.task_type = "CAUSAL_LM" if is_language_model else "SEQ_CLS"
+        if self._in_tower and is_language_model:  # as a causal language model it would load without its tower
+            own = type(self._model)
+            config.task_type = None
+            config.auto_mapping = {"base_model_class": own.__name__, "parent_library": own.__module__}
         config.modules_to_save = None if is_language_model else ["score"]
         config.save_pretrained(str(folder))
         weights = self._weights(name) | ({} if head is None else {_HEAD_KEY: head})
@@ -143,6 +169,7 @@ class Adapters:
     def _add(self, config: LoraConfig, seed: int) -> str:
         name = f"adapter{len(self._peft.peft_config) if self._peft else 0}"
         config.task_type, config.modules_to_save, config.inference_mode = "CAUSAL_LM", None, False
+        config.auto_mapping = None
         config.base_model_name_or_path, config.init_lora_weights = None, True
         config.fan_in_fan_out = self._transposed
         with torch.random.fork_rng():
@@ -200,9 +227,17 @@ def check_targets(model: PreTrainedModel, targets: list[str], section: str) -> N
             raise InputError(f"{section}.lora.target_modules: the model has no '{target}'. {advice}")
 
 
-def default_targets(model: PreTrainedModel) -> list[str]:
+def tower_names(model: PreTrainedModel) -> set[str]:
+    """The names of the weights outside a vision model's text decoder and output head."""
+    if not has_tower(model.config):
+        return set()
+    text = {*model.get_decoder().parameters(), *model.get_output_embeddings().parameters()}
+    return {name for name, weight in model.named_parameters() if weight not in text}
+
+
+def default_targets(model: PreTrainedModel, with_tower: bool = False) -> list[str]:
     """The text decoder's linear layers, less the output head, the experts and their routers."""
-    decoder = set(model.get_decoder().modules()) - {model.get_output_embeddings()}
+    decoder = set((model if with_tower else model.get_decoder()).modules()) - {model.get_output_embeddings()}
     return [
         name
         for name, module in model.named_modules()

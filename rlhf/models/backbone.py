@@ -1,21 +1,23 @@
 """A stock causal language model, which one or more roles share through their adapters."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 from torch.utils.checkpoint import checkpoint
-from transformers import AutoModelForCausalLM
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from rlhf.episode import Identities
+from rlhf.episode import Identities, MediaSpan
 from rlhf.errors import InputError
-from rlhf.models.adapters import Adapters
+from rlhf.models.adapters import Adapters, tower_names
 from rlhf.models.allocator import keep_freed_memory
-from rlhf.models.attention.decoder import States, row_states, tree_states
+from rlhf.models.attention.decoder import States, row_states
 from rlhf.models.attention.flex_attention import FlexTreeAttention, flex_is_exact
 from rlhf.models.attention.tree import Indices
 from rlhf.models.attention.tree_attention import TreeAttention
-from rlhf.models.description import describe_model
+from rlhf.models.description import describe_model, has_tower
+from rlhf.models.experts import Routing, fused_experts
 from rlhf.models.head import LanguageHead
 from rlhf.models.kernels.fused_decoder import fused_passes
 from rlhf.models.kernels.fused_linear import FusedLinears
@@ -24,7 +26,10 @@ from rlhf.models.kernels.linear_layers import LinearLayer
 from rlhf.models.loading import load_weights
 from rlhf.models.shards import Shard, full_shape
 from rlhf.models.source import Source
-from rlhf.models.verification import choose_attention
+from rlhf.models.tree_pass import TreePass
+from rlhf.models.verification import choose_pass
+from rlhf.models.vision.pass_images import accept_images
+from rlhf.models.vision.tower import Tower
 from rlhf.models.weights import fingerprint
 from rlhf.recipe.models import ModelSettings
 
@@ -38,9 +43,13 @@ class Backbone:
         """A sharded model cannot run yet, so call `choose_attention` when it can."""
         self.description, self.quantization = describe_model(settings), settings.quantization
         self.base, self.fast_paths = self.description.source.base, settings.fast_paths
-        options: dict[str, Any] = {"config": self.description.config, "attn_implementation": "eager"}
-        self.model, missing = load_weights(AutoModelForCausalLM, self.base, settings, shard, **options)
-        body = f"{self.model.base_model_prefix}."
+        description, config = self.description, self.description.config
+        eager = {"text_config": "eager"} if has_tower(config) else "eager"
+        options: dict[str, Any] = {"config": config, "attn_implementation": eager}
+        self.model, missing = load_weights(description.auto_class, self.base, settings, shard, **options)
+        of_tower, body = tower_names(self.model), f"{self.model.base_model_prefix}."
+        lacks_tower = not of_tower.isdisjoint(missing)
+        missing = [name for name in missing if name not in of_tower]
         if missing := [name for name in missing if predicts_tokens or name.startswith(body)]:
             raise InputError(
                 f"'{self.base.path}' lacks {len(missing)} weights of a language model, such as "
@@ -50,7 +59,9 @@ class Backbone:
         if self.fast_paths and self.device.type == "cpu":
             keep_freed_memory()
         self.width: int = full_shape(self.model.get_output_embeddings().weight)[1]
-        weights = list(self.model.base_model.parameters())
+        # Where the text has a class of its own, an adapter for that class fits this base too.
+        counted = self.model.get_decoder() if description.has_text_class else self.model.base_model
+        weights = list(counted.parameters())
         embedding = self.model.get_input_embeddings().weight
         self.fingerprints = {
             "unquantized_parts": fingerprint(
@@ -59,17 +70,37 @@ class Backbone:
             settings.quantization or "whole": fingerprint(weights),
         }
         self.head = LanguageHead(self.model, self.description.vocabulary_size, self.fast_paths)
+        self.routing = Routing(self.model) if fused_experts(self.model) else None
+        self.tower, self._is_sharded = None, shard is not None
+        if description.images is not None:
+            frozen = fingerprint(each for name, each in self.model.named_parameters() if name in of_tower)
+            identity = (
+                frozen,
+                self.base,
+                self.model.dtype,
+                settings.quantization,
+                description.processor_kwargs,
+            )
+            self.tower = Tower(self.model, description.images, repr(identity))
+            self.tower.obstacle = "its files lack the tower's weights. Restore them" if lacks_tower else None
+            accept_images(self.model.get_decoder())
         if shard is None:
             self.choose_attention()
-        self.adapters = Adapters(self.model, self.base)
+        self.adapters = Adapters(self.model, self.base, settings.train_tower)
         self._joined: dict[tuple[LinearLayer, ...], JoinedLinears] = {}
 
     def choose_attention(self) -> None:
         """Probes whether the model can run on the token tree, and with which attention."""
+        way = choose_pass(self.model, self.head, self.quantization == "8bit", self.fast_paths)
         # None where the token tree is exact; otherwise why this model runs as plain rows.
-        self.plain_rows_reason = choose_attention(self.model, self.head, rough=self.quantization == "8bit")
+        self.plain_rows_reason = way if isinstance(way, str) else None
         use_flex = self.fast_paths and self.uses_tree and self.device.type == "cuda"
-        self.attention = FlexTreeAttention if use_flex and flex_is_exact(self.model) else TreeAttention
+        attention = FlexTreeAttention if use_flex and flex_is_exact(self.model) else TreeAttention
+        self.tree_pass = TreePass(
+            self.model, attention, None if isinstance(way, str) else way.mixing, self.tower, self.routing
+        )
+        if self.tower is not None and self._is_sharded:
+            self.tower.leave_shards()
 
     def fuse_frozen_layers(self) -> None:
         """For a model that is held whole, once it is known which weights are trained."""
@@ -99,12 +130,27 @@ class Backbone:
             )
         return self.adapters.load(source)
 
-    def states(self, sequences: list[Identities], positions: list[Indices]) -> States:
+    def states(
+        self,
+        sequences: list[Identities],
+        positions: list[Indices],
+        media: Sequence[Sequence[MediaSpan]] = (),
+        routes: Sequence[np.ndarray | None] = (),
+    ) -> States:
         """The final hidden states at each sequence's `positions`. What follows the last is not computed."""
         inputs = [tokens[: where[-1] + 1] for tokens, where in zip(sequences, positions, strict=True)]
-        if not self.uses_tree:
-            return row_states(self.model, inputs, positions)
-        return tree_states(self.model, inputs, positions, self.attention)
+        if self.uses_tree:
+            return self.tree_pass.states(inputs, positions, media, routes)
+        self.refuse_in_rows(any(media))
+        return row_states(self.model, inputs, positions)
+
+    def refuse_in_rows(self, has_images: bool) -> None:
+        """Images need the token tree."""
+        if has_images:
+            raise InputError(
+                f"'{self.base.path}' cannot be given images, because {self.plain_rows_reason}. "
+                "Name a vision-language model that runs on the token tree."
+            )
 
     def checkpoint_activations(self) -> None:
         """The stock switch works only in training mode, where dropout is on."""

@@ -4,13 +4,17 @@ import contextlib
 import copy
 import json
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     AutoTokenizer,
     GenerationConfig,
     PreTrainedConfig,
@@ -19,7 +23,8 @@ from transformers import (
 )
 
 from rlhf.data.chat import Renderer
-from rlhf.errors import InputError, describe
+from rlhf.data.image_tokens import ImageTokens
+from rlhf.errors import InputError, describe, suggest
 from rlhf.models.source import Location, Source, find_source
 from rlhf.recipe.data import TemplateSettings
 from rlhf.recipe.models import ModelSettings
@@ -33,13 +38,25 @@ class ModelDescription:
     config: PreTrainedConfig
     tokenizer: PreTrainedTokenizerBase
     stop_ids: frozenset[int]
+    processor_kwargs: dict[str, Any]
+    images: ImageTokens | None  # None for a text model
 
     def renderer(self, settings: TemplateSettings) -> Renderer:
         """On `auto`, a model that rlhf trained is given its prompts as it was then."""
         if (record := self.source.record) and settings.chat_template == "auto":
             arguments = record.template_kwargs | settings.template_kwargs
             settings = TemplateSettings(chat_template=record.chat_template, template_kwargs=arguments)
-        return Renderer(self.tokenizer, settings)
+        return Renderer(self.tokenizer, settings, self.images)
+
+    @property
+    def auto_class(self) -> Any:
+        return AutoModelForImageTextToText if has_tower(self.config) else AutoModelForCausalLM
+
+    @property
+    def has_text_class(self) -> bool:
+        """Whether `AutoModelForCausalLM` would load this checkpoint without its tower."""
+        own = self.auto_class._model_mapping.get(type(self.config), None)
+        return MODEL_FOR_CAUSAL_LM_MAPPING.get(type(self.config), own) is not own
 
     @property
     def vocabulary_size(self) -> int:
@@ -81,7 +98,41 @@ def describe_model(settings: ModelSettings) -> ModelDescription:
         ) from None
     if not set(tokenizer.get_vocab()) - set(tokenizer.added_tokens_encoder):
         raise InputError(f"The model '{settings.path}' has no tokenizer files. Save its tokenizer there.")
-    return ModelDescription(source, config, tokenizer, stop_ids)
+    options = ((source.record and source.record.processor_kwargs) or {}) | settings.processor_kwargs
+    images = None
+    if has_tower(config) and (patch_id := getattr(config, "image_token_id", None)) is not None:
+        images = ImageTokens(partial(_load_processor, source.base, trust, options), patch_id)
+    return ModelDescription(source, config, tokenizer, stop_ids, options, images)
+
+
+def has_tower(config: PreTrainedConfig) -> bool:
+    """Whether this is a text decoder with a vision tower."""
+    parts = (getattr(config, name, None) for name in ("text_config", "vision_config"))
+    return all(each is not None for each in parts) and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+
+
+def _load_processor(location: Location, trust_remote_code: bool, options: dict[str, Any]) -> Any:
+    try:
+        from transformers import AutoProcessor
+
+        processor = AutoProcessor.from_pretrained(
+            location.path, **location.options(trust_remote_code), **options
+        )
+    except Exception as error:  # the hub client and each file format have errors of their own
+        raise InputError(
+            f"Cannot load the processor of '{location.path}', which images need. Check its files, and add "
+            f"the extra 'rlhf[vision]'. {' '.join(describe(error).split()):.200}"
+        ) from None
+    known = {
+        *vars(processor),
+        *processor.image_processor.to_dict(),
+        *processor.image_processor.valid_kwargs.__annotations__,
+    }
+    if unknown := options.keys() - known:  # it would ignore them
+        raise InputError(
+            f"model.processor_kwargs: the processor has no '{min(unknown)}'. {suggest(min(unknown), known)}"
+        )
+    return processor
 
 
 def build_skeleton(settings: ModelSettings, description: ModelDescription) -> PreTrainedModel:
@@ -89,7 +140,7 @@ def build_skeleton(settings: ModelSettings, description: ModelDescription) -> Pr
     try:
         with torch.device("meta"):
             config = copy.deepcopy(description.config)
-            return AutoModelForCausalLM.from_config(config, trust_remote_code=settings.trust_remote_code)
+            return description.auto_class.from_config(config, trust_remote_code=settings.trust_remote_code)
     except ValueError as error:
         raise InputError(
             f"'{settings.path}' is no causal language model. {describe(error).splitlines()[0]}"

@@ -14,7 +14,7 @@ import numpy as np
 from torch import nn
 
 from rlhf.episode import Identities
-from rlhf.models.attention.interface import layer_windows
+from rlhf.models.attention.interface import first_layers_config, layer_kinds, layer_windows
 from rlhf.models.attention.tree import Indices, common_prefix_length
 from rlhf.models.shards import full_shape
 
@@ -86,7 +86,7 @@ class TrainingFlops:
 
         Only shapes are read, so the model may be sharded, quantized or on the meta device.
         """
-        config = model.config.get_text_config()
+        config = first_layers_config(model.config)
         # A weight costs 2 forward, 2 for the input's gradient, and 2 for its own.
         per_weight = 6 if adapter_values is None else 4
         query = getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None)
@@ -94,7 +94,7 @@ class TrainingFlops:
         query = query or config.hidden_size // max(heads, 1)
         per_pair = 6 * heads * (query + (getattr(config, "v_head_dim", None) or query))
         windows = layer_windows(config)
-        kinds = getattr(config, "layer_types", None) or ["full_attention"] * len(windows)
+        kinds = layer_kinds(config)
         attending = Counter(
             window
             for window, kind in zip(windows, kinds, strict=True)

@@ -37,6 +37,7 @@ class Record:
     base_fingerprints: dict[str, str]  # of the base as it was loaded, and of its unquantized parts
     checksums: dict[str, str] = field(default_factory=dict)  # of the weights; early releases have none
     step: int | None = None  # only in a run's final/
+    processor_kwargs: dict[str, Any] | None = None  # only for a model with a vision tower
 
     def write(self, folder: Path) -> None:
         """Writes `rlhf.json` into the model's folder."""

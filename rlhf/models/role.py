@@ -2,7 +2,7 @@
 
 import shutil
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from rlhf.episode import Episode, Output
 from rlhf.errors import InputError
 from rlhf.models.attention.decoder import States
 from rlhf.models.backbone import Backbone
+from rlhf.models.experts import ROUTES
 from rlhf.models.flops import PassShape, TrainingFlops
 from rlhf.models.record import RECORD_FILE, Record
 from rlhf.models.saving import persistent_buffers, save_whole
@@ -23,12 +24,14 @@ from rlhf.models.shards import full_shape, gathered
 from rlhf.models.source import Source, find_source
 from rlhf.models.weights import fingerprint
 from rlhf.recipe.models import ModelSettings
+from rlhf.recipe.requirements import POLICY
 from rlhf.recipe.train import TrainSettings
 from rlhf.storage import checksums
 
 HEAD = "score.weight"
 _OF_TOKENS: tuple[Output, ...] = ("logprobs", "entropies", "top_probabilities")
 _OF_HEAD: tuple[Output, ...] = ("head", "head_after", "values", "score")
+_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 _WIDE_HEAD_SPREAD = 0.01  # its outputs must not all start alike
 
 
@@ -69,6 +72,8 @@ class Role:
             self.trainable = backbone.adapters.train(self._adapter)
         elif spec.training:
             (backbone.model if spec.predicts_tokens else backbone.model.base_model).requires_grad_(True)
+            for weight in backbone.tower.weights if backbone.tower and not spec.model.train_tower else ():
+                weight.requires_grad_(False)
             self.trainable = {name: w for name, w in backbone.model.named_parameters() if w.requires_grad}
         self.body: dict[str, Tensor] = dict(self.trainable)  # what a generator needs of this role
         if spec.training and self._adapter is None:
@@ -111,9 +116,14 @@ class Role:
         # An action's log-probability and its value are both read at the token before it.
         before = [(s.identities, np.flatnonzero(s.action_mask) - 1) for s in acting if reads - {"score"}]
         after = [(tokens, places + 1) for tokens, places in before if "head_after" in reads]
-        scored = [e.transcript for e in episodes if e.transcript is not None and "score" in reads]
-        wanted = before + after + [(tokens, np.array([len(tokens) - 1])) for tokens in scored]
-        states = self.backbone.states([tokens for tokens, _ in wanted], [places for _, places in wanted])
+        scored = [each for each in episodes if each.transcript is not None and "score" in reads]
+        wanted = before + after + [(e.inputs[-1], np.array([len(e.inputs[-1]) - 1])) for e in scored]
+        media = [s.media for s in acting[: len(before)] + acting[: len(after)]]
+        media += [each.transcript_media for each in scored]
+        # The routes are the policy's, and say nothing of the reference or the critic.
+        routes = [s.arrays.get(ROUTES) for s in acting[: len(before)] if self.spec.name == POLICY]
+        sequences, positions = [tokens for tokens, _ in wanted], [places for _, places in wanted]
+        states = self.backbone.states(sequences, positions, media, routes)
         ends = [sum(len(places) for _, places in before), len(states.rows) - len(scored)]
         before_actions = states.rows[: ends[0]]
 
@@ -171,11 +181,15 @@ class Role:
         if isinstance(chat_template, str):
             backbone.description.tokenizer.chat_template = chat_template
         backbone.description.tokenizer.save_pretrained(folder)
+        for name in _PROCESSOR_FILES if backbone.tower else ():
+            if file := backbone.base.find(name):
+                shutil.copyfile(file, folder / name)
         sums = checksums(folder.glob("*.safetensors"))
-        Record(list(outputs), bool(chat_template), template_kwargs, backbone.fingerprints, sums).write(folder)
+        record = Record(list(outputs), bool(chat_template), template_kwargs, backbone.fingerprints, sums)
+        replace(record, processor_kwargs=backbone.description.processor_kwargs or None).write(folder)
         with suppress(OSError):  # safetensors lets only the owner read, and a cluster may run as another user
-            for file in folder.glob("*.safetensors"):
-                shutil.copymode(folder / RECORD_FILE, file)
+            for weights in folder.glob("*.safetensors"):
+                shutil.copymode(folder / RECORD_FILE, weights)
 
     def _save_whole(self, folder: Path | None, head: Tensor | None) -> None:
         """With a head, the folder loads both as a language model and as a sequence classifier."""

@@ -2,7 +2,6 @@
 
 import copy
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import nn
@@ -10,6 +9,7 @@ from transformers import AutoModel
 from transformers.pytorch_utils import Conv1D
 
 from rlhf.models.adapters import default_targets
+from rlhf.models.attention.interface import first_layers_config
 from rlhf.models.attention.tree_attention import MAX_KEPT
 from rlhf.models.description import build_skeleton, describe_model
 from rlhf.models.head import CHUNK_LOGITS
@@ -59,7 +59,7 @@ class Sizes:
 
         adapted = [shape for name, shape in shapes.items() if rank and f".{name}".endswith(endings)]
 
-        config: Any = description.config.get_text_config()
+        config = first_layers_config(description.config)
         width = config.hidden_size
         layers = config.num_hidden_layers
         heads = getattr(config, "num_attention_heads", 1)

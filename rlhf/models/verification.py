@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,10 +14,21 @@ from transformers.masking_utils import eager_mask
 
 from rlhf.episode import Tokens
 from rlhf.errors import InputError, describe
-from rlhf.models.attention.decoder import States, attention_calls, padded_rows, row_states, tree_states
-from rlhf.models.attention.interface import ATTENTION_NAME
-from rlhf.models.fast_paths import relative_error
+from rlhf.models.attention.decoder import States, attention_calls, padded_rows, row_states
+from rlhf.models.attention.interface import (
+    ATTENTION_KINDS,
+    ATTENTION_NAME,
+    RECURRENT_KINDS,
+    TREE_KINDS,
+    layer_kinds,
+)
+from rlhf.models.description import has_tower
+from rlhf.models.fast_paths import fall_back, relative_error
 from rlhf.models.head import LanguageHead
+from rlhf.models.recurrent.gated_delta import MixBySegments, choose_scan, is_gated_delta
+from rlhf.models.recurrent.mixers import find_mixers, take_over_mixers
+from rlhf.models.recurrent.rows import MixAsRows
+from rlhf.models.tree_pass import TreePass
 
 _TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}
 _PROBE_LENGTH, _PROBE_WINDOW = 10, 4
@@ -24,8 +36,8 @@ _UNROUNDED_NAME = "rlhf_unrounded"
 
 
 @torch.no_grad()
-def choose_attention(model: PreTrainedModel, head: LanguageHead, rough: bool) -> str | None:
-    """Switches an eager model to tree attention if that is exact for it. Otherwise returns why not.
+def choose_pass(model: PreTrainedModel, head: LanguageHead, rough: bool, fast_paths: bool) -> TreePass | str:
+    """Switches an eager model to the token tree if that is exact for it. Otherwise returns why not.
 
     `rough` says that the model rounds its activations, whatever its dtype.
     """
@@ -46,17 +58,19 @@ def choose_attention(model: PreTrainedModel, head: LanguageHead, rough: bool) ->
                 f"The tokens of '{model.name_or_path}' see later ones. Name a causal language model."
             )
         try:
-            reason = _switch_to_tree(model, config)
-            if reason is None and not matches(tree_states(model, sequences, positions)):
+            if (reason := _switch_to_tree(model)) is None:
+                for way in _ways_through(model, fast_paths):
+                    if matches(way.states(sequences, positions)):
+                        return way
+                    if way.mixing not in (None, MixAsRows):
+                        fall_back("shared recurrent layers", "their logits differ from the stock model's")
                 reason = "its logits on a tree differ from its own"
         except Exception as error:  # an architecture that does not fit can fail in any way
             reason = f"it does not run on a tree ({describe(error)})"
-        if reason is None:
-            return None
         # The fused stock kernel ignores soft-capping.
         fused = model._supports_sdpa and not getattr(config, "attn_logit_softcapping", None)
         for implementation in ("sdpa", "eager") if fused else ("eager",):
-            model.set_attn_implementation(implementation)
+            _set_attention(model, implementation)
             if matches(row_states(model, sequences, positions)):
                 return reason
     # Eager attention gave the first reference, so only the head can differ from it.
@@ -80,9 +94,9 @@ def _stock_logits(model: PreTrainedModel, sequences: list[Tokens], vocabulary_si
     references = [logits()]
     if model.dtype != torch.float32 and model._can_set_attn_implementation():
         with suppress(Exception):  # an architecture may have no eager function, or one that needs bf16
-            model.set_attn_implementation(_UNROUNDED_NAME)
+            _set_attention(model, _UNROUNDED_NAME)
             references.append(logits())
-        model.set_attn_implementation("eager")
+        _set_attention(model, "eager")
     return references
 
 
@@ -99,15 +113,42 @@ AttentionInterface.register(_UNROUNDED_NAME, _unrounded_attention)
 AttentionMaskInterface.register(_UNROUNDED_NAME, eager_mask)
 
 
-def _switch_to_tree(model: PreTrainedModel, config: PreTrainedConfig) -> str | None:
-    if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+def tree_obstacle(model: PreTrainedModel) -> str | None:
+    """Why the model cannot run on a tree, as far as its modules show. It needs no weights."""
+    kinds = layer_kinds(model.config.get_text_config())
+    if others := set(kinds) - {*TREE_KINDS}:
         return f"it has {' and '.join(sorted(others))} layers"
     if not model._can_set_attn_implementation():
         return "its attention cannot be replaced"
-    model.set_attn_implementation(ATTENTION_NAME)
-    if [layer.index for layer, *_ in attention_calls(model)] != list(range(config.num_hidden_layers)):
+    if len(find_mixers(model)) != sum(kind in RECURRENT_KINDS for kind in kinds):
+        return "its recurrent layers are of an unknown kind"
+    return None
+
+
+def _switch_to_tree(model: PreTrainedModel) -> str | None:
+    if obstacle := tree_obstacle(model):
+        return obstacle
+    _set_attention(model, ATTENTION_NAME)
+    take_over_mixers(model)
+    kinds = layer_kinds(model.config.get_text_config())
+    attending = [index for index, kind in enumerate(kinds) if kind in ATTENTION_KINDS]
+    if [layer.index for layer, *_ in attention_calls(model)] != attending:
         return "not every layer is one attention layer"
     return None
+
+
+def _ways_through(model: PreTrainedModel, fast_paths: bool) -> Iterator[TreePass]:
+    """The fastest first."""
+    mixers = find_mixers(model)
+    if mixers and fast_paths and all(map(is_gated_delta, mixers)):
+        scan = choose_scan(mixers[0], torch.empty(0, dtype=model.dtype, device=model.device))
+        yield TreePass(model, mixing=partial(MixBySegments, scan=scan))
+    yield TreePass(model, mixing=MixAsRows if mixers else None)
+
+
+def _set_attention(model: PreTrainedModel, name: str) -> None:
+    """A vision tower keeps its own."""
+    model.set_attn_implementation({"text_config": name} if has_tower(model.config) else name)
 
 
 def _probe_sequences(vocabulary_size: int) -> list[Tokens]:

@@ -28,6 +28,8 @@ class ReadSettings(Section):
     `validation`."""
     subset: Text | None = None
     """Of a hub data set that has several."""
+    image_key: Text | Literal[False] | None = None
+    """The column of [images](models.md#images). By default `images` or `image`. false ignores those."""
     encoding: Text | None = None
     """The encoding of text files, as in `cp1251`. By default it is detected."""
     prompt_key: Text | None = None
@@ -58,7 +60,9 @@ class ReadSettings(Section):
     def with_defaults(self, data: "ReadSettings") -> Self:
         """These settings, with what they leave open taken from `data`."""
         shared = ReadSettings.model_fields.keys() - {"split", "subset"}
-        return self.model_copy(update={key: getattr(self, key) or getattr(data, key) for key in shared})
+        return self.model_copy(
+            update={key: getattr(data if getattr(self, key) is None else self, key) for key in shared}
+        )
 
 
 class MixedSet(ReadSettings):

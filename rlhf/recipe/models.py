@@ -20,6 +20,8 @@ class LoraSettings(Section):
     target_modules: Modules | None = None
     """Module names such as `[q_proj, v_proj]`. null or `all-linear` is every linear layer of the text decoder
     except the output head, experts and their routers."""
+    experts: bool = False
+    """Also adapts each of the fused [experts](models.md#experts) of a mixture."""
 
     @field_validator("target_modules", mode="before", json_schema_input_type=Modules | Text | None)
     @classmethod
@@ -46,6 +48,11 @@ class ModelSettings(Section):
     """The adapter that is trained. null trains every weight."""
     quantization: Literal["4bit", "8bit"] | None = None
     """`4bit` (NF4) or `8bit` for the frozen weights under an adapter. Needs the extra `qlora`."""
+    processor_kwargs: dict[str, Any] = {}
+    """For a model with a [vision tower](models.md#images): passed to its processor, as in
+    `{do_image_splitting: false}`."""
+    train_tower: bool = False
+    """Also trains the vision tower, which is otherwise frozen."""
     fast_paths: bool = True
     """false runs the stock layers in place of the [fused ones](performance.md#fast-paths), and on a GPU uses
     neither FlexAttention nor CUDA graphs."""

@@ -60,6 +60,8 @@ class RolloutSettings(Section):
     """Passed to vLLM's engine, as in `{gpu_memory_utilization: 0.6}`. By default that one is 0.9, less
     what [learners on the same GPU](cluster.md#vllm) need. Options that would change what is sampled
     are refused."""
+    routing_replay: bool = False
+    """For a mixture of experts: the learner uses the [experts that the sampler chose](models.md#experts)."""
     one_copy: bool = False
     """The engine runs in the learner's process, on its weights. `loop` turns it on, unless the recipe has a
     `cluster` or a `max_staleness`, or names vLLM."""

@@ -105,8 +105,10 @@ class Binding:
     def _value(self, name: str, attempt: Attempt) -> Any:
         if provide := self.convention.given.get(name):
             return provide(attempt)
-        # The other conventions know only a column of that name.
-        if self.convention is conventions.OURS and name in ON_REQUEST:
+        if name in ("image", "images") and (images := ON_REQUEST["images"](attempt)):
+            return images if name == "images" else images[0]
+        # The other conventions know only a column of that name. So does a text run's `images`.
+        if self.convention is conventions.OURS and name in ON_REQUEST and name != "images":
             return ON_REQUEST[name](attempt)
         if (column := find_column(attempt.task.row, name)) is not None:
             return attempt.task.row[column]

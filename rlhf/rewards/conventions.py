@@ -6,7 +6,8 @@ from typing import Any, Literal, SupportsIndex
 
 import numpy as np
 
-from rlhf.episode import Tokens
+from rlhf.episode import Media, Tokens
+from rlhf.images import decode_image, images_in, read_image
 from rlhf.rewards.attempt import Attempt
 from rlhf.rewards.rules import bare_answer
 
@@ -76,6 +77,7 @@ ON_REQUEST: Values = {
     "prefill": lambda each: each.run.prefill + (each.task.prefill or "").removeprefix(each.run.prefill),
     "response_tokens": lambda each: None if (ids := each.token_ids) is None else len(ids),
     "episode": lambda each: each.episode,
+    "images": lambda each: [BecomesImage(read_image(one)[0]) for one in images_in(each.episode.messages)],
 }
 # For a required parameter that is no column of the row.
 STAND_INS = _OURS | _VERL | {"solution": _OURS["answer"]}
@@ -163,3 +165,13 @@ class BecomesList:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return np.ndarray.tolist, (self._token_ids,)
+
+
+class BecomesImage:
+    """Pickled or copied, it is a PIL image. So the reward's process decodes that, not the controller."""
+
+    def __init__(self, media: Media) -> None:
+        self._media = media
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return decode_image, (self._media,)

@@ -7,8 +7,9 @@ from typing import Any
 
 from rlhf.data.chat import Renderer
 from rlhf.data.transcripts import Transcriber
-from rlhf.episode import Episode, Task, Tokens
+from rlhf.episode import Episode, MediaSpan, Task, Tokens
 from rlhf.errors import InputError, suggest
+from rlhf.images import images_in, without_images
 from rlhf.models.description import ModelDescription, describe_model
 from rlhf.recipe.data import TemplateSettings
 from rlhf.recipe.models import ModelSettings
@@ -55,18 +56,24 @@ class RewardModel:
         """Such a model runs on the token tree, and can share the policy's backbone."""
         return self.description.source.record is not None
 
-    def encode(self, task: Task, episode: Episode) -> Tokens:
+    def encode(self, task: Task, episode: Episode) -> tuple[Tokens, list[MediaSpan]]:
         """The tokens of an episode as this model reads it."""
-        if episode.messages[: len(task.messages)] != task.messages:  # an agent wrote its own opening
-            task = dataclasses.replace(task, prompt=episode.messages[:1])
-        turns = episode.messages[len(task.messages) :]
+        messages, media = episode.messages, list[MediaSpan]()
+        if messages[: len(task.messages)] != task.messages:  # an agent wrote its own opening
+            task = dataclasses.replace(task, prompt=messages[:1])
+        if images_in(messages) and not (
+            self.trained_here and self.renderer.images
+        ):  # it judges the text alone
+            messages = without_images(messages)
+            task = dataclasses.replace(task, prompt=messages[: len(task.messages)])
+        turns = messages[len(task.messages) :]
         if self.renderer.template is None:
-            read = turns[-1:] if self.settings.reads == "response" else episode.messages
+            read = turns[-1:] if self.settings.reads == "response" else messages
             text = self.separator.join(message.get("content", "") for message in read)
             task, turns = dataclasses.replace(task, prompt=text), []
         try:
             if self.trained_here:
-                tokens = Transcriber(self.renderer, self.description.stop_ids).transcript(task, turns)
+                tokens, media = Transcriber(self.renderer, self.description.stop_ids).transcript(task, turns)
             else:
                 (tokens,) = self.renderer.encode([self.renderer.render(task, turns, awaits_reply=False)])
         except InputError as error:
@@ -74,7 +81,7 @@ class RewardModel:
         limit = min(self.description.context_length or math.inf, self.description.tokenizer.model_max_length)
         if not 0 < len(tokens) <= limit:
             raise ReplyFailure(f"reads 1 to {limit} tokens, and the episode has {len(tokens)}")
-        return tokens
+        return tokens, media
 
 
 def _labels(settings: RewardSettings, description: ModelDescription) -> list[str]:

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from rlhf.data.chat import Renderer
-from rlhf.episode import Episode, Task, Tokens, by_group
+from rlhf.episode import Episode, MediaSpan, Task, Tokens, by_group
 from rlhf.recipe.rewards import RewardSettings
 from rlhf.rewards.attempt import Attempt, Run
 from rlhf.rewards.binding import Binding
@@ -28,7 +28,7 @@ _NO_VALUE = "every reward returned None"
 class ModelCaller:
     """How the scorer reaches a reward model's workers."""
 
-    encode: Callable[[Task, Episode], Tokens]  # raises RewardFailure
+    encode: Callable[[Task, Episode], tuple[Tokens, list[MediaSpan]]]  # raises RewardFailure
     scores: Callable[[list[Episode]], Awaitable[list[float]]]  # of their transcripts
 
 
@@ -119,13 +119,13 @@ class Scorer:
         model, readings = self._models[title], {}
         for episode, task in tasks.items():
             try:
-                transcript = model.encode(task, episode)
+                transcript, media = model.encode(task, episode)
             except RewardFailure as failure:
                 episode.error = f"the reward '{title}' {failure}"
                 episode.reply_failed = isinstance(failure, ReplyFailure)
             else:
                 readings[episode] = Episode(
-                    episode.task, episode.group, episode.sample, transcript=transcript
+                    episode.task, episode.group, episode.sample, transcript=transcript, transcript_media=media
                 )
         scores = await model.scores(list(readings.values())) if readings else []
         for episode, score in zip(readings, scores, strict=True):

@@ -2,12 +2,16 @@
 
 import json
 import math
+from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from pydantic_core import to_json
 
-from rlhf.episode import Episode, Floats, by_group
+from rlhf import storage
+from rlhf.episode import Episode, Floats, Media, Message, by_group
+from rlhf.images import images_in, read_image
 from rlhf.masking import masked, masked_values
 from rlhf.tracking.token_texts import TokenTexts
 
@@ -45,7 +49,7 @@ def episode_line(episode: Episode, texts: TokenTexts) -> str:
         "finish": episode.finish,
         "advantage": mean_advantage(episode),
         "greedy_reward": episode.baseline.reward if episode.baseline else None,
-        "messages": episode.messages,
+        "messages": [_with_image_files(each) for each in episode.messages],
     }
     sequences = _sequences(episode, texts)
     if any(masked(text := "".join(each["tokens"])) != text for each in sequences):
@@ -54,6 +58,25 @@ def episode_line(episode: Episode, texts: TokenTexts) -> str:
     tokens = to_json(sequences, ensure_ascii=True, inf_nan_mode="null").decode()
     others = json.dumps(masked_values(fields), default=lambda each: masked(str(each)))
     return f'{others.removesuffix("}")}, "sequences": {tokens}}}\n'
+
+
+def image_file(media: Media) -> str:
+    """Where an image lies, from the folder of the file that holds its episodes."""
+    return f"images/{media.hash}"
+
+
+def write_images(episodes: Iterable[Episode], folder: Path) -> None:
+    """Writes each image that the episodes show into that folder, once."""
+    for reference in {each for episode in episodes for each in images_in(episode.messages)}:
+        if not (file := folder / image_file(media := read_image(reference)[0])).exists():
+            storage.make_folder(file.parent)
+            storage.write_whole(file, media.data)
+
+
+def _with_image_files(message: Message) -> Message:
+    if not message.get("images"):
+        return message
+    return message | {"images": [image_file(read_image(each)[0]) for each in message["images"]]}
 
 
 def _sequences(episode: Episode, texts: TokenTexts) -> list[dict[str, Any]]:
@@ -67,6 +90,11 @@ def _sequences(episode: Episode, texts: TokenTexts) -> list[dict[str, Any]]:
             "advantages": advantages,
             "learner_logprobs": learner_logprobs,
         }
+        | (
+            {"media": [[s.start, s.stop, image_file(s.media)] for s in sequence.media]}
+            if sequence.media
+            else {}
+        )
         for sequence, advantages, learner_logprobs in zip(
             episode.sequences,
             _by_token(episode, episode.advantages),

@@ -35,7 +35,7 @@ class RunLog:
     """The metrics and episode files in a run's folder."""
 
     def __init__(self, folder: Path) -> None:
-        self._metrics, self._episodes = folder / "metrics.jsonl", folder / "episodes"
+        self._metrics, self.episodes = folder / "metrics.jsonl", folder / "episodes"
 
     def read_metrics(self) -> Iterator[Metrics]:
         """Yields the lines of `metrics.jsonl`."""
@@ -44,7 +44,7 @@ class RunLog:
 
     def episode_files(self) -> dict[int, Path]:
         """By step, in order."""
-        files = {file.stem.removeprefix("step-"): file for file in self._episodes.glob("step-*.jsonl")}
+        files = {file.stem.removeprefix("step-"): file for file in self.episodes.glob("step-*.jsonl")}
         return dict(sorted((int(number), file) for number, file in files.items() if number.isdecimal()))
 
     def rewind(self, last_logged: int, last_trained: int) -> None:
@@ -63,5 +63,5 @@ class RunLog:
 
     def write_episodes(self, step: int, lines: Iterable[str]) -> None:
         """Writes a step's file in `episodes/`."""
-        storage.make_folder(self._episodes)
-        storage.write_whole(self._episodes / f"step-{step:06d}.jsonl", "".join(lines))
+        storage.make_folder(self.episodes)
+        storage.write_whole(self.episodes / f"step-{step:06d}.jsonl", "".join(lines))

@@ -7,7 +7,7 @@ from rlhf.data.chat import Renderer
 from rlhf.episode import Episode
 from rlhf.recipe.monitoring import TrackingSettings
 from rlhf.tracking.console import Display
-from rlhf.tracking.episode_lines import episode_line, first_groups
+from rlhf.tracking.episode_lines import episode_line, first_groups, write_images
 from rlhf.tracking.files import RunLog
 from rlhf.tracking.health import Health
 from rlhf.tracking.metrics import Metrics
@@ -32,6 +32,7 @@ class Tracker:
         """Sends a step's episodes to the run's folder, W&B and the console."""
         if self.settings.episodes_per_step:
             kept = first_groups(episodes, self.settings.episodes_per_step, self.settings.tokens_per_step)
+            write_images(kept, self.log.episodes)
             self.log.write_episodes(step, (episode_line(each, self._token_texts) for each in kept))
         self.wandb.log_episodes(step, episodes)
         self.display.show_episode(episodes[0])

@@ -1,5 +1,7 @@
 """The program that makes a run's calls to W&B. Standard input is the spool of a `WandbSink`."""
 
+import base64
+import io
 import json
 import os
 import signal
@@ -61,6 +63,11 @@ def _mirror(job: dict[str, Any], messages: Iterator[dict[str, Any]], tell: Calla
         if "metrics" in message:
             run.log({"step": message["step"], **message["metrics"]})
         elif rows := message.get("table"):
+            for row in (each for each in rows if "images" in each):
+                from PIL import Image
+
+                files = (io.BytesIO(base64.b64decode(each.partition(",")[2])) for each in row["images"])
+                row["images"] = [wandb.Image(Image.open(each)) for each in files]
             table = wandb.Table(columns=[*rows[0]], data=[[*row.values()] for row in rows])
             run.log({"step": message["step"], "episodes/sample": table})
         elif "exit_code" in message:

@@ -25,6 +25,7 @@ import psutil
 from rlhf import storage
 from rlhf.episode import Episode
 from rlhf.errors import describe
+from rlhf.images import images_in, read_image, thumbnail
 from rlhf.masking import masked_values
 from rlhf.recipe.monitoring import TrackingSettings
 from rlhf.recipe.secrets import without_secrets
@@ -34,6 +35,7 @@ from rlhf.tracking.text import conversation, printable, shortened
 
 _URL_SECONDS, _SERVER_SECONDS, _CLOSING_SECONDS = 5.0, 20.0, 30.0
 _RUN_ID = "wandb/run-id"
+_IMAGES = 4  # the last ones of an episode
 _ROWS, _CELL_LENGTH = 32, 4000
 
 
@@ -173,8 +175,14 @@ def has_login() -> bool:
 
 
 def episode_table(step: int, episodes: list[Episode]) -> list[dict[str, Any]]:
-    """The rows of a step's W&B table. Its cells are numbers and plain strings, never HTML."""
-    return [_row(step, episode) for episode in first_groups(episodes, _ROWS)]
+    """The rows of a step's W&B table. Its cells are numbers, plain strings and images, never HTML."""
+    shown = first_groups(episodes, _ROWS)
+    images = [images_in(each.messages)[-_IMAGES:] for each in shown]
+    small = {each: thumbnail(read_image(each)[0]) for each in set().union(*images)}
+    return [
+        _row(step, episode) | ({"images": [small[each] for each in own]} if small else {})
+        for episode, own in zip(shown, images, strict=True)
+    ]
 
 
 def _row(step: int, episode: Episode) -> dict[str, Any]:

@@ -22,7 +22,7 @@ from rlhf.cluster.remote_agents import RemoteAgents
 from rlhf.cluster.router import Router
 from rlhf.cluster.weight_sync import WeightSync
 from rlhf.data.examples import ExampleSet
-from rlhf.episode import AGENT, Episode, Floats, Output, Reply, Tokens
+from rlhf.episode import AGENT, Context, Episode, Floats, Output, Reply
 from rlhf.learning.learner import Learner
 from rlhf.masking import known_secrets
 from rlhf.planning.plan import Plan
@@ -166,7 +166,7 @@ def make_method_context(plan: Plan, roles: Roles, rollouts: Rollouts | None) -> 
             found += await roles.by_name[role].read(episodes[start : start + _EPISODES_PER_CALL], output)
         return found
 
-    async def reply_to(contexts: list[Tokens], random: np.random.Generator) -> list[Reply]:
+    async def reply_to(contexts: list[Context], random: np.random.Generator) -> list[Reply]:
         assert rollouts is not None and isinstance(plan.training, Workload)
         return await rollouts.reply_to(plan.training.sampling, contexts, random)
 

@@ -20,7 +20,7 @@ from rlhf.algorithms.schedules import at_step
 from rlhf.algorithms.shaping import shaped_score
 from rlhf.checkpoint.replay_files import read_replay, write_replay
 from rlhf.concurrency import task_group
-from rlhf.episode import Episode, Tokens
+from rlhf.episode import Context, Episode
 from rlhf.recipe.algorithm import AlgorithmSettings
 from rlhf.recipe.models import CriticSettings
 from rlhf.recipe.requirements import CRITIC, POLICY, REFERENCE
@@ -58,7 +58,7 @@ class OnlineStage:
 
     def __post_init__(self) -> None:
         self.replay = replay_rule(self.algorithm)(ReplayBuffer(self.algorithm))
-        self._recent_text: Tokens | None = None
+        self._recent_text: Context | None = None
 
     async def collect(self, step: int) -> Batch:
         async with task_group() as tasks:

@@ -16,7 +16,7 @@ from rlhf.cluster.router import Router
 from rlhf.cluster.weight_sync import WeightSync
 from rlhf.concurrency import all_of
 from rlhf.data.prompts import Prompt
-from rlhf.episode import Episode, Reply, Tokens
+from rlhf.episode import Context, Episode, Reply, identities
 from rlhf.errors import RunError
 from rlhf.generation.interface import Request, Sampling
 from rlhf.planning.workloads import Workload
@@ -67,14 +67,16 @@ class Rollouts:
         return episodes
 
     async def reply_to(
-        self, sampling: Sampling, contexts: list[Tokens], random: np.random.Generator
+        self, sampling: Sampling, contexts: list[Context], random: np.random.Generator
     ) -> list[Reply]:
         """One turn after each context, outside any episode."""
 
-        async def reply(context: Tokens, seed: int) -> Reply:
-            length = min(sampling.max_new_tokens, self.runner.max_episode_tokens - len(context))
-            request = Request(context, replace(sampling, max_new_tokens=length), seed, urgent=True)
-            return await self.router.generate_round_robin(request, zlib.crc32(context.tobytes()))
+        async def reply(context: Context, seed: int) -> Reply:
+            length = min(sampling.max_new_tokens, self.runner.max_episode_tokens - len(context.token_ids))
+            request = Request(
+                context.token_ids, replace(sampling, max_new_tokens=length), seed, True, context.media
+            )
+            return await self.router.generate_round_robin(request, zlib.crc32(identities(*context).tobytes()))
 
         return await all_of(map(reply, contexts, random.integers(2**63, size=len(contexts)).tolist()))
 
@@ -91,18 +93,19 @@ class Rollouts:
         async with self._generating():
             return await self.runner.run(prompts, samples, workload.sampling, (self.seed, _SELECTION, 0))
 
-    async def probe(self, text: Tokens, temperature: float, step: int) -> Episode:
+    async def probe(self, text: Context, temperature: float, step: int) -> Episode:
         """One token from the present weights after each of the text's last prefixes, all in one pass."""
-        ends = range(len(text), max(len(text) - _PROBE_TOKENS, 0), -1)
+        length = len(text.token_ids)
+        ends = range(length, max([length - _PROBE_TOKENS, 0, *(each.stop - 1 for each in text.media)]), -1)
         seeds = np.random.default_rng([self.seed, _PROBE, step]).integers(2**63, size=len(ends)).tolist()
         requests = [
-            Request(text[:end], Sampling(1, temperature), seed, urgent=True)
+            Request(text.token_ids[:end], Sampling(1, temperature), seed, urgent=True, media=text.media)
             for end, seed in zip(ends, seeds, strict=True)
         ]
         replies = await asyncio.gather(*(self.router.generate_round_robin(each, step) for each in requests))
         episode = Episode("probe", 0, 0)
         for request, reply in zip(requests, replies, strict=True):
-            episode.add_turn(request.context, reply)
+            episode.add_turn(request.context, reply, text.media)
         return episode
 
     async def use_weights(self, version: int) -> None:
@@ -133,7 +136,9 @@ class Rollouts:
             await self.router.clear_caches()
 
 
-def opening(episode: Episode) -> Tokens:
+def opening(episode: Episode) -> Context:
     """A text to probe with: the prompt, and the start of the first reply."""
     sequence = episode.sequences[0]
-    return sequence.token_ids[: min(int(sequence.action_mask.argmax()) + _PROBE_TOKENS, len(sequence) - 1)]
+    start = int(sequence.action_mask.argmax())
+    images = (each.start for each in sequence.media if each.start > start)
+    return sequence.before(min(start + _PROBE_TOKENS, len(sequence) - 1, *images))

@@ -97,7 +97,7 @@ def test_files_as_people_save_them(tmp_path, encoding):
         (b'["a"]', "line 1 should be one object"),
         (b'{"prompt": [{"from": "nobody"}]}', "needs a 'role'"),
         (b'{"words": "a"}', "data.prompt_key"),
-        (b'{"prompt": "a", "images": ["x.png"]}', "'images'"),
+        (b'{"prompt": "a", "audios": ["x.wav"]}', "'audios'"),
     ],
 )
 def test_broken_files_are_named_with_their_line(tmp_path, content, message):

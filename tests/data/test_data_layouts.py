@@ -170,7 +170,11 @@ def test_bad_examples_and_empty_transcripts_are_counted(tmp_path):
         ({"instruction": "q", "history": ["p"]}, "[user, assistant] pairs"),
         ({"prompt": "q", "Videos": ["a.mp4"]}, "line 1 has the column 'Videos'"),
         ({"prompt": "q", "photo": {"bytes": None, "path": "a.png"}}, "the column 'photo'"),
-        ({"prompt": [{"role": "user", "content": [{"type": "image"}]}]}, "only text is supported"),
+        (
+            {"prompt": [{"role": "user", "content": [{"type": "image"}]}]},
+            "0 images, and its messages have 1 places",
+        ),
+        ({"prompt": [{"role": "user", "content": [{"type": "audio"}]}]}, "only text and images"),
         ({"prompt": "q", "tools": "{"}, "'tools' should be valid JSON"),
     ],
 )

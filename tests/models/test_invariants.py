@@ -5,15 +5,19 @@ import pytest
 import torch
 
 import rlhf
+from rlhf.episode import Context
 from rlhf.generation.interface import Request, Sampling
 from rlhf.learning.learner import Learner
+from rlhf.models.adapters import tower_names
 from rlhf.models.role import RoleSpec
 from rlhf.recipe.train import TrainSettings
-from tests import tiny
+from tests import tiny, tiny_vision
 from tests.helpers import (
     assert_same_run,
     branching_episodes,
     episode_of,
+    followed_by,
+    followed_by_image,
     generate,
     logprobs_of,
     make_engine,
@@ -22,14 +26,16 @@ from tests.helpers import (
     perturb,
     policy_batch,
     relative_error,
+    sees,
     stock_logprobs,
     stock_model,
     stock_twin,
     tokens,
     transfer,
+    write_lines,
 )
 
-every_model = pytest.mark.parametrize("architecture", tiny.MODELS)
+every_model = pytest.mark.parametrize("architecture", [*tiny.MODELS, *tiny_vision.MODELS])
 lora_and_full = pytest.mark.parametrize("lora", [True, False], ids=["lora", "full"])
 
 
@@ -37,8 +43,9 @@ lora_and_full = pytest.mark.parametrize("lora", [True, False], ids=["lora", "ful
 def test_the_tree_is_used_where_it_is_exact(model_folder, architecture):
     summary = make_learner(model_folder(architecture)).summary()
     batch = type(make_engine(model_folder(architecture))._batch).__name__
-    if architecture in tiny.TREE_MODELS:
-        assert (summary.plain_rows_reason, batch) == (None, "TreeBatch")
+    if architecture not in tiny.ROW_MODELS:
+        is_hybrid = architecture in tiny.HYBRID_MODELS or architecture.startswith("qwen3_5")
+        assert (summary.plain_rows_reason, batch) == (None, "HybridBatch" if is_hybrid else "TreeBatch")
     else:
         assert "plain rows" in str(summary) and batch == "RowBatch"
 
@@ -49,10 +56,17 @@ def test_sampler_learner_and_stock_agree(model_folder, tmp_path, architecture, l
     folder, random = model_folder(architecture), np.random.default_rng(0)
     learner, engine = make_learner(folder, lora, temperature), make_engine(folder, lora)
     system = tokens(random, 10)
-    prompts = [np.concatenate([system, tokens(random, length)]) for length in (1, 15)] + [tokens(random, 1)]
-    contexts = [prompt for prompt in prompts for _ in range(3)]
+    system = followed_by_image(folder, system, 0)
+    prompts = [
+        followed_by(system, tokens(random, 1)),
+        followed_by_image(folder, followed_by(system, tokens(random, 15)), 1),
+    ]
+    contexts = [prompt for prompt in (*prompts, Context(tokens(random, 1))) for _ in range(3)]
+    # The stock model cannot be given a sampled placeholder, so a reply ends at one.
+    stops = frozenset({tiny.VOCABULARY, tiny.VOCABULARY + 1} if sees(folder) else ())
     requests = [
-        Request(c, Sampling(4 + 5 * (seed % 3), temperature), seed) for seed, c in enumerate(contexts)
+        Request(c.token_ids, Sampling(4 + 5 * (seed % 3), temperature, stop_ids=stops), seed, media=c.media)
+        for seed, c in enumerate(contexts)
     ]
     for version in (1, 2):  # the second round would be served from a stale cache or a stale merge
         perturb(learner, version, scale=0.03)
@@ -73,7 +87,7 @@ def test_sampler_learner_and_stock_agree(model_folder, tmp_path, architecture, l
 def test_the_gradient_is_the_stock_one_however_the_batch_is_laid_out(
     model_folder, tmp_path, architecture, lora
 ):
-    folder, episodes = model_folder(architecture), branching_episodes()
+    folder, episodes = model_folder(architecture), branching_episodes(model_folder(architecture))
     weights = np.random.default_rng(1).uniform(size=len(episodes)).tolist()
     minibatch = policy_batch(episodes, weights, correction="none")
     settings = {"lora": lora, "temperature": 0.8}
@@ -85,7 +99,7 @@ def test_the_gradient_is_the_stock_one_however_the_batch_is_laid_out(
         if weight.grad is None
         else weight.grad
         for name, weight in stock.named_parameters()
-        if weight.requires_grad
+        if weight.requires_grad and name not in tower_names(stock)
     }
     for budget, checkpointing in ((1, False), (50, True), (10_000, False)):
         learner = make_learner(
@@ -98,7 +112,7 @@ def test_the_gradient_is_the_stock_one_however_the_batch_is_laid_out(
 @every_model
 @lora_and_full
 def test_the_reference_and_frozen_weights_never_change(model_folder, architecture, lora):
-    folder, episodes = model_folder(architecture), branching_episodes()
+    folder, episodes = model_folder(architecture), branching_episodes(model_folder(architecture))
     frozen = RoleSpec("reference", model_settings(folder, lora), ("logprobs",))
     learner = make_learner(folder, lora, others=[frozen] * lora, weight_decay=0.1)
     reference = learner if lora else Learner([frozen], TrainSettings(), temperature=1.0, seed=0)
@@ -125,6 +139,10 @@ def test_the_reference_and_frozen_weights_never_change(model_folder, architectur
 @every_model
 def test_a_resumed_run_ends_as_an_unbroken_one(recipe, tmp_path, model_folder, architecture):
     settings = [f"model.path={model_folder(architecture)}", "train.epochs=2", "train.minibatch_episodes=8"]
+    if sees(model_folder(architecture)):
+        for n in range(7):
+            (tmp_path / f"{n}.png").write_bytes(tiny_vision.picture(n))
+        write_lines(tmp_path / "train.jsonl", *({"prompt": "what?", "image": f"{n}.png"} for n in range(7)))
     rlhf.train(recipe, [*settings, f"output_dir={tmp_path / 'unbroken'}"], local=True)
     rlhf.train(recipe, [*settings, "train.steps=2"], local=True)
     rlhf.train(recipe, settings, local=True)

@@ -16,7 +16,7 @@ from rlhf.algorithms.methods.excerpts import as_episode, excerpt
 from rlhf.algorithms.minibatches import policy_objective
 from rlhf.algorithms.objective import CriticDesign, Forward, Head, Loss, Objective
 from rlhf.device import to_device
-from rlhf.episode import Episode, Output, Reply, Tokens
+from rlhf.episode import Context, Episode, Output, Reply
 from rlhf.errors import InputError
 from rlhf.recipe.models import CriticSettings
 from rlhf.recipe.requirements import CRITIC
@@ -103,7 +103,7 @@ class TurnCritic(Method):
         objectives = (policy_objective(each, step.settings, self.context.max_length) for each in batches)
         return [[each] for each in objectives if each]
 
-    async def _draw(self, updates: int, step: Step) -> list[tuple[Episode, int, tuple[Tokens, Reply]]]:
+    async def _draw(self, updates: int, step: Step) -> list[tuple[Episode, int, tuple[Context, Reply]]]:
         """Turns of the buffer, each with a fresh one on its context."""
         episodes = [episode for entry in step.buffer.entries for episode in entry.episodes]
         if not episodes:

@@ -17,7 +17,7 @@ from numpy.random import Generator
 
 from rlhf.algorithms.buffer import ReplayBuffer
 from rlhf.algorithms.objective import Objective
-from rlhf.episode import Episode, Floats, Output, Reply, Tokens
+from rlhf.episode import Context, Episode, Floats, Output, Reply
 from rlhf.recipe.algorithm import AlgorithmSettings
 
 Updates = list[list[Objective]]  # each inner list is summed into one optimiser update
@@ -32,7 +32,7 @@ class MethodContext:
     settings: AlgorithmSettings
     max_length: int  # the most actions in an episode
     read: Callable[[str, list[Episode], Output], Awaitable[list[Floats]]]  # by role; no gradient
-    reply_to: Callable[[list[Tokens], Generator], Awaitable[list[Reply]]]  # a turn after each context
+    reply_to: Callable[[list[Context], Generator], Awaitable[list[Reply]]]  # a turn after each context
     text_of: Callable[[int], str]  # of a token; "" for a special one
     texts: list[Episode] = field(default_factory=list)  # of `algorithm.text_mix`
     reward_weights: dict[str, float] = field(default_factory=dict)  # by component

@@ -13,7 +13,7 @@ from rlhf.algorithms.kl import reference_log_ratios
 from rlhf.algorithms.methods.base import OfflineMethod
 from rlhf.algorithms.methods.excerpts import as_episode, excerpt, line_ends
 from rlhf.algorithms.objective import Forward, Loss, Objective
-from rlhf.episode import Episode
+from rlhf.episode import Episode, identities
 from rlhf.recipe.requirements import CRITIC
 
 
@@ -40,7 +40,7 @@ class DirectAdvantage(OfflineMethod):
             ends = {0, *line_ends(episode.action_ids, self.context.text_of), *episode.turn_ends}
             for start, stop in pairwise(sorted(ends)):
                 context, line = excerpt(episode, start, stop)
-                rivals[context.tobytes()][as_episode(episode, (context, line))] = values[stop]
+                rivals[identities(*context).tobytes()][as_episode(episode, (context, line))] = values[stop]
         min_spread = self.context.settings.min_spread
         kept = [each for each in rivals.values() if np.ptp([*each.values()]) >= min_spread]
         for lines in kept:

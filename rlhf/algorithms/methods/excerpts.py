@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from rlhf.episode import Episode, Reply, Tokens
+from rlhf.episode import Context, Episode, Reply, Tokens
 
 
 def line_ends(tokens: Tokens, text_of: Callable[[int], str]) -> list[int]:
@@ -19,7 +19,7 @@ def line_ends(tokens: Tokens, text_of: Callable[[int], str]) -> list[int]:
     return ends + [len(tokens)] * has_text
 
 
-def excerpt(episode: Episode, start: int, stop: int) -> tuple[Tokens, Reply]:
+def excerpt(episode: Episode, start: int, stop: int) -> tuple[Context, Reply]:
     """Those actions, which lie in one turn, and the context that they were sampled on."""
     for sequence in episode.sequences:
         places = np.flatnonzero(sequence.action_mask)
@@ -27,14 +27,14 @@ def excerpt(episode: Episode, start: int, stop: int) -> tuple[Tokens, Reply]:
             own = places[start:stop]
             reply = Reply(sequence.token_ids[own], sequence.logprobs[own], sequence.versions[own], "stop")
             reply.arrays.update({name: values[own] for name, values in sequence.arrays.items()})
-            return sequence.token_ids[: own[0]], reply
+            return sequence.before(own[0]), reply
         start, stop = start - len(places), stop - len(places)
     raise IndexError("the episode has fewer actions")
 
 
-def as_episode(origin: Episode, *turns: tuple[Tokens, Reply]) -> Episode:
+def as_episode(origin: Episode, *turns: tuple[Context, Reply]) -> Episode:
     """Makes a new episode of these turns, in the task and group of `origin`."""
     episode = Episode(origin.task, origin.group, origin.sample)
     for context, reply in turns:
-        episode.add_turn(context, reply)
+        episode.add_turn(context.token_ids, reply, context.media)
     return episode

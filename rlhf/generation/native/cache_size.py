@@ -15,13 +15,13 @@ class AutomaticCache:
     longest_episode: int
     overlaps: bool = False  # a learner works on the same GPU at the same time
 
-    def tokens(self, backbone: Backbone, max_running: int) -> int:
-        """The size of the KV cache: on a GPU, what its free memory holds."""
+    def tokens(self, backbone: Backbone, max_running: int, state_bytes: int = 0) -> int:
+        """The size of the KV cache: on a GPU, what its free memory holds beside any recurrent states."""
         if backbone.device.type == "cpu" or not backbone.uses_tree:
             return DEFAULT_CACHE_TOKENS
         cached = [part[0] for _, (_, *parts), _ in attention_calls(backbone.model) for part in parts]
         token_bytes = sum(each.nbytes for each in cached) + backbone.width * backbone.model.dtype.itemsize
-        return self.within(free_gpu_bytes(backbone.device), token_bytes, max_running)
+        return self.within(free_gpu_bytes(backbone.device) - state_bytes, token_bytes, max_running)
 
     def within(self, free_bytes: float, token_bytes: float, max_running: int) -> int:
         """Twice what the running samples can fill, since episodes between turns have prefixes too."""

@@ -19,12 +19,14 @@ from rlhf.errors import InputError, RunError
 from rlhf.generation.interface import Request
 from rlhf.generation.native.burst_batch import BurstBatch
 from rlhf.generation.native.cache_size import AutomaticCache
+from rlhf.generation.native.hybrid_batch import HybridBatch
 from rlhf.generation.native.kernel_attention import kernel_is_exact
 from rlhf.generation.native.packed_layers import PackedLinears
 from rlhf.generation.native.row_batch import RowBatch
 from rlhf.generation.native.sampling import Drawn
 from rlhf.generation.native.tree_batch import TreeBatch
 from rlhf.generation.sample import Sample
+from rlhf.models.backbone import Backbone
 from rlhf.models.kernels.fused_decoder import fused_passes
 from rlhf.models.kernels.fused_linear import FusedLinears
 from rlhf.models.kernels.joined_linear import JoinedLinears
@@ -56,7 +58,12 @@ class NativeEngine:
     """Samples from a role's own model, in this process."""
 
     def __init__(
-        self, policy: Role, cache_tokens: int | AutomaticCache, max_running: int, owns_weights: bool = True
+        self,
+        policy: Role,
+        cache_tokens: int | AutomaticCache,
+        max_running: int,
+        owns_weights: bool = True,
+        keeps_routes: bool = False,
     ) -> None:
         """An engine that does not own its weights reads a learner's, and never changes their values."""
         backbone = self._backbone = policy.backbone
@@ -72,10 +79,14 @@ class NativeEngine:
         is_fast_gpu = backbone.fast_paths and backbone.device.type == "cuda"
         fuses = is_fast_gpu or (backbone.fast_paths and owns_weights)
         self._passes = fused_passes(backbone.model, self._combine, differentiable=False) if fuses else {}
-        kind = TreeBatch if backbone.uses_tree else RowBatch
         with using_passes(self._passes):
-            has_kernel = is_fast_gpu and backbone.uses_tree and kernel_is_exact(backbone.model)
-            self._batch: Batch = (BurstBatch if has_kernel else kind)(backbone, max_running)
+            self._batch = _choose_batch(backbone, max_running, keeps_routes)
+        if keeps_routes:
+            if not isinstance(self._batch, TreeBatch):
+                raise InputError(
+                    "rollout.routing_replay needs a model that runs on the token tree. Remove it."
+                )
+            self._batch.keeps_routes = True
 
     def _combine(self, layers: list[LinearLayer]) -> Linears:
         weight = layers[0].weight
@@ -98,8 +109,8 @@ class NativeEngine:
             raise InputError(
                 f"A request may reach {sample.longest} tokens. Raise rollout.cache_tokens to that."
             )
-        reply = self._replies[sample] = asyncio.get_running_loop().create_future()
         self._batch.add(sample)
+        reply = self._replies[sample] = asyncio.get_running_loop().create_future()
         self._keep_running()
         try:
             return await reply
@@ -109,8 +120,9 @@ class NativeEngine:
     def _size_cache(self) -> None:
         """At the first request, when the learners on this GPU have loaded their weights."""
         asked = self._asked_cache
+        states = self._batch.state_bytes if isinstance(self._batch, HybridBatch) else 0
         self._cache_tokens = (
-            asked if isinstance(asked, int) else asked.tokens(self._backbone, self._max_running)
+            asked if isinstance(asked, int) else asked.tokens(self._backbone, self._max_running, states)
         )
         self._empty_cache()
 
@@ -179,10 +191,14 @@ class NativeEngine:
         for layers in self._copies if not self._owns_weights else ():
             if isinstance(layers, JoinedLinears) and layers.is_stale:  # the learner has used them since
                 layers.refresh()
+        if self._backbone.routing is not None:  # a learner on this backbone may have left some
+            self._backbone.routing.replayed = None
         with using_passes(self._passes):
             drawn = self._batch.advance()
         for sample, tokens, logprobs in drawn:
             if reply := sample.extend(tokens, logprobs, self._version, self._decode):
+                if isinstance(self._batch, TreeBatch) and self._batch.keeps_routes:
+                    reply = sample.with_routes(reply, self._batch.experts_of(sample))
                 if not self._replies[sample].done():
                     self._replies[sample].set_result(reply)
                 self._drop(sample)
@@ -193,3 +209,14 @@ class NativeEngine:
 
     def _decode(self, tokens: list[int]) -> str:
         return str(self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False))
+
+
+def _choose_batch(backbone: Backbone, max_running: int, keeps_routes: bool) -> Batch:
+    if backbone.uses_tree and backbone.tree_pass.mixing is None:
+        is_fast_gpu = backbone.fast_paths and backbone.device.type == "cuda" and not keeps_routes
+        return (BurstBatch if is_fast_gpu and kernel_is_exact(backbone.model) else TreeBatch)(
+            backbone, max_running
+        )
+    if backbone.uses_tree and (hybrid := HybridBatch(backbone, max_running)).is_exact():
+        return hybrid
+    return RowBatch(backbone, max_running)

@@ -27,7 +27,7 @@ from rlhf.models.attention.tree import Indices
 from rlhf.models.backbone import Backbone
 
 _FEWEST_ROWS, _ROW_STEP = 8, 64
-_DEPTH, _SLOT, _DRAW = 2, 4, 5  # rows of a step's inputs; those before the slot are the tiles
+_DEPTH, _SLOT, _DRAW, _POSITION = 2, 4, 5, 6  # rows of a step's inputs; those before the slot are the tiles
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class _Buffers:
 
     hidden: Tensor  # [rows, width]
     settings: Tensor  # [rows, 4]
-    inputs: Tensor  # [6, rows]
+    inputs: Tensor  # [7, rows]
     drawn: Tensor  # [2, rows]: tokens and log-probabilities
 
 
@@ -50,17 +50,21 @@ class GraphedDecoder:
 
     def run(self, paths: dict[Sample, Indices], graphed: bool = True) -> list[Drawn]:
         """A path holds a sample's computed slots, and then a reserved one for each token to draw."""
-        samples, device = list(paths), self._backbone.device
+        samples, device, tower = list(paths), self._backbone.device, self._backbone.tower
         rows, spare = _padded(len(samples)), self._store.capacity - 1
         counts = [len(path) - len(sample.tokens) for sample, path in paths.items()]
         # The last path is the spare slot. Padding writes there, and so do samples that have run out.
         _slots, addresses = upload_paths([*paths.values(), np.array([spare])], device)
-        idle = np.vstack([tile(np.arange(rows), 1, 0, addresses[-1]), [[spare] * rows, [0] * rows]])
+        idle = np.vstack(
+            [tile(np.arange(rows), 1, 0, addresses[-1]), [[spare] * rows, [0] * rows, [0] * rows]]
+        )
         inputs = np.tile(idle, (max(counts), 1, 1))
         for row, (sample, count) in enumerate(zip(samples, counts, strict=True)):
             own, depth = inputs[:count, :, row], len(sample.tokens)
             own[:, _DEPTH], own[:, _DEPTH + 1] = np.arange(depth, depth + count), addresses[row]
             own[:, _SLOT], own[:, _DRAW] = paths[sample][depth:], sample.random.random(count).view(np.int64)
+            shifts = (tower.shift(each.media) for each in sample.media) if tower else ()
+            own[:, _POSITION] = own[:, _DEPTH] + sum(shifts)
 
         padded = samples + samples[:1] * (rows - len(samples))
         last = to_device([paths[sample][len(sample.tokens) - 1] for sample in padded], device)
@@ -94,7 +98,7 @@ class GraphedDecoder:
         buffers.drawn[0].copy_(tokens)  # fp32 is exact up to 16 million
         buffers.drawn[1].copy_(logprobs)
         attend = KernelAttention(self._store, inputs[_SLOT], inputs[:_SLOT], tile_tokens=1)
-        buffers.hidden.copy_(packed_states(self._backbone.model, tokens, inputs[_DEPTH], attend))
+        buffers.hidden.copy_(packed_states(self._backbone.model, tokens, inputs[_POSITION], attend))
 
     def _graph(self, first: _Buffers, needs: SamplingSteps) -> tuple[_Buffers, Callable[[], None]]:
         """The graph of that shape, with its buffers set to `first`."""

@@ -27,6 +27,7 @@ class RowBatch:
         self._cohorts: list[_Cohort] = []
 
     def add(self, sample: Sample) -> None:
+        self._backbone.refuse_in_rows(bool(sample.media))
         if sample.urgent:
             self._waiting = {sample: None, **self._waiting}
         self._waiting[sample] = None

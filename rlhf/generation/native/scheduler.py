@@ -5,11 +5,13 @@ queue, and later goes on from whatever of it is still cached.
 """
 
 from collections import OrderedDict
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
+from rlhf.episode import MediaSpan
 from rlhf.generation.native.prefix_cache import PrefixCache
 from rlhf.generation.sample import Sample
 from rlhf.models.attention.tree import Indices
@@ -21,6 +23,7 @@ class Span:
 
     path: Indices  # slots, from the first token of the context
     token_ids: list[int]
+    media: Sequence[MediaSpan] = ()  # in its sample's context
 
     @property
     def depth(self) -> Indices:
@@ -91,17 +94,27 @@ class Scheduler:
         self._admit()
         spans, ready, budget = [], {}, self.pass_tokens
         for sample, path in self._running.items():
-            # Computed slots are always a prefix of a path. They include those that this pass has
-            # planned already, since a layer stores all its keys and values before it attends.
-            start = int(np.count_nonzero(self.cache.computed[path.slots]))
-            stop = min(path.length, start + budget)
+            if (start := self._first_to_compute(path.slots)) is None:
+                continue
+            stop = min(path.length, start + max(budget, 0))
+            # An image is computed to its end, since its patches may attend to later ones.
             if stop > start:
-                spans.append(Span(path.slots[:stop], sample.tokens[start:stop]))
+                stop = next((each.stop for each in sample.media if each.start < stop < each.stop), stop)
+                spans.append(self._span(sample, path.slots[:stop], start))
                 self.cache.computed[path.slots[start:stop]] = True
                 budget -= stop - start
             if stop == path.length:
                 ready[sample] = int(path.slots[-1])
         return spans, ready
+
+    def _first_to_compute(self, slots: Indices) -> int | None:
+        """None makes the sample wait for the next pass."""
+        # Computed slots are always a prefix of a path. They include those that this pass has
+        # planned already, since a layer stores all its keys and values before it attends.
+        return int(np.count_nonzero(self.cache.computed[slots]))
+
+    def _span(self, sample: Sample, slots: Indices, start: int) -> Span:
+        return Span(slots, sample.tokens[start : len(slots)], sample.media)
 
     def reserve(self) -> dict[Sample, Indices]:
         """The paths of the samples that go on, each with slots for its next tokens. All must be computed."""

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from rlhf.device import to_device
+from rlhf.models.attention.interface import AttentionLayer
 
 
 class SlotStore:
@@ -20,6 +21,10 @@ class SlotStore:
     def write_layer(self, layer: int, slots: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """Returns all of that layer's keys and values."""
         return self.write(f"keys {layer}", slots, key), self.write(f"values {layer}", slots, value)
+
+    def read_layer(self, layer: AttentionLayer, *_: Tensor) -> tuple[Tensor, Tensor]:
+        """All of that layer's keys and values."""
+        return self.tensors[f"keys {layer.index}"], self.tensors[f"values {layer.index}"]
 
     def _tensor(self, name: str, rows: Tensor) -> Tensor:
         if name not in self.tensors:

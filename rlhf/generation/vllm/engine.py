@@ -2,11 +2,13 @@
 
 import asyncio
 import itertools
+import re
 import secrets
 import tempfile
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from vllm import AsyncEngineArgs, SamplingParams
 from vllm.inputs import tokens_input
@@ -19,7 +21,9 @@ from rlhf.generation.interface import EngineSpec, Request
 from rlhf.generation.sample import Sample
 from rlhf.generation.vllm.options import adapter_config, engine_options
 from rlhf.generation.vllm.updates import AdapterUpdates, WholeUpdates
-from rlhf.models.description import describe_model
+from rlhf.images import decode_image
+from rlhf.models.description import build_skeleton, describe_model
+from rlhf.models.experts import fused_experts
 from rlhf.models.weights import Weights
 
 _BANNED, _MAX_BANNED = -100.0, 1024  # the lowest bias that vLLM takes, and on how many tokens
@@ -56,6 +60,10 @@ class VllmEngine:
             AdapterUpdates(self._llm, folder, adapter) if adapter else WholeUpdates(self._llm, folder)
         )
         self._ids, self._version, self.tokenizer = itertools.count(), 0, model.tokenizer
+        self._images, self._routed_layers = model.images, list[int]()
+        if spec.rollout.routing_replay:
+            names = fused_experts(build_skeleton(spec.policy.model, model))
+            self._routed_layers = [int(re.findall(r"\.(\d+)\.", name)[-1]) for name in names]
         self._has_priorities = spec.rollout.max_staleness > 0
         self._open: set[str] = set()
         self._is_paused, self._has_weights = False, asyncio.Event()
@@ -71,10 +79,27 @@ class VllmEngine:
             tokens = list(output.token_ids)
             logprobs = [at[token].logprob for token, at in zip(tokens, output.logprobs or (), strict=True)]
             # vLLM would miss a stop string that began before an interruption.
-            if reply := sample.extend(tokens, logprobs, version, self._decode):
-                return reply
-            if output.finish_reason in ("stop", "length"):
-                return sample.reply(output.finish_reason)
+            reply = sample.extend(tokens, logprobs, version, self._decode)
+            if reply is None and output.finish_reason in ("stop", "length"):
+                reply = sample.reply(output.finish_reason)
+            if reply is not None:
+                return sample.with_routes(reply, self._experts(output)) if self._routed_layers else reply
+
+    def _experts(self, output: Any) -> np.ndarray:
+        if output.routed_experts is None:
+            raise InputError("vLLM reports no experts for this model. Set rollout.engine=native.")
+        return output.routed_experts[:, self._routed_layers].astype(np.int16)
+
+    def _prompt(self, request: Request, tokens: list[int]) -> Any:
+        """vLLM takes one placeholder for each image, and expands it itself."""
+        if not request.media or self._images is None:
+            return tokens_input(list(tokens))
+        images = [decode_image(each.media) for each in request.media]
+        return {
+            "prompt_token_ids": self._images.collapsed(tokens, request.media, [each.size for each in images]),
+            "multi_modal_data": {"image": images},
+            "multi_modal_uuids": {"image": [each.media.hash for each in request.media]},
+        }
 
     async def _go_on(self, request: Request, tokens: list[int]) -> Any:
         sampling, sampled = request.sampling, len(tokens) - len(request.context)
@@ -94,7 +119,7 @@ class VllmEngine:
             logprobs=0,
             output_kind=RequestOutputKind.FINAL_ONLY,
         )
-        prompt, name = tokens_input(list(tokens)), str(next(self._ids))
+        prompt, name = self._prompt(request, tokens), str(next(self._ids))
         priority = 0 if not self._has_priorities else -2 if request.urgent else -bool(sampled)
         self._open.add(name)
         try:
@@ -102,9 +127,11 @@ class VllmEngine:
             stream = self._llm.generate(
                 prompt, settings, name, lora_request=self._updates.adapter, priority=priority
             )
-            output = [each async for each in stream][-1].outputs[0]
+            last = [each async for each in stream][-1]
         finally:
             self._open.discard(name)
+        if (output := last.outputs[0]).token_ids and request.media and last.prompt_token_ids != tokens:
+            raise Unsound("vLLM made other tokens of an image than the processor. Set rollout.engine=native.")
         if output.finish_reason not in ("stop", "length") and self._has_weights.is_set():
             raise Unsound(f"vLLM ended a request with '{output.finish_reason}'. See its log above.")
         return output

@@ -13,7 +13,8 @@ from vllm.platforms import current_platform
 from rlhf.errors import InputError
 from rlhf.generation.interface import VLLM_CPU_CACHE_BYTES, EngineSpec
 from rlhf.generation.vllm.receiver import BACKEND, Receiver
-from rlhf.models.description import ModelDescription, build_skeleton
+from rlhf.models.description import ModelDescription, build_skeleton, has_tower
+from rlhf.models.experts import expert_weights
 from rlhf.recipe.models import ModelSettings
 
 _EMBEDDING_ADAPTERS = "enable_lora_embedding_modules"
@@ -23,8 +24,9 @@ def adapter_config(settings: ModelSettings, model: ModelDescription) -> LoraConf
     """The policy's adapter, or None where all weights are trained."""
     if (lora := settings.lora) is None:
         return None
+    experts = expert_weights(build_skeleton(settings, model)) if lora.experts else None
     return model.source.adapter or LoraConfig(
-        r=lora.rank, lora_alpha=lora.alpha, target_modules=lora.target_modules
+        r=lora.rank, lora_alpha=lora.alpha, target_modules=lora.target_modules, target_parameters=experts
     )
 
 
@@ -47,6 +49,13 @@ def engine_options(spec: EngineSpec, model: ModelDescription, adapter: LoraConfi
         "distributed_executor_backend": "mp" if spec.tensor_parallel > 1 else "uni",  # never Ray's
         "disable_log_stats": True,
     }
+    if has_tower(model.config):
+        options |= {
+            "mm_processor_kwargs": model.processor_kwargs,
+            "limit_mm_per_prompt": {"video": 0, "audio": 0},
+        }
+    if spec.rollout.routing_replay:
+        options["enable_return_routed_experts"] = True
     if spec.rollout.max_staleness:
         options["scheduling_policy"] = "priority"
     if on_gpu:
@@ -64,6 +73,8 @@ def engine_options(spec: EngineSpec, model: ModelDescription, adapter: LoraConfi
                 f"vLLM runs plain adapters with one rank, up to {max(get_args(MaxLoRARanks))}. "
                 "Use such an adapter, or set rollout.engine=native."
             )
+        if settings.train_tower:
+            raise InputError("vLLM would ignore an adapter on the vision tower. Set rollout.engine=native.")
         options |= {"enable_lora": True, "max_lora_rank": min(ranks)}
         # From 0.35, vLLM passes over such adapters unless asked. Asking limits the size of the vocabulary.
         if hasattr(AsyncEngineArgs, _EMBEDDING_ADAPTERS):

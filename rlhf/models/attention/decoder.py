@@ -1,6 +1,5 @@
 """Runs a model up to its final hidden states: as a token tree, or as plain rows on the stock attention."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -12,8 +11,7 @@ from transformers import PreTrainedModel
 from rlhf.device import to_device
 from rlhf.episode import Identities, ids_of
 from rlhf.models.attention.interface import Attend, AttentionLayer, layer_windows
-from rlhf.models.attention.tree import Indices, TokenTree, build_tree
-from rlhf.models.attention.tree_attention import TreeAttention
+from rlhf.models.attention.tree import Indices, TokenTree
 
 AttentionCall = tuple[AttentionLayer, list[Tensor], Tensor | None]  # with query, key and value, and the sinks
 
@@ -37,17 +35,24 @@ class States:
 
 
 def packed_states(
-    model: PreTrainedModel, token_ids: Indices | Tensor, depth: Indices | Tensor, attend: Attend
+    model: PreTrainedModel,
+    token_ids: Indices | Tensor,
+    positions: Indices | Tensor,
+    attend: Attend,
+    **context: object,
 ) -> Tensor:
-    """token_ids, depth: [tokens]. Returns [tokens, width]."""
-    inputs = [e if isinstance(e, Tensor) else to_device(e, model.device) for e in (token_ids, depth)]
-    windows = layer_windows(model.config.get_text_config())
+    """token_ids: [tokens]; positions: the same, or [3, tokens] for M-RoPE. Returns [tokens, width].
+
+    `context` holds a hybrid model's `mix` and a vision model's `images`, where they are not None.
+    """
+    ids, places = (e if isinstance(e, Tensor) else to_device(e, model.device) for e in (token_ids, positions))
     output = model.base_model(
-        input_ids=inputs[0][None],
-        position_ids=inputs[1][None],
+        input_ids=ids[None],
+        position_ids=places.unsqueeze(-2),
         use_cache=False,
         attend=attend,
-        windows=windows,
+        windows=layer_windows(model.config.get_text_config()),
+        **{name: each for name, each in context.items() if each is not None},
     )
     return output.last_hidden_state.squeeze(0)
 
@@ -72,21 +77,8 @@ def distinct_kinds(calls: list[AttentionCall]) -> list[AttentionCall]:
     return list({(call[0].window, *(part.shape for part in call[1])): call for call in calls}.values())
 
 
-def tree_states(
-    model: PreTrainedModel,
-    sequences: list[Identities],
-    positions: list[Indices],
-    attention: Callable[[TokenTree, torch.device], AttendOnTree] = TreeAttention,
-) -> States:
-    """The states at each sequence's `positions`, one sequence after the other."""
-    tree = (attend := attention(build_tree(sequences), model.device)).tree
-    hidden = packed_states(model, tree.token_ids, tree.depth, attend)
-    rows = [path[where] for path, where in zip(tree.paths, positions, strict=True)]
-    return States(hidden, np.concatenate(rows))
-
-
 def row_states(model: PreTrainedModel, sequences: list[Identities], positions: list[Indices]) -> States:
-    """As `tree_states`, with nothing shared."""
+    """The states at each sequence's `positions`, one sequence after the other, with nothing shared."""
     width = max(map(len, sequences))
     padded = padded_rows(sequences, model.device)
     hidden = model.base_model(input_ids=padded, use_cache=False).last_hidden_state

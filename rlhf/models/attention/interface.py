@@ -12,6 +12,10 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedConfig
 
 ATTENTION_NAME = "rlhf_tree"
+# The kinds of layer that the tree reproduces, by the names in a model's config.
+ATTENTION_KINDS = ("full_attention", "sliding_attention", "attention")
+RECURRENT_KINDS = ("linear_attention", "conv", "mamba")
+TREE_KINDS = (*ATTENTION_KINDS, *RECURRENT_KINDS, "mlp", "moe")
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,18 @@ class Attend(Protocol):
 
         Returns [tokens, heads, dim].
         """
+
+
+def layer_kinds(config: PreTrainedConfig) -> list[str]:
+    """The kind of each decoder layer, such as `full_attention` or `linear_attention`."""
+    stated = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None)
+    return list(stated or ["full_attention"] * config.num_hidden_layers)
+
+
+def first_layers_config(config: PreTrainedConfig) -> Any:
+    """The text decoder's config. Where its layers differ in size, as Gemma 4's do, that of the first."""
+    text = config.get_text_config()
+    return text.per_layer_config[0] if getattr(text, "is_heterogeneous", False) else text
 
 
 def layer_windows(config: PreTrainedConfig) -> list[int | None]:

@@ -36,6 +36,14 @@ def pad_tree(tree: TokenTree, size: int) -> TokenTree:
     return TokenTree(np.pad(tree.token_ids, spare), np.pad(tree.depth, spare), end, tree.paths)
 
 
+def parents_of(tree: TokenTree) -> Indices:
+    """For each token, where the one before it lies. A root has -1."""
+    parents = np.full(len(tree.end), -1)
+    for path in tree.paths:
+        parents[path[1:]] = path[:-1]
+    return parents
+
+
 def common_prefix_length(first: Identities, second: Identities) -> int:
     """The number of leading tokens that two sequences share."""
     shorter = min(len(first), len(second))

@@ -1,16 +1,21 @@
 """The episodes that the page holds: as many as fit, from steps spread over the run."""
 
 import json
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache, partial
 from itertools import groupby
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
+from rlhf.episode import Media
 from rlhf.errors import InputError, describe
+from rlhf.images import BadImage, images_in, thumbnail
 from rlhf.tracking.files import whole_lines
 from rlhf.tracking.report.runs import finite
 from rlhf.tracking.text import conversation, printable, shortened
 
-_MAX_STEPS, _MAX_TOKENS, _TEXT_LENGTH = 32, 16_384, 20_000
+_MAX_STEPS, _MAX_TOKENS, _MAX_IMAGES, _TEXT_LENGTH = 32, 16_384, 8, 20_000
 
 # Context is [text, id]. An action adds the sampler's log-probability, its version, the advantage, and the
 # learner's log-probability less the sampler's. A string is a remark between tokens.
@@ -25,7 +30,7 @@ def sample_episodes(files: dict[int, Path], budget: int) -> dict[str, Any]:
         try:
             lines = [line for line in whole_lines(files[step]) if line.strip()]
             # A whole group is worth more than another step, so the first may exceed the step's share.
-            groups, size = _groups(lines, left // (len(chosen) - index), budget // 2)
+            groups, size = _groups(lines, files[step].parent, left // (len(chosen) - index), budget // 2)
         except FileNotFoundError:  # a resume has just removed it
             continue
         except (ValueError, KeyError, TypeError) as error:
@@ -45,14 +50,16 @@ def _spread(steps: list[int]) -> list[int]:
     return list(dict.fromkeys(spread))[:_MAX_STEPS]
 
 
-def _groups(lines: list[bytes], share: int, most: int) -> tuple[list[list[dict[str, Any]]], int]:
+def _groups(
+    lines: list[bytes], folder: Path, share: int, most: int
+) -> tuple[list[list[dict[str, Any]]], int]:
     """The first group, cut to `most` bytes, and further whole groups within `share`. Also their size."""
     groups: list[list[dict[str, Any]]] = []
-    size = 0
+    size, thumbnail_of = 0, cache(partial(_thumbnail, folder))
     for _, records in groupby(map(json.loads, lines), key=lambda record: record["group"]):
         group: list[dict[str, Any]] = []
         grown = size
-        for episode in map(_episode, records):
+        for episode in (_episode(each, thumbnail_of) for each in records):
             before, grown = grown, grown + _size(episode)
             if groups and grown > share:
                 return groups, size
@@ -68,7 +75,14 @@ def _size(episode: dict[str, Any]) -> int:
     return len(text) + 5 * text.count("<")  # which the page escapes
 
 
-def _episode(record: dict[str, Any]) -> dict[str, Any]:
+def _thumbnail(folder: Path, name: str) -> str | None:
+    """None for an image that is gone, since the episode is still worth showing."""
+    with suppress(OSError, BadImage):
+        return thumbnail(Media((folder / "images" / PurePosixPath(name).name).read_bytes()))
+    return None
+
+
+def _episode(record: dict[str, Any], thumbnail_of: Callable[[str], str | None]) -> dict[str, Any]:
     tokens: list[Token] = []
     for sequence in record["sequences"]:
         if "tokens" in sequence:
@@ -86,6 +100,7 @@ def _episode(record: dict[str, Any]) -> dict[str, Any]:
         ],
         "actions": sum(sum(sequence["action_mask"]) for sequence in record["sequences"]),
         "tokens": tokens,
+        "images": [*filter(None, map(thumbnail_of, images_in(record["messages"])[-_MAX_IMAGES:]))],
         # A reward model's pairs have no sequences, nor has an agent that failed at once.
         "text": "" if tokens else shortened(conversation(record["messages"]), _TEXT_LENGTH),
     }
@@ -102,6 +117,8 @@ def _tokens(sequence: dict[str, Any]) -> list[Token]:
             gap = None if learner is None or sampler is None else learner - sampler
             token += [_number(sampler), version, _number(advantage), _number(gap)]
         tokens.append(token)
+    for start, stop, _ in reversed(sequence.get("media") or ()):
+        tokens[start:stop] = [f"An image of {stop - start} tokens."]
     return tokens
 
 

@@ -52,11 +52,16 @@ function episodeCard(episode, shared, colouring) {
       element("span", episode.finish === "stop" ? "badge" : "badge limit", episode.finish),
     ),
     episode.error && element("p", "error", episode.error),
+    episode.images.length && element("div", "images", ...episode.images.map(picture)),
     episode.tokens.length
       ? tokenText(episode.tokens.slice(shared), colouring)
       : element("div", "text", episode.text),
     element("div", "facts note", ...facts),
   );
+}
+
+function picture(source, index) {
+  return Object.assign(element("img", ""), { src: source, alt: `Image ${index + 1} of this episode` });
 }
 
 function showGroup() {

@@ -1,0 +1,1 @@
+"""Recurrent and convolutional layers on the token tree."""
