@@ -3,7 +3,7 @@ PINS := -c constraints.txt
 
 .PHONY: install quickstart pipeline agent test test-cluster test-faults test-vllm lint benchmark benchmark-roles benchmark-sparse benchmark-planner
 .PHONY: reference benchmark-streaming benchmark-soak benchmark-controller benchmark-prompts
-.PHONY: test-quick test-gpu-sim roofline gpu-wheels
+.PHONY: vision benchmark-families test-quick test-gpu-sim roofline gpu-wheels
 .PHONY: gpu-check benchmark-quickstart benchmark-turns benchmark-scaling methods benchmark-methods
 
 install: .venv/installed
@@ -24,6 +24,12 @@ agent: .venv/installed
 	.venv/bin/python recipes/apps/make_calls.py
 	.venv/bin/rlhf train recipes/apps/sft.yaml $(ARGS)
 	.venv/bin/rlhf train recipes/apps/loop.yaml $(ARGS)
+
+# SmolVLM learns to count in pictures, and stock transformers judges the result.
+vision: .venv/installed
+	.venv/bin/python recipes/vision/circles.py
+	.venv/bin/rlhf train recipes/vision/circles.yaml --local $(ARGS)
+	.venv/bin/python recipes/vision/judge.py runs/circles/final
 
 # Pretrains a tiny model, and makes the samples and critics that the recipes in recipes/methods/ need.
 SAMPLE := .venv/bin/rlhf sample recipes/methods/grpo.yaml --local rollout.prompts_per_step=64
@@ -83,6 +89,9 @@ benchmark: .venv-benchmark/installed
 
 benchmark-quickstart: .venv-benchmark/installed
 	.venv-benchmark/bin/python -m benchmarks.quickstart
+
+benchmark-families: .venv-benchmark/installed
+	.venv-benchmark/bin/python -m benchmarks.families $(ARGS)
 
 # Installs nothing: it takes .venv if there is one, and otherwise PYTHON. On a CPU: ARGS=--tiny
 gpu-check:

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from datasets import Dataset
 from peft import LoraConfig
-from transformers import AutoTokenizer, TrainerCallback
+from PIL import Image
+from transformers import AutoProcessor, AutoTokenizer, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
 from rlhf.recipe.loading import load_recipe
@@ -81,6 +82,13 @@ def train(recipe: Recipe, microbatch: int, output: Path) -> None:
     ]
     for row in rows if recipe.data.chat_template else ():
         row["prompt"] = [{"role": "user", "content": row["prompt"]}]
+    processor, frozen = None, None
+    if "image" in rows[0]:  # as in rlhf, the tower is frozen
+        rows = [row | {"image": Image.open(row["image"])} for row in rows]
+        processor = AutoProcessor.from_pretrained(
+            recipe.model.path, padding_side="left", **recipe.model.processor_kwargs
+        )
+        frozen = ".*(vision_model|connector).*"
     timer, lora = StepTimer(), recipe.model.lora
     assert lora is not None
     trainer = GRPOTrainer(
@@ -88,7 +96,10 @@ def train(recipe: Recipe, microbatch: int, output: Path) -> None:
         reward_funcs=reward_of(recipe),
         args=config_of(recipe, microbatch, output),
         train_dataset=Dataset.from_list(rows),
-        peft_config=LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules="all-linear"),
+        peft_config=LoraConfig(
+            r=lora.rank, lora_alpha=lora.alpha, target_modules="all-linear", exclude_modules=frozen
+        ),
+        processing_class=processor,
         callbacks=[timer],
     )
     trainer.train()

@@ -138,7 +138,7 @@ def stock_image_inputs(model, token_ids, media):
 
 
 def followed_by_image(folder, context, seed):
-    """A context, then an image in the stock processor's tokens, then one more token. For a text model, as it is."""
+    """A context, an image in the stock processor's tokens, and one more token. A text model gets no image."""
     context = context if isinstance(context, Context) else Context(context)
     if not sees(folder):
         return context

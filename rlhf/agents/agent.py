@@ -105,10 +105,12 @@ def _load(settings: AgentSettings) -> Play:
 def _environment_class(name: str) -> Callable[..., Any]:
     if name not in SUITES:
         return load_named(name, "environment")
+    from rlhf.agents.suites.miniwob import MiniWob
     from rlhf.agents.suites.reasoning_gym import ReasoningGym
     from rlhf.agents.suites.textarena import TextArena
 
-    return TextArena if name == "textarena" else ReasoningGym
+    suites: dict[str, type] = {"reasoning_gym": ReasoningGym, "textarena": TextArena, "miniwob": MiniWob}
+    return suites[name]
 
 
 def _tool(name: str, settings: AgentSettings) -> Callable[..., Any]:

@@ -14,7 +14,7 @@ from rlhf.data.messages import read_tools
 from rlhf.data.tool_format import in_stated_format, without_system
 from rlhf.episode import Identities, MediaSpan, Message, Task, Tokens, ids_of, split_identities
 from rlhf.errors import InputError, describe
-from rlhf.images import BadImage, images_in
+from rlhf.images import BadImage, images_in, without_images
 from rlhf.recipe.data import TemplateSettings
 
 if TYPE_CHECKING:
@@ -115,7 +115,9 @@ class Renderer:
     def on_markup(self, tasks: Iterable[Task]) -> str:
         """A remark if a prompt has been through a template already, as rows made for OpenRLHF may have."""
         for task in tasks if self.template is not None else ():
-            said = (each.get("content") or "" for each in task.messages if each["role"] == "user")
+            said = (
+                each.get("content") or "" for each in without_images(task.messages) if each["role"] == "user"
+            )
             if any(map(self.special_texts.search, said)):
                 as_text = "" if isinstance(task.prompt, str) else "give it as text and "
                 fix = f"{as_text}set data.chat_template=false"

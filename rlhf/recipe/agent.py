@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 from rlhf.recipe.section import Count, Positive, Section, Text
 from rlhf.user_code import check_reference
 
-SUITES = ("reasoning_gym", "textarena")
+SUITES = ("reasoning_gym", "textarena", "miniwob")
 PYTHON_TOOL = "python"
 _KINDS = ("function", "environment", "tools", "script")
 
@@ -45,7 +45,7 @@ class AgentSettings(Section):
     function: Text | None = None
     """`FILE.py:NAME` of an async function that plays the episode."""
     environment: Text | None = None
-    """`FILE.py:CLASS` with `reset` and `step`, or `reasoning_gym` or `textarena`."""
+    """`FILE.py:CLASS` with `reset` and `step`, or `reasoning_gym`, `textarena` or `miniwob`."""
     tools: list[Text] = []
     """What the policy may call: `FILE.py:NAME` for a function of yours, and `python`."""
     script: Text | None = None

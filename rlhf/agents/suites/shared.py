@@ -1,4 +1,4 @@
-"""What both suites need: random state of an episode's own, and early errors."""
+"""What the suites share: random state of an episode's own, and early errors."""
 
 import importlib
 import random
@@ -20,7 +20,7 @@ _TRIED: set[str] = set()
 
 
 class OwnRandom:
-    """Both libraries draw from the global generators, so episodes take turns, each with its own state."""
+    """An episode's own random state, for libraries that draw from the global generators."""
 
     def __init__(self, seed: int) -> None:
         self._python = random.Random(seed).getstate()
@@ -54,7 +54,7 @@ def import_suite(module: str) -> ModuleType:
         raise InputError(f"This environment needs an extra: pip install 'rlhf[{extra}]' ({error})") from None
 
 
-def try_once(reset: Callable[[int], str], what: str, config: dict[str, Any]) -> None:
+def try_once(reset: Callable[[int], object], what: str, config: dict[str, Any]) -> None:
     """The libraries notice bad options only when they make a task."""
     if (key := f"{what} {config}") in _TRIED:
         return
