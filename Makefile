@@ -79,9 +79,10 @@ lint: .venv/installed
 	.venv/bin/mypy
 	.venv/bin/lint-imports
 
-# Writes docs/recipes.md and the JSON Schema from the recipe's models.
+# Writes docs/recipes.md and the JSON Schema from the recipe's models, and the table of model families.
 reference: .venv/installed
 	.venv/bin/python -m rlhf.recipe.reference docs
+	.venv/bin/python -m tests.models.test_families
 
 # TRL lives in an environment of its own, so that it never becomes a dependency.
 benchmark: .venv-benchmark/installed

@@ -9,6 +9,7 @@ import binascii
 import io
 import warnings
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -100,9 +101,17 @@ def without_images(messages: list[Message]) -> list[Message]:
     ]
 
 
-@lru_cache(maxsize=256)
 def read_image(reference: str) -> tuple[Media, tuple[int, int]]:
     """An image's bytes, which are known to decode, and its width and height."""
+    written = None
+    if not reference.startswith("data:"):
+        with suppress(OSError, ValueError):  # reading it gives the message
+            written = (status := Path(reference).stat()).st_mtime_ns, status.st_size
+    return _read_version(reference, written)
+
+
+@lru_cache(maxsize=256)
+def _read_version(reference: str, written: object) -> tuple[Media, tuple[int, int]]:
     media = Media(_read(reference))
     return media, decode_image(media, _name_of(reference)).size
 

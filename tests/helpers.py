@@ -34,16 +34,18 @@ from tests.tiny_vision import picture
 
 
 def model_settings(folder, lora=True, dtype="auto", **others):
-    lora = LoraSettings(rank=4, alpha=8) if lora else None
+    lora = LoraSettings(rank=4, alpha=8) if lora is True else lora or None
     return ModelSettings(path=str(folder), lora=lora, dtype=dtype, **others)
 
 
-def make_learner(folder, lora=True, temperature=1.0, dtype="auto", others=(), model=(), **train):
+def make_learner(
+    folder, lora=True, temperature=1.0, dtype="auto", others=(), model=(), perturbed=True, **train
+):
     """A learner whose policy has moved away from the saved model."""
     train = TrainSettings(**train)
     policy = RoleSpec("policy", model_settings(folder, lora, dtype, **dict(model)), ("logprobs",), train)
     learner = Learner([policy, *others], train, temperature, seed=0)
-    perturb(learner, seed=0, scale=0.1 if lora else 0.02)
+    perturb(learner, seed=0, scale=perturbed * (0.1 if lora else 0.02))
     return learner
 
 

@@ -23,7 +23,7 @@ _QWEN_IDS = dict(
 )
 
 
-def _mrope(*sections, **others):
+def mrope(*sections, **others):
     # A small theta makes every frequency count, so that a wrong row or column shows.
     rope = {"rope_type": "default", "rope_theta": 10.0, "mrope_section": list(sections)}
     return {"rope_parameters": rope | others}
@@ -38,7 +38,7 @@ def _qwen(processor):
     return _QWEN_TOKENS, "<|vision_start|><|image_pad|><|vision_end|>", make
 
 
-_QWEN3_5 = tiny.MODELS["qwen3_5"][1] | _mrope(1, 2, 1, partial_rotary_factor=0.5)
+_QWEN3_5 = tiny.MODELS["qwen3_5"][1] | mrope(1, 2, 1, partial_rotary_factor=0.5)
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 _GEMMA4 = tiny.MODELS["gemma4"][1] | {"use_bidirectional_attention": "vision"}
 _GEMMA4_TOKENS = ["<|image|>", "<|image>", "<image|>", "<|video|>", "<|audio|>", "<|audio>", "<audio|>"]
@@ -57,14 +57,14 @@ MODELS = {
     ),
     "qwen3_vl": (
         "qwen3_vl",
-        tiny.LLAMA | {"head_dim": 16} | _mrope(4, 2, 2),
+        tiny.LLAMA | {"head_dim": 16} | mrope(4, 2, 2),
         _QWEN_TOWER | {"deepstack_visual_indexes": [0, 1]},
         _QWEN_IDS,
         *_qwen("Qwen3VLProcessor"),
     ),
     "qwen2_5_vl": (
         "qwen2_5_vl",
-        tiny.LLAMA | _mrope(2, 1, 1),
+        tiny.LLAMA | mrope(2, 1, 1),
         _QWEN_TOWER | {"window_size": 16, "fullatt_block_indexes": [1]},
         _QWEN_IDS,
         *_qwen("Qwen2_5_VLProcessor"),
@@ -145,7 +145,7 @@ MODELS = {
 }
 
 
-def save_model(name, folder):
+def save_model(name, folder, text_changes=(), tower_changes=()):
     model_type, text, tower, others, own_tokens, placeholder, make_processor = MODELS[name]
     tokenizer = tiny.make_tokenizer()
     named = own_tokens if isinstance(own_tokens, dict) else {}
@@ -163,7 +163,8 @@ def save_model(name, folder):
     tokenizer.chat_template = template
 
     torch.manual_seed(0)
-    text = tiny.COMMON | text | {"vocab_size": len(tokenizer)}
+    text = tiny.COMMON | text | {"vocab_size": len(tokenizer)} | dict(text_changes)
+    tower = tower | dict(tower_changes)
     config = transformers.AutoConfig.for_model(model_type, text_config=text, vision_config=tower, **others)
     model = transformers.AutoModelForImageTextToText.from_config(config)
     for key, weight in model.named_parameters():  # some projections start as zeros, or too small to matter

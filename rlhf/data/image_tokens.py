@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from rlhf.episode import Identities, MediaSpan, Message, Tokens, media_bits, split_identities
-from rlhf.errors import describe
+from rlhf.errors import InputError, describe
 from rlhf.images import IMAGE_MARK, BadImage, images_in, read_image
 
 if TYPE_CHECKING:
@@ -109,6 +109,8 @@ class ImageTokens:
         bits, spans = split_identities(tokens)[1], list[MediaSpan]()
         for start in np.flatnonzero(bits).tolist():
             if not spans or start >= spans[-1].stop:
+                if int(bits[start]) not in known:
+                    raise InputError("An image file has changed since the run read it. Restore the file.")
                 media, size = known[int(bits[start])]
                 spans.append(MediaSpan(start, start + self._expansion(size).length, media))
         return spans

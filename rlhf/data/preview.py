@@ -10,7 +10,8 @@ from rlhf.data.repeats import describe_repeats, task_keys
 from rlhf.data.replies import read_demonstrations
 from rlhf.data.rows import Row, collector_paused
 from rlhf.episode import Task
-from rlhf.images import images_in
+from rlhf.errors import InputError
+from rlhf.images import BadImage, images_in, read_image
 from rlhf.recipe.data import ReadSettings
 
 
@@ -26,6 +27,11 @@ def preview(path: Path, settings: ReadSettings) -> tuple[Iterator[Row], list[str
     else:
         tasks, columns = read_tasks(table, needs_prompt=lambda _: table.names != ["seed"])
         rows, left_out, summary = (_shown(task, columns) for task in tasks), {}, "prompts"
+    for task in tasks:
+        try:
+            list(map(read_image, images_in(task.messages)))
+        except BadImage as error:
+            raise InputError(f"{task.origin}: {error}.") from None
     return rows, [
         f"{path.name}: {len(tasks)} {summary} {columns}",
         *(f"{count} left out as {why}" for why, count in left_out.items()),

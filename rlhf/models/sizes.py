@@ -9,11 +9,13 @@ from transformers import AutoModel
 from transformers.pytorch_utils import Conv1D
 
 from rlhf.models.adapters import default_targets
-from rlhf.models.attention.interface import first_layers_config
+from rlhf.models.attention.interface import RECURRENT_KINDS, first_layers_config, layer_kinds
 from rlhf.models.attention.tree_attention import MAX_KEPT
 from rlhf.models.description import build_skeleton, describe_model
+from rlhf.models.experts import expert_weights
 from rlhf.models.head import CHUNK_LOGITS
 from rlhf.models.kernels.fused_decoder import KNOWN_MODELS
+from rlhf.models.recurrent.mixers import find_mixers, state_size
 from rlhf.models.role import RoleSpec
 from rlhf.recipe.models import ModelSettings
 
@@ -38,6 +40,7 @@ class Sizes:
     adapted_inputs: int  # of one token, in all the linear layers that have an adapter
     queries: int  # of one token
     cached_per_token: int  # keys and values, in all layers
+    state: int  # of one sequence, in all recurrent layers
 
     @classmethod
     def of(cls, settings: ModelSettings, is_classifier: bool = False) -> "Sizes":
@@ -58,6 +61,8 @@ class Sizes:
         shapes = {n: m.weight.shape for n, m in model.named_modules() if isinstance(m, nn.Linear | Conv1D)}
 
         adapted = [shape for name, shape in shapes.items() if rank and f".{name}".endswith(endings)]
+        with_experts = saved.target_parameters if saved else lora and lora.experts
+        stacks = [model.get_parameter(name).shape for name in expert_weights(model) if with_experts]
 
         config = first_layers_config(description.config)
         width = config.hidden_size
@@ -77,7 +82,7 @@ class Sizes:
             weights=sum(each.numel() for each in model.parameters()),
             linear=sum(shapes[name].numel() for name in plain),
             largest=max(each.numel() for each in model.parameters()),
-            adapter=rank * sum(map(sum, adapted)),
+            adapter=rank * (sum(map(sum, adapted)) + sum(count * (a + b) for count, a, b in stacks)),
             layers=layers,
             width=width,
             vocabulary=config.vocab_size,
@@ -88,7 +93,8 @@ class Sizes:
             spared_by_fusing=2 * inner * (settings.fast_paths and config.model_type in KNOWN_MODELS),
             adapted_inputs=sum(shape[1] for shape in adapted),
             queries=queries,
-            cached_per_token=2 * keys * layers,
+            cached_per_token=2 * keys * sum(kind not in RECURRENT_KINDS for kind in layer_kinds(config)),
+            state=0 if is_classifier else sum(map(state_size, find_mixers(model))),
         )
 
     def weight_bytes(self, settings: ModelSettings, on_gpu: bool) -> float:

@@ -8,7 +8,8 @@ import psutil
 
 from rlhf.cluster.group import THIS_MACHINE
 from rlhf.generation.interface import VLLM_WORKING_BYTES, EngineSpec
-from rlhf.generation.native.cache_size import AutomaticCache
+from rlhf.generation.native.cache_size import AutomaticCache, running_within
+from rlhf.generation.native.state_scheduler import ROWS_PER_SAMPLE
 from rlhf.models.kernels.products import is_amd
 from rlhf.models.sizes import value_bytes
 from rlhf.planning.device_placement import GENERATOR
@@ -72,12 +73,17 @@ def _native_cache(plan: Plan, group: str, free_gpu_bytes: float | None) -> Part:
     policy = plan.learner_memory[0]
     each = value_bytes(plan.assignment.main.model, on_gpu=free_gpu_bytes is not None)
     token_bytes = (policy.sizes.cached_per_token + policy.sizes.width) * each
+    sample_bytes = 4 * ROWS_PER_SAMPLE * policy.sizes.state
     if free_gpu_bytes is None:  # a CPU pays only for the pages that are written
+        running = min(rollout.max_running, rollout.episodes_per_step)
         tokens = min(rollout.cache_tokens or DEFAULT_CACHE_TOKENS, policy.tokens.in_step // resources.workers)
     else:
+        running = running_within(free_gpu_bytes, sample_bytes, rollout.max_running)
         automatic = AutomaticCache(plan.engine_spec.longest_episode, resources.overlaps)
-        tokens = rollout.cache_tokens or automatic.within(free_gpu_bytes, token_bytes, rollout.max_running)
-    return Part(group, "cache", tokens * token_bytes, 0, "a lower rollout.cache_tokens")
+        left = free_gpu_bytes - running * sample_bytes
+        tokens = rollout.cache_tokens or automatic.within(left, token_bytes, running)
+    size = tokens * token_bytes + running * sample_bytes
+    return Part(group, "cache", size, 0, "a lower rollout.cache_tokens")
 
 
 def describe_memory(plan: Plan) -> list[str]:

@@ -121,6 +121,7 @@ class Plan:
         at_least = "at least " if recipe.algorithm.dynamic_sampling else ""
         rows = [
             ("model", f"{recipe.model.path}, {self._describe_tuning()}"),
+            ("runs as", self.assignment.traits),
             ("roles", self.assignment),
             ("workers", self.placement),
             ("template", "none, prompts are raw text" if self.renderer.template is None else "chat"),

@@ -8,6 +8,7 @@ from rlhf.models.description import ModelDescription, build_skeleton, describe_m
 from rlhf.models.loading import check_quantization
 from rlhf.models.role import RoleSpec
 from rlhf.models.source import find_source
+from rlhf.models.traits import Traits
 from rlhf.planning.role_table import ROLES, main_role, reward_role, section_of
 from rlhf.recipe.models import ModelSettings
 from rlhf.recipe.schema import Recipe
@@ -22,6 +23,7 @@ class RoleAssignment:
     separate: list[RoleSpec]  # each on a backbone of its own
     classifiers: list[RewardModel]
     context_length: int | None  # the shortest among the models that read the policy's tokens
+    traits: Traits  # of the main role's model
 
     @property
     def main(self) -> RoleSpec:
@@ -43,6 +45,7 @@ def assign_roles(recipe: Recipe, model: ModelDescription, reward_models: list[Re
     check_quantization(recipe.model)
     main = main_role(recipe)
     _check_start(main, model, "model")
+    _check_uses(recipe, traits := Traits.of(recipe.model, model))
     if main.head_from and not describe_model(main.head_from).source.base.same_as(model.source.base):
         raise InputError(
             f"critic: the head of '{main.head_from.path}' was made for another base. Remove 'path'."
@@ -58,6 +61,11 @@ def assign_roles(recipe: Recipe, model: ModelDescription, reward_models: list[Re
                 raise InputError(
                     f"{section}: '{spec.model.path}' has another tokenizer. Name a model with the policy's."
                 )
+            if own.processor_kwargs != model.processor_kwargs:
+                raise InputError(
+                    f"{section}: '{spec.model.path}' was trained on images of other sizes than the policy's. "
+                    f"Set model.processor_kwargs to one choice for both, such as {own.processor_kwargs}."
+                )
         if asked == "auto" and getattr(recipe.cluster, section_of(spec.name), None):
             asked = "separate"  # it has been given workers
         obstacle = _why_not_shared(spec, own, recipe.model, model)
@@ -70,7 +78,25 @@ def assign_roles(recipe: Recipe, model: ModelDescription, reward_models: list[Re
     for path, revision in {(each.path, each.revision) for each in [*starts, main.head_from] if each}:
         find_source(path, revision).verify()
     classifiers = [reward for reward in reward_models if not reward.trained_here]
-    return RoleAssignment(shared, separate, classifiers, min(filter(None, contexts), default=None))
+    return RoleAssignment(shared, separate, classifiers, min(filter(None, contexts), default=None), traits)
+
+
+def _check_uses(recipe: Recipe, traits: Traits) -> None:
+    """Refuses a setting that would do nothing for this model."""
+    model, on_tree = recipe.model, traits.plain_rows_reason is None
+    for key, is_set, is_met, needed in (
+        ("model.train_tower", model.train_tower, traits.takes_images, "takes images"),
+        ("model.processor_kwargs", model.processor_kwargs, traits.takes_images, "takes images"),
+        ("model.lora.experts", model.lora and model.lora.experts, traits.has_experts, "has fused experts"),
+        (
+            "rollout.routing_replay",
+            recipe.rollout.routing_replay,
+            traits.has_experts and on_tree,
+            "has fused experts and runs on the token tree",
+        ),
+    ):
+        if is_set and not is_met:
+            raise InputError(f"{key} is for a model that {needed}, unlike '{model.path}'. Remove it.")
 
 
 def _check_start(spec: RoleSpec, model: ModelDescription, section: str, made_by: str | None = None) -> None:
@@ -100,4 +126,6 @@ def _why_not_shared(
     if not own.source.base.same_as(policy_model.source.base):
         kind = "an adapter for another base" if own.source.adapter else "another model"
         return f"it is {kind}: '{own.source.base.path}', not '{policy_model.source.base.path}'"
+    if own.processor_kwargs != policy_model.processor_kwargs:
+        return "it was trained with other processor_kwargs"
     return None

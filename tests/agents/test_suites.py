@@ -1,12 +1,16 @@
 import random
+import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from rlhf.agents.suites.miniwob import MiniWob
 from rlhf.agents.suites.reasoning_gym import ReasoningGym
 from rlhf.agents.suites.textarena import TextArena
 from rlhf.errors import InputError
+from rlhf.images import decode_image, read_image
+from tests.helpers import need
 
 SCORED_BY_RUNNING = [
     *["binary_matrix", "n_queens", "spiral_matrix", "string_insertion"],
@@ -120,3 +124,29 @@ def test_a_missing_library_names_its_extra(monkeypatch, suite, extra):
     monkeypatch.setitem(sys.modules, extra.replace("-", "_"), None)
     with pytest.raises(InputError, match=rf"rlhf\[{extra}\]"):
         suite("any")
+
+
+@pytest.fixture
+def page():
+    need(shutil.which("chromedriver"), "Chromium's driver is not installed")
+    return MiniWob("click-button")
+
+
+def test_a_page_follows_from_its_seed_and_pays_for_the_right_click(page):
+    (other, _), (screen, _) = page.reset(seed=3), page.reset(seed=5)
+    image = decode_image(read_image(screen["url"])[0])
+    assert other != screen and image.size == (320, 420) and image.getpixel((318, 418)) == (255, 255, 255)
+    # Seed 5 asks for "submit", beside the buttons "no" and "okay".
+    for reply, reward in (("submit", 1), ('"submit".', 1), ("30, 60", 1), ("no", 0)):
+        page.reset(seed=5)
+        assert page.step(reply)[1:] == (reward, True, {"malformed": False})
+
+
+def test_a_reply_that_names_nothing_leaves_the_page_as_it_was(page):
+    screen, _ = page.reset(seed=5)
+    for reply in ("", "999 999", "'); document.write('x"):
+        (shown, _), *rest = page.step(reply)
+        assert shown == screen and rest == [0, False, {"malformed": True}]
+    assert page.step("submit")[1] == 1
+    with pytest.raises(InputError, match="click-button"):
+        MiniWob("click-buton")

@@ -16,6 +16,7 @@ import pytest
 import rlhf
 from tests import tiny
 from tests.helpers import assert_same_run, need, read_lines, rlhf_command, run_command, write_lines
+from tests.tiny_vision import picture
 
 SLOW_REWARD = """
 import os, pathlib, time
@@ -214,6 +215,21 @@ def test_actors_have_the_real_home_and_all_cores_and_their_failures_are_named():
     assert all(
         words in result.stdout for words in ("ZeroDivision", "did not finish hang in 1 s", "died in die")
     )
+
+
+def test_images_and_routes_give_the_same_run_on_ray(recipe, tmp_path, model_folder):
+    for n in range(7):
+        (tmp_path / f"{n}.png").write_bytes(picture(n))
+    write_lines(tmp_path / "train.jsonl", *({"prompt": "what?", "image": f"{n}.png"} for n in range(7)))
+    settings = [
+        f"model.path={model_folder('qwen3_5_moe_vl')}",
+        "rollout.routing_replay=true",
+        "train.steps=2",
+    ]
+    result = run_command(rlhf_command("train", recipe, *settings))
+    assert result.returncode == 0, result.stdout + result.stderr
+    rlhf.train(recipe, [*settings, f"output_dir={tmp_path}/local"], local=True)
+    assert_same_run(tmp_path / "run", tmp_path / "local")
 
 
 def test_methods_and_own_parts_give_the_same_run_on_ray(recipe, tmp_path):

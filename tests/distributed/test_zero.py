@@ -25,6 +25,7 @@ from rlhf.learning.microbatches import partition_batch
 from rlhf.learning.optimizer import Offload
 from rlhf.learning.zero import config
 from rlhf.models import head, saving
+from rlhf.models.experts import ROUTES
 from rlhf.models.role import RoleSpec
 from rlhf.planning.plan import make_plan
 from rlhf.recipe.cluster import ClusterSettings, LearnerSettings
@@ -193,13 +194,31 @@ def test_hydra_ppo_is_the_same_and_its_roles_stay_apart(ranks, model_folder, sta
         ("qwen2_moe", False, {"zero_stage": 3}),
         ("gpt_oss", True, {"zero_stage": 3}),
         ("qwen3_5", False, {"zero_stage": 3}),
+        ("qwen3_next", True, {"zero_stage": 3}),
+        ("nemotron_h", True, {"zero_stage": 3}),
         ("mamba", True, {"zero_stage": 3}),
+        ("qwen3_5_moe_vl", False, {"zero_stage": 3}),
+        ("qwen3_vl", True, {"zero_stage": 3}),
+        ("gemma3_vl", True, {"zero_stage": 3, "offload_parameters": True}),
+        ("smolvlm", False, {"zero_stage": 2}),
     ],
 )
 def test_offloading_and_other_architectures_change_nothing(ranks, model_folder, architecture, lora, zero):
     # At a higher rate, the recurrent model magnifies the two sides' rounding some twentyfold with each step.
     one, many = twins(ranks, model_folder(architecture), zero, lora=lora, learning_rate=1e-3)
-    assert_same_training(one, many, {"policy": policy_batch(branching_episodes(), correction="none")})
+    episodes = branching_episodes(model_folder(architecture))
+    assert_same_training(one, many, {"policy": policy_batch(episodes, correction="none")})
+
+
+@pytest.mark.parametrize("lora", [False, LoraSettings(rank=4, experts=True)], ids=["whole", "experts"])
+def test_shards_replay_routes(ranks, model_folder, lora):
+    one, many = twins(ranks, model_folder("qwen2_moe"), {"zero_stage": 3}, lora=lora, learning_rate=1e-3)
+    episodes = branching_episodes()
+    for sequence in (each for episode in episodes for each in episode.sequences):
+        offsets = np.array([[0, 1], [2, 3]])  # by layer and choice
+        routes = (np.roll(sequence.token_ids, 1)[:, None, None] + offsets) % 4 + 1
+        sequence.arrays[ROUTES] = routes.astype(np.int16)
+    assert_same_training(one, many, {"policy": policy_batch(episodes, correction="none")})
 
 
 @stages
@@ -374,7 +393,10 @@ def in_small_files(learner, folder):
     learner.save_model("policy", folder, True, {})
 
 
-@pytest.mark.parametrize(("architecture", "lora"), [("llama", True), ("qwen3", False), ("qwen2_moe", False)])
+@pytest.mark.parametrize(
+    ("architecture", "lora"),
+    [("llama", True), ("qwen3", False), ("qwen2_moe", False), ("qwen3_5_moe_vl", False)],
+)
 def test_stock_libraries_load_what_shards_save(ranks, model_folder, tmp_path, architecture, lora):
     _, many = twins(ranks, model_folder(architecture), {"zero_stage": 3}, lora=lora)
     run(many["policy"].workers.call(in_small_files, tmp_path))

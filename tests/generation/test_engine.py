@@ -8,7 +8,9 @@ import torch
 from rlhf.errors import InputError, RunError
 from rlhf.generation.interface import Request, Sampling
 from rlhf.generation.native import cached_attention, scheduler
+from rlhf.generation.native.cache_size import running_within
 from rlhf.generation.native.sampling import pick_tokens
+from rlhf.models.sizes import Sizes
 from tests import tiny
 from tests.helpers import (
     assert_same_replies,
@@ -20,12 +22,13 @@ from tests.helpers import (
     make_engine,
     make_learner,
     mixed_requests,
+    model_settings,
     stock_logprobs,
     stock_model,
     transfer,
 )
 
-both_paths = pytest.mark.parametrize("architecture", ["gemma2", "qwen3_5"])
+every_batch = pytest.mark.parametrize("architecture", ["gemma2", "qwen3_5", "mamba"])
 
 
 def count_tokens(engine):
@@ -36,7 +39,7 @@ def count_tokens(engine):
     return passes
 
 
-@both_paths
+@every_batch
 @pytest.mark.parametrize("limits", [{}, {"max_running": 2}, {"cache_tokens": 56}], ids=str)
 def test_a_sample_is_the_same_alone_and_in_any_batch(model_folder, architecture, limits):
     roomy, requests = make_engine(model_folder(architecture)), mixed_requests()
@@ -54,13 +57,11 @@ def test_long_prompts_take_several_passes_and_blocks(model_folder, monkeypatch):
     assert max(passes) == 11
 
 
-@pytest.mark.parametrize("seed", range(8))
-def test_a_tight_cache_under_random_arrivals_and_cancellations(model_folder, seed):
-    random = np.random.default_rng(seed)
-    engine, stock = (
-        make_engine(model_folder("mistral"), cache_tokens=30),
-        stock_model(model_folder("mistral")),
-    )
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize(("architecture", "running"), [("mistral", 64), ("qwen3_5", 3), ("lfm2", 64)])
+def test_a_tight_cache_under_random_arrivals_and_cancellations(model_folder, architecture, running, seed):
+    random, folder = np.random.default_rng(seed), model_folder(architecture)
+    engine, stock = make_engine(folder, cache_tokens=30, max_running=running), stock_model(folder)
 
     async def one(index):
         for _ in range(random.integers(30)):
@@ -99,14 +100,33 @@ def test_no_token_is_computed_twice(model_folder):
     assert sum(passes) == len({tuple(ids[:n]) for ids in second for n in range(1, len(ids))})
 
 
+@pytest.mark.parametrize("architecture", ["qwen3_5", "nemotron_h"])
+def test_a_hybrid_batches_prompts_and_keeps_its_state_from_turn_to_turn(model_folder, architecture):
+    engine, prompts = make_engine(model_folder(architecture)), [np.arange(4, 24), np.arange(30, 40)]
+    requests = [Request(prompts[seed % 2].astype(np.int32), Sampling(5), seed) for seed in range(6)]
+    passes = count_tokens(engine)
+    replies = generate(engine, requests)
+    assert passes[0] == 30 and len(passes) == 5 and max(passes[1:]) == 6
+    passes.clear()
+    turns = [np.concatenate([q.context, r.token_ids, [9, 9]]) for q, r in zip(requests, replies, strict=True)]
+    generate(engine, [Request(each.astype(np.int32), Sampling(1), 0) for each in turns])
+    assert passes == [6 * 3]
+
+
+def test_recurrent_states_take_no_more_of_a_gpu_than_their_share(model_folder):
+    engine, sizes = make_engine(folder := model_folder("qwen3_5")), Sizes.of(model_settings(folder))
+    assert engine._batch.sample_bytes == pytest.approx(2 * 4 * sizes.state, rel=0.15)
+    assert [running_within(free, 300e6, 256) for free in (0, 60e9, 1e12)] == [1, 60, 256]
+
+
 def test_plain_rows_compute_a_shared_prompt_once(model_folder):
-    engine = make_engine(model_folder("qwen3_5"))
+    engine = make_engine(model_folder("mamba"))
     passes = count_tokens(engine)
     generate(engine, [Request(np.arange(20, dtype=np.int32), Sampling(2 + seed), seed) for seed in range(3)])
     assert passes == [20, 3, 2, 1]
 
 
-@both_paths
+@every_batch
 def test_a_finished_sample_leaves_and_a_new_one_joins_at_once(model_folder, architecture):
     engine, context = make_engine(model_folder(architecture), max_running=2), np.array([5], np.int32)
 
@@ -120,7 +140,7 @@ def test_a_finished_sample_leaves_and_a_new_one_joins_at_once(model_folder, arch
     asyncio.run(run())
 
 
-@both_paths
+@every_batch
 def test_weights_may_change_in_the_middle_of_a_reply(model_folder, architecture):
     engine, learner = make_engine(model_folder(architecture)), make_learner(model_folder(architecture))
     context = np.arange(9, dtype=np.int32)

@@ -75,8 +75,10 @@ def test_biases_norms_soft_caps_windows_sinks_and_experts(run, model_folder, arc
     assert "policy/logprob_gap" in run(f"model={{path: {model_folder(architecture)}, dtype: {dtype}}}")[-1]
 
 
-@pytest.mark.parametrize(("architecture", "dtype"), [("qwen3_5", "bfloat16"), ("mamba", "float32")])
-def test_a_model_in_plain_rows(run, model_folder, architecture, dtype):
+@pytest.mark.parametrize(
+    ("architecture", "dtype"), [("qwen3_5", "bfloat16"), ("lfm2", "float32"), ("mamba", "float32")]
+)
+def test_a_model_with_recurrent_layers(run, model_folder, architecture, dtype):
     (line,) = run(f"model={{path: {model_folder(architecture)}, dtype: {dtype}}}", "train.steps=1")
     assert "policy/logprob_gap" in line
 

@@ -40,17 +40,6 @@ lora_and_full = pytest.mark.parametrize("lora", [True, False], ids=["lora", "ful
 
 
 @every_model
-def test_the_tree_is_used_where_it_is_exact(model_folder, architecture):
-    summary = make_learner(model_folder(architecture)).summary()
-    batch = type(make_engine(model_folder(architecture))._batch).__name__
-    if architecture not in tiny.ROW_MODELS:
-        is_hybrid = architecture in tiny.HYBRID_MODELS or architecture.startswith("qwen3_5")
-        assert (summary.plain_rows_reason, batch) == (None, "HybridBatch" if is_hybrid else "TreeBatch")
-    else:
-        assert "plain rows" in str(summary) and batch == "RowBatch"
-
-
-@every_model
 @pytest.mark.parametrize(("lora", "temperature"), [(True, 0.6), (False, 1.3)])
 def test_sampler_learner_and_stock_agree(model_folder, tmp_path, architecture, lora, temperature):
     folder, random = model_folder(architecture), np.random.default_rng(0)

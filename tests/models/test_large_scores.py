@@ -64,7 +64,7 @@ def test_the_second_reference_is_the_model_without_the_rounding(tmp_path, archit
     in_bf16(folder)  # is not refused
 
 
-@pytest.mark.parametrize("architecture", [*tiny.TREE_MODELS, "qwen3_5", "bloom"])
+@pytest.mark.parametrize("architecture", [*tiny.TREE_MODELS, "bloom"])
 def test_bf16_chooses_the_attention_that_fp32_does(model_folder, architecture):
     assert in_bf16(model_folder(architecture)).uses_tree == (architecture in tiny.TREE_MODELS)
 

@@ -10,7 +10,7 @@ import pytest
 from rlhf.cli import main
 from rlhf.recipe.loading import load_recipe
 from tests import tiny
-from tests.helpers import read_lines, train
+from tests.helpers import need, read_lines, train
 
 RECIPES = Path(__file__).parents[2] / "recipes"
 HUB_MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2")
@@ -33,6 +33,11 @@ CHAINS = {
     ],
     "sentiment": ["sentiment/remax.yaml", "sentiment/ppo.yaml"],
     "apps": ["apps/make_calls.py", "apps/sft.yaml", "apps/loop.yaml algorithm.min_advantage=0"],
+    "vision": [
+        "vision/circles.py",
+        "vision/circles.yaml",
+        "vision/gui.yaml rollout.max_new_tokens=2 rollout.samples_per_prompt=2 algorithm.kl_coef=0.1",
+    ],
     "pipeline": [
         "pipeline/make_data.py",
         *(
@@ -50,7 +55,7 @@ CHAINS = {
 
 
 @pytest.fixture
-def copy(tmp_path, monkeypatch):
+def copy(tmp_path, monkeypatch, model_folder):
     made = shutil.ignore_patterns("data", "pairs.jsonl", "calls.jsonl")
     folder = shutil.copytree(RECIPES, tmp_path / "recipes", ignore=made)
     model = tiny.save_model("llama", tmp_path / "model", max_position_embeddings=1024)
@@ -61,6 +66,7 @@ def copy(tmp_path, monkeypatch):
         text = (
             file.read_text()
             .replace(CLASSIFIER, str(classifier))
+            .replace("HuggingFaceTB/SmolVLM-256M-Instruct", str(model_folder("smolvlm")))
             .replace("warmup_steps: 10", "warmup_steps: 1")
         )
         for name in HUB_MODELS:
@@ -82,6 +88,7 @@ def test_no_recipe_is_left_out():
 
 @pytest.mark.parametrize("chain", CHAINS)
 def test_each_recipe_runs_two_steps(copy, monkeypatch, chain):
+    need(chain != "vision" or shutil.which("chromedriver"), "Chromium's driver is not installed")
     for first, *rest in map(str.split, CHAINS[chain]):
         if first.endswith(".py"):
             monkeypatch.setattr(sys, "argv", [first, *rest])

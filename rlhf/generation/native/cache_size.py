@@ -1,4 +1,4 @@
-"""How many tokens the KV cache holds when the recipe does not say."""
+"""How many tokens the KV cache holds when the recipe does not say, and how many recurrent states fit."""
 
 from dataclasses import dataclass
 
@@ -27,3 +27,8 @@ class AutomaticCache:
         """Twice what the running samples can fill, since episodes between turns have prefixes too."""
         affordable = int((0.4 if self.overlaps else 0.8) * free_bytes / token_bytes)
         return max(self.longest_episode, min(2 * max_running * self.longest_episode, affordable))
+
+
+def running_within(free_bytes: float, sample_bytes: float, max_running: int) -> int:
+    """How many samples of a hybrid model run at once. Their states get at most 30% of the free memory."""
+    return max(1, min(max_running, int(0.3 * free_bytes / max(sample_bytes, 1))))

@@ -14,11 +14,12 @@ from typing import Protocol
 
 import torch
 
+from rlhf.device import free_gpu_bytes
 from rlhf.episode import Reply
 from rlhf.errors import InputError, RunError
 from rlhf.generation.interface import Request
 from rlhf.generation.native.burst_batch import BurstBatch
-from rlhf.generation.native.cache_size import AutomaticCache
+from rlhf.generation.native.cache_size import AutomaticCache, running_within
 from rlhf.generation.native.hybrid_batch import HybridBatch
 from rlhf.generation.native.kernel_attention import kernel_is_exact
 from rlhf.generation.native.packed_layers import PackedLinears
@@ -120,9 +121,14 @@ class NativeEngine:
     def _size_cache(self) -> None:
         """At the first request, when the learners on this GPU have loaded their weights."""
         asked = self._asked_cache
-        states = self._batch.state_bytes if isinstance(self._batch, HybridBatch) else 0
+        running, states = self._max_running, 0
+        if isinstance(self._batch, HybridBatch):
+            if (device := self._backbone.device).type == "cuda":
+                running = running_within(free_gpu_bytes(device), self._batch.sample_bytes, running)
+            self._batch.allow(running)
+            states = running * self._batch.sample_bytes
         self._cache_tokens = (
-            asked if isinstance(asked, int) else asked.tokens(self._backbone, self._max_running, states)
+            asked if isinstance(asked, int) else asked.tokens(self._backbone, running, states)
         )
         self._empty_cache()
 
@@ -217,6 +223,6 @@ def _choose_batch(backbone: Backbone, max_running: int, keeps_routes: bool) -> B
         return (BurstBatch if is_fast_gpu and kernel_is_exact(backbone.model) else TreeBatch)(
             backbone, max_running
         )
-    if backbone.uses_tree and (hybrid := HybridBatch(backbone, max_running)).is_exact():
+    if backbone.uses_tree and (hybrid := HybridBatch(backbone)).is_exact():
         return hybrid
     return RowBatch(backbone, max_running)

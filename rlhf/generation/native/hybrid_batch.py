@@ -23,10 +23,15 @@ _PROBE_LENGTHS = (5, 6, 9)  # a prompt, a single token, and a further turn
 class HybridBatch(TreeBatch, StateScheduler):
     """Batches a hybrid model's samples across prompts, and keeps their states from turn to turn."""
 
-    def __init__(self, backbone: Backbone, max_running: int) -> None:
-        super().__init__(backbone, max_running)
+    def __init__(self, backbone: Backbone) -> None:
+        super().__init__(backbone, max_running=1)
         self._states = SlotStore(self.state_rows)
-        self.state_bytes = 0  # of the whole store, once the probe has shown its shapes
+        self.sample_bytes = 0  # of the store for each running sample, once the probe has shown its shapes
+
+    def allow(self, max_running: int) -> None:
+        """Sets how many samples may run. The cache must be resized after it."""
+        self._max_running = max_running
+        self._states.capacity = self.state_rows
 
     def resize_cache(self, tokens: int) -> None:
         super().resize_cache(tokens)
@@ -46,7 +51,7 @@ class HybridBatch(TreeBatch, StateScheduler):
                     self._compute(spans)
                 finally:
                     self.remove(sample)
-            self.state_bytes = sum(each.nbytes for each in self._states.tensors.values())
+            self.sample_bytes = sum(each.nbytes for each in self._states.tensors.values())
             return [self._store.tensors["hidden"][[ready[sample]]]]
 
         def at_once() -> list[Tensor]:

@@ -14,6 +14,8 @@ from rlhf.generation.native.scheduler import Scheduler, Span
 from rlhf.generation.sample import Sample
 from rlhf.models.attention.tree import Indices
 
+ROWS_PER_SAMPLE = 2  # in a pass, it reads one state and writes one
+
 
 @dataclass(frozen=True)
 class StateSpan(Span):
@@ -28,8 +30,11 @@ class StateScheduler(Scheduler):
 
     def __init__(self, max_running: int) -> None:
         super().__init__(max_running)
-        self.state_rows = 2 * max_running  # one pass reads and writes at most so many
         self._forget_states()
+
+    @property
+    def state_rows(self) -> int:
+        return ROWS_PER_SAMPLE * self._max_running
 
     def resize_cache(self, tokens: int) -> None:
         super().resize_cache(tokens)

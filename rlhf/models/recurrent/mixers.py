@@ -4,6 +4,7 @@ A stock mixer takes each token to follow the one before it, which is false on a 
 attention, the model's caller passes down a `mix` object that knows which token follows which.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -41,6 +42,15 @@ def find_mixers(model: PreTrainedModel) -> list[nn.Module]:
         if getattr(module, "layer_idx", None) in recurrent
         and any(isinstance(child, nn.Conv1d) for child in module.children())
     ]
+
+
+def state_size(mixer: Any) -> int:
+    """The values in one sequence's state: the convolution's window, and any matrix of each head."""
+    window = sum(each.weight.numel() for each in mixer.children() if isinstance(each, nn.Conv1d))
+    for sizes in (("num_v_heads", "head_k_dim", "head_v_dim"), ("intermediate_size", "ssm_state_size")):
+        if all(hasattr(mixer, name) for name in sizes):
+            return window + math.prod(getattr(mixer, name) for name in sizes)
+    return window
 
 
 def take_over_mixers(model: PreTrainedModel) -> None:

@@ -26,7 +26,7 @@ def vllm_needs(placement: DevicePlacement, learners: list[LearnerMemory]) -> Vll
         beside = sum(part.learning for part in held) + least_pass
     return VllmNeeds(
         weights=(sizes.weight_bytes(model, on_gpu) + 4 * sizes.adapter) / devices,
-        per_token=sizes.cached_per_token * value_bytes(model, on_gpu) / devices,
+        per_token=max(sizes.cached_per_token, 1) * value_bytes(model, on_gpu) / devices,
         learners=_MARGIN * beside + len(neighbours) * CONTEXT_BYTES,
     )
 
