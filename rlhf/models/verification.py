@@ -118,6 +118,8 @@ def tree_obstacle(model: PreTrainedModel) -> str | None:
     kinds = layer_kinds(model.config.get_text_config())
     if others := set(kinds) - {*TREE_KINDS}:
         return f"it has {' and '.join(sorted(others))} layers"
+    if not set(kinds) & {*ATTENTION_KINDS}:
+        return "it has no attention layers"
     if not model._can_set_attn_implementation():
         return "its attention cannot be replaced"
     if len(find_mixers(model)) != sum(kind in RECURRENT_KINDS for kind in kinds):

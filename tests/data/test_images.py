@@ -49,7 +49,10 @@ def only_prompt(plan):
 
 def stock_tokens(folder, messages):
     options = {"add_generation_prompt": True, "tokenize": True}
-    return stock_processor(folder).apply_chat_template(messages, **options)[0]
+    for part in messages[0]["content"]:
+        if url := part.pop("url", None):
+            part["image"] = Image.open(io.BytesIO(base64.b64decode(url.partition(",")[2])))
+    return np.asarray(stock_processor(folder).apply_chat_template(messages, **options)[0]).tolist()
 
 
 LAYOUTS = {

@@ -62,7 +62,7 @@ def row_of(family, folder):
     backbone, mixing = engine._backbone, engine._backbone.tree_pass.mixing
     recurrent = mixing and ("rows" if mixing is MixAsRows else "segments")
     found = Traits(backbone.plain_rows_reason, recurrent, bool(backbone.tower), bool(backbone.routing))
-    assert Traits.of(engine._policy.spec.model, backbone.description) == found
+    assert Traits.of(engine._policy.spec.model, backbone.description) == found, (family, found)
     batch = "RowBatch" if found.plain_rows_reason else "HybridBatch" if recurrent else "TreeBatch"
     assert type(engine._batch).__name__ == batch
     cells = [

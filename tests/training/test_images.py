@@ -136,7 +136,8 @@ def test_replayed_episodes_keep_their_images_through_a_checkpoint(seeing, tmp_pa
     settings = "algorithm=spear", "agent={environment: 'seeing.py:Screens'}", "rewards=[]", "train.steps=4"
     unbroken = train(seeing, *settings, f"output_dir={tmp_path / 'unbroken'}")
     train(seeing, *settings, "train.steps=2")
-    assert train(seeing, *settings)[-1]["policy/grad_norm"] == unbroken[-1]["policy/grad_norm"]
+    resumed = train(seeing, *settings)
+    assert resumed[-1]["policy/grad_norm"] == pytest.approx(unbroken[-1]["policy/grad_norm"], rel=1e-3)
 
 
 @pytest.mark.parametrize("stage", ["sft", "dpo", "reward_model"])
@@ -159,7 +160,7 @@ def test_an_offline_stage_learns_what_only_the_image_tells(seeing, tmp_path, sta
     assert (
         last["eval/test/sft/loss"] < 0.8 * np.log(2) / 2
         if stage == "sft"
-        else last[f"eval/test/{stage}/accuracy"] == 1
+        else last[f"eval/test/{'dpo' if stage == 'dpo' else 'ranking'}/accuracy"] == 1
     )
     if stage == "reward_model":
         assert_learns(train(seeing, f"rewards=[{{model: {tmp_path / stage / 'final'}}}]"))

@@ -57,7 +57,9 @@ class VllmEngine:
         self._folder = tempfile.TemporaryDirectory(prefix="rlhf-weights-")
         folder = Path(self._folder.name)
         self._updates = (
-            AdapterUpdates(self._llm, folder, adapter) if adapter else WholeUpdates(self._llm, folder)
+            AdapterUpdates(self._llm, folder, adapter)
+            if adapter
+            else WholeUpdates(self._llm, folder, spec.policy.model.train_tower)
         )
         self._ids, self._version, self.tokenizer = itertools.count(), 0, model.tokenizer
         self._images, self._routed_layers = model.images, list[int]()

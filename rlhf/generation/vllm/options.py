@@ -14,7 +14,7 @@ from rlhf.errors import InputError
 from rlhf.generation.interface import VLLM_CPU_CACHE_BYTES, EngineSpec
 from rlhf.generation.vllm.receiver import BACKEND, Receiver
 from rlhf.models.description import ModelDescription, build_skeleton, has_tower
-from rlhf.models.experts import expert_weights
+from rlhf.models.experts import expert_weights, fused_experts
 from rlhf.recipe.models import ModelSettings
 
 _EMBEDDING_ADAPTERS = "enable_lora_embedding_modules"
@@ -54,6 +54,12 @@ def engine_options(spec: EngineSpec, model: ModelDescription, adapter: LoraConfi
             "mm_processor_kwargs": model.processor_kwargs,
             "limit_mm_per_prompt": {"video": 0, "audio": 0},
         }
+    needs_triton = spec.rollout.routing_replay or (adapter and fused_experts(build_skeleton(settings, model)))
+    if needs_triton and not on_gpu:
+        raise InputError(
+            "vLLM runs a mixture of experts with an adapter or with routing replay only on a GPU. "
+            "Set rollout.engine=native."
+        )
     if spec.rollout.routing_replay:
         options["enable_return_routed_experts"] = True
     if spec.rollout.max_staleness:
@@ -76,6 +82,8 @@ def engine_options(spec: EngineSpec, model: ModelDescription, adapter: LoraConfi
         if settings.train_tower:
             raise InputError("vLLM would ignore an adapter on the vision tower. Set rollout.engine=native.")
         options |= {"enable_lora": True, "max_lora_rank": min(ranks)}
+        if adapter.target_parameters:  # peft's layout for fused experts, which only some models take unasked
+            options["enable_mixed_moe_lora_format"] = True
         # From 0.35, vLLM passes over such adapters unless asked. Asking limits the size of the vocabulary.
         if hasattr(AsyncEngineArgs, _EMBEDDING_ADAPTERS):
             options[_EMBEDDING_ADAPTERS] = _adapts_embeddings(settings, model, adapter)

@@ -55,9 +55,12 @@ class FileTransfer(NCCLWeightTransferEngine):  # type: ignore[misc]
 class Receiver:
     """vLLM mixes this into its workers, which imports this module there."""
 
-    def unloaded_weights(self: Any) -> list[str]:
-        """The weights that the last update left out."""
-        return sorted(self.weight_transfer_engine.unloaded)
+    def unloaded_weights(self: Any, with_tower: bool) -> list[str]:
+        """The weights that the last update left out. A frozen vision tower is not sent, and keeps its own."""
+        transfer = self.weight_transfer_engine
+        towers = () if with_tower else getattr(transfer.model, "_tower_model_names", ())
+        frozen = tuple(f"{name}." for name in towers)
+        return sorted(name for name in transfer.unloaded if not name.startswith(frozen))
 
 
 WeightTransferEngineFactory.register_engine(BACKEND, FileTransfer)

@@ -34,7 +34,9 @@ class AdapterUpdates:
         layers = {name.partition(".lora_")[0].rpartition(".")[2] for name in self._tensors}
         dataclasses.replace(self._config, target_modules=sorted(layers)).save_pretrained(str(folder))
         safetensors.torch.save_file(self._tensors, folder / ADAPTER_WEIGHTS)
-        self._tensors, self.adapter = {}, LoRARequest(f"policy-{number}", number, str(folder))
+        fused = bool(self._config.target_parameters)
+        self.adapter = LoRARequest(f"policy-{number}", number, str(folder), is_3d_lora_weight=fused)
+        self._tensors = {}
         if old is not None:
             await self._llm.remove_lora(old.lora_int_id)
             shutil.rmtree(old.lora_path)
@@ -54,8 +56,8 @@ class WholeUpdates:
 
     adapter = None
 
-    def __init__(self, llm: AsyncLLM, folder: Path) -> None:
-        self._llm, self._file = llm, folder / "bucket.safetensors"
+    def __init__(self, llm: AsyncLLM, folder: Path, with_tower: bool) -> None:
+        self._llm, self._file, self._with_tower = llm, folder / "bucket.safetensors", with_tower
 
     async def load(self, bucket: Weights) -> None:
         """Passes a bucket of whole weights to vLLM's workers."""
@@ -66,7 +68,10 @@ class WholeUpdates:
         self._file.unlink()  # a worker may still have it mapped, so the next bucket must be a new file
         if bucket.is_last:
             await self._llm.finish_weight_update()
-            for unloaded in filter(None, await self._llm.collective_rpc("unloaded_weights")):
+            if self._with_tower:
+                await self._llm.reset_encoder_cache()
+            by_worker = await self._llm.collective_rpc("unloaded_weights", args=(self._with_tower,))
+            for unloaded in filter(None, by_worker):
                 raise RunError(
                     f"vLLM has {len(unloaded)} weights that the learner lacks, such as {unloaded[0]}. "
                     "Train an adapter, or set rollout.engine=native."
