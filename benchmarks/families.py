@@ -22,7 +22,7 @@ MakeRecipe = Callable[[Shape, int], dict[str, Any]]  # for so many steps
 
 
 def save_hybrid(folder: Path) -> str:
-    """A Qwen3.5 of 149M random weights, with three gated delta layers to each of attention."""
+    """A Qwen3.5 of 142M random weights, with three gated delta layers to each of attention."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     sizes = {"hidden_size": 768, "intermediate_size": 2560, "num_hidden_layers": 12}
     heads = {"num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 128}

@@ -21,6 +21,7 @@ Floats = NDArray[np.float32]
 Message = dict[str, Any]
 Finish = Literal["stop", "length", "turns", "time"]  # all but the first name a limit
 AGENT = "agent"  # the component of a reward that comes from the agent or its environment
+FILES, ENVIRONMENT = "files", "environment"  # an episode's artifacts
 Identities = NDArray[Any]  # token ids, widened to int64 where there are media: see `identities`
 _ID_BITS, _MEDIA_BITS = 21, 42
 # What a role's model can compute for an episode.
@@ -209,7 +210,7 @@ class Episode:
     turn_ends: list[int] = field(default_factory=list)  # the number of actions up to each turn's end
     action_limit: int | None = None  # the most that it could have sampled
     inherited: int = 0  # the tokens that a branch took over from another reply; they are context
-    counts: dict[str, int] = field(default_factory=dict)  # tool_turns, malformed, tool_errors, failed
+    counts: dict[str, int] = field(default_factory=dict)  # such as tool_turns, malformed and failed
 
     # Scoring. An episode whose reward is None stays out of every baseline and loss.
     reward: float | None = None
@@ -221,7 +222,6 @@ class Episode:
 
     # For reward models.
     transcript: Tokens | None = None  # the whole conversation; the score is read at its last token
-    transcript_media: list[MediaSpan] = field(default_factory=list)
     margin: float = 0.0  # by how much a chosen reply should outscore the rejected one
 
     # Annotations: one value per action, in order across the sequences.
@@ -237,6 +237,13 @@ class Episode:
     # Without a reward, an episode still counts in an evaluation if its reply caused the failure.
     reply_failed: bool = False
     counts_as: float | None = None
+
+    # The fields above can be given by position, so new ones come last.
+    turn_roles: dict[int, str] = field(default_factory=dict)  # by turn; the others have the role ""
+    artifacts: dict[str, Any] = field(
+        default_factory=dict
+    )  # what its agent left for the rewards, until they ran
+    transcript_media: list[MediaSpan] = field(default_factory=list)
 
     def add_turn(self, context: Tokens, reply: Reply, media: Sequence[MediaSpan] = ()) -> None:
         """Record that `reply` was sampled after exactly `context`, which shows these `media`.
@@ -261,6 +268,19 @@ class Episode:
         if self.shaping is None:
             self.shaping = np.zeros(self.action_count, np.float32)
         np.add.at(self.shaping, np.array(actions, int), rewards)
+
+    @property
+    def roles(self) -> list[str]:
+        return [self.turn_roles.get(turn, "") for turn in range(len(self.turn_ends))]
+
+    def reward_of(self, role: str) -> float | None:
+        """The reward without what the turns of other roles earned."""
+        others = [value for turn, value in self.turn_rewards.items() if self.turn_roles.get(turn, "") != role]
+        return None if self.reward is None else self.reward - sum(others)
+
+    @property
+    def rewards_by_role(self) -> dict[str, float | None]:
+        return {role: self.reward_of(role) for role in self.roles} if self.turn_roles else {"": self.reward}
 
     @property
     def evaluated_reward(self) -> float | None:
@@ -299,3 +319,9 @@ def by_group(episodes: list[Episode]) -> list[list[Episode]]:
     for episode in episodes:
         groups.setdefault(episode.group, []).append(episode)
     return list(groups.values())
+
+
+def rewards_differ(episodes: list[Episode]) -> bool:
+    """Whether some role's reward is not the same in all of these that have one."""
+    pairs = {pair for each in episodes if each.reward is not None for pair in each.rewards_by_role.items()}
+    return len(pairs) > len(dict(pairs))

@@ -69,9 +69,16 @@ def with_parts(parts: Iterable[Any]) -> Message:
 def with_inline_images(message: Any) -> Any:
     """An agent's message in our form. The files that its parts name are read now, since they may change."""
     parts = message.get("content") if isinstance(message, dict) else None
-    if not any(map(is_image, parts := parts if isinstance(parts, list) else [parts])):
+    if not isinstance(parts, list) and not is_image(parts):
         return message
-    found = with_parts(e if isinstance(e, str) or is_image(e) else str(e.get("text", "")) for e in parts)
+    parts = parts if isinstance(parts, list) else [parts]
+    if not all(isinstance(e, str) or is_image(e) or (isinstance(e, dict) and "text" in e) for e in parts):
+        raise ValueError(
+            f"a message's content should be text, or a list of texts and images, not {parts!r:.80}"
+        )
+    found = with_parts(e if isinstance(e, str) or is_image(e) else str(e["text"]) for e in parts)
+    if "images" not in found:
+        return message | found
     if None in found["images"]:
         raise BadImage(
             "a part of type 'image' holds no image. Give it one, as in {'type': 'image', 'image': ...}"

@@ -1,6 +1,7 @@
 """Loads what a recipe names as FILE.py:NAME, and keeps what it does to the process apart from training."""
 
 import hashlib
+import importlib
 import inspect
 import os
 import re
@@ -54,6 +55,15 @@ def load_named(reference: str, kind: str) -> Callable[..., Any]:
         advice = suggest(name, defined) if defined else "Define it there."
         raise InputError(f"The {kind} file {file} has no function or class '{name}'. {advice}")
     return found
+
+
+def import_extra(module: str) -> ModuleType:
+    """Imports a library, or says which extra installs it. The extra has the library's name."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        extra = module.partition(".")[0].replace("_", "-")
+        raise InputError(f"This agent needs an extra: pip install 'rlhf[{extra}]' ({error})") from None
 
 
 def _import_file(path: Path, kind: str) -> ModuleType:

@@ -14,6 +14,7 @@ from rlhf.algorithms.buffer import ReplayBuffer
 from rlhf.checkpoint.replay_files import read_replay
 from rlhf.codec import Encoded, decode, encode
 from rlhf.episode import Episode, Media, MediaSpan, TokenSequence
+from rlhf.errors import InputError
 from rlhf.generation.interface import Request, Sampling
 from rlhf.generation.native.scheduler import Scheduler
 from rlhf.generation.sample import Sample
@@ -86,9 +87,9 @@ def test_nor_does_the_cache():
 
 
 @pytest.mark.parametrize("architecture", ["llama", "mamba"])
-def test_the_model_is_given_plain_ids(model_folder, architecture):
-    cat, text = logprobs_of(make_learner(model_folder(architecture)), [showing(CAT), showing(None)])
-    np.testing.assert_allclose(cat, text, atol=1e-5)
+def test_a_text_model_refuses_media(model_folder, architecture):
+    with pytest.raises(InputError, match="cannot be given images"):
+        logprobs_of(make_learner(model_folder(architecture)), [showing(CAT)])
 
 
 def test_a_turn_extends_a_sequence_only_if_its_media_are_the_same():

@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import importlib
 import inspect
 from bdb import BdbQuit
 from collections.abc import Awaitable, Callable
@@ -9,11 +10,16 @@ from pathlib import Path
 from typing import Any
 
 from rlhf.agents.environment import EnvironmentAgent
-from rlhf.agents.policy import Outcome, Policy, checked_reward
-from rlhf.agents.turn import Ask
+from rlhf.agents.policy import Outcome, Policy
+from rlhf.agents.tools.functions import FunctionTool
+from rlhf.agents.tools.loop import Tool, ToolAgent
+from rlhf.agents.tools.mcp_servers import McpTools
+from rlhf.agents.tools.python import python_tool
+from rlhf.agents.tools.workspace import WorkspaceTools, files_of
+from rlhf.agents.turn import Ask, Occasion
 from rlhf.episode import Task
 from rlhf.errors import InputError, RunError, suggest
-from rlhf.recipe.agent import PYTHON_TOOL, SUITES, AgentSettings, agent_for
+from rlhf.recipe.agent import ADAPTERS, PYTHON_TOOL, SUITES, AgentSettings, agent_for
 from rlhf.rewards.failures import is_transient
 from rlhf.user_code import ending_forks, explain, file_of, load_named
 
@@ -29,14 +35,24 @@ class Agent:
 
     def __str__(self) -> str:
         settings = self.settings
-        names = settings.tools or [str(settings.function or settings.environment or settings.script)]
+        names = [*filter(None, [settings.function, settings.environment, settings.script]), *settings.tools]
+        names += [*map(str, settings.mcp), *["a workspace"] * bool(settings.workspace)]
         sources = f", for {' and '.join(settings.sources)}" if settings.sources else ""
         return f"{', '.join(Path(name).name for name in names)}, up to {settings.max_turns} turns{sources}"
 
-    async def play(self, task: Task, ask: Ask) -> Outcome:
+    @property
+    def uses_tools(self) -> bool:
+        """As far as that is known before it plays."""
+        play = self._play
+        is_tool_class = (
+            isinstance(play, EnvironmentAgent) and inspect.isclass(play.build) and play.has_tools(play.build)
+        )
+        return self.settings.has_tools or is_tool_class
+
+    async def play(self, task: Task, ask: Ask, occasion: Occasion | None = None) -> Outcome:
         """Whatever the agent raises is a failure of this episode alone."""
         clock = asyncio.timeout(self.settings.timeout_seconds)
-        policy = Policy(ask, clock)
+        policy = Policy(ask, clock, occasion)
         outcome = policy.outcome
         try:
             async with clock:
@@ -45,7 +61,7 @@ class Agent:
                         result = await self._play(copy.deepcopy(task), policy)
                 finally:
                     policy.stop_clock()
-            outcome.final_reward = None if result is None else checked_reward(result)
+            policy.conclude(result)
         except (BdbQuit, RunError, KeyboardInterrupt, GeneratorExit):
             raise
         except BaseException as error:
@@ -72,11 +88,18 @@ def check_agents(agents: list[AgentSettings], task_sets: list[list[Task]]) -> No
         raise InputError(
             f"An agent names the source '{source}', which no row has. {suggest(source, sources)}"
         )
+    for task in (task for tasks in task_sets for task in tasks) if any(e.workspace for e in agents) else ():
+        if (index := agent_for(agents, task.source)) is not None and (workspace := agents[index].workspace):
+            files_of(task, workspace)
 
 
 def gives_rewards(agents: list[AgentSettings], task: Task) -> bool:
     """Whether the agent that plays this task rewards it too."""
-    return (index := agent_for(agents, task.source)) is not None and agents[index].gives_rewards
+    if (index := agent_for(agents, task.source)) is None:
+        return False
+    if (workspace := agents[index].workspace) and not agents[index].environment:
+        return bool(task.row.get(workspace.tests_key))
+    return agents[index].may_give_rewards
 
 
 def _load(settings: AgentSettings) -> Play:
@@ -86,39 +109,40 @@ def _load(settings: AgentSettings) -> Play:
             raise InputError(f"The agent {settings.function} should be: async def NAME(task, policy).")
         _check_call(function, settings, None, None)
         return lambda task, policy: function(task, policy, **copy.deepcopy(settings.options))
-    if settings.environment:
-        agent = EnvironmentAgent(_environment_class(settings.environment), settings.options)
-        agent.check(settings.environment)
-        _check_call(agent.build, settings)
-        if settings.environment in SUITES:
-            agent.build(**copy.deepcopy(settings.options))  # refuses an unknown game, or a missing extra
-        return agent
     if settings.script:
         from rlhf.agents.script import script_agent
 
-        return script_agent(settings.script, settings.args)
-    from rlhf.agents.tools import tool_agent
+        return script_agent(settings.script, settings.args, settings.python)
+    if not settings.environment:
+        return _tool_agent(settings)
+    if settings.environment in ADAPTERS:
+        adapter = _built_in(settings.environment)
+        _check_call(adapter, settings)
+        return adapter(**copy.deepcopy(settings.options))
+    is_suite = settings.environment in SUITES
+    build = _built_in(settings.environment) if is_suite else load_named(settings.environment, "environment")
+    agent = EnvironmentAgent(build, settings, _tool_agent(settings))
+    agent.check()
+    _check_call(build, settings)
+    if is_suite:
+        build(**copy.deepcopy(settings.options))  # refuses an unknown game, or a missing extra
+    return agent
 
-    return tool_agent([_tool(each, settings) for each in settings.tools], settings.tool_timeout_seconds)
+
+def _built_in(name: str) -> Callable[..., Any]:
+    return getattr(importlib.import_module(f"rlhf.agents.suites.{name}"), SUITES[name])
 
 
-def _environment_class(name: str) -> Callable[..., Any]:
-    if name not in SUITES:
-        return load_named(name, "environment")
-    from rlhf.agents.suites.miniwob import MiniWob
-    from rlhf.agents.suites.reasoning_gym import ReasoningGym
-    from rlhf.agents.suites.textarena import TextArena
-
-    suites: dict[str, type] = {"reasoning_gym": ReasoningGym, "textarena": TextArena, "miniwob": MiniWob}
-    return suites[name]
-
-
-def _tool(name: str, settings: AgentSettings) -> Callable[..., Any]:
-    if name != PYTHON_TOOL:
-        return load_named(name, "tool")
-    from rlhf.sandbox.tool import python_tool
-
-    return python_tool(settings.sandbox)
+def _tool_agent(settings: AgentSettings) -> ToolAgent:
+    tools: list[Tool] = [
+        python_tool(settings.sandbox) if name == PYTHON_TOOL else FunctionTool(load_named(name, "tool"))
+        for name in settings.tools
+    ]
+    servers = list(map(McpTools, settings.mcp))
+    for server in servers:
+        server.check()
+    workspaces = [WorkspaceTools(settings.workspace)] if settings.workspace else []
+    return ToolAgent(tools, settings.tool_timeout_seconds, [*servers, *workspaces])
 
 
 def _check_call(function: Callable[..., Any], settings: AgentSettings, *args: None) -> None:

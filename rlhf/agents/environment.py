@@ -1,4 +1,4 @@
-"""A Gym-style environment as an agent: `reset` gives the first observation, and `step` takes a reply."""
+"""An environment as an agent. After `reset`, `step` takes each reply, or else its methods are the tools."""
 
 import asyncio
 import copy
@@ -9,10 +9,13 @@ from typing import Any
 
 from rlhf.agents.calling import OwnThread
 from rlhf.agents.policy import Policy
+from rlhf.agents.tools.loop import ToolAgent
+from rlhf.agents.tools.methods import method_tools, toolbox_of, with_observation
 from rlhf.agents.turn import LimitReached
 from rlhf.episode import Message, Task
 from rlhf.errors import InputError
 from rlhf.images import is_image, with_inline_images
+from rlhf.recipe.agent import AgentSettings
 from rlhf.rewards.signature import Signature
 
 _CLOSING_SECONDS = 30
@@ -20,23 +23,56 @@ _CLOSING_SECONDS = 30
 
 @dataclass(frozen=True)
 class EnvironmentAgent:
-    """Plays an episode against a Gym-style environment, which it builds anew each time."""
+    """Plays an episode against an environment, which it builds anew each time."""
 
     build: Callable[..., Any]
-    options: dict[str, Any]
+    settings: AgentSettings
+    with_tools: ToolAgent
 
-    def check(self, name: str) -> None:
+    def check(self) -> None:
         """Refuses a class that lacks the methods of an environment."""
-        for method in ("reset", "step") if inspect.isclass(self.build) else ():
-            if not callable(getattr(self.build, method, None)):
-                raise InputError(f"The environment '{name}' has no method '{method}'. Define it.")
+        kind: Any = self.build
+        if not inspect.isclass(self.build):
+            return
+        name = self.settings.environment
+        if not callable(getattr(kind, "reset", None)):
+            raise InputError(f"The environment '{name}' has no method 'reset'. Define it.")
+        if self.has_tools(kind) and not method_tools(kind):
+            raise InputError(
+                f"The environment '{name}' has no method 'step', and none to be a tool. Define one."
+            )
+        if not self.has_tools(kind) and self.settings.has_tools:
+            raise InputError(
+                f"The environment '{name}' takes each reply in 'step', so it can have no tools beside it."
+            )
 
-    async def __call__(self, task: Task, policy: Policy) -> None:
+    def has_tools(self, kind: Any) -> bool:
+        """Whether the methods of an environment of this class are tools."""
+        return self.settings.methods_as_tools or not hasattr(kind, "step")
+
+    async def _play(self, environment: Any, thread: OwnThread, task: Task, policy: Policy) -> float | None:
+        provided = {
+            "task": task,
+            "seed": seed_of(task),
+            "prompt": task.prompt,
+            "answer": task.answer,
+            "row": task.row,
+        }
+        first = await thread.call(
+            environment.reset, **Signature.of(environment.reset, "reset").arguments(task, provided)
+        )
+        if not self.has_tools(environment):
+            await _step_through(environment, first, thread, task, policy)
+            return None
+        toolbox = toolbox_of(environment, thread, policy, str(self.settings.environment))
+        return await self.with_tools(task, policy, toolbox, with_observation(task.messages, first))
+
+    async def __call__(self, task: Task, policy: Policy) -> float | None:
         """Neither building nor closing is cut short by a time limit or by Ctrl-C."""
         with OwnThread() as thread:
-            building = asyncio.create_task(thread.call(self.build, **copy.deepcopy(self.options)))
+            building = asyncio.create_task(thread.call(self.build, **copy.deepcopy(self.settings.options)))
             try:
-                await _play(await asyncio.shield(building), thread, task, policy)
+                return await self._play(await asyncio.shield(building), thread, task, policy)
             finally:
                 policy.stop_clock()
                 closing = asyncio.create_task(asyncio.wait_for(_close(building, thread), _CLOSING_SECONDS))
@@ -52,13 +88,13 @@ async def _close(building: asyncio.Task[Any], thread: OwnThread) -> None:
             await (spare if thread.is_busy else thread).call(environment.close)
 
 
-async def _play(environment: Any, thread: OwnThread, task: Task, policy: Policy) -> None:
-    # All the episodes of a task get one seed, so that a group's rewards can be compared.
+def seed_of(task: Task) -> Any:
+    """All the episodes of a task get one seed, so that a group's rewards can be compared."""
     seed = task.row["seed"] if task.row.get("seed") is not None else int(task.id, 16) % 2**31
-    seed = int(seed) if isinstance(seed, str) and seed.isdecimal() else seed  # a CSV's cells are text
-    provided = {"task": task, "seed": seed, "prompt": task.prompt, "answer": task.answer, "row": task.row}
-    arguments = Signature.of(environment.reset, "reset").arguments(task, provided)
-    first = await thread.call(environment.reset, **arguments)
+    return int(seed) if isinstance(seed, str) and seed.isdecimal() else seed  # a CSV's cells are text
+
+
+async def _step_through(environment: Any, first: Any, thread: OwnThread, task: Task, policy: Policy) -> None:
     first = first[0] if isinstance(first, tuple) else first  # Gymnasium adds an info
     messages = task.messages if first is None else _messages(first)
     while True:

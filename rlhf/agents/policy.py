@@ -7,13 +7,14 @@ It lives beside the agent, perhaps in another process, and deals in messages. Th
 import asyncio
 import copy
 import math
+import re
 from collections import Counter
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from rlhf.agents.turn import Ask, LimitReached, Question, Schema, Turn
+from rlhf.agents.turn import Ask, LimitReached, Occasion, Question, Schema, Turn, tools_for
 from rlhf.episode import Finish, Message
 from rlhf.images import with_inline_images
 
@@ -25,6 +26,7 @@ class Outcome:
     turn_rewards: dict[int, float] = field(default_factory=dict)
     final_reward: float | None = None
     counts: Counter[str] = field(default_factory=Counter)
+    artifacts: dict[str, Any] = field(default_factory=dict)  # for the rewards
     limit: Finish | None = None
     error: str | None = None
     reply_failed: bool = False  # the error is none that is known to be ours
@@ -34,12 +36,18 @@ class Outcome:
 class Policy:
     """An agent's client for the model that is being trained."""
 
-    def __init__(self, ask: Ask, clock: asyncio.Timeout | None = None) -> None:
-        self._ask, self._clock = ask, clock
-        self._last_turn: int | None = None
+    def __init__(
+        self, ask: Ask, clock: asyncio.Timeout | None = None, occasion: Occasion | None = None
+    ) -> None:
+        self._ask, self._clock, occasion = ask, clock, occasion or Occasion()
+        self.step = occasion.step  # how many the run has finished
+        self.sample = occasion.sample  # the episode's position in its group
+        self.is_evaluation = occasion.is_evaluation
+        self._last_turns: dict[str | None, int] = {}  # by role, and under None the latest of all
+        self._sent: list[Message] = []
         self._waiting, self._paused_at = 0, 0.0
         self._deadline: float | None = None
-        self.outcome = Outcome()
+        self.outcome, self.at_limit = Outcome(), asyncio.Event()
 
     async def chat(
         self,
@@ -48,37 +56,71 @@ class Policy:
         *,
         max_tokens: int | None = None,
         stop: Sequence[str] = (),
+        tool_choice: str = "auto",
+        json_schema: dict[str, Any] | None = None,
+        role: str | None = None,
+        train: bool = True,
     ) -> Turn:
         """Samples the next assistant turn. The recipe decides how; `max_tokens` can only shorten it.
 
+        `tool_choice` is "auto", "none", "required" or a tool's name. A `role` has a baseline of its own.
         Raises ValueError for messages that cannot be rendered, and LimitReached if the episode is over.
         """
+        given, known = [*map(with_inline_images, messages)], len(self._sent)
+        known = known if given[:known] == self._sent else 0
+        self._sent = self._sent[:known] + copy.deepcopy(given[known:])
         stops = (stop,) if isinstance(stop, str) else tuple(stop)
-        question = Question(
-            copy.deepcopy([*map(with_inline_images, messages)]), list(tools), max_tokens, stops
+        offered, must_call = tools_for(tool_choice, list(tools))
+        return await self.answer(
+            Question(self._sent, offered, max_tokens, stops, must_call, json_schema, role, train)
         )
+
+    async def answer(self, question: Question) -> Turn:
+        """What `chat` does, for a question that nothing else holds on to."""
+        if question.role is not None and not re.fullmatch(r"[\w.-]+", str(question.role)):
+            raise ValueError(f"a role should be a name of letters and digits, not {question.role!r:.60}")
         with self._clock_paused():
             answer = await self._ask(question)
         if not isinstance(answer, Turn):
             self.outcome.limit = answer
+            self.at_limit.set()
             raise LimitReached(answer)
-        self._last_turn = answer.index
-        self.outcome.counts.update(tool_turns=bool(answer.tool_calls), malformed=len(answer.problems))
+        if question.train:
+            self._last_turns |= {None: answer.index, question.role: answer.index}
+            malformed = len(answer.problems) or answer.was_repaired
+            self.outcome.counts.update(tool_turns=bool(answer.tool_calls), malformed=int(malformed))
+            self.outcome.counts.update(["repaired"] * answer.was_repaired)
         return answer
 
-    def reward(self, value: float) -> None:
-        """Adds to the reward of the latest turn."""
-        if self._last_turn is None:
-            raise ValueError("there is no turn to reward yet")
-        rewards = self.outcome.turn_rewards
-        rewards[self._last_turn] = rewards.get(self._last_turn, 0.0) + checked_reward(value)
+    def reward(self, value: float, turn: Turn | None = None, *, role: str | None = None) -> None:
+        """Adds to the reward of that turn, or else of the role's latest, or else of the latest."""
+        index = self._last_turns.get(role) if turn is None else turn.index
+        if index is None:
+            raise ValueError(
+                "there is no turn to reward yet" if role is None else f"'{role}' has had no turn"
+            )
+        if index < 0:
+            raise ValueError("a call with train=False cannot be rewarded")
+        self.outcome.turn_rewards[index] = self.outcome.turn_rewards.get(index, 0.0) + checked_reward(value)
+
+    def conclude(self, result: Any) -> None:
+        """Takes what an agent returned: nothing, the episode's reward, or a reward for each role."""
+        if not isinstance(result, dict):
+            self.outcome.final_reward = None if result is None else checked_reward(result)
+            return
+        if not (played := result.keys() & self._last_turns.keys()):
+            raise ValueError(
+                f"a reward should be a number, or one for each role that played, not {result!r:.60}"
+            )
+        for role in sorted(played):
+            self.reward(result[role], role=role)
 
     @asynccontextmanager
     async def endpoint(self) -> AsyncIterator[tuple[str, str]]:
-        """The base URL and the key of an OpenAI-compatible API, for this episode alone."""
-        from rlhf.agents.endpoint import serving
+        """The base URL and the key of an API like OpenAI's and Anthropic's, for this episode alone."""
+        from rlhf.agents.api.endpoint import serving
 
-        async with serving(self.chat) as address:
+        async with serving(self.answer) as address:
             yield address
 
     @contextmanager

@@ -1,11 +1,4 @@
-"""Turns an agent's messages into the exact tokens that the policy sees, and records each turn.
-
-    turn 1    text   <user>hi<assistant>                 ids  [a b c]  +  sampled [X Y]
-    turn 2    text   <user>hi<assistant>ok<user>more...  ids  [a b c X Y d e f]
-
-Only the text after "ok" is encoded, so X Y stay as they were sampled. If the new text extends no earlier
-turn's, because the agent or the template rewrote the history, it is encoded whole and starts a new sequence.
-"""
+"""Samples an episode's turns, and records the exact tokens that the policy saw and wrote."""
 
 import asyncio
 import dataclasses
@@ -14,20 +7,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rlhf.agents.messages import identity, observed, read_turn
-from rlhf.agents.turn import Question, Schema, Turn
+from rlhf.agents.forcing import fitted, forced_opening, with_schema_stated
+from rlhf.agents.history import Exchange, History
+from rlhf.agents.messages import Observations, as_turn, before_stops
+from rlhf.agents.turn import Question, Turn
+from rlhf.chat import probes
 from rlhf.data.chat import Renderer
 from rlhf.data.prompts import Prompt
 from rlhf.episode import Episode, Finish, Identities, Message, Reply, Tokens
 from rlhf.generation.interface import Replica, Request, Sampling
 from rlhf.recipe.agent import AgentSettings
-
-
-@dataclass(frozen=True)
-class _Earlier:
-    text: str  # the context and the reply, without its stop id
-    tokens: Identities  # the same, with it
-    stopped: bool
 
 
 @dataclass
@@ -43,10 +32,8 @@ class Recorder:
 
     def __post_init__(self) -> None:
         self.raw_response = ""
-        self._earlier: list[_Earlier] = []
-        self._as_sampled: dict[str, str] = {}  # by the identity of the message that the agent was given
         self._requests: list[asyncio.Future[Reply]] = []
-        self._opening: list[Message] = []
+        self._conversation: tuple[Observations, History] | None = None
 
     async def answer_once(self, prompt: Prompt, opening: Tokens | None = None) -> None:
         """For a task without an agent. An `opening` begins the reply, and is context."""
@@ -69,38 +56,78 @@ class Recorder:
         """Samples and records the agent's next turn, or names the limit that ends the episode."""
         if len(self._requests) >= limits.max_turns:
             return "turns"
-        specials = self.renderer.special_texts
-        messages = observed(question.messages, self._opening, limits.max_observation_chars, specials)
-        self._opening = self._opening or messages
-        text = self._render(messages, question.tools)
-        context = self._encode(text)
+        if question.tools and (why := self.renderer.format.unreadable):
+            raise ValueError(
+                f"the chat template cannot be used with tools, since {why}. Set data.chat_template"
+            )
+        observations, history = self._conversation = self._conversation or (
+            Observations(limits.max_observation_chars, self.renderer.markup),
+            History(self.renderer, limits.append_only),
+        )
+        exchange = history.prompt(with_schema_stated(observations.shown(question), question), question.tools)
+        opening = forced_opening(question, self.renderer, exchange.text)
+        context = np.concatenate([exchange.context, opening])
         if len(context) >= self.max_tokens:
             return "length"
-        sampling = dataclasses.replace(
-            self.sampling,
-            max_new_tokens=min(self.sampling.max_new_tokens, max(question.max_tokens or self.max_tokens, 1)),
-            stop_strings=(*self.sampling.stop_strings, *filter(None, question.stop)),
+        request, number = (
+            self._request(context, exchange.messages, self._sampling_for(question)),
+            len(self._requests),
         )
-        has_own_stops = {*sampling.stop_strings} != {*self.sampling.stop_strings}
-        if has_own_stops or sampling.max_new_tokens < self.sampling.max_new_tokens:
-            self.episode.notes["has_own_limits"] = True
-        replica = self.replica_for(self.episode.group)
-        request = self._request(context, messages, sampling)
-        self._requests.append(running := asyncio.ensure_future(replica.generate(request)))
+        self._requests.append(
+            running := asyncio.ensure_future(self.replica_for(self.episode.group).generate(request))
+        )
         await asyncio.wait([running])  # an agent that stops waiting does not cancel it
         if running.exception() is not None:
             return "time"  # ends the agent; `settle` then ends the run
         reply = running.result()
-        spoken = self._record(request, reply)
-        raw = self.renderer.decode(spoken, keep_special=True)
-        turn = read_turn(raw, question, specials, len(self.episode.turn_ends) - 1)
-        stopped = len(spoken) < len(reply.token_ids)
-        self._earlier.append(_Earlier(text + raw, np.concatenate([context, reply.token_ids]), stopped))
-        self._as_sampled[identity(len(messages), turn.message)] = raw
-        self.episode.messages = [*messages, turn.message]
-        return dataclasses.replace(
-            turn, finish=reply.finish, prompt_tokens=len(context), reply_tokens=len(reply.token_ids)
+        exchange.reply = np.concatenate([opening, reply.token_ids])
+        exchange.stopped = reply.token_ids[-1] in request.sampling.stop_ids
+        turn = self._read(
+            exchange, history, question, number, limits.answer_only or question.json_schema is not None
         )
+        index = len(self.episode.turn_ends) if question.train else -1
+        if question.train:
+            self._record(request, reply)
+            self.raw_response = (
+                self.renderer.decode(exchange.reply, keep_special=True) if len(opening) else self.raw_response
+            )
+            self.episode.messages = [*exchange.messages, turn.message]
+            self.episode.turn_roles |= {} if question.role is None else {index: question.role}
+        turn = dataclasses.replace(turn, prompt_tokens=len(context), reply_tokens=len(reply.token_ids))
+        return dataclasses.replace(turn, finish=reply.finish, index=index)
+
+    def _sampling_for(self, question: Question) -> Sampling:
+        """A turn also ends where the template ends one, which a model's own stop ids may not cover."""
+        sampling = dataclasses.replace(
+            self.sampling,
+            max_new_tokens=min(self.sampling.max_new_tokens, max(question.max_tokens or self.max_tokens, 1)),
+            stop_ids=self.sampling.stop_ids and self.sampling.stop_ids.union(self.renderer.end_ids.values()),
+            stop_strings=(*self.sampling.stop_strings, *filter(None, question.stop)),
+        )
+        has_own_stops = {*sampling.stop_strings} != {*self.sampling.stop_strings}
+        if question.train and (has_own_stops or sampling.max_new_tokens < self.sampling.max_new_tokens):
+            self.episode.notes["has_own_limits"] = True
+        return sampling
+
+    def _read(
+        self, exchange: Exchange, history: History, question: Question, number: int, answer_only: bool
+    ) -> Turn:
+        """Reads an exchange's reply, for the agent and for the history."""
+        decode, chat = self.renderer.decode, self.renderer.format
+        exchange.raw = decode(exchange.reply[:-1] if exchange.stopped else exchange.reply, keep_special=True)
+        how = (
+            question.tools,
+            exchange.text,
+            decode(exchange.reply[-1:], keep_special=True) if exchange.stopped else None,
+        )
+        whole, cut = chat.read(exchange.raw, *how), before_stops(exchange.raw, question)
+        reading, was_repaired = fitted(whole if cut == exchange.raw else chat.read(cut, *how[:2]), question)
+        turn = as_turn(reading, self.renderer.special_texts, number, answer_only)
+        exchange.message = chat.message(exchange.raw, whole, exchange.text, turn.tool_calls)
+        if was_repaired:
+            exchange.message = probes.reply(reading.answer, *turn.tool_calls)
+        history.add(exchange, whole, turn)
+        return dataclasses.replace(turn, was_repaired=was_repaired)
 
     async def settle(self) -> None:
         """Raises the generator's failure, which is not the agent's."""
@@ -124,28 +151,3 @@ class Recorder:
         self.episode.add_turn(request.context, reply, request.media)
         self.raw_response = reply.raw_text or self.renderer.decode(reply.token_ids, keep_special=True)
         return reply.token_ids[:-1] if reply.token_ids[-1] in self.sampling.stop_ids else reply.token_ids
-
-    def _render(self, messages: list[Message], tools: list[Schema]) -> str:
-        try:
-            text = self.renderer.render_chat(self._with_sampled_turns(messages), tools)
-        except ValueError:  # Mistral's templates must see which turns were calls
-            text = self.renderer.render_chat(messages, tools)
-        return text.encode(errors="replace").decode()  # a tokenizer takes no lone surrogate
-
-    def _with_sampled_turns(self, messages: list[Message]) -> list[Message]:
-        """A template would write a parsed tool call in its own way, and not as the policy did."""
-        found = [self._as_sampled.get(identity(index, each)) for index, each in enumerate(messages)]
-        return [
-            each if raw is None else {"role": "assistant", "content": raw}
-            for each, raw in zip(messages, found, strict=True)
-        ]
-
-    def _encode(self, text: str) -> Identities:
-        extended = [each for each in self._earlier if text.startswith(each.text)]
-        if not extended:
-            return self.renderer.encode([text])[0]
-        earlier = max(reversed(extended), key=lambda each: len(each.text))
-        (rest,) = self.renderer.encode([text[len(earlier.text) :]], opening=False)
-        # The template ends the turn too, usually with the very id that the policy ended it with.
-        repeats = earlier.stopped and len(rest) > 0 and rest[0] == earlier.tokens[-1]
-        return np.concatenate([earlier.tokens, rest[int(repeats) :]])

@@ -9,7 +9,7 @@ from itertools import count
 
 from rlhf.agents.policy import Outcome
 from rlhf.agents.recorder import Recorder
-from rlhf.agents.turn import Ask
+from rlhf.agents.turn import Ask, Occasion
 from rlhf.algorithms.methods.base import Branch
 from rlhf.concurrency import all_of, task_group
 from rlhf.data.chat import Renderer
@@ -19,7 +19,9 @@ from rlhf.generation.interface import Replica, Sampling
 from rlhf.recipe.agent import AgentSettings, agent_for
 from rlhf.rewards.scorer import Scorer
 
-PlayWith = Callable[[int, Task, Ask], Awaitable[Outcome]]  # the agent of that index, wherever it runs
+PlayWith = Callable[
+    [int, Task, Ask, Occasion], Awaitable[Outcome]
+]  # the agent of that index, wherever it runs
 Revise = Callable[[list[Episode], Branch], Awaitable[list[Episode]]]
 _TRIES = 3
 
@@ -68,6 +70,7 @@ class EpisodeRunner:
         seed: tuple[int, ...],
         greedy_baseline: bool = False,
         revise: Revise | None = None,
+        is_evaluation: bool = False,
     ) -> list[Episode]:
         """`prompts` are keyed by group id. Episodes come back in that order, whichever finished first.
 
@@ -85,11 +88,12 @@ class EpisodeRunner:
 
         async def play(group: int, way: Sampling, opening: Tokens | None = None) -> Episode:
             prompt = prompts[group]
-            new_recorder = partial(self._recorder, prompt.task, group, next(numbers[group]), way, seed)
+            occasion = Occasion(self.scorer.step, next(numbers[group]), is_evaluation)
+            new_recorder = partial(self._recorder, prompt.task, group, occasion.sample, way, seed)
             if (index := agent_for(self.agents, prompt.task.source)) is None:
                 await (recorder := new_recorder()).answer_once(prompt, opening)
             else:
-                recorder = await self._play_with_retry(new_recorder, prompt.task, index)
+                recorder = await self._play_with_retry(new_recorder, prompt.task, index, occasion)
             responses[recorder.episode] = recorder.raw_response
             if revise is None:
                 await score(recorder.episode)
@@ -117,24 +121,24 @@ class EpisodeRunner:
         return Recorder(episode, self.renderer, self.replica_for, way, seed, self.max_episode_tokens)
 
     async def _play_with_retry(
-        self, new_recorder: Callable[[], Recorder], task: Task, index: int
+        self, new_recorder: Callable[[], Recorder], task: Task, index: int, occasion: Occasion
     ) -> Recorder:
         for number in range(1, _TRIES + 1):
             recorder = new_recorder()
             async with (
                 self._quarantine.for_group(recorder.episode.group) if number == _TRIES else nullcontext()
             ):
-                if not (await self._play(recorder, task, index)).was_lost:
+                if not (await self._play(recorder, task, index, occasion)).was_lost:
                     break
         return recorder
 
-    async def _play(self, recorder: Recorder, task: Task, index: int) -> Outcome:
+    async def _play(self, recorder: Recorder, task: Task, index: int, occasion: Occasion) -> Outcome:
         agent = self.agents[index]
         most = recorder.sampling.max_new_tokens * agent.max_turns
         recorder.episode.action_limit = min(most, self.max_episode_tokens)
         try:
             async with self._room[index]:
-                outcome = await self.play(index, task, partial(recorder.ask, limits=agent))
+                outcome = await self.play(index, task, partial(recorder.ask, limits=agent), occasion)
             await recorder.settle()
         finally:
             recorder.abandon()
@@ -148,10 +152,10 @@ def apply_outcome(episode: Episode, outcome: Outcome, agent: AgentSettings) -> N
         why = f"it reached its limit of {outcome.limit}" if outcome.limit else "the agent returned"
         episode.error = outcome.error or f"{why} before the policy's first turn"
         episode.reply_failed = outcome.reply_failed and bool(episode.turn_ends)
-        episode.sequences, episode.turn_ends, episode.counts = [], [], {"failed": 1}
+        episode.sequences, episode.turn_ends, episode.turn_roles, episode.counts = [], [], {}, {"failed": 1}
         return
     episode.finish, episode.counts = outcome.limit or episode.finish, dict(outcome.counts)
-    episode.turn_rewards = outcome.turn_rewards
+    episode.turn_rewards, episode.artifacts = outcome.turn_rewards, outcome.artifacts
     parts = [each for each in (*outcome.turn_rewards.values(), outcome.final_reward) if each is not None]
     if (outcome.limit and agent.gives_rewards) or (episode.finish != "stop" and agent.limit_reward):
         parts.append(agent.limit_reward)

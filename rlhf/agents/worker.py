@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 
 from rlhf.agents.agent import Agent
 from rlhf.agents.policy import Outcome
-from rlhf.agents.turn import Question, Turn
+from rlhf.agents.turn import Occasion, Question, Turn
 from rlhf.episode import Finish, Task
 from rlhf.masking import remember
 from rlhf.recipe.agent import AgentSettings
@@ -47,10 +47,10 @@ class AgentWorker:
         self._agents = [Agent(each) for each in agents]
         self._running: dict[int, _Running] = {}
 
-    def start(self, key: int, agent: int, task: Task) -> None:
+    def start(self, key: int, agent: int, task: Task, occasion: Occasion) -> None:
         """Begins to play an episode, which `key` names from then on."""
         running = self._running[key] = _Running()
-        running.play = asyncio.create_task(self._agents[agent].play(task, running.ask))
+        running.play = asyncio.create_task(self._agents[agent].play(task, running.ask, occasion))
         running.play.add_done_callback(lambda _: running.questions.put_nowait(None))
 
     async def next_event(self, key: int) -> tuple[int, Question] | Outcome:

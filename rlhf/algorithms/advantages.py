@@ -14,6 +14,7 @@ from rlhf.algorithms.methods.macro_actions import macro_gae
 from rlhf.algorithms.methods.oreal import oreal
 from rlhf.algorithms.own_parts import own_estimator
 from rlhf.algorithms.returns import discounted, gae, whiten
+from rlhf.algorithms.roles import by_role
 from rlhf.algorithms.shaping import (
     Score,
     Scores,
@@ -23,6 +24,7 @@ from rlhf.algorithms.shaping import (
     with_dense_rewards,
 )
 from rlhf.episode import Episode, by_group
+from rlhf.errors import InputError
 from rlhf.recipe.algorithm import AlgorithmSettings
 
 Estimator = Callable[[list[Episode], Score, AlgorithmSettings], Sequence[Scores | None]]
@@ -105,6 +107,7 @@ ESTIMATORS: dict[str, Estimator] = {
     "oreal_unweighted": oreal,
     "archer": left_to_the_critic,
 }
+_WITHOUT_ROLES = ("oreal", "oreal_unweighted", "archer", "dvpo")
 
 
 def can_be_estimated(episode: Episode, settings: AlgorithmSettings) -> bool:
@@ -117,8 +120,15 @@ def assign_advantages(episodes: list[Episode], settings: AlgorithmSettings, max_
     """Sets `advantages` on episodes that pass `can_be_estimated`."""
     if not episodes:
         return
+    if any(each.turn_roles for each in episodes) and (
+        settings.replay or settings.advantage in _WITHOUT_ROLES
+    ):
+        raise InputError(
+            f"{settings.name} reads one reward for a whole episode, so its agent can have no roles."
+        )
     score = partial(shaped_score, settings=settings, max_length=max_length)
-    estimates = ESTIMATORS.get(settings.advantage, own_estimator)(episodes, score, settings)
+    estimator = ESTIMATORS.get(settings.advantage, own_estimator)
+    estimates = by_role(lambda some: estimator(some, score, settings), episodes)
     found = {episode: row for episode, row in zip(episodes, estimates, strict=True) if row is not None}
     rows = whiten([*found.values()]) if settings.whiten else found.values()
     for episode, row in zip(found, rows, strict=True):

@@ -1,11 +1,11 @@
 """Chooses the groups and episodes that are worth training on."""
 
-from rlhf.episode import Episode, by_group
+from rlhf.episode import Episode, by_group, rewards_differ
 
 
 def mixed_groups(episodes: list[Episode]) -> list[list[Episode]]:
     """The groups whose rewards differ, before any shaping by length."""
-    return [group for group in by_group(episodes) if len({each.reward for each in group} - {None}) > 1]
+    return [group for group in by_group(episodes) if rewards_differ(group)]
 
 
 def with_enough_advantage(episodes: list[Episode], least: float) -> list[Episode]:

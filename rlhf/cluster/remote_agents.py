@@ -6,7 +6,7 @@ from collections import Counter
 from contextlib import suppress
 
 from rlhf.agents.policy import Outcome
-from rlhf.agents.turn import Ask, Question
+from rlhf.agents.turn import Ask, Occasion, Question
 from rlhf.agents.worker import AgentWorker, Answer
 from rlhf.cluster.group import WorkerGroup
 from rlhf.cluster.supervisor import Replaced, WorkerSupervisor
@@ -25,7 +25,7 @@ class RemoteAgents:
         self._homes: dict[str, WorkerSupervisor[AgentWorker]] = {}
         self._playing = Counter[str]()
 
-    async def play(self, agent: int, task: Task, ask: Ask) -> Outcome:
+    async def play(self, agent: int, task: Task, ask: Ask, occasion: Occasion) -> Outcome:
         """Plays one episode on an agent worker, and answers its questions with `ask`."""
         # A group stays in one process, since a seed's task may depend on that process's string hashes.
         home = self._homes.setdefault(task.id, min(self._open, key=self._open.__getitem__))
@@ -33,7 +33,7 @@ class RemoteAgents:
         self._playing[task.id] += 1
         try:
             async with home.supervised() as worker:
-                return await self._play_on(worker, agent, task, ask)
+                return await self._play_on(worker, agent, task, ask, occasion)
         except Replaced as loss:
             return Outcome(error=f"its worker was lost. {loss}".removesuffix("."), was_lost=True)
         finally:
@@ -42,7 +42,9 @@ class RemoteAgents:
             if not self._playing[task.id]:
                 del self._playing[task.id], self._homes[task.id]
 
-    async def _play_on(self, worker: WorkerGroup[AgentWorker], agent: int, task: Task, ask: Ask) -> Outcome:
+    async def _play_on(
+        self, worker: WorkerGroup[AgentWorker], agent: int, task: Task, ask: Ask, occasion: Occasion
+    ) -> Outcome:
         key = next(self._keys)
 
         async def relay(number: int, question: Question) -> None:
@@ -54,7 +56,7 @@ class RemoteAgents:
             await worker.call(AgentWorker.answer, key, number, answer)
 
         try:
-            await worker.call(AgentWorker.start, key, agent, task)
+            await worker.call(AgentWorker.start, key, agent, task, occasion)
             async with task_group() as relays:
                 while not isinstance(event := await worker.call(AgentWorker.next_event, key), Outcome):
                     relays.create_task(relay(*event))

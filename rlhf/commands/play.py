@@ -3,16 +3,19 @@
 import asyncio
 import json
 import re
+from dataclasses import replace
 
 from rlhf.agents.agent import Agent
 from rlhf.agents.calling import OwnThread
-from rlhf.agents.messages import observed, read_turn
+from rlhf.agents.forcing import fitted
+from rlhf.agents.messages import Observations, as_turn, before_stops
 from rlhf.agents.policy import Outcome
 from rlhf.agents.runner import apply_outcome
 from rlhf.agents.turn import Question, Turn
+from rlhf.chat.format import ChatFormat
 from rlhf.data.columns import read_training_table
 from rlhf.data.layouts import read_tasks
-from rlhf.episode import Episode, Finish, Message, Task
+from rlhf.episode import Episode, Finish, Task
 from rlhf.errors import InputError, suggest
 from rlhf.recipe.agent import AgentSettings, agent_for
 from rlhf.recipe.schema import Recipe
@@ -20,6 +23,7 @@ from rlhf.rewards.scorer import Reward, Scorer
 from rlhf.tracking.text import printable
 
 _NO_SPECIALS = re.compile("(?!)")
+_NO_TEMPLATE = ChatFormat(lambda *_: "", [], set())  # it reads the common formats
 
 
 def play(recipe: Recipe, number: int, source: str | None) -> None:
@@ -64,13 +68,12 @@ async def _play(recipe: Recipe, agent: Agent, task: Task) -> None:
 
 class _Person:
     def __init__(self, episode: Episode, limits: AgentSettings) -> None:
-        self._episode, self._limits, self._opening, self.has_left = episode, limits, list[Message](), False
+        self._episode, self._limits, self.has_left = episode, limits, False
+        self._observations = Observations(limits.max_observation_chars, _NO_SPECIALS)
 
     async def ask(self, question: Question) -> Turn | Finish:
         episode, turns = self._episode, len(self._episode.turn_ends)
-        max_chars = self._limits.max_observation_chars
-        messages = observed(question.messages, self._opening, max_chars, _NO_SPECIALS)
-        self._opening = self._opening or messages
+        messages = self._observations.shown(question)
         for tool in question.tools if not turns else ():
             _say(f"tool: {json.dumps(tool.get('function', tool))}")
         is_continued = messages[: len(episode.messages)] == episode.messages
@@ -80,10 +83,12 @@ class _Person:
             return "turns"
         try:
             with OwnThread() as thread:
-                turn = read_turn(await thread.call(_read_reply), question, _NO_SPECIALS, turns)
+                text = before_stops(await thread.call(_read_reply), question)
         except EOFError:
             self.has_left = True
             return "turns"
+        reading, _ = fitted(_NO_TEMPLATE.read(text, question.tools), question)
+        turn = replace(as_turn(reading, _NO_SPECIALS, turns, self._limits.answer_only), index=turns)
         episode.messages = [*messages, turn.message]
         episode.turn_ends.append(turns + 1)
         return turn

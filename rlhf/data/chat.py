@@ -1,17 +1,18 @@
 """Renders a task to token ids, once. Generator and learner both get these ids, never text."""
 
 import re
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
+from rlhf.chat.format import ChatFormat
+from rlhf.chat.probes import Render
 from rlhf.data.image_tokens import ImageTokens, without_brackets
 from rlhf.data.messages import read_tools
-from rlhf.data.tool_format import in_stated_format, without_system
 from rlhf.episode import Identities, MediaSpan, Message, Task, Tokens, ids_of, split_identities
 from rlhf.errors import InputError, describe
 from rlhf.images import BadImage, images_in, without_images
@@ -20,7 +21,7 @@ from rlhf.recipe.data import TemplateSettings
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-_PROBE = "probing_for_tools"
+_PROBE = "probing_for_parts"
 
 
 class Renderer:
@@ -31,8 +32,9 @@ class Renderer:
         tokenizer: "PreTrainedTokenizerBase",
         settings: TemplateSettings,
         images: ImageTokens | None = None,
+        stop_ids: Iterable[int] = (),
     ) -> None:
-        self.tokenizer, self.images = tokenizer, images
+        self.tokenizer, self.images, self._stop_ids = tokenizer, images, list(stop_ids)
         self.template_kwargs = settings.template_kwargs
         self.template = _choose_template(tokenizer, settings.chat_template)
         # For the saved model: a template from the recipe travels with it, and otherwise whether one was used.
@@ -64,46 +66,53 @@ class Renderer:
                 f"{task.origin} is a conversation, but no chat template is in use. "
                 "Set data.chat_template to a template file, or give the prompt as text."
             )
-        tools = read_tools(task.row.get("tools"), task.origin)
+        tools, template = read_tools(task.row.get("tools"), task.origin), self._template_for(task)
+        with _naming(task):
+            if (prefill := task.prefill) is None or (turns and turns[0]["role"] != "assistant"):
+                return self.format.render([*task.messages, *turns], tools, awaits_reply, template)
+            if not turns and awaits_reply:
+                return continued(self.format.render(task.messages[:-1], tools, True, template), prefill)
+            first, *rest = turns or [{"role": "assistant"}]
+            whole = first | {"content": prefill + first.get("content", "")}
+            return self.format.render([*task.messages[:-1], whole, *rest], tools, awaits_reply, template)
+
+    def target(self, task: Task, turns: Sequence[Message]) -> tuple[str, str]:
+        """The context that generation would give the last of these turns, and that turn's text."""
+        prompt, whole = self.render(task, turns[:-1]), self.render(task, turns, awaits_reply=False)
+        if self.template is None:
+            return prompt, whole[len(prompt) :]
+        with _naming(task):
+            return self.format.target(prompt, whole, turns[-1], self._template_for(task))
+
+    def _template_for(self, task: Task) -> Render:
         own = task.row.get("chat_template_kwargs") or {}
         # Data may set the template's variables, but not the template, which is a program.
         if not isinstance(own, dict) or "chat_template" in own:
             raise InputError(f"{task.origin}: 'chat_template_kwargs' should hold variables, not {own!r:.60}.")
-        try:
-            if (prefill := task.prefill) is None or (turns and turns[0]["role"] != "assistant"):
-                return self._render_chat([*task.messages, *turns], tools, awaits_reply, own)
-            if not turns and awaits_reply:
-                return continued(self._render_chat(task.messages[:-1], tools, True, own), prefill)
-            first, *rest = turns or [{"role": "assistant"}]
-            whole = first | {"content": prefill + first.get("content", "")}
-            return self._render_chat([*task.messages[:-1], whole, *rest], tools, awaits_reply, own)
-        except BadImage as error:
-            raise InputError(f"{task.origin}: {error}.") from None
-        except ValueError as error:
-            raise InputError(f"The chat template fails on {task.origin}: {error}") from None
-
-    def render_chat(self, messages: list[Message], tools: list[Any], awaits_reply: bool = True) -> str:
-        """Raises ValueError. A template that knows no tools gets them in our stated format."""
-        return self._render_chat(messages, tools, awaits_reply, {})
-
-    def _render_chat(
-        self, messages: list[Message], tools: list[Any], awaits_reply: bool, own: dict[str, Any]
-    ) -> str:
-        involves_tools = tools or any(each["role"] == "tool" or each.get("tool_calls") for each in messages)
-        if involves_tools and not self._knows_tools:
-            messages, tools = in_stated_format(messages, tools), []
-            with suppress(ValueError):
-                return self._apply(messages, tools, awaits_reply, own)
-            messages = without_system(messages)  # Gemma 2's template has no such role
-        return self._apply(messages, tools, awaits_reply, own)
+        return partial(self._apply, own=own)
 
     @cached_property
-    def _knows_tools(self) -> bool:
-        parameters = {"type": "object", "properties": {}, "required": []}
-        tool = {"type": "function", "function": {"name": _PROBE, "description": "", "parameters": parameters}}
-        with suppress(ValueError):
-            return _PROBE in self._apply([{"role": "user", "content": "?"}], [tool], True, {})
-        return False
+    def format(self) -> ChatFormat:
+        stops = {*self.tokenizer.convert_ids_to_tokens(self._stop_ids)}
+        return ChatFormat(partial(self._apply, own={}), self._named_tokens, stops, self.tokenizer)
+
+    @cached_property
+    def end_ids(self) -> dict[str, int]:
+        """The tokens with which the template ends a turn, by their text."""
+        added = {each.content: number for number, each in self.tokenizer.added_tokens_decoder.items()}
+        return {end: added[end] for end in self.format.marks.ends if end in added} if self.template else {}
+
+    @cached_property
+    def _named_tokens(self) -> list[str]:
+        """The added tokens that the template writes. Some families' role markers are not special."""
+        source = "".join(self.template.values()) if isinstance(self.template, dict) else self.template or ""
+        added = (each.content for each in self.tokenizer.added_tokens_decoder.values())
+        return [text for text in added if re.fullmatch(r"[^\w\s].+[^\w\s]", text) and text in source]
+
+    @cached_property
+    def markup(self) -> re.Pattern[str]:
+        """Matches the text of any token that could give an observation a structure of its own."""
+        return re.compile("|".join([self.special_texts.pattern, *map(re.escape, self._named_tokens)]))
 
     @cached_property
     def special_texts(self) -> re.Pattern[str]:
@@ -135,14 +144,20 @@ class Renderer:
                 "there is an image, and the model takes only text. "
                 "Name a vision-language model, or ignore a column of images with data.image_key=false"
             )
+        if self._needs_parts:
+            messages = [each | {"content": [{"type": "text", "text": each["content"]}]} for each in messages]
         return apply(messages)
 
     @cached_property
     def _needs_parts(self) -> bool:
         """Some vision models' templates drop content that is plain text, without an error."""
-        with suppress(ValueError):
-            return _PROBE not in self._run_template([{"role": "user", "content": _PROBE}], [], True, {})
-        return True
+
+        def shows(content: Any) -> bool:
+            with suppress(ValueError):
+                return _PROBE in self._run_template([{"role": "user", "content": content}], [], True, {})
+            return False
+
+        return not shows(_PROBE) and shows([{"type": "text", "text": _PROBE}])
 
     def _run_template(
         self, messages: list[Message], tools: list[Any], awaits_reply: bool, own: dict[str, Any]
@@ -168,6 +183,16 @@ class Renderer:
             clean_up_tokenization_spaces=False,
         )
         return cast(str, text)
+
+
+@contextmanager
+def _naming(task: Task) -> Iterator[None]:
+    try:
+        yield
+    except BadImage as error:
+        raise InputError(f"{task.origin}: {error}.") from None
+    except ValueError as error:
+        raise InputError(f"The chat template fails on {task.origin}: {error}") from None
 
 
 def continued(prompt: str, reply: str) -> str:

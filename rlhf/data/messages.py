@@ -34,7 +34,7 @@ def _read_message(message: Any, origin: str) -> Message:
     is_plain = is_mapping and len(message) == 2 and message.get("role") in ROLES
     if is_plain and type(message.get("content")) is str:
         return message
-    read = without_nulls(message) if is_mapping else {}
+    read = without_nulls(message, but_in="arguments") if is_mapping else {}
     speaker, content = str(read.pop("from", read.get("role"))).lower(), read.pop("value", read.get("content"))
     if (role := _SPEAKERS.get(speaker, speaker)) not in ROLES:
         known = ", ".join((*ROLES, *_SPEAKERS))

@@ -63,10 +63,10 @@ def parse_cell(text: str, origin: str) -> Any:
     raise ValueError(text[:60])
 
 
-def without_nulls(value: Any) -> Any:
+def without_nulls(value: Any, but_in: str | None = None) -> Any:
     """Data that has been through parquet has a null for every absent key. Templates would render those."""
     if isinstance(value, dict):
-        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+        return {k: v if k == but_in else without_nulls(v, but_in) for k, v in value.items() if v is not None}
     if isinstance(value, list):
-        return [without_nulls(item) for item in value]
+        return [without_nulls(item, but_in) for item in value]
     return value

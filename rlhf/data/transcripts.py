@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
-from rlhf.data.chat import Renderer, continued
+from rlhf.data.chat import Renderer
 from rlhf.data.messages import is_trained
 from rlhf.episode import Episode, MediaSpan, Message, Reply, Task, Tokens
 from rlhf.errors import InputError
@@ -22,12 +23,7 @@ class Transcriber:
         """Adds each trained turn on the context that generation would give it, up to its end token."""
         for index, turn in enumerate(turns):
             if is_trained(turn):
-                before = self.renderer.render(task, turns[:index])
-                after = self.renderer.render(task, turns[: index + 1], awaits_reply=False)
-                spoken = (
-                    after[len(before) :] if after.startswith(before) else _continuation(before, turn, task)
-                )
-                context, reply = self._encode(before, spoken)
+                context, reply = self._encode(*self.renderer.target(task, turns[: index + 1]))
                 unsampled = np.zeros(len(reply), np.float32), np.full(len(reply), -1, np.int32)
                 context, media = self.renderer.with_media(context, [*task.messages, *turns])
                 episode.add_turn(context, Reply(reply.astype(np.int32), *unsampled, "stop"), media)
@@ -39,10 +35,21 @@ class Transcriber:
         reply = whole[len(context) :] if extends else self.renderer.encode([spoken], opening=False)[0]
         if len(context) == 0:  # the first token needs one to be predicted from
             context = np.array([self._special("bos", "eos")], np.int32)
-        # Templates put a line break after the end token, which the policy never gets to write.
-        ends = np.flatnonzero(np.isin(reply, list(self.stop_ids))) + 1
-        has_end = len(ends) and not self.renderer.decode(reply[ends[-1] :]).strip()
-        return context, reply[: ends[-1]] if has_end else self._ended(reply)
+        if len(reply) and reply[-1] in self._ends:
+            return context, reply
+        if self.renderer.template is None or not self.renderer.format.marks.after_end:
+            return context, self._ended(reply)
+        (gap,) = self.renderer.encode([self.renderer.format.marks.after_end], opening=False)
+        return context, self._ended(np.concatenate([reply, gap]))
+
+    @cached_property
+    def _ends(self) -> set[int]:
+        """A base model does not stop at its template's end, so it is taught to go on to its own."""
+        ends = self.renderer.end_ids
+        is_base = (
+            ends and self.stop_ids.isdisjoint(ends.values()) and not self.renderer.format.marks.ends_open_next
+        )
+        return {*self.stop_ids, *(() if is_base else ends.values())}
 
     def transcript(self, task: Task, turns: Sequence[Message]) -> tuple[Tokens, list[MediaSpan]]:
         """Plain text gets an end token, so that the score is always read at the same kind of token."""
@@ -60,13 +67,3 @@ class Transcriber:
                 "The model's tokenizer has no end token. Set eos_token in its tokenizer_config.json."
             )
         return found
-
-
-def _continuation(before: str, turn: Message, task: Task) -> str:
-    """For templates that open a turn with a tag such as <think>, and leave it out of the history."""
-    if turn.get("tool_calls"):
-        raise InputError(
-            f"The chat template writes the tool call in {task.origin} after another opening than "
-            "it generates from. Set data.chat_template to one whose turns extend their prompt."
-        )
-    return continued(before, turn["content"])[len(before) :]

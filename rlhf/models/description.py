@@ -46,7 +46,7 @@ class ModelDescription:
         if (record := self.source.record) and settings.chat_template == "auto":
             arguments = record.template_kwargs | settings.template_kwargs
             settings = TemplateSettings(chat_template=record.chat_template, template_kwargs=arguments)
-        return Renderer(self.tokenizer, settings, self.images)
+        return Renderer(self.tokenizer, settings, self.images, self.stop_ids)
 
     @property
     def auto_class(self) -> Any:
@@ -140,7 +140,10 @@ def build_skeleton(settings: ModelSettings, description: ModelDescription) -> Pr
     try:
         with torch.device("meta"):
             config = copy.deepcopy(description.config)
-            return description.auto_class.from_config(config, trust_remote_code=settings.trust_remote_code)
+            trust, auto_class = settings.trust_remote_code, description.auto_class
+            has_own_code = trust and auto_class.__name__ in getattr(config, "auto_map", ())
+            revision = {"code_revision": description.source.base.revision} if has_own_code else {}
+            return auto_class.from_config(config, trust_remote_code=trust, **revision)
     except ValueError as error:
         raise InputError(
             f"'{settings.path}' is no causal language model. {describe(error).splitlines()[0]}"

@@ -119,12 +119,13 @@ class Plan:
                 f"{episodes} episodes of up to {recipe.max_actions} new tokens"
             ) + ", and their branches" * bool(recipe.algorithm.branch)
         at_least = "at least " if recipe.algorithm.dynamic_sampling else ""
+        chat = self.renderer.format if self.agents else "chat"
         rows = [
             ("model", f"{recipe.model.path}, {self._describe_tuning()}"),
             ("runs as", self.assignment.traits),
             ("roles", self.assignment),
             ("workers", self.placement),
-            ("template", "none, prompts are raw text" if self.renderer.template is None else "chat"),
+            ("template", "none, prompts are raw text" if self.renderer.template is None else chat),
             *(("agent", each) for each in self.agents),
             *([("episodes", f"of up to {self.max_episode_tokens} tokens")] if self.agents else []),
             ("train", self.data),
@@ -176,6 +177,11 @@ def make_plan(recipe: Recipe, local: bool = False) -> Plan:
     if agents and renderer.template is None:
         raise InputError(
             "An agent needs a chat template, and none is in use. Set data.chat_template to a file."
+        )
+    if any(each.uses_tools for each in agents) and (why := renderer.format.unreadable):
+        raise InputError(
+            f"The chat template of '{recipe.model.path}' cannot be used with tools, since {why}. "
+            "Set data.chat_template to another, or give the tokenizer a response_template."
         )
     reward_models = [
         RewardModel.describe(settings, recipe.model, policy_chats=renderer.template is not None)

@@ -180,7 +180,7 @@ class DataLoader:
 
         def needs_prompt(source: str) -> bool:
             index = agent_for(agents, source)
-            return index is None or bool(agents[index].tools) or "{prompt}" in "".join(agents[index].args)
+            return index is None or agents[index].needs_prompt
 
         return read_tasks(table, source, needs_prompt, self._chats, can_continue=not agents)
 

@@ -69,11 +69,18 @@ def _if_own(part: str, folder: Path) -> str:
     return absolute(part, folder) if is_reference(part) else part
 
 
+def _if_program_beside(argument: str, folder: Path) -> str:
+    is_program = argument.endswith((".py", ".js", ".mjs")) and "://" not in argument
+    return absolute(argument, folder) if is_program and (folder / argument).is_file() else argument
+
+
 _AGENT_KEYS = {
     "function": absolute,
     "environment": _unless(*SUITES),
     "tools.*": _unless(PYTHON_TOOL),
     "script": absolute,
+    "mcp.#.args.#": _if_program_beside,
+    "workspace.service": absolute,
 }
 # `*` is any key or index, and `#` any index. A job takes the files under the first two tables with it.
 CODE_KEYS: dict[str, Callable[[str, Path], str]] = {

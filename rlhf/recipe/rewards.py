@@ -21,7 +21,7 @@ _SECRET_NAME = re.compile(
 _KINDS_OF_KEY = {
     **dict.fromkeys(("timeout_seconds", "workers"), tuple(kind for kind in _KINDS if kind != "model")),
     **dict.fromkeys(("label", "reads", "placement", "revision", "trust_remote_code"), ("model",)),
-    **dict.fromkeys(("prompt", "scale"), ("judge",)),
+    **dict.fromkeys(("prompt", "scale", "rank"), ("judge",)),
     "options": ("function", "judge"),
     "written_for": ("function",),
     "api_key_env": _SERVERS,
@@ -93,6 +93,8 @@ class RewardSettings(Section):
     """What a judge is asked. `{response}`, `{prompt}`, `{answer}` and `{COLUMN}` are filled in."""
     scale: Annotated[list[float], Field(min_length=2, max_length=2)] = [0, 10]
     """A judge's lowest and highest score. They become rewards of 0 and 1."""
+    rank: bool = False
+    """Has a judge order a group's replies, all in one request, where it would score each alone."""
     api_key_env: Text | None = None
     """The name of the environment variable that holds the server's key, which is sent as a bearer token."""
     raw: bool = False
@@ -144,6 +146,7 @@ class RewardSettings(Section):
         self.refuse_changed(*unused, because="on this kind of reward")
         if self.name != "unit_tests" and self.sandbox != SandboxSettings():
             raise ValueError("'sandbox' is only for 'name: unit_tests'. Remove it.")
+        self.refuse_changed(*["scale"] * self.rank, because="on a judge that ranks")
         if self.scale[0] >= self.scale[1]:
             raise ValueError("'scale' should be [LOWEST, HIGHEST].")
         check_reference(self.function, what="FUNCTION")

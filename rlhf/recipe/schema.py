@@ -133,7 +133,7 @@ def _of_agents(recipe: Recipe) -> Iterator[str]:
 def _of_roles(recipe: Recipe) -> Iterator[str]:
     algorithm, use = recipe.algorithm, recipe.algorithm.requirements.rewards
     scores_episodes = use != "optional" or algorithm.dynamic_sampling or recipe.eval.sets
-    has_rewards = recipe.rewards or any(each.gives_rewards for each in recipe.agents)
+    has_rewards = recipe.rewards or any(each.may_give_rewards for each in recipe.agents)
     if not has_rewards and not algorithm.is_offline and scores_episodes:
         yield "'rewards' is missing. Add at least one, as in 'rewards: [{name: math}]'."
     if recipe.rewards and use == "refused":

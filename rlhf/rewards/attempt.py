@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass
 from functools import cached_property
 
+from rlhf.chat.thoughts import Thought
 from rlhf.data.chat import Renderer
 from rlhf.episode import Episode, Message, Task, Tokens
 from rlhf.rewards.failures import RewardFailure
@@ -30,7 +31,7 @@ class Run:
         chat = [{"role": role, "content": text} for text, role in turns.items()]
         try:
             awaited, earlier = (
-                self.renderer.render_chat(messages, []).partition("QUESTION")[2]
+                self.renderer.format.render(messages, []).partition("QUESTION")[2]
                 for messages in (chat[:1], chat)
             )
         except ValueError as error:
@@ -60,6 +61,21 @@ class Attempt:
             return self.response
         last_turn_starts = [0, 0, *self.episode.turn_ends][-2]
         return self.run.renderer.decode(self._reply_ids[last_turn_starts:], keep_special=True)
+
+    @cached_property
+    def reading(self) -> tuple[str, str]:
+        """The last reply's reasoning, and its answer."""
+        episode, renderer, ids = self.episode, self.run.renderer, self.token_ids
+        if renderer is None or renderer.template is None or ids is None or "repaired" in episode.counts:
+            opening = Thought().opening_of(self.response)
+            return Thought().inside(opening), self.response[
+                len(opening) :
+            ].strip() if opening else self.response
+        prompt = self.whole_text.removesuffix(self.raw_response)
+        found = renderer.format.read(
+            self.raw_response, [], prompt, "" if episode.finish != "length" else None
+        )
+        return renderer.special_texts.sub("", found.reasoning), renderer.special_texts.sub("", found.answer)
 
     @property
     def token_ids(self) -> Tokens | None:

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from rlhf.data.rows import find_column, plain_name
-from rlhf.episode import Task
+from rlhf.episode import ENVIRONMENT, Task
 from rlhf.errors import InputError, suggest
 from rlhf.recipe.rewards import RewardSettings
 from rlhf.rewards import conventions
@@ -19,6 +19,7 @@ from rlhf.rewards.signature import Signature
 from rlhf.user_code import name_of
 
 _OF_THE_TRAINER = ("trainer_state", "log_extra", "log_metric")  # TRL's; one for the call, not a list
+_COLUMN_FIRST = ("images", "response_reasoning", "response_answer", "agent_files", "environments")
 _NOT_COLUMNS_IN_TRL = ("prompt", "completion")
 
 
@@ -78,6 +79,12 @@ class Binding:
 
         call.args = [argument(name) for name in self.by_position]
         call.kwargs = {name: argument(name) for name in self._names(attempts[0].task)}
+        if (
+            convention is conventions.TRL
+            and signature.takes_everything
+            and ENVIRONMENT in attempts[0].episode.artifacts
+        ):
+            call.kwargs["environments"] = argument("environments")
         if convention is conventions.OURS:  # where a row has no value, a parameter keeps its default
             call.kwargs = {k: v for k, v in call.kwargs.items() if v is not None or k in signature.required}
         if convention is conventions.TRL:
@@ -107,8 +114,12 @@ class Binding:
             return provide(attempt)
         if name in ("image", "images") and (images := ON_REQUEST["images"](attempt)):
             return images if name == "images" else images[0]
-        # The other conventions know only a column of that name. So does a text run's `images`.
-        if self.convention is conventions.OURS and name in ON_REQUEST and name != "images":
+        # The other conventions know only a column of that name. A few names yield to one here too.
+        if (
+            self.convention.given is conventions.OURS.given
+            and name in ON_REQUEST
+            and name not in _COLUMN_FIRST
+        ):
             return ON_REQUEST[name](attempt)
         if (column := find_column(attempt.task.row, name)) is not None:
             return attempt.task.row[column]

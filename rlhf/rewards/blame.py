@@ -26,16 +26,20 @@ class Floors:
                 lowest = self._lowest[episode.source]
                 if episode.reward is None and episode.reply_failed:
                     episode.counts_as = min(lowest, 0.0)
-                elif episode.reward is not None and episode.finish == "time":
+                elif episode.reward is not None and _is_suspect(episode):
                     _lower(episode, min(earned, default=lowest))
 
 
 def _earned(episodes: list[Episode]) -> dict[Episode, float]:
-    return {each: each.reward for each in episodes if each.reward is not None and each.finish != "time"}
+    return {each: each.reward for each in episodes if each.reward is not None and not _is_suspect(each)}
+
+
+def _is_suspect(episode: Episode) -> bool:
+    """One that ran out of time was never judged. One with a repaired reply was judged on values of ours."""
+    return episode.finish == "time" or bool(episode.counts.get("repaired"))
 
 
 def _lower(episode: Episode, floor: float) -> None:
-    """An episode that ran out of time was never judged, and may have hung its environment."""
     assert episode.reward is not None
     if (excess := episode.reward - floor) > 0:
         episode.reward = floor

@@ -1,15 +1,18 @@
 """What each framework passes to a reward function, and how a signature shows which one it is for."""
 
+import pickle
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any, Literal, SupportsIndex
 
 import numpy as np
 
-from rlhf.episode import Media, Tokens
+from rlhf.episode import ENVIRONMENT, FILES, Media, Tokens
 from rlhf.images import decode_image, images_in, read_image
 from rlhf.rewards.attempt import Attempt
 from rlhf.rewards.rules import bare_answer
+from rlhf.user_code import load_named
 
 Values = dict[str, Callable[[Attempt], Any]]
 
@@ -76,7 +79,13 @@ ON_REQUEST: Values = {
     "raw_response": _OURS["raw_response"],
     "prefill": lambda each: each.run.prefill + (each.task.prefill or "").removeprefix(each.run.prefill),
     "response_tokens": lambda each: None if (ids := each.token_ids) is None else len(ids),
+    "response_reasoning": lambda each: each.reading[0],
+    "response_answer": lambda each: each.reading[1],
     "episode": lambda each: each.episode,
+    "agent_files": lambda each: each.episode.artifacts.get(FILES, {}),
+    "environments": lambda each: (
+        (state := each.episode.artifacts.get(ENVIRONMENT)) and BecomesEnvironment(*state)
+    ),
     "images": lambda each: [BecomesImage(read_image(one)[0]) for one in images_in(each.episode.messages)],
 }
 # For a required parameter that is no column of the row.
@@ -84,6 +93,7 @@ STAND_INS = _OURS | _VERL | {"solution": _OURS["answer"]}
 ANSWER_NAMES = ("answer", "solution", "ground_truth")
 
 OURS = Convention(_OURS, "episode", passes_columns=True)
+RANKING = Convention(_OURS, "group", passes_columns=True)
 VERL = Convention(_VERL, "episode", passes_columns=False)
 VERL_BATCH = Convention({f"{name}s": value for name, value in _VERL.items()}, "group", passes_columns=False)
 TRL = Convention(_TRL, "group", passes_columns=True)
@@ -98,7 +108,7 @@ def recognise(names: list[str], function_name: str, written_for: str | None) -> 
         return {"rlhf": OURS, "verl": VERL, "trl": TRL, "openrlhf": OPENRLHF}[written_for]
     if {"response", "finish", "episode"} & {*names} and not {"completions", "solution_str"} & {*names}:
         return OURS
-    if {"completions", "completion_ids"} & {*names}:
+    if {"completions", "completion_ids", "environments"} & {*names}:
         return TRL
     if names[:1] == ["queries"] or names[1:2] == ["prompts"]:
         return OPENRLHF
@@ -175,3 +185,22 @@ class BecomesImage:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return decode_image, (self._media,)
+
+
+class BecomesEnvironment:
+    """Pickled or copied, it is an agent's environment as its episode left it."""
+
+    def __init__(self, reference: str, kind: bytes, attributes: dict[str, bytes]) -> None:
+        self._parts = reference, kind, attributes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _environment, self._parts
+
+
+def _environment(reference: str, kind: bytes, attributes: dict[str, bytes]) -> Any:
+    load_named(reference, "environment")  # its classes have to be there to be unpickled
+    environment = object.__new__(pickle.loads(kind)) if kind else SimpleNamespace()
+    getattr(environment, "__dict__", {}).update(
+        {name: pickle.loads(each) for name, each in attributes.items()}
+    )
+    return environment

@@ -30,6 +30,7 @@ class Reward:
             return cls(settings, Binding.of(load_function(settings), settings))
         read_key(settings)
         convention = conventions.OURS if settings.judge else conventions.OPENRLHF
+        convention = conventions.RANKING if settings.rank else convention
         names = judge.fields_of(settings) if settings.judge else tuple(convention.given)
         return cls(settings, Binding(convention, [], Signature(names, (), takes_everything=False)))
 

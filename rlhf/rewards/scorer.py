@@ -75,6 +75,7 @@ class Scorer:
                 open_tasks = {e: task for e, task in tasks.items() if reward.applies_to(task) and not e.error}
                 await self._call_model(reward.settings.title, open_tasks)
         for episode in tasks:
+            episode.artifacts = {}
             parts = [self._weights.get(k, 1) * n for k, n in episode.components.items() if "/" not in k]
             if episode.error is None and parts:
                 episode.reward = sum(parts)

@@ -12,7 +12,7 @@ from rlhf.recipe.rewards import RewardSettings
 from rlhf.rewards import failures
 from rlhf.rewards.call import Call, Score
 from rlhf.rewards.failures import Overdue, ReplyFailure, RewardFailure, TransientError
-from rlhf.rewards.judge import Question
+from rlhf.rewards.judge import Question, Ranking
 
 if TYPE_CHECKING:
     import aiohttp
@@ -50,6 +50,11 @@ class ServerCaller:
 
     async def call(self, call: Call) -> list[Score]:
         async with self._slots:
+            if self._settings.rank:
+                ranking = Ranking.of(self._settings, call.kwargs)
+                return call.read(
+                    [0.5] if call.count == 1 else ranking.rewards(await self._post(ranking.request))
+                )
             if self._settings.judge:
                 question = Question.of(self._settings, call.kwargs)
                 return call.read(question.reward(await self._post(question.request)))

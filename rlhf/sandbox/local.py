@@ -24,7 +24,7 @@ _WATCHERS = ThreadPoolExecutor(MAX_RUNNING, "sandbox")
 _START_SECONDS = 20
 _STOP_SECONDS = 2
 _SUPERVISOR = Path(__file__).with_name("supervisor.py").read_text()
-_ENVIRONMENT = {
+ENVIRONMENT = {
     "PATH": "/usr/bin:/bin",
     "PYTHONHASHSEED": "0",  # the same code earns the same reward
     # Thread pools and their arenas would use up the limits on processes and address space.
@@ -80,7 +80,7 @@ class _Program:
                 stderr=PIPE,
                 pass_fds=passed,
                 cwd=folder,
-                env=_ENVIRONMENT | {"HOME": folder, "TMPDIR": folder},
+                env=ENVIRONMENT | {"HOME": folder, "TMPDIR": folder},
                 start_new_session=True,  # no terminal to type into, and a group to end
             )
             with process:

@@ -44,6 +44,7 @@ def episode_line(episode: Episode, texts: TokenTexts) -> str:
         "reward": episode.reward,
         "components": episode.components,
         "source": episode.source,
+        **({"turn_roles": episode.roles} if episode.turn_roles else {}),
         "turn_rewards": [episode.turn_rewards.get(turn, 0.0) for turn in range(len(episode.turn_ends))],
         "error": episode.error,
         "finish": episode.finish,

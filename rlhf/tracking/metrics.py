@@ -8,7 +8,7 @@ from statistics import fmean
 
 import numpy as np
 
-from rlhf.episode import Episode, by_group
+from rlhf.episode import Episode, by_group, rewards_differ
 
 Metrics = dict[str, float]
 OFFLINE_OBJECTIVES = ("sft", "dpo", "ranking", "value", "success", "alol", "dqo", "lines")
@@ -22,9 +22,10 @@ def reward_metrics(episodes: list[Episode]) -> Metrics:
     groups = by_group(scored) if len(by_group(episodes)) < len(episodes) else [scored]
     samples: dict[str, Sequence[float]] = {
         "reward/mean": _rewards(scored),
-        "reward/constant_group_share": [len(set(_rewards(group))) == 1 for group in groups if group],
+        "reward/constant_group_share": [not rewards_differ(group) for group in groups if group],
         "reward/greedy": _rewards(list(dict.fromkeys(each.baseline for each in scored if each.baseline))),
         **{f"reward/component/{title}": _components(scored, title) for title in _titles(scored)},
+        **{f"reward/role/{role}": _role_rewards(scored, role) for role in _roles(scored)},
     }
     return _means(samples) | {"reward/unscored": sum(episode.error is not None for episode in episodes)}
 
@@ -64,6 +65,8 @@ def evaluation_metrics(name: str, episodes: list[Episode]) -> Metrics:
     if len(titles := _titles(scored)) > 1:
         groups = by_group(scored)
         by_task |= {f"component/{title}": [_components(group, title) for group in groups] for title in titles}
+    for role in _roles(scored):
+        by_task[f"role/{role}"] = [_role_rewards(group, role) for group in by_group(scored)]
     for source, own in _by_source(counted).items():
         by_task[f"source/{source}/reward"] = rewards_by_task(own)
     per_task = {f"eval/{name}/{key}": [fmean(row) for row in rows if row] for key, rows in by_task.items()}
@@ -81,7 +84,8 @@ def _length_metrics(prefix: str, episodes: list[Episode]) -> Metrics:
     if by_agents:
         samples["turns"] = [len(each.turn_ends) for each in played]
         samples["timed_out_share"] = [each.finish == "time" for each in played]
-        for name in ("tool_turns", "malformed", "tool_errors"):
+        samples["split_share"] = [len(each.sequences) > 1 for each in played]
+        for name in ("tool_turns", "malformed", "tool_errors", "repaired", "violations"):
             samples[name] = [each.counts.get(name, 0) for each in played]
     failed = {f"{prefix}/failed": len(episodes) - len(played)} if by_agents else {}
     return _means({f"{prefix}/{name}": values for name, values in samples.items()}) | failed
@@ -97,6 +101,14 @@ def _by_source(episodes: list[Episode]) -> dict[str, list[Episode]]:
 
 def _titles(episodes: list[Episode]) -> list[str]:
     return sorted({title for episode in episodes for title in episode.components})
+
+
+def _roles(episodes: list[Episode]) -> list[str]:
+    return sorted({role for episode in episodes for role in episode.turn_roles.values()})
+
+
+def _role_rewards(episodes: list[Episode], role: str) -> list[float]:
+    return [each.reward_of(role) or 0.0 for each in episodes if role in each.turn_roles.values()]
 
 
 def _components(episodes: list[Episode], title: str) -> list[float]:

@@ -139,7 +139,7 @@ class Assembly:
 
     async def _agents(self) -> PlayWith:
         if (resources := self.plan.placement.agent_resources) is None:
-            return lambda index, task, ask: self.plan.agents[index].play(task, ask)
+            return lambda index, *episode: self.plan.agents[index].play(*episode)
         agents = self.plan.recipe.agents
         workers = await self.runtime.start("agent worker", resources, AgentWorker, agents, known_secrets())
         return RemoteAgents(supervise(workers, self.restart_budget, self.stack)).play

@@ -84,7 +84,9 @@ class Rollouts:
         """Every evaluation makes the same random draws, so only the policy can change its score."""
         prompts, seed = dict(enumerate(workload.prompts.prompts)), (self.seed, _EVALUATION, 0)
         async with self._generating():
-            return await self.runner.run(prompts, workload.samples_per_prompt, workload.sampling, seed)
+            return await self.runner.run(
+                prompts, workload.samples_per_prompt, workload.sampling, seed, is_evaluation=True
+            )
 
     async def for_selection(
         self, workload: Workload, prompts: dict[int, Prompt], samples: int

@@ -145,7 +145,7 @@ def play(agent, generate, samples=1, tokenizer=None, max_tokens=500, remote=Fals
     async def run():
         renderer = Renderer(tokenizer or tiny.make_tokenizer(), TemplateSettings())
         here, there = Agent(agent), RemoteAgents([WorkerSupervisor(LocalGroup(AgentWorker([agent])))])
-        how = there.play if remote else lambda _, task, ask: here.play(task, ask)
+        how = there.play if remote else lambda _, *episode: here.play(*episode)
         replica = SimpleNamespace(generate=generate)
         runner = EpisodeRunner(lambda _: replica, renderer, Scorer([], False, {}), max_tokens, [agent], how)
         sampling = Sampling(new_tokens, stop_ids=STOPS)

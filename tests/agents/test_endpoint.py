@@ -106,11 +106,11 @@ def test_a_request_is_reduced_to_plain_messages_and_limits():
     ("request_", "reason"),
     [
         ({"n": 2}, "n=2 is not supported"),
-        ({"tool_choice": "required"}, "cannot be forced"),
-        ({"tool_choice": TOOLS[0]}, "cannot be forced"),
-        ({"response_format": {"type": "json_object"}}, "response_format"),
+        ({"tool_choice": "required"}, "not among the tools"),
+        ({"tool_choice": TOOLS[0]}, "not among the tools"),
+        ({"response_format": {"type": "grammar"}}, "response_format"),
         ({"logprobs": True}, "logprobs"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "No address"),
         ({"messages": []}, "at least one"),
         ({"messages": ["hi"]}, "list of objects"),
         ({"messages": [{"role": "robot"}]}, "role"),
@@ -208,6 +208,9 @@ import json, os, sys
 from openai import OpenAI
 
 assert os.environ["OPENAI_BASE_URL"].startswith("http://127.0.0.1:")
+assert os.environ["ANTHROPIC_BASE_URL"] + "/v1" == os.environ["OPENAI_BASE_URL"]
+assert os.environ["ANTHROPIC_API_KEY"] == os.environ["OPENAI_API_KEY"]
+assert "inherited" not in os.environ.values()
 assert os.environ["no_proxy"] == os.environ["NO_PROXY"] == "inside,127.0.0.1,localhost"
 create = OpenAI(base_url=os.environ["OPENAI_BASE_URL"]).chat.completions.create
 messages = [{"role": "user", "content": json.dumps([sys.stdin.read(), *sys.argv[1:]])}]
@@ -218,6 +221,8 @@ create(model="x", messages=[{"role": "user", "content": text}])
 
 def test_a_program_gets_the_task_as_plain_text_and_reaches_the_policy(tmp_path, monkeypatch):
     monkeypatch.setenv("no_proxy", "inside")
+    for name in ("API_KEY", "AUTH_TOKEN", "API_URL", "BASE_URL"):
+        monkeypatch.setenv(f"ANTHROPIC_{name}", "inherited")
     policy, questions = scripted(Turn("one"), Turn("two"))
     asyncio.run(script(tmp_path, CHATS, "{prompt}", "--n={level}{name}", '{"a": {b}}')(TASK, policy))
     given, echoed = (question.messages[0]["content"] for question in questions)

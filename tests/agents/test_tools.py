@@ -10,14 +10,33 @@ import pytest
 from pydantic import BaseModel, Field
 
 from rlhf.agents.policy import Policy
-from rlhf.agents.tools import Tool, tool_agent
+from rlhf.agents.tools.functions import FunctionTool as Tool
+from rlhf.agents.tools.loop import ToolAgent
 from rlhf.agents.turn import Turn
-from rlhf.data.tool_calls import parse_tool_calls
-from rlhf.data.tool_format import in_stated_format
+from rlhf.chat.format import ChatFormat
 from rlhf.episode import Task
 from rlhf.errors import InputError, Unavailable
 
 TASK = Task("ab", "go", "42", "train", {}, "train.jsonl line 1")
+
+
+def tool_agent(functions, seconds):
+    return ToolAgent(list(map(Tool, functions)), seconds)
+
+
+WITHOUT_TEMPLATE = ChatFormat(lambda *_: "", [], set())
+
+
+def parse_tool_calls(text, tools):
+    reading = WITHOUT_TEMPLATE.read(text, tools)
+    return reading.text, reading.calls, reading.problems
+
+
+def in_stated_format(messages, tools):
+    """The messages that a template without tools is given."""
+    given = []
+    WITHOUT_TEMPLATE.render(messages, tools, template=lambda messages, *_: given.extend(messages))
+    return given
 
 
 def add(a: int, b: int = 0) -> int:

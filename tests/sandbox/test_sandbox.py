@@ -15,6 +15,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import psutil
 import pytest
 
+from rlhf.agents.tools import python as tool
 from rlhf.cli import main
 from rlhf.episode import Task
 from rlhf.errors import InputError, Unavailable
@@ -22,7 +23,6 @@ from rlhf.recipe.agent import SandboxSettings
 from rlhf.recipe.rewards import RewardSettings
 from rlhf.rewards.scorer import Reward, Scorer
 from rlhf.sandbox import local, runner
-from rlhf.sandbox.tool import python_tool
 from tests.helpers import episode_of, need, reply_of
 
 LOOP = "import time\nend = time.time() + 30\nwhile time.time() < end: pass"
@@ -73,6 +73,10 @@ def service():
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
         server.shutdown()
+
+
+def python_tool(settings):
+    return tool.python_tool(settings)._function
 
 
 def answer(stdout="42\n", stderr="", status="Finished", return_code=0):

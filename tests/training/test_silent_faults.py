@@ -134,7 +134,7 @@ def play_on_two_replicas(folder, agents, answers, samples):
             Scorer([], True, {}),
             100,
             [agent],
-            lambda _, task, ask: Agent(agent).play(task, ask),
+            lambda _, *episode: Agent(agent).play(*episode),
         )
         return await runner.run(prompts, samples, Sampling(8, temperature=5.0), (0,))
 

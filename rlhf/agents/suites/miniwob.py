@@ -13,8 +13,9 @@ from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rlhf.agents.suites.shared import after_reasoning, import_suite, try_once
+from rlhf.agents.suites.shared import after_reasoning, try_once
 from rlhf.errors import InputError, Unavailable, describe, suggest
+from rlhf.user_code import import_extra
 
 WIDTH, HEIGHT = 160, 210  # of every task, in the page's pixels
 _INSTRUCTION = "Follow the instruction at the top of this screen. Reply with only the text to click on."
@@ -41,7 +42,7 @@ class MiniWob:
     """One task of MiniWoB++. Its reward is 1 for success, and otherwise 0."""
 
     def __init__(self, task: str, instruction: str = _INSTRUCTION) -> None:
-        pages = Path(str(import_suite("miniwob").__file__)).with_name("html") / "miniwob"
+        pages = Path(str(import_extra("miniwob").__file__)).with_name("html") / "miniwob"
         if task not in (known := [each.stem for each in pages.glob("*.html")]):
             raise InputError(f"MiniWoB++ has no task '{task}'. {suggest(task, known)}")
         self._page, self._instruction = (pages / f"{task}.html").as_uri(), instruction

@@ -7,8 +7,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from rlhf.agents.suites.shared import OwnRandom, Step, after_reasoning, import_suite, try_once
+from rlhf.agents.suites.shared import OwnRandom, Step, after_reasoning, try_once
 from rlhf.errors import InputError, suggest
+from rlhf.user_code import import_extra
 
 _ASK_FOR_ANSWER = "Give your final answer between <answer> and </answer>."
 _FUNCTIONS = {"sin", "cos", "tan", "cot", "sec", "csc", "asin", "acos", "atan", "log", "ln", "sqrt", "Abs"}
@@ -19,7 +20,7 @@ class ReasoningGym:
     """One question and one answer, which the library scores."""
 
     def __init__(self, dataset: str, **config: Any) -> None:
-        self._library, self._name, self._config = import_suite("reasoning_gym"), dataset, config
+        self._library, self._name, self._config = import_extra("reasoning_gym"), dataset, config
         if dataset not in (known := self._library.factory.DATASETS):
             raise InputError(f"reasoning-gym has no data set '{dataset}'. {suggest(dataset, known)}")
         if config.keys() & {"seed", "size"}:

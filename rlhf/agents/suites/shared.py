@@ -1,11 +1,9 @@
 """What the suites share: random state of an episode's own, and early errors."""
 
-import importlib
 import random
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -43,15 +41,6 @@ class OwnRandom:
         random.setstate(self._python)
         np.random.set_state(self._numpy)
         self._python, self._numpy = python, numpy
-
-
-def import_suite(module: str) -> ModuleType:
-    """Imports a suite of environments, or says which extra installs it."""
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        extra = module.replace("_", "-")
-        raise InputError(f"This environment needs an extra: pip install 'rlhf[{extra}]' ({error})") from None
 
 
 def try_once(reset: Callable[[int], object], what: str, config: dict[str, Any]) -> None:

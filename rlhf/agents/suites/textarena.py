@@ -4,8 +4,9 @@ import copy
 from typing import Any
 from unittest.mock import patch
 
-from rlhf.agents.suites.shared import OwnRandom, Step, after_reasoning, import_suite, try_once
+from rlhf.agents.suites.shared import OwnRandom, Step, after_reasoning, try_once
 from rlhf.errors import InputError, suggest
+from rlhf.user_code import import_extra
 
 _HOSTED_GAMES = ("GuessWho", "TwentyQuestions")
 
@@ -14,7 +15,7 @@ class TextArena:
     """A game for one player. Its reward comes with the last move."""
 
     def __init__(self, game: str, **config: Any) -> None:
-        self._library, self._name, self._config = import_suite("textarena"), game, config
+        self._library, self._name, self._config = import_extra("textarena"), game, config
         if game not in (known := self._library.envs.registration.ENV_REGISTRY):
             plain = [name for name in known if name.endswith("-v0")]
             raise InputError(f"TextArena has no game '{game}'. {suggest(game, plain)}")

@@ -1,4 +1,4 @@
-"""Finds the tool calls in a reply, in whichever of the common formats the model wrote them.
+"""Finds tool calls in the formats that many models write, whatever their template says.
 
     Hermes, Qwen   <tool_call>{"name": "f", "arguments": {"a": 1}}</tool_call>
     Qwen3-Coder    <tool_call><function=f><parameter=a>1</parameter></function></tool_call>
@@ -14,13 +14,14 @@ import ast
 import json
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 Call = tuple[str, dict[str, Any]]
-_Found = list[Call | str]  # a string is the feedback on a call that is not made
-_Tools = dict[str, dict[str, Any]]  # the schemas of each tool's parameters
+Found = list[Call | str]  # a string is the feedback on a call that is not made
+Parameters = dict[str, dict[str, Any]]  # the schemas of each tool's parameters
+Finder = Callable[[str, Parameters], list[tuple[int, int, Found]]]  # the spans of a text that hold calls
 
 _THOUGHTS = {"<think>": "</think>", "[THINK]": "[/THINK]"}
 _CLOSERS = {
@@ -36,75 +37,68 @@ _NAMED = re.compile(r"([\w.-]++)(?:\[CALL_ID\]\w*+)?(?:\[ARGS\]|(?=\{))\s*+")
 _PYTHONIC = re.compile(r"\[\s*+([\w.-]++)\(")
 _JSON_NAME = re.compile(r'\[?\s*+\{\s*+(?:"type":\s*+"function",\s*+)?"name":\s*+"([^"]*+)"')
 _NEXT_OBJECT = re.compile(r"[\s;,]*+(?=\{)")
-_UNREADABLE = (ValueError, TypeError, SyntaxError, OverflowError, RecursionError, MemoryError)
-_JSON = json.JSONDecoder(strict=False)  # models put real line breaks into strings of code
+UNREADABLE = (ValueError, TypeError, SyntaxError, OverflowError, RecursionError, MemoryError)
+JSON = json.JSONDecoder(strict=False)  # models put real line breaks into strings of code
 _MAX_DEPTH = 32  # arguments are later copied and rendered by recursive code
 
 
-def parse_tool_calls(text: str, tools: list[dict[str, Any]]) -> tuple[str, list[Call], list[str]]:
+def take_calls(text: str, tools: list[dict[str, Any]], find: Finder) -> tuple[str, list[Call], list[str]]:
     """The text without its well-formed calls, those calls, and a sentence on each of the others."""
     functions = [tool.get("function", tool) for tool in tools]
     known = {each["name"]: (each.get("parameters") or {}).get("properties") or {} for each in functions}
-    if not known:
-        return text, [], []
-    kept, calls, problems = [], list[Call](), list[str]()
-    for source, found, rest in _blocks(text, known):
+    kept, position, calls, problems = [], 0, list[Call](), list[str]()
+    for start, end, found in find(text, known) if known else ():
         checked = [each if isinstance(each, str) else _checked(each, known) for each in found]
-        made = [each for each in checked if not isinstance(each, str)]
-        kept.append(rest if made else source)
+        if made := [each for each in checked if not isinstance(each, str)]:
+            kept.append(text[position:start])
+            position = end
         calls += made
         problems += [each for each in checked if isinstance(each, str)]
-    return "".join(kept).strip() if calls else text, calls, problems
+    return "".join(kept) + text[position:], calls, problems
 
 
-def _blocks(text: str, known: _Tools) -> Iterator[tuple[str, _Found, str]]:
-    """Each stretch of the text, the calls in it, and what is left of it without them."""
-    position = _end_of_open_thought(text)
-    yield text[:position], [], ""
-    answered = False
+def find_common_calls(text: str, known: Parameters) -> list[tuple[int, int, Found]]:
+    """The spans of the text that hold calls, each with its calls. Reasoning holds none."""
+    spans, position, answered = [], 0, False
     while match := _OPENER.search(text, position):
-        opener, before = match.group(), text[position : match.start()]
-        yield before, [], ""
-        answered = answered or bool(before.strip()) or opener not in _THOUGHTS
+        opener = match.group()
+        answered = answered or bool(text[position : match.start()].strip()) or opener not in _THOUGHTS
         if opener in _THOUGHTS:
             closing = text.find(_THOUGHTS[opener], match.end())
             position = len(text) if closing < 0 else closing + len(_THOUGHTS[opener])
-            yield text[match.start() : position], [], ""
             continue
         closer = _CLOSERS[opener]
         end = re.compile(f"{re.escape(closer)}|(?={re.escape(opener)})|\\Z").search(text, match.end())
         assert end is not None
         position = end.end()
-        source = text[match.start() : position]
-        body = source if opener == "<function=" else text[match.end() : end.start()]
-        yield source, *_read_marked(body.strip(), known)
-    yield text[position:], [] if answered else _read_unmarked(text[position:].strip(), known), ""
+        body = text[match.start() : position] if opener == "<function=" else text[match.end() : end.start()]
+        found, rest = _read_marked(body.strip(), known)
+        # Where no closer follows, text after a call is the rest of the reply.
+        keeps_rest = rest and not end.group()
+        spans.append(
+            (match.start(), match.end() + len(body.rstrip()) - len(rest) if keeps_rest else position, found)
+        )
+    return spans if answered else [(position, len(text), _read_unmarked(text[position:].strip(), known))]
 
 
-def _end_of_open_thought(text: str) -> int:
-    """Some templates write `<think>` themselves, so that the reply only closes it."""
-    before, closer, _ = text.partition("</think>")
-    return len(before) + len(closer) if closer and "<think>" not in before else 0
-
-
-def _read_marked(body: str, known: _Tools) -> tuple[_Found, str]:
+def _read_marked(body: str, known: Parameters) -> tuple[Found, str]:
     if body.startswith("<function="):
         return [_read_xml(each, known) for each in body.split("<function=")[1:]], ""
     if _PYTHONIC.match(body):
         return _read_pythonic(body), ""
     try:
         if named := _NAMED.match(body):
-            arguments, end = _JSON.raw_decode(body, named.end())
+            arguments, end = JSON.raw_decode(body, named.end())
             return [(named[1], arguments)], body[end:]
         values, rest = _json_values(body)
-    except _UNREADABLE as error:
-        return [_not_json(error)], ""
+    except UNREADABLE as error:
+        return [not_json(error)], ""
     if rest.lstrip().startswith(("}", "]")):
         return ["The tool call is not valid JSON: it closes more brackets than it opens."], ""
     return [_call_of(value) for value in values] or ["The list of tool calls is empty."], rest
 
 
-def _read_unmarked(body: str, known: _Tools) -> _Found:
+def _read_unmarked(body: str, known: Parameters) -> Found:
     """Here a final answer may look like a call, so it takes a known name or a call's exact shape."""
     if opening := _PYTHONIC.match(body):
         found = _read_pythonic(body)
@@ -112,8 +106,8 @@ def _read_unmarked(body: str, known: _Tools) -> _Found:
     meant = (opening := _JSON_NAME.match(body)) is not None and opening[1] in known
     try:
         values, rest = _json_values(body)
-    except _UNREADABLE as error:
-        return [_not_json(error)] if meant else []
+    except UNREADABLE as error:
+        return [not_json(error)] if meant else []
     if rest:
         return ["The tool call is followed by other text, but must be the whole reply."] if meant else []
     shapes = ({"name", "parameters"}, {"name", "arguments"})
@@ -124,15 +118,16 @@ def _read_unmarked(body: str, known: _Tools) -> _Found:
 
 def _json_values(body: str) -> tuple[list[Any], str]:
     """The items of a list, or objects in a row, and the text after them."""
-    value, end = _JSON.raw_decode(body)
+    value, end = JSON.raw_decode(body)
     values = value if isinstance(value, list) else [value]
     while gap := _NEXT_OBJECT.match(body, end):
-        value, end = _JSON.raw_decode(body, gap.end())
+        value, end = JSON.raw_decode(body, gap.end())
         values.append(value)
     return values, body[end:]
 
 
-def _not_json(error: BaseException) -> str:
+def not_json(error: BaseException) -> str:
+    """The feedback on a call whose JSON gave that error."""
     if not isinstance(error, json.JSONDecodeError):
         return "The tool call is too large to be read."
     return f"The tool call is not valid JSON: {error.msg.removesuffix(' at')} at character {error.pos + 1}."
@@ -147,12 +142,12 @@ def _call_of(value: Any) -> Call | str:
     if arguments is None and value.keys() - {"name", "type", "id", "arguments", "parameters"}:
         return 'The arguments of a tool call belong in an object under "arguments".'
     if isinstance(arguments, str):
-        with suppress(*_UNREADABLE):
-            arguments = _JSON.decode(arguments)
+        with suppress(*UNREADABLE):
+            arguments = JSON.decode(arguments)
     return value["name"], {} if arguments is None else arguments
 
 
-def _read_xml(block: str, known: _Tools) -> Call | str:
+def _read_xml(block: str, known: Parameters) -> Call | str:
     """`block` is what follows `<function=`."""
     name, _, body = block.partition(">")
     body, closed, _ = body.partition("</function>")
@@ -168,7 +163,7 @@ def _read_xml(block: str, known: _Tools) -> Call | str:
         if not closed:
             return "A parameter of the tool call does not end with </parameter>."
         schema = known.get(name.strip(), {}).get(key.strip())
-        arguments[key.strip()] = _typed(value.removeprefix("\n").removesuffix("\n"), _types(schema))
+        arguments[key.strip()] = typed(value.removeprefix("\n").removesuffix("\n"), schema)
     return name.strip(), arguments
 
 
@@ -183,19 +178,24 @@ def _types(schema: Any) -> list[Any]:
     return types
 
 
-def _typed(value: str, types: list[Any]) -> Any:
-    """A value that does not fit its type stays text, for the tool to refuse."""
-    if "string" in types:
+def typed(value: str, schema: Any) -> Any:
+    """The value that a text stands for. One that does not fit its type stays text, for the tool to refuse."""
+    if "string" in (types := _types(schema)):
         return None if "null" in types and value in ("null", "None") else value
-    with suppress(*_UNREADABLE):
-        return _JSON.decode(value)
-    with suppress(*_UNREADABLE):  # the template itself writes True and None
-        return ast.literal_eval(_expression(value.strip()))
+    with suppress(*UNREADABLE):
+        return JSON.decode(value)
+    with suppress(*UNREADABLE):  # the template itself writes True and None
+        return python_value(value.strip())
     return value
 
 
-def _read_pythonic(body: str) -> _Found:
-    with suppress(*_UNREADABLE):
+def python_value(source: str) -> Any:
+    """The value of a Python literal."""
+    return ast.literal_eval(_expression(source))
+
+
+def _read_pythonic(body: str) -> Found:
+    with suppress(*UNREADABLE):
         if isinstance(tree := _expression(body), ast.List):
             return [_python_call(node) for node in tree.elts]
     return ["The tool calls are not a valid list of the form [tool(name=value)]."]
@@ -203,7 +203,7 @@ def _read_pythonic(body: str) -> _Found:
 
 def _python_call(node: ast.expr) -> Call | str:
     if isinstance(node, ast.Call) and not node.args and all(each.arg for each in node.keywords):
-        with suppress(*_UNREADABLE):
+        with suppress(*UNREADABLE):
             arguments = {str(each.arg): ast.literal_eval(each.value) for each in node.keywords}
             return ast.unparse(node.func), arguments
     return "A tool call must have the form tool(name=value), with every value named and a literal."
@@ -214,13 +214,13 @@ def _expression(source: str) -> ast.expr:
         return ast.parse(source, mode="eval").body
 
 
-def _checked(call: Call, known: _Tools) -> Call | str:
+def _checked(call: Call, known: Parameters) -> Call | str:
     name, arguments = call
     if name not in known:
         return f"There is no tool named {name[:60]!r}; the tools are {', '.join(known)}."
     if not isinstance(arguments, dict):
         return f"The arguments of {name} must be a JSON object."
-    with suppress(*_UNREADABLE):
+    with suppress(*UNREADABLE):
         # Encoding refuses half a surrogate pair, on which a tokenizer would fail.
         plain = json.loads(json.dumps(arguments, allow_nan=False, ensure_ascii=False).encode())
         if _is_shallow(plain, _MAX_DEPTH):

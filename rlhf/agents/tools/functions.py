@@ -1,11 +1,12 @@
-"""An agent made of plain typed functions: the model calls them until it answers without a call."""
+"""A plain typed function as a tool."""
 
 import asyncio
+import copy
 import inspect
 import json
 import re
-from collections.abc import Awaitable, Callable
-from typing import Annotated, Any, get_type_hints
+from collections.abc import Callable
+from typing import Annotated, Any, Self, get_type_hints
 
 from pydantic import ConfigDict, Field, PydanticUserError, ValidationError, create_model
 from pydantic.fields import FieldInfo
@@ -13,56 +14,21 @@ from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import to_jsonable_python
 
 from rlhf.agents.calling import OwnThread
-from rlhf.agents.policy import Policy
 from rlhf.agents.turn import Schema
-from rlhf.concurrency import all_of
-from rlhf.episode import Message, Task
+from rlhf.episode import Task
 from rlhf.errors import InputError, describe, is_outage
-from rlhf.images import with_inline_images
 
 _SECTION = re.compile(r"^(Args|Arguments|Parameters|Returns|Yields|Raises|Examples?|Notes?):$", re.MULTILINE)
 _ARGUMENT = re.compile(r"(\w+)\s*(?:\(.*?\))?:(.*)")
 _MAX_COMPLAINTS = 5
 
 
-def tool_agent(
-    functions: list[Callable[..., Any]], timeout_seconds: float
-) -> Callable[[Task, Policy], Awaitable[None]]:
-    """Makes an agent that offers these functions as tools, and runs the policy's calls of them."""
-    tools: dict[str, Tool] = {}
-    for tool in map(Tool, functions):
-        if tools.setdefault(tool.name, tool) is not tool:
-            raise InputError(f"Two tools are named '{tool.name}'. Rename or remove one.")
-    schemas = [tool.schema for tool in tools.values()]
-
-    async def answer(call: dict[str, Any], task: Task, policy: Policy) -> Message:
-        tool = tools[call["function"]["name"]]
-        content, mistake = await tool.call(call["function"]["arguments"], task, timeout_seconds)
-        if mistake:
-            policy.outcome.counts[mistake] += 1
-        message = {"role": "tool", "tool_call_id": call["id"], "name": tool.name, "content": content}
-        return with_inline_images(message)
-
-    async def agent(task: Task, policy: Policy) -> None:
-        messages = task.messages
-        while (turn := await policy.chat(messages, schemas)).tool_calls or turn.problems:
-            answers = await all_of(answer(call, task, policy) for call in turn.tool_calls)
-            messages += [turn.message, *answers]
-            # Some templates refuse a tool message without its call, and others two user turns in a row.
-            feedback = "\n".join(f"Error: {problem}" for problem in turn.problems)
-            if feedback and answers:
-                messages[-1]["content"] += f"\n{feedback}"
-            elif feedback:
-                messages.append({"role": "user", "content": feedback})
-
-    return agent
-
-
-class Tool:
+class FunctionTool:
     """A user's function as a tool: its JSON schema, and the checking of the model's calls."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._function = function
+    def __init__(self, function: Callable[..., Any], has_own_deadline: bool = False) -> None:
+        self._function, self._has_own_deadline = function, has_own_deadline
+        self._thread: OwnThread | None = None
         self.name: str = getattr(function, "__name__", "")
         if not self.name.isidentifier() or not inspect.isroutine(function):
             raise InputError(f"A tool should be a function with a name, not {function!r:.80}. Use 'def'.")
@@ -91,6 +57,12 @@ class Tool:
             "function": {"name": self.name, "description": summary, "parameters": parameters},
         }
 
+    def bound(self, method: Callable[..., Any], thread: OwnThread | None = None) -> Self:
+        """The same tool as a method of one object, whose plain methods all run on that thread."""
+        tool = copy.copy(self)
+        tool._function, tool._thread = method, thread
+        return tool
+
     def _field(self, parameter: inspect.Parameter, hints: dict[str, Any], description: str | None) -> Any:
         where = f"The parameter '{parameter.name}' of the tool '{self.name}'"
         if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
@@ -116,10 +88,11 @@ class Tool:
             for name in self._parameters
         }
         ordered = [values.pop(name) for name, p in self._parameters.items() if p.kind is p.POSITIONAL_ONLY]
-        clock = asyncio.timeout(None if getattr(self._function, "has_own_deadline", False) else seconds)
+        clock = asyncio.timeout(None if self._has_own_deadline else seconds)
         try:
             async with clock:
-                with OwnThread() as thread:
+                with OwnThread() as spare:  # also for when an earlier call hangs
+                    thread = spare if self._thread is None or self._thread.is_busy else self._thread
                     result = await thread.call(self._function, *ordered, **values)
         except (Exception, SystemExit) as error:
             if is_outage(error):
@@ -128,10 +101,10 @@ class Tool:
             reason = late if clock.expired() else describe(error)
             return f"Error: {reason}", "tool_errors"
         parts = list(result) if isinstance(result, list | tuple) else [result]
-        if any(
-            hasattr(each, "getpixel") for each in parts
-        ):  # only a PIL image, so no result names a file to read
-            return [each if hasattr(each, "getpixel") else _as_text(each) for each in parts], None
+        # TRL's tools return parts. Only a PIL image counts as one, so no result names a file to read.
+        held = [e.get("image", e.get("text", e)) if isinstance(e, dict) and "type" in e else e for e in parts]
+        if any(hasattr(each, "getpixel") for each in held):
+            return [each if hasattr(each, "getpixel") else _as_text(each) for each in held], None
         return _as_text(result), None
 
 

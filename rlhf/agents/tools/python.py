@@ -1,13 +1,12 @@
 """The built-in `python` tool."""
 
-from collections.abc import Awaitable, Callable
-
+from rlhf.agents.tools.functions import FunctionTool
 from rlhf.recipe.agent import SandboxSettings
 from rlhf.sandbox import runner
 from rlhf.sandbox.result import Result
 
 
-def python_tool(settings: SandboxSettings) -> Callable[..., Awaitable[str]]:
+def python_tool(settings: SandboxSettings) -> FunctionTool:
     """Raises InputError if no sandbox is usable. The tool raises Unavailable if it fails later."""
     runner.check(settings)
 
@@ -22,8 +21,7 @@ def python_tool(settings: SandboxSettings) -> Callable[..., Awaitable[str]]:
         parts = (_verdict(result, settings), result.stdout.rstrip(), result.stderr.rstrip())
         return "\n".join(filter(None, parts)) or "The program printed nothing. Use print() to see a value."
 
-    python.has_own_deadline = True  # type: ignore[attr-defined]  # which leaves out its wait for a turn
-    return python
+    return FunctionTool(python, has_own_deadline=True)  # which leaves out its wait for a core
 
 
 def _verdict(result: Result, settings: SandboxSettings) -> str:

@@ -1,0 +1,1 @@
+"""The HTTP APIs through which an existing agent reaches the policy."""
