@@ -3,7 +3,7 @@ PINS := -c constraints.txt
 
 .PHONY: install quickstart pipeline agent test test-cluster test-faults test-vllm lint benchmark benchmark-roles benchmark-sparse benchmark-planner
 .PHONY: reference benchmark-streaming benchmark-soak benchmark-controller benchmark-prompts
-.PHONY: vision benchmark-families test-quick test-gpu-sim roofline gpu-wheels
+.PHONY: test-clients benchmark-episodes vision benchmark-families test-quick test-gpu-sim roofline gpu-wheels
 .PHONY: gpu-check benchmark-quickstart benchmark-turns benchmark-scaling methods benchmark-methods
 
 install: .venv/installed
@@ -73,6 +73,11 @@ test-faults: .venv/installed
 test-vllm: .venv-vllm/installed
 	.venv-vllm/bin/pytest tests/vllm $(ARGS)
 
+# Other makers' agents and environments. Their pins conflict, so each set is laid over .venv in its own.
+test-clients: .venv-clients/installed .venv-verifiers/installed
+	OMP_NUM_THREADS=1 .venv-clients/bin/python -m pytest tests/clients --ignore tests/clients/test_verifiers.py -n 2 $(ARGS)
+	OMP_NUM_THREADS=1 .venv-verifiers/bin/python -m pytest tests/clients/test_verifiers.py $(ARGS)
+
 lint: .venv/installed
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
@@ -116,7 +121,7 @@ benchmark-sparse: .venv/installed
 	OMP_NUM_THREADS=1 .venv/bin/python -m benchmarks.sparse $(ARGS)
 
 benchmark-planner benchmark-streaming benchmark-soak benchmark-controller benchmark-prompts \
-		benchmark-turns benchmark-scaling: .venv/installed
+		benchmark-turns benchmark-scaling benchmark-episodes: .venv/installed
 	.venv/bin/python -m benchmarks.$(@:benchmark-%=%) $(ARGS)
 
 # PyPI's torchvision is built for CUDA, and fails to import beside a CPU build of torch. All that fails is the
@@ -133,6 +138,17 @@ FIT_TORCHVISION = $(@D)/bin/python -c 'import torchvision' 2>/dev/null || \
 	$(@D)/bin/pip install --quiet $(PINS) torch
 	$(@D)/bin/pip install --quiet $(PINS) $(PACKAGES)
 	$(FIT_TORCHVISION)
+	touch $@
+
+.venv-clients/installed: PACKAGES := openai-agents==0.30.0 langgraph==1.3.6 langchain-openai==1.8.11 \
+	smolagents==1.26.0 openenv==0.10.0
+.venv-verifiers/installed: PACKAGES := verifiers==0.4.0
+
+.venv-clients/installed .venv-verifiers/installed: .venv/installed
+	$(PYTHON) -m venv --clear $(@D)
+	echo "import site; site.addsitedir('$$(echo "$(CURDIR)"/.venv/lib/*/site-packages)')" \
+		> "$$(echo $(@D)/lib/*/site-packages)/trainer.pth"
+	$(@D)/bin/pip install --quiet $(PACKAGES)
 	touch $@
 
 # The official vLLM needs CUDA. This third party's CPU build is for tests only, and wants older libraries.

@@ -18,6 +18,7 @@ from rlhf.episode import Episode, Task
 from rlhf.generation.interface import Sampling
 from rlhf.recipe.agent import AgentSettings
 from rlhf.recipe.data import TemplateSettings
+from tests import tiny
 from tests.helpers import reply_of
 
 FOLDER = Path(importlib.util.find_spec("trl").origin).with_name("chat_templates")
@@ -55,6 +56,17 @@ def tokenizer_for(name, template=None):
     tokenizer.add_tokens([AddedToken(each, special=True) for each in sorted(special)])
     tokenizer.add_tokens(sorted({*_PLAIN.findall(template)} - special))
     return tokenizer
+
+
+def save_model(folder, name="qwen2_5"):
+    """A tiny random model with that template, which can read and write any text."""
+    tokenizer = tokenizer_for(name)
+    ids = {"vocab_size": len(tokenizer), "bos_token_id": None, "pad_token_id": None, "eos_token_id": tokenizer.eos_token_id}
+    tiny.save_model("llama", folder, max_position_embeddings=2**14, **ids)
+    stops = tokenizer.convert_tokens_to_ids(tokenizer.stops)
+    transformers.GenerationConfig(eos_token_id=stops).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
 
 
 class Family:

@@ -136,6 +136,21 @@ def test_the_judge_is_asked_as_the_recipe_says(server):
     assert ">\n{answer}\n</reply-" in question and "from 1 (worst) to 5 (best)" in question
 
 
+def test_a_judge_ranks_a_group_in_one_request(server):
+    def by_length(body):
+        question = body["messages"][0]["content"]
+        shown = re.findall(r"<reply-\w+-(\d)>\n(.*)", question)
+        tiers = (" = ".join(n for n, text in shown if len(text) == length) for length in (3, 2, 1))
+        verdict = f"{question.splitlines()[-1].partition(':')[0]}: {' > '.join(tiers)}"
+        return 200, {"choices": [{"message": {"content": verdict}}]}
+
+    server.answers = [by_length]
+    one = judge(server, "{prompt}: {response}", rank=True)
+    assert rewards_of(one, ["bb", "a", "ddd", "cc"]) == [0.5, 0, 1, 0.5] and len(server.seen) == 1
+    server.answers = [(200, {"choices": [{"message": {"content": "RANKING: 1 > 2"}}]})]
+    assert all("did not rank each reply" in each for each in rewards_of(one, ["a", "b"]))
+
+
 def test_the_judge_may_read_the_whole_episode(server):
     server.answers = [says("MARK: 0")]
     assert rewards_of(judge(server, "{episode}", options={"temperature": None}), ["hi"]) == [0]

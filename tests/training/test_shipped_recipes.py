@@ -13,7 +13,7 @@ from tests import tiny
 from tests.helpers import need, read_lines, train
 
 RECIPES = Path(__file__).parents[2] / "recipes"
-HUB_MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2")
+HUB_MODELS = ("Qwen/Qwen3-1.7B", "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2")
 CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 # A model that has had two steps solves nothing, and some recipes need right and wrong replies.
 BY_CHANCE = """
@@ -38,6 +38,8 @@ CHAINS = {
         "vision/circles.yaml",
         "vision/gui.yaml rollout.max_new_tokens=2 rollout.samples_per_prompt=2 algorithm.kl_coef=0.1",
     ],
+    "workspace": ["workspace/make_tasks.py", "workspace/mend.yaml rollout.max_new_tokens=2 rollout.samples_per_prompt=2"],
+    "self_play": ["self_play/nim.yaml"],
     "pipeline": [
         "pipeline/make_data.py",
         *(
@@ -58,7 +60,7 @@ CHAINS = {
 def copy(tmp_path, monkeypatch, model_folder):
     made = shutil.ignore_patterns("data", "pairs.jsonl", "calls.jsonl")
     folder = shutil.copytree(RECIPES, tmp_path / "recipes", ignore=made)
-    model = tiny.save_model("llama", tmp_path / "model", max_position_embeddings=1024)
+    model = tiny.save_model("llama", tmp_path / "model", max_position_embeddings=4096)
     classifier = tiny.save_classifier(
         tmp_path / "classifier", "bert", id2label={0: "NEGATIVE", 1: "POSITIVE"}
     )

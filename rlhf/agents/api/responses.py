@@ -1,6 +1,7 @@
 """OpenAI's Responses API, as a translation to and from chat completions. A bad request is a ValueError."""
 
 import json
+import math
 import secrets
 import time
 from collections.abc import Iterator
@@ -41,7 +42,7 @@ class Responses:
 
     def response(self, turn: Turn, body: Json) -> Json:
         """The whole response to a request."""
-        name, output, is_cut = f"resp_{secrets.token_hex(12)}", list(_output(turn)), turn.finish != "stop"
+        name, output = f"resp_{secrets.token_hex(12)}", list(_output(turn))
         self._items[name] = self._input(body) + output
         usage = {
             "input_tokens": turn.prompt_tokens,
@@ -50,7 +51,10 @@ class Responses:
             "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
             "output_tokens_details": {"reasoning_tokens": 0},
         }
-        is_cut = is_cut and not turn.was_repaired
+        # The Agents SDK raises at an incomplete response, and the episode would then go unscored. So a reply
+        # that the recipe's limit cut is complete here, and only the request's own limit is reported.
+        is_at_own_limit = turn.reply_tokens >= (body.get("max_output_tokens") or math.inf)
+        is_cut = is_at_own_limit and chat_completions.finish_reason(turn) == "length"
         return {
             "id": name,
             "object": "response",
