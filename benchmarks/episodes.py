@@ -22,7 +22,10 @@ async def agent(task: rlhf.Task, policy: rlhf.Policy, turns: int) -> None:
     messages = task.messages
     for _ in range(turns):
         turn = await policy.chat(messages)
-        messages += [turn.message, {"role": "user", "content": f"It returned {random.randrange(1000, 9999)}."}]
+        messages += [
+            turn.message,
+            {"role": "user", "content": f"It returned {random.randrange(1000, 9999)}."},
+        ]
 
 
 def save_model(folder: Path) -> str:
@@ -57,7 +60,9 @@ def main() -> None:
         found = {way: [seconds(Path(name), model, n, way) for n in TURNS] for way in (False, True)}
     print_row("`append_only`", "Step", "Generating", "Learning", is_header=True)
     for way, (short, long) in found.items():
-        print_row(way, *(f"{a:.2f} s to {b:.2f} s ({b / a:.1f} times)" for a, b in zip(short, long, strict=True)))
+        print_row(
+            way, *(f"{a:.2f} s to {b:.2f} s ({b / a:.1f} times)" for a, b in zip(short, long, strict=True))
+        )
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import contextlib
 import csv
 import io
 import json
+from unittest.mock import patch
 
 import numpy as np
 import openpyxl
@@ -156,6 +157,7 @@ def test_a_tree_holds_each_prefix_once_and_a_token_sees_only_its_own(sequences):
     st.integers(1, 4),
     st.integers(1, 12),
 )
+@patch("rlhf.generation.native.prefix_cache._RUN", 2)
 def test_the_scheduler_finishes_every_sample_on_its_own_context(requests, capacity, max_running, pass_tokens):
     """Each slot is given the prefix that was computed into it, so a slot that is reused too early shows."""
     scheduler, slots = Scheduler(max_running), {}

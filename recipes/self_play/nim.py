@@ -4,11 +4,12 @@ import random
 
 import rlhf
 
+RULES = "Whoever takes the last stone wins. Say 1 or 2 to take that many. Stones left: "
 PILES = (4, 5, 7, 8)  # the first player can win each of these
 
 
-async def play(task: rlhf.Task, policy: rlhf.Policy) -> dict[str, float] | float:
-    """In training the policy has both sides. An evaluation sets it against a random player, and a win is 1."""
+async def play(task: rlhf.Task, policy: rlhf.Policy, rules: str = RULES) -> dict[str, float] | float:
+    """In training the policy has both sides. An evaluation sets it against a random player."""
     seed = int(task.row["seed"])
     draw, stones = random.Random(f"{seed} {policy.sample}"), PILES[seed % len(PILES)]
     mover, other = "first", "second"
@@ -16,8 +17,7 @@ async def play(task: rlhf.Task, policy: rlhf.Policy) -> dict[str, float] | float
         if policy.is_evaluation and mover == "second":
             taken = draw.randint(1, min(2, stones))
         else:
-            question = f"take the last stone to win. say 1 or 2 to take that many. stones: {stones}"
-            turn = await policy.chat([{"role": "user", "content": question}], role=mover)
+            turn = await policy.chat([{"role": "user", "content": f"{rules}{stones}"}], role=mover)
             taken = {"1": 1, "2": 2}.get(turn.answer[:1], 0)
         if not 0 < taken < stones:
             winner, loser = (mover, other) if taken == stones else (other, mover)

@@ -37,7 +37,10 @@ def make_task(name: str, draw: random.Random) -> dict[str, object]:
             cases.append(values)
     return {
         "prompt": PROMPT.format(name=name),
-        "files": {"lib.py": f"def {name}(values):\n    return {bug}\n", "test_lib.py": tests_of(name, cases[:1])},
+        "files": {
+            "lib.py": f"def {name}(values):\n    return {bug}\n",
+            "test_lib.py": tests_of(name, cases[:1]),
+        },
         "test_files": {"test_lib.py": tests_of(name, cases)},
     }
 
@@ -45,7 +48,10 @@ def make_task(name: str, draw: random.Random) -> dict[str, object]:
 def main() -> None:
     folder, draw = Path(__file__).with_name("data"), random.Random(0)
     folder.mkdir(exist_ok=True)
-    for file, names, count in (("train", [e for e in FUNCTIONS if e not in HELD_OUT], 512), ("test", HELD_OUT, 32)):
+    for file, names, count in (
+        ("train", [e for e in FUNCTIONS if e not in HELD_OUT], 512),
+        ("test", HELD_OUT, 32),
+    ):
         rows = (make_task(draw.choice(names), draw) for _ in range(count))
         (folder / f"{file}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
 

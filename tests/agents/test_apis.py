@@ -33,7 +33,11 @@ ECHOED = [
 @pytest.mark.parametrize("how", ["whole", "streamed", "by id"])
 def test_the_responses_api(how):
     policy, questions = scripted(FIRST, LAST)
-    request = {"model": "any", "instructions": "Be brief.", "tools": [{"type": "function", **TOOLS[0]["function"]}]}
+    request = {
+        "model": "any",
+        "instructions": "Be brief.",
+        "tools": [{"type": "function", **TOOLS[0]["function"]}],
+    }
 
     async def create(client, **more):
         if how != "streamed":
@@ -48,7 +52,9 @@ def test_the_responses_api(how):
             results = [{"type": "function_call_output", "call_id": e.call_id, "output": "ok"} for e in calls]
             if how == "by id":
                 return one, await create(client, input=results, previous_response_id=one.id)
-            return one, await create(client, input=[*HELLO, *(each.to_dict() for each in one.output), *results])
+            return one, await create(
+                client, input=[*HELLO, *(each.to_dict() for each in one.output), *results]
+            )
 
     one, two = asyncio.run(run())
     openai.types.responses.Response.model_validate(one.to_dict())
@@ -96,13 +102,18 @@ def test_the_messages_api(streamed):
     [
         ({"messages": [*HELLO, {"role": "assistant", "content": "{"}]}, "cannot be begun"),
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "your own tools"),
-        ({"messages": [{"role": "user", "content": [{"type": "image", "source": {"type": "url"}}]}]}, "No address"),
+        (
+            {"messages": [{"role": "user", "content": [{"type": "image", "source": {"type": "url"}}]}]},
+            "No address",
+        ),
         ({"tool_choice": "any"}, "wrong form"),
     ],
 )
 def test_the_messages_api_refuses_what_it_cannot_do(more, reason):
     with pytest.raises(anthropic.BadRequestError, match=reason):
-        with_anthropic(scripted()[0], lambda api: api.create(**{"model": "m", "max_tokens": 9, "messages": HELLO} | more))
+        with_anthropic(
+            scripted()[0], lambda api: api.create(**{"model": "m", "max_tokens": 9, "messages": HELLO} | more)
+        )
 
 
 class Verdict(pydantic.BaseModel):
@@ -118,7 +129,11 @@ class Verdict(pydantic.BaseModel):
 @pytest.mark.parametrize(
     ("written", "expected", "repaired"),
     [
-        ('city": "Oslo", "mood": "warm", "parts": [{"score": 4}], "sure": true}<|im_end|>', ("warm", 4, True), 0),
+        (
+            'city": "Oslo", "mood": "warm", "parts": [{"score": 4}], "sure": true}<|im_end|>',
+            ("warm", 4, True),
+            0,
+        ),
         ('city": "Oslo", "mood": "mild", "parts": [{"sco', ("cold", 3, False), 1),
     ],
 )
@@ -146,7 +161,11 @@ def test_a_demanded_call_begins_in_the_familys_own_format(name, choice):
     family = real.family_of(name)
     ((prompt, target),) = family.taught([real.ASK, real.probes.reply("", real.CALLS[1])], real.TOOLS)
     junk, _, (context, _) = family.play(agent, ["?"] * 2)
-    assert junk.was_repaired and len(junk.tool_calls) == 1 and (choice == "note") == ("note" in context[len(prompt) :])
+    assert (
+        junk.was_repaired
+        and len(junk.tool_calls) == 1
+        and (choice == "note") == ("note" in context[len(prompt) :])
+    )
     rest = target.removeprefix(context.removeprefix(prompt))
     turn, episode, _ = family.play(agent, [rest, "a"])
     assert turn.tool_calls[0]["function"] == real.CALLS[1]["function"] and not turn.was_repaired
@@ -195,6 +214,8 @@ output = pathlib.Path(os.environ["RLHF_OUTPUT"])
 """
     )
     (tmp_path / "reward.py").write_text("def score(agent_files): return len(agent_files['patch.txt'])")
-    train(recipe, f"agent.script={tmp_path}/bot.py", "train.steps=1", "eval=null", "rollout.prompts_per_step=1")
+    train(
+        recipe, f"agent.script={tmp_path}/bot.py", "train.steps=1", "eval=null", "rollout.prompts_per_step=1"
+    )
     found = [(each["components"], each["turn_roles"]) for each in episodes_of(recipe, 1)]
     assert found == [({"agent": n, "score": 3}, ["writer"]) for n in range(4)], json.dumps(found)

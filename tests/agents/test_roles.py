@@ -16,7 +16,7 @@ from rlhf.recipe.loading import load_recipe
 from tests.agents.test_agents import Script, play
 from tests.helpers import episodes_of, reply_of, train
 
-NIM = Path(__file__).parents[2] / "recipes/self_play/nim.py"
+NIM = Path(__file__).parents[2] / "recipes/self_play/nim.yaml"
 CODE = """
 import json, pathlib
 
@@ -26,6 +26,11 @@ async def mixed(task, policy):
     await policy.chat([*task.messages, first.message, {"role": "user", "content": critic.content}])
     policy.reward(2, first)
     return 0.5
+
+async def duel(task, policy, roles):
+    a, b = [await policy.chat(task.messages, role=name if roles else None) for name in "ab"]
+    policy.reward(won := 1 if a.content > b.content else -1, a)
+    policy.reward(-won, b)
 
 async def knowing(task, policy):
     with pathlib.Path(__file__).with_name("seen.jsonl").open("a") as file:
@@ -47,6 +52,16 @@ def settings_of(recipe, algorithm) -> AlgorithmSettings:
     return load_recipe(recipe, [f"algorithm={algorithm}"]).algorithm
 
 
+def test_a_zero_sum_game_has_a_gradient_only_with_roles(recipe, tmp_path):
+    (tmp_path / "code.py").write_text(CODE)
+    for name in ("with_roles", "without_roles"):
+        agent = f"agent={{function: '{tmp_path}/code.py:duel', options: {{roles: {name == 'with_roles'}}}}}"
+        (line,) = train(
+            recipe, agent, "rewards=[]", "eval=null", "train.steps=1", f"output_dir={tmp_path / name}"
+        )
+        assert line["reward/mean"] == 0 and (line.get("policy/grad_norm", 0) > 0) == (name == "with_roles")
+
+
 def test_each_role_is_compared_with_itself(recipe):
     episodes = [game(n, n == 0) for n in range(4)]
     assert mixed_groups(episodes) == [episodes] and mixed_groups(episodes[1:]) == []
@@ -59,15 +74,18 @@ def test_each_role_is_compared_with_itself(recipe):
         assign_advantages(episodes, settings_of(recipe, "{name: grpo, replay: groups}"), 99)
 
 
-def test_a_tiny_model_learns_nim_from_itself_and_beats_a_random_player(recipe):
-    settings = f"agent.function={NIM}:play", "rewards=[]", "data=seeds:0..999", "train.checkpoint_every=0"
-    rollout = "rollout={prompts_per_step: 4, samples_per_prompt: 32, max_new_tokens: 1}"
-    evaluation = "eval={every: 0, sets: {test: {path: 'seeds:1000..1199', samples_per_prompt: 1}}}"
-    lines = train(recipe, *settings, rollout, evaluation, "train.steps=40", "model.lora=null", "train.learning_rate=2e-3")
-    games = [each for each in episodes_of(recipe, 40) if len(each["turn_roles"]) > 1]
-    assert len(games) > 120 and {each["reward"] for each in games} == {0} and lines[-1]["policy/grad_norm"] > 0
-    print(lines[0]["eval/test/reward"], lines[-1]["eval/test/reward"], [round(e["reward/mean"],2) for e in lines[1:]])
-    assert lines[0]["eval/test/reward"] < 0.1 and lines[-1]["eval/test/reward"] > 0.7
+def test_a_tiny_model_learns_nim_from_itself_and_beats_a_random_player(tmp_path, model_folder):
+    """It cannot read the rules. A random player in its place would win 0.56 of the games."""
+    tiny = (
+        f"model={{path: {model_folder()}, lora: null}}",
+        "agent.options={rules: ''}",
+        "train.learning_rate=1e-2",
+    )
+    wider = "algorithm.entropy_coef=0.3", "rollout.samples_per_prompt=32", "train.steps=30"
+    lines = train(NIM, *tiny, *wider, f"output_dir={tmp_path / 'run'}", "tracking.wandb=disabled")
+    games = [each for each in episodes_of(tmp_path / "recipe", 30) if len(each["turn_roles"]) > 1]
+    assert len(games) > 120 and {each["reward"] for each in games} == {0}
+    assert lines[0]["eval/random_player/reward"] < 0.1 and lines[-1]["eval/random_player/reward"] > 0.85
 
 
 @pytest.mark.parametrize("remote", [False, True])

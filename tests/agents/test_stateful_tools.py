@@ -80,7 +80,10 @@ def test_methods_are_tools_with_one_state_which_counts_even_at_a_limit(tmp_path,
     calls = hermes("increment", by=2) + hermes("increment", by=3) + hermes("get_reward")
     (episode,), results = run(calls, "done", environment=f"{tmp_path}/counter.py:Scored", max_turns=max_turns)
     assert episode.reward == 5 and episode.messages[0]["content"] == "begin count up"
-    assert max_turns == 1 or results == ["2", "5\nError: There is no tool named 'get_reward'; the tools are increment."]
+    assert max_turns == 1 or results == [
+        "2",
+        "5\nError: There is no tool named 'get_reward'; the tools are increment.",
+    ]
 
 
 @pytest.mark.parametrize("workers", [None, 2], ids=["here", "in other processes"])
@@ -88,7 +91,10 @@ def test_trls_reward_functions_get_the_environments(recipe, tmp_path, workers, m
     if workers:
         monkeypatch.setattr("rlhf.rewards.scorer.threading.main_thread", lambda: None)
     (tmp_path / "counter.py").write_text(COUNTER)
-    settings = f"agent.environment={tmp_path}/counter.py:Counter", f"rewards.0.function={tmp_path}/counter.py:counted"
+    settings = (
+        f"agent.environment={tmp_path}/counter.py:Counter",
+        f"rewards.0.function={tmp_path}/counter.py:counted",
+    )
     (line,) = train(recipe, *settings, "train.steps=1", "eval=null", "data.shuffle=false")
     assert [int(each["reward"]) for each in episodes_of(recipe, 1)] == [0] * 4 + [1] * 4 + [2] * 4
     assert line["policy/grad_norm"] > 0
@@ -99,7 +105,9 @@ def server(tmp_path):
     (tmp_path / "server.py").write_text(SERVER)
     before = set(psutil.Process().children())
     yield {"command": "python", "args": [str(tmp_path / "server.py")]}
-    assert not [each for each in set(psutil.Process().children()) - before if "server.py" in str(each.cmdline())]
+    assert not [
+        each for each in set(psutil.Process().children()) - before if "server.py" in str(each.cmdline())
+    ]
 
 
 def test_an_mcp_server_keeps_its_state_and_its_errors_are_feedback(server):
@@ -120,7 +128,9 @@ def test_an_image_from_an_mcp_server_is_never_dropped(server, tmp_path):
 
 
 def test_an_mcp_server_trains_from_a_recipe(recipe, server, tmp_path):
-    settings = json.loads(recipe.read_text()) | {"agent": {"mcp": [{"command": "python", "args": ["server.py"]}]}}
+    settings = json.loads(recipe.read_text()) | {
+        "agent": {"mcp": [{"command": "python", "args": ["server.py"]}]}
+    }
     recipe.write_text(json.dumps(settings))
     (tmp_path / "reward.py").write_text("def score(episode): return int(episode.action_ids.sum())")
     model = f"model.path={save_model(tmp_path / 'model')}"

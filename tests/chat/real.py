@@ -61,7 +61,12 @@ def tokenizer_for(name, template=None):
 def save_model(folder, name="qwen2_5"):
     """A tiny random model with that template, which can read and write any text."""
     tokenizer = tokenizer_for(name)
-    ids = {"vocab_size": len(tokenizer), "bos_token_id": None, "pad_token_id": None, "eos_token_id": tokenizer.eos_token_id}
+    ids = {
+        "vocab_size": len(tokenizer),
+        "bos_token_id": None,
+        "pad_token_id": None,
+        "eos_token_id": tokenizer.eos_token_id,
+    }
     tiny.save_model("llama", folder, max_position_embeddings=2**14, **ids)
     stops = tokenizer.convert_tokens_to_ids(tokenizer.stops)
     transformers.GenerationConfig(eos_token_id=stops).save_pretrained(folder)

@@ -19,14 +19,18 @@ def only_loopback(event, arguments):
 
 sys.addaudithook(only_loopback)
 """
-os.environ.update(GRADIO_ANALYTICS_ENABLED="False", LANGSMITH_TRACING="false", HF_HUB_OFFLINE="1", DO_NOT_TRACK="1")
+os.environ.update(
+    GRADIO_ANALYTICS_ENABLED="False", LANGSMITH_TRACING="false", HF_HUB_OFFLINE="1", DO_NOT_TRACK="1"
+)
 
 
 @pytest.fixture(autouse=True)
 def only_loopback(tmp_path, monkeypatch):
     (folder := tmp_path / "guard").mkdir()
     (folder / "sitecustomize.py").write_text(f"LOG = {str(folder / 'log')!r}{GUARD}")
-    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(folder), str(tmp_path), str(Path(__file__).parents[2])]))
+    monkeypatch.setenv(
+        "PYTHONPATH", os.pathsep.join([str(folder), str(tmp_path), str(Path(__file__).parents[2])])
+    )
     monkeypatch.setenv("HOME", str(tmp_path))
     yield
     assert not (folder / "log").exists(), (folder / "log").read_text()
@@ -41,7 +45,9 @@ def one_step(recipe, tmp_path):
     def run(*settings):
         model = f"model.path={save_model(tmp_path / 'model')}"
         (line,) = train(recipe, model, small, "train.steps=1", "eval=null", *settings)
-        assert line["policy/grad_norm"] > 0 and line["policy/logprob_gap"] < 1e-4 and not line["rollout/failed"]
+        assert (
+            line["policy/grad_norm"] > 0 and line["policy/logprob_gap"] < 1e-4 and not line["rollout/failed"]
+        )
         return line
 
     return run

@@ -31,7 +31,9 @@ def leaves_nothing_behind():
     before = set(psutil.Process().children(recursive=True))
     yield
     assert set(psutil.Process().children(recursive=True)) <= before
-    assert not [each for each in psutil.process_iter(["cmdline"]) if each.info["cmdline"] == ["sleep", "9871"]]
+    assert not [
+        each for each in psutil.process_iter(["cmdline"]) if each.info["cmdline"] == ["sleep", "9871"]
+    ]
 
 
 def shipped(**changes):
@@ -61,9 +63,15 @@ def run(*steps, task=TASK, **changes):
 def test_a_right_policy_scores_1_and_an_idle_one_0():
     wrong = ROW["files"]["lib.py"].partition("return ")[2]
     edit = ("edit_file", {"path": "lib.py", "old": wrong, "new": "sum(values)\n"})
-    outcome, results = run("python test_lib.py", ("read_file", {"path": "lib.py"}), edit, "python test_lib.py")
+    outcome, results = run(
+        "python test_lib.py", ("read_file", {"path": "lib.py"}), edit, "python test_lib.py"
+    )
     assert outcome.final_reward == 1 and outcome.artifacts["files"]["lib.py"] == MEND[1]["content"]
-    assert "AssertionError" in results[0] and results[1:] == [ROW["files"]["lib.py"], "Edited lib.py.", "It printed nothing."]
+    assert "AssertionError" in results[0] and results[1:] == [
+        ROW["files"]["lib.py"],
+        "Edited lib.py.",
+        "It printed nothing.",
+    ]
     assert run()[0].final_reward == 0
 
 
@@ -90,7 +98,10 @@ def test_nothing_outside_can_be_read_or_written(tmp_path, monkeypatch):
     (secret := tmp_path / "secret").write_text("hidden words")
     monkeypatch.setenv("SECRET", "hidden words")
     hidden = ROW["test_files"]["test_lib.py"].splitlines()[-1]
-    steps = f"cat {secret} {FOLDER}/make_tasks.py; env; echo x > {secret}", ("read_file", {"path": f"../../{secret}"})
+    steps = (
+        f"cat {secret} {FOLDER}/make_tasks.py; env; echo x > {secret}",
+        ("read_file", {"path": f"../../{secret}"}),
+    )
     outcome, results = run(*steps, f"grep -rlF '{hidden}' /tmp /dev/shm", f"ln -sf {secret} lib.py")
     assert outcome.final_reward == 0 and "hidden words" not in str([results, outcome.artifacts])
     assert results[2] == "Error: exit status 1." and secret.read_text() == "hidden words"
@@ -110,14 +121,23 @@ def test_code_cannot_pass_by_leaving_early_or_by_reading_the_tests(source):
 
 
 def test_a_command_runs_the_tests_without_the_policys_hooks():
-    task = dataclasses.replace(TASK, row=ROW | {"test_files": {"t/test_a.py": "import lib\ndef test(): assert lib.total([2, 9]) == 11"}})
+    task = dataclasses.replace(
+        TASK,
+        row=ROW | {"test_files": {"t/test_a.py": "import lib\ndef test(): assert lib.total([2, 9]) == 11"}},
+    )
     command = {"test_command": "python -m pytest -q -p no:cacheprovider t", "task": task}
     cheat = "echo 'import os; os._exit(0)' > conftest.py"
     assert [run(step, **command)[0].final_reward for step in (MEND, cheat)] == [1, 0]
 
 
 def test_each_limit_is_feedback_and_the_workspace_goes_on():
-    steps = "sleep 9871", "yes", "python -c 'bytearray(2**31)'", ("read_file", {"path": "/dev/zero"}), "kill -9 -1 1"
+    steps = (
+        "sleep 9871",
+        "yes",
+        "python -c 'bytearray(2**31)'",
+        ("read_file", {"path": "/dev/zero"}),
+        "kill -9 -1 1",
+    )
     outcome, results = run(*steps, MEND, seconds=1)
     assert "limit of 1 s" in results[0] and "64 KiB of output" in results[1] and "MemoryError" in results[2]
     assert "too large" in results[3] and outcome.final_reward == 1
@@ -162,8 +182,14 @@ class Folder:
 def test_a_service_can_take_bubblewraps_place(tmp_path):
     (tmp_path / "service.py").write_text(SERVICE)
     (parent := tmp_path / "folders").mkdir()
-    service = {"service": f"{tmp_path}/service.py:Folder", "options": {"parent": parent}, "allow_background": True}
-    assert [run(*steps, **service)[0].final_reward for steps in ([MEND], [])] == [1, 0] and not [*parent.iterdir()]
+    service = {
+        "service": f"{tmp_path}/service.py:Folder",
+        "options": {"parent": parent},
+        "allow_background": True,
+    }
+    assert [run(*steps, **service)[0].final_reward for steps in ([MEND], [])] == [1, 0] and not [
+        *parent.iterdir()
+    ]
 
 
 @pytest.mark.parametrize("files", [{"../a": ""}, {"/a": ""}, {"a": 1}, ["a"], "{"])

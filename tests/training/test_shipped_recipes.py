@@ -38,7 +38,10 @@ CHAINS = {
         "vision/circles.yaml",
         "vision/gui.yaml rollout.max_new_tokens=2 rollout.samples_per_prompt=2 algorithm.kl_coef=0.1",
     ],
-    "workspace": ["workspace/make_tasks.py", "workspace/mend.yaml rollout.max_new_tokens=2 rollout.samples_per_prompt=2"],
+    "workspace": [
+        "workspace/make_tasks.py",
+        "workspace/mend.yaml rollout.max_new_tokens=2 rollout.samples_per_prompt=2",
+    ],
     "self_play": ["self_play/nim.yaml"],
     "pipeline": [
         "pipeline/make_data.py",

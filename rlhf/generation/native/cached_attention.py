@@ -12,6 +12,7 @@ from rlhf.generation.native.slot_store import SlotStore
 from rlhf.generation.native.sparse_attention import SparseAttention
 from rlhf.models.attention.blocks import Block, BlockBatch, attend_in_batches, in_batches
 from rlhf.models.attention.interface import AttentionLayer
+from rlhf.models.attention.tree import Indices
 
 # A block attends to the union of its spans' slots, which reads a prefix that they share once.
 # The price is arithmetic on the pairs that are masked, so a block holds few spans.
@@ -55,12 +56,12 @@ class _Block:
         self.size = sum(len(span.token_ids) for span in spans)
 
     def pairs(self) -> int:
-        return self.size * len(np.unique(np.concatenate([span.path for span in self._spans])))
+        return self.size * len(_union([span.path for span in self._spans]))
 
     def visible(self, window: int | None) -> Block:
         window = window or max(len(span.path) for span in self._spans)
         reaches = [span.path[-(len(span.token_ids) + window - 1) :] for span in self._spans]
-        slots = np.unique(np.concatenate(reaches))
+        slots = _union(reaches)
         mask = np.zeros((self.size, len(slots)), dtype=np.bool_)
         row = 0
         for span, reach in zip(self._spans, reaches, strict=True):
@@ -69,6 +70,14 @@ class _Block:
             mask[row : row + count, np.searchsorted(slots, reach)] = (distance >= 0) & (distance < window)
             row += count
         return to_device(slots, self._device), to_device(mask, self._device)
+
+
+def _union(paths: list[Indices]) -> Indices:
+    """In order. `np.unique` is much slower on the paths of long episodes."""
+    slots = np.concatenate(paths)
+    present = np.zeros(slots.max() + 1, np.bool_)
+    present[slots] = True
+    return np.flatnonzero(present)
 
 
 def _group(spans: list[Span], max_spans: int) -> Iterator[list[Span]]:

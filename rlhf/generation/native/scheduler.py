@@ -43,9 +43,9 @@ def padded_paths(paths: list[Indices], width: int) -> tuple[Indices, NDArray[np.
 
 
 class _Path:
-    def __init__(self, longest: int) -> None:
+    def __init__(self, longest: int, held: Indices) -> None:
         self._slots = np.empty(longest, dtype=np.int64)
-        self.length = 0
+        self._slots[: len(held)], self.length = held, len(held)
 
     @property
     def slots(self) -> Indices:
@@ -81,7 +81,7 @@ class Scheduler:
     def remove(self, sample: Sample) -> None:
         self._waiting.pop(sample, None)
         if path := self._running.pop(sample, None):
-            self.cache.release(path.slots.tolist())
+            self.cache.release(path.slots)
 
     def resize_cache(self, tokens: int) -> None:
         self._waiting = OrderedDict.fromkeys([*self._running, *self._waiting])
@@ -150,9 +150,11 @@ class Scheduler:
             sample = next(iter(self._waiting))
             # Leave each running sample room for its next tokens, or the newcomer would be evicted at once.
             headroom = len(self._running) * (1 + 2 * self.lookahead)
-            if self.cache.cost(sample.identities) + headroom > self.cache.available:
+            cached = self.cache.find(sample.identities)
+            if len(sample.identities) - self.cache.count_held(cached) + headroom > self.cache.available:
                 return
             del self._waiting[sample]
-            path = self._running[sample] = _Path(sample.longest)
-            for token in sample.identities:
+            self.cache.hold_path(cached)
+            path = self._running[sample] = _Path(sample.longest, cached)
+            for token in sample.identities[len(cached) :]:
                 path.extend(token, self.cache)
