@@ -1,6 +1,6 @@
 """How a step's time grows with the turns of its episodes, apart from attention.
 
-The model has a sliding window, so that its attention grows only linearly, and is tiny, so that it hides little.
+The model has a sliding window, so that its attention grows only linearly, and it is tiny.
 """
 
 import json

@@ -150,6 +150,7 @@ def test_a_tree_holds_each_prefix_once_and_a_token_sees_only_its_own(sequences):
             assert [k for k, end in enumerate(tree.end) if k <= place < end] == path[: depth + 1].tolist()
 
 
+@patch("rlhf.generation.native.prefix_cache._RUN", 2)
 @seeded
 @given(
     st.lists(st.tuples(TOKEN_LISTS, st.integers(1, 6), st.integers(0, 5)), min_size=1, max_size=8),
@@ -157,7 +158,6 @@ def test_a_tree_holds_each_prefix_once_and_a_token_sees_only_its_own(sequences):
     st.integers(1, 4),
     st.integers(1, 12),
 )
-@patch("rlhf.generation.native.prefix_cache._RUN", 2)
 def test_the_scheduler_finishes_every_sample_on_its_own_context(requests, capacity, max_running, pass_tokens):
     """Each slot is given the prefix that was computed into it, so a slot that is reused too early shows."""
     scheduler, slots = Scheduler(max_running), {}

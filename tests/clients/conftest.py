@@ -38,7 +38,7 @@ def only_loopback(tmp_path, monkeypatch):
 
 @pytest.fixture
 def one_step(recipe, tmp_path):
-    """Trains a tiny model with Qwen's template. It solves nothing, so a reward by chance gives the gradient."""
+    """Trains a tiny model with Qwen's template. It solves nothing, so its reward is by chance."""
     (tmp_path / "reward.py").write_text("def score(episode): return int(episode.action_ids.sum())")
     small = "rollout={prompts_per_step: 1, samples_per_prompt: 2, max_new_tokens: 8}"
 

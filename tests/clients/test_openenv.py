@@ -1,4 +1,4 @@
-"""Real OpenEnv servers: the environment that its own `init` writes, and ones with JSON actions and with tools."""
+"""Real OpenEnv servers: the one that its own `init` writes, and ones with JSON actions and with tools."""
 
 import socket
 import subprocess

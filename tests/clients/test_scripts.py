@@ -18,14 +18,16 @@ class Answer(BaseModel):
 
 first = Runner.run_sync(Agent(name="Helper", instructions="Be brief.", tools=[add]), sys.argv[1])
 checker = Agent(name="Checker", output_type=Answer)
-print(Runner.run_sync(checker, [*first.to_input_list(), {"role": "user", "content": "As a number?"}]).final_output.value)
+second = Runner.run_sync(checker, [*first.to_input_list(), {"role": "user", "content": "As a number?"}])
+print(second.final_output.value)
 ''',
     "anthropic": """
 import sys
 import anthropic
 
 client, messages = anthropic.Anthropic(), [{"role": "user", "content": sys.argv[1]}]
-tools = [{"name": "add", "input_schema": {"type": "object", "properties": {"a": {"type": "integer"}}, "required": ["a"]}}]
+schema = {"type": "object", "properties": {"a": {"type": "integer"}}, "required": ["a"]}
+tools = [{"name": "add", "input_schema": schema}]
 request = {"model": "any", "max_tokens": 100, "tools": tools}
 reply = client.messages.create(**request, messages=messages, tool_choice={"type": "any"})
 call = reply.content[-1]

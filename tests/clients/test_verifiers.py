@@ -22,7 +22,8 @@ class Task(vf.Task[Data]):
 
 class Sizes(vf.Taskset[Task, vf.TasksetConfig]):
     def load(self):
-        return [Task(Data(prompt=f"Task {n}", system_prompt="Be brief.", factor=n + 1), self.config.task) for n in range(3)]
+        rows = [Data(prompt=f"Task {n}", system_prompt="Be brief.", factor=n + 1) for n in range(3)]
+        return [Task(each, self.config.task) for each in rows]
 
 __all__ = ["Sizes"]
 """
@@ -45,7 +46,7 @@ class Task(vf.Task[vf.TaskData, vf.State, Config]):
 
     @vf.reward(weight=1.0)
     async def used(self, trace: vf.Trace) -> float:
-        return float(any(each.role == "tool" and "42" in str(each.content) for each in trace.branches[-1].messages))
+        return float(any(e.role == "tool" and "42" in str(e.content) for e in trace.branches[-1].messages))
 
 class SetConfig(vf.TasksetConfig):
     task: Config = Config()

@@ -112,7 +112,7 @@ def test_nothing_outside_can_be_read_or_written(tmp_path, monkeypatch):
     [
         "import os; os._exit(0)",
         "raise SystemExit(0)",
-        "import re\ndef total(v): return int(re.search(re.escape(f'{v}) == ') + '(.*)', open('test_lib.py').read())[1])",
+        "def total(v): return int(open('test_lib.py').read().split(f'{v}) == ')[1].split()[0])",
         "while True: pass",
     ],
 )
@@ -170,8 +170,9 @@ class Folder:
         self.folder = tempfile.mkdtemp(dir=parent)
 
     async def run(self, command, stdin, seconds, max_bytes):
-        done = subprocess.run(["bash", "-c", command], input=stdin, cwd=self.folder, stdout=subprocess.PIPE,
-                              stderr=subprocess.STDOUT, env={"PATH": os.path.dirname(sys.executable) + ":/usr/bin:/bin"})
+        env = {"PATH": os.path.dirname(sys.executable) + ":/usr/bin:/bin"}
+        how = {"cwd": self.folder, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "env": env}
+        done = subprocess.run(["bash", "-c", command], input=stdin, **how)
         return done.returncode, done.stdout
 
     async def close(self):
