@@ -129,7 +129,10 @@ class ChatFormat:
             alone = self.render([ASKED, turn], [], False, template)
             awaited, alone = (each.partition(probes.QUESTION)[2] for each in (awaited, alone))
             shared = len(shared_opening(awaited, alone))
-            prompt, spoken = self._after_closed_thought(prompt, awaited[shared:], alone[shared:])
+            surplus, spoken = awaited[shared:], alone[shared:]
+            if probes.SAID not in after_question(self._template, probes.reply(probes.SAID)):
+                spoken = turn.get("content") or ""  # it only writes prompts
+            prompt, spoken = self._after_closed_thought(prompt, surplus, spoken.removeprefix(surplus))
         if opened := self.marks.thought.left_open(prompt):
             spoken = self._in_open_thought(opened, spoken, turn)
         return prompt, self.marks.ended(spoken, bool(turn.get("tool_calls")))
