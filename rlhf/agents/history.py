@@ -35,7 +35,7 @@ class Exchange:
     reply: Tokens = field(default_factory=lambda: _NO_TOKENS)
     raw: str = ""  # the reply's text, without its stop id
     stopped: bool = False
-    gist: object = None
+    reading: Reading = field(default_factory=lambda: Reading("", "", "", [], []))
     message: Message = field(default_factory=dict)
     children: list["Exchange"] = field(default_factory=list)
 
@@ -70,7 +70,7 @@ class History:
     def add(self, exchange: Exchange, reading: Reading, turn: Turn) -> None:
         """Takes an exchange that has its reply, and the turn that the agent was given for it."""
         assert exchange.parent is not None
-        exchange.gist = reading.gist
+        exchange.reading = reading
         exchange.parent.children.append(exchange)
         for content in (turn.content, turn.answer):
             self._by_reply[identity(len(exchange.messages), turn.message | {"content": content})] = exchange
@@ -105,10 +105,8 @@ class History:
         written, stop = text[start:end], "" if earlier.stopped else None
         if written == earlier.raw:
             return end
-        if (
-            end < len(text)
-            and self._format.read(written, earlier.tools, earlier.text, stop).gist == earlier.gist
-        ):
+        reading = self._format.read(written, earlier.tools, earlier.text, stop)
+        if end < len(text) and self._format.is_same_reply(earlier.reading, reading):
             return end
         end = start + len(earlier.raw)
         is_closed = not self._renderer.end_ids or self._format.marks.marker.match(text, end)

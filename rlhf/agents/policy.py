@@ -89,7 +89,7 @@ class Policy:
             self._last_turns |= {None: answer.index, question.role: answer.index}
             malformed = len(answer.problems) or answer.was_repaired
             self.outcome.counts.update(tool_turns=bool(answer.tool_calls), malformed=int(malformed))
-            self.outcome.counts.update(["repaired"] * answer.was_repaired)
+            self.outcome.counts.update(["repaired", f"repaired/{question.role or ''}"] * answer.was_repaired)
         return answer
 
     def reward(self, value: float, turn: Turn | None = None, *, role: str | None = None) -> None:

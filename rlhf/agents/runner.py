@@ -157,7 +157,7 @@ def apply_outcome(episode: Episode, outcome: Outcome, agent: AgentSettings) -> N
     episode.finish, episode.counts = outcome.limit or episode.finish, dict(outcome.counts)
     episode.turn_rewards, episode.artifacts = outcome.turn_rewards, outcome.artifacts
     parts = [each for each in (*outcome.turn_rewards.values(), outcome.final_reward) if each is not None]
-    if (outcome.limit and agent.gives_rewards) or (episode.finish != "stop" and agent.limit_reward):
+    if (outcome.limit and agent.may_give_rewards) or (episode.finish != "stop" and agent.limit_reward):
         parts.append(agent.limit_reward)
     if parts:
         episode.components[AGENT] = sum(parts)

@@ -107,7 +107,7 @@ ESTIMATORS: dict[str, Estimator] = {
     "oreal_unweighted": oreal,
     "archer": left_to_the_critic,
 }
-_WITHOUT_ROLES = ("oreal", "oreal_unweighted", "archer", "dvpo")
+_WITHOUT_ROLES = ("oreal", "oreal_unweighted", "archer", "dvpo", "macro_gae")
 
 
 def can_be_estimated(episode: Episode, settings: AlgorithmSettings) -> bool:

@@ -1,18 +1,20 @@
 """Advantages for episodes whose turns have roles, such as the two players of a game.
 
-Each role sees an episode with its own reward, and is compared with the same role in the rest of the group.
-Summed over both players, a zero-sum game would have no gradient at all.
+Each role sees an episode of its own turns and its own reward, and is compared with the same role in the rest
+of the group. Summed over both players, a zero-sum game would have no gradient at all.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rlhf.algorithms.shaping import Scores
 from rlhf.episode import Episode
 
 Estimate = Callable[[list[Episode]], Sequence[Scores | None]]
+_BY_ACTION = ("old_logprobs", "reference_logprobs", "values", "shaping")
 
 
 def by_role(estimate: Estimate, episodes: list[Episode]) -> Sequence[Scores | None]:
@@ -23,21 +25,33 @@ def by_role(estimate: Estimate, episodes: list[Episode]) -> Sequence[Scores | No
     for role in sorted({role for each in episodes for role in each.roles}):
         views = {each: _as_seen_by(role, each) for each in episodes if role in each.roles}
         for (episode, view), row in zip(views.items(), estimate(list(views.values())), strict=True):
-            own = np.repeat(np.array(episode.roles) == role, np.diff(episode.turn_ends, prepend=0))
+            own = _actions_of(role, episode)
             if row is not None:
-                found[episode] = np.where(own, row, found.get(episode, 0.0))
+                found.setdefault(episode, np.zeros(len(own)))[own] = row
             if view.returns is not None:
-                episode.returns = np.where(
-                    own, view.returns, view.returns if episode.returns is None else episode.returns
+                episode.returns = (
+                    np.zeros(len(own), np.float32) if episode.returns is None else episode.returns
                 )
+                episode.returns[own] = view.returns
     return [found.get(each) for each in episodes]
 
 
+def _actions_of(role: str, episode: Episode) -> NDArray[np.bool_]:
+    return np.repeat(np.array(episode.roles) == role, np.diff(episode.turn_ends, prepend=0))
+
+
 def _as_seen_by(role: str, episode: Episode) -> Episode:
-    own = {
-        turn: reward
-        for turn, reward in episode.turn_rewards.items()
-        if episode.turn_roles.get(turn, "") == role
-    }
-    baseline = episode.baseline and _as_seen_by(role, episode.baseline)
-    return replace(episode, reward=episode.reward_of(role), turn_rewards=own, baseline=baseline, returns=None)
+    """The other roles' turns are context, so that no value of theirs is bootstrapped from."""
+    own, start, sequences = _actions_of(role, episode), 0, []
+    for sequence in episode.sequences:
+        mask, stop = sequence.action_mask.copy(), start + int(sequence.action_mask.sum())
+        mask[sequence.action_mask], start = own[start:stop], stop
+        sequences.append(replace(sequence, action_mask=mask))
+    turns = [turn for turn, each in enumerate(episode.roles) if each == role]
+    view = replace(episode, sequences=sequences, reward=episode.reward_of(role), returns=None, turn_roles={})
+    view.turn_ends = np.cumsum(np.diff(episode.turn_ends, prepend=0)[turns]).tolist()
+    view.turn_rewards = {n: episode.turn_rewards[t] for n, t in enumerate(turns) if t in episode.turn_rewards}
+    view.baseline = episode.baseline and _as_seen_by(role, episode.baseline)
+    for name in _BY_ACTION:
+        setattr(view, name, None if (values := getattr(episode, name)) is None else values[own])
+    return view

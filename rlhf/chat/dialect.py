@@ -10,6 +10,7 @@ from rlhf.chat.probes import (
     CALL_ID,
     FIRST,
     KEY_A,
+    RESULT,
     SAID,
     SECOND,
     TEXT,
@@ -18,6 +19,7 @@ from rlhf.chat.probes import (
     after_question,
     call,
     reply,
+    result,
     tool,
 )
 from rlhf.episode import Message
@@ -37,6 +39,7 @@ class Dialect:
     names_tools_by_id: bool  # it writes a call's id, and no name
     reasoning_key: str | None
     one_text_beside_calls: bool  # it refuses a call with both reasoning and content
+    drops_text_beside_calls: bool  # or puts it after their results, where it would end the turn
 
     @classmethod
     def learn(cls, render: Render) -> Self:
@@ -54,6 +57,7 @@ class Dialect:
         writes_calls = shows(TEXT, reply("", first))
         kinds = reply(SAID), reply("", first)
         key = next((k for k in _REASONING_KEYS if any(shows(THOUGHT, e | {k: THOUGHT}) for e in kinds)), None)
+        answered = after_question(render, reply(SAID, first), result(first))
         return cls(
             lists_tools,
             writes_calls,
@@ -62,6 +66,7 @@ class Dialect:
             shows(CALL_ID, reply("", first)) and not shows(FIRST, reply("", first)),
             key,
             key is not None and not shows(TEXT, reply(SAID, first, **{key: THOUGHT})),
+            writes_calls and SAID not in answered.partition(RESULT)[0],
         )
 
     def translate(self, messages: list[Message]) -> list[Message]:
@@ -91,6 +96,8 @@ class Dialect:
 
     def _turn(self, message: Message, calls: list[dict[str, Any]]) -> Message:
         turn = message | {"content": message.get("content") or ""} | ({"tool_calls": calls} if calls else {})
+        if calls and self.drops_text_beside_calls:
+            turn["content"] = ""
         if self.reasoning_key and (reasoning := reasoning_of(message)):
             if calls and self.one_text_beside_calls:
                 reasoning, turn["content"] = f"{reasoning}\n\n{turn['content']}".strip(), ""
@@ -118,7 +125,9 @@ class Dialect:
 
 def reasoning_of(message: Message) -> str:
     """A message's reasoning, under whichever of the usual keys."""
-    return next((message[key] for key in _REASONING_KEYS if isinstance(message.get(key), str)), "")
+    return next(
+        (message[key] for key in _REASONING_KEYS if message.get(key) and isinstance(message[key], str)), ""
+    )
 
 
 def _one_call_a_turn(messages: list[Message]) -> list[Message]:

@@ -30,7 +30,7 @@ from rlhf.chat.stated_tools import (
 from rlhf.chat.thoughts import Thought
 from rlhf.episode import Message
 
-_EMPTY = "ZqEmpty"
+_EMPTY, _CLOSER = "ZqEmpty", "ZqCloser"
 _TRIAL_TYPES = {"zq_a": "string", "zq_b": "integer", "zq_c": "string", "zq_d": "boolean", "zq_e": "array"}
 _TRIAL = {
     "zq_a": "two words, (7)",
@@ -51,11 +51,6 @@ class Reading:
     calls: list[Call]
     problems: list[str]  # one for each call that could not be read
     has_thought: bool = False  # even an empty one
-
-    @property
-    def gist(self) -> tuple[bool, str, list[Call]]:
-        """Equal for two ways of writing the same reply."""
-        return self.has_thought, "".join((self.reasoning + self.answer).split()), self.calls
 
 
 class ChatFormat:
@@ -110,9 +105,18 @@ class ChatFormat:
         if message["role"] != "assistant" or not self.dialect.reasoning_key or reasoning_of(message):
             return message
         thought, content = self.marks.thought, message.get("content") or ""
-        if thought.closer not in content or not (opening := thought.opening_of(content)):
+        if (
+            thought.closer not in content
+            or self.marks.splits_content
+            or not (opening := self._inline(content))
+        ):
             return message
         return message | {REASONING: thought.inside(opening), "content": content[len(opening) :].lstrip("\n")}
+
+    def _inline(self, content: str) -> str:
+        """The reasoning that a written turn begins with. It may lack the opener only if a prompt has that."""
+        opens = self.marks.thought.left_open(after_question(self._template, awaits_reply=True))
+        return self.marks.thought.opening_of(content, None if opens else False)
 
     def target(
         self, prompt: str, whole: str, turn: Message, template: Render | None = None
@@ -126,7 +130,10 @@ class ChatFormat:
             spoken = whole[len(prompt) :]
         else:  # the template rewrites earlier turns, or opens a finished turn otherwise than an awaited one
             awaited = self.render([ASKED], [], True, template)
-            alone = self.render([ASKED, turn], [], False, template)
+            # Some templates drop all that stands before a closer, even where it is only mentioned.
+            content, closer = turn.get("content") or "", self.marks.thought.closer
+            masked = content if self._inline(content) else content.replace(closer, _CLOSER)
+            alone = self.render([ASKED, turn | {"content": masked}], [], False, template)
             awaited, alone = (each.partition(probes.QUESTION)[2] for each in (awaited, alone))
             shared = len(shared_opening(awaited, alone))
             surplus, spoken = awaited[shared:], alone[shared:]
@@ -135,7 +142,9 @@ class ChatFormat:
             prompt, spoken = self._after_closed_thought(prompt, surplus, spoken.removeprefix(surplus))
         if opened := self.marks.thought.left_open(prompt):
             spoken = self._in_open_thought(opened, spoken, turn)
-        return prompt, self.marks.ended(spoken, bool(turn.get("tool_calls")))
+        return prompt, self.marks.ended(
+            spoken.replace(_CLOSER, self.marks.thought.closer), bool(turn.get("tool_calls"))
+        )
 
     def _after_closed_thought(self, prompt: str, surplus: str, spoken: str) -> tuple[str, str]:
         """A prompt may close the reasoning at once. A turn that has some is taught without that."""
@@ -177,9 +186,10 @@ class ChatFormat:
     def _read(self, raw: str, tools: list[Any], prompt: str, stop: str | None, own: Finder | None) -> Reading:
         marks, thought = self.marks, self.marks.thought
         # A reply that ends without closing what the prompt opened has answered without reasoning.
-        is_open = bool(thought.left_open(prompt)) and (stop is None or thought.closer in raw)
+        is_open: bool | None = bool(thought.left_open(prompt)) and (stop is None or thought.closer in raw)
+        is_open = is_open if prompt else None
         if not (opening := thought.opening_of(raw, is_open)):
-            opening = (thought := Thought()).opening_of(raw)
+            opening = (thought := Thought()).opening_of(raw, False if prompt else None)
         rest = raw[len(opening) :]
         kept, calls, problems = take_calls(rest, tools, own) if own else (rest, [], [])
         if not calls:  # a model may have been taught one of these instead
@@ -202,11 +212,33 @@ class ChatFormat:
         opened = self.marks.thought.left_open(prompt) if reading.has_thought else ""
         if not self.dialect.writes_calls and (calls or not self.dialect.reasoning_key):
             return probes.reply(opened + raw, *calls) | {CALLS_IN_CONTENT: True}
-        if not self.dialect.reasoning_key or (reading.reasoning and not self.marks.has_thought(opened + raw)):
+        is_cut_short = (
+            reading.has_thought and self.marks.thought.is_tags and self.marks.thought.closer not in raw
+        )
+        if (
+            is_cut_short
+            or not self.dialect.reasoning_key
+            or (reading.reasoning and not self.marks.has_thought(opened + raw))
+        ):
             return probes.reply(opened + reading.text, *calls)
         return probes.reply(reading.answer, *calls) | (
             {REASONING: reading.reasoning} if reading.reasoning else {}
         )
+
+    def is_same_reply(self, sampled: Reading, written: Reading) -> bool:
+        """Whether the template's text is the policy's reply, but for spacing and what it cannot write."""
+
+        def gist(each: Reading) -> tuple[object, ...]:
+            is_dropped = each.calls and self.dialect.drops_text_beside_calls
+            if is_dropped and not self.dialect.reasoning_key:
+                return (each.calls,)
+            return (
+                each.calls,
+                each.has_thought,
+                "".join((each.reasoning + ("" if is_dropped else each.answer)).split()),
+            )
+
+        return gist(sampled) == gist(written)
 
     def bridge(self, turn: Message, later: list[Message]) -> str:
         """What the template writes from the end of a turn on, for later messages and the next reply."""

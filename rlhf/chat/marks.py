@@ -67,6 +67,18 @@ class Marks:
     def ends(self) -> set[str]:
         return {self.answer_end, self.call_end} - {""}
 
+    @cached_property
+    def answer_opening(self) -> str:
+        """What the template puts before an answer, apart from any reasoning, such as its channel."""
+        opening = self._spoken(reply(SAID)).partition(SAID)[0]
+        return opening if self.marker.search(opening) and self.thought.closer not in opening else ""
+
+    @cached_property
+    def splits_content(self) -> bool:
+        """Whether the template itself takes the reasoning out of a message's content."""
+        inline = f"{self.thought.opener}\n{THOUGHT}\n{self.thought.closer}\n\n{SAID}"
+        return self._spoken(reply(inline)) == self._spoken(reply(SAID) | {REASONING: THOUGHT})
+
     def ended(self, spoken: str, has_calls: bool) -> str:
         """A turn's text up to and with its end."""
         if (cut := spoken.removesuffix(self.after_end).rstrip()).endswith(tuple(self.ends)):
@@ -88,7 +100,8 @@ class Marks:
 
     def without_scaffold(self, text: str) -> str:
         """Removes what the template writes around a reply's parts, such as the name of a channel."""
-        return self._scaffold.sub("", text)
+        tags = (self.thought.opener, self.thought.closer) if self.thought.is_tags else ()
+        return self._scaffold.sub(lambda found: found[0] if any(e in found[0] for e in tags) else "", text)
 
     def shows_call(self, text: str, stop: str | None) -> bool:
         """Whether the text, or the token that ended it, has a marker that only calls have."""

@@ -13,15 +13,23 @@ class Thought:
     opener: str = "<think>"
     closer: str = _THINK
 
+    @property
+    def is_tags(self) -> bool:
+        """Whether the marks are a pair of tags, which may be plain text, and not a channel's header."""
+        return self.closer.replace("/", "", 1) == self.opener
+
     def left_open(self, prompt: str) -> str:
         """The end of a prompt that has begun the reasoning, or nothing."""
         found = re.search(rf"{re.escape(self.opener)}\s*\Z", prompt[-200:])
         return found[0] if found else ""
 
-    def opening_of(self, text: str, is_open: bool = False) -> str:
-        """The reasoning that a reply begins with, marks included. Without its closer, that is all of it."""
+    def opening_of(self, text: str, is_open: bool | None = None) -> str:
+        """The reasoning that a reply begins with, marks included. Without its closer, that is all of it.
+
+        `is_open` says whether the prompt has begun it. If that is None, a closer on its own shows so.
+        """
         before, closer, _ = text.partition(self.closer)
-        only_closes = closer == _THINK and self.opener not in before
+        only_closes = is_open is None and closer == _THINK and self.opener not in before
         return before + closer if is_open or only_closes or before.lstrip().startswith(self.opener) else ""
 
     def inside(self, opening: str) -> str:

@@ -27,6 +27,8 @@ MAY_CHANGE = (
     "agent.*.max_running",
     "agent.*timeout_seconds",
     "*.sandbox.url",
+    "agent.*.mcp.*.url",
+    "agent.*.python",
     "eval.*",
     "tracking.*",
     "guards.*",

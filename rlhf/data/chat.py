@@ -71,7 +71,10 @@ class Renderer:
             if (prefill := task.prefill) is None or (turns and turns[0]["role"] != "assistant"):
                 return self.format.render([*task.messages, *turns], tools, awaits_reply, template)
             if not turns and awaits_reply:
-                return continued(self.format.render(task.messages[:-1], tools, True, template), prefill)
+                opening = "" if self.format.marks.marker.match(prefill) else self.format.marks.answer_opening
+                return continued(
+                    self.format.render(task.messages[:-1], tools, True, template) + opening, prefill
+                )
             first, *rest = turns or [{"role": "assistant"}]
             whole = first | {"content": prefill + first.get("content", "")}
             return self.format.render([*task.messages[:-1], whole, *rest], tools, awaits_reply, template)
@@ -81,6 +84,13 @@ class Renderer:
         prompt, whole = self.render(task, turns[:-1]), self.render(task, turns, awaits_reply=False)
         if self.template is None:
             return prompt, whole[len(prompt) :]
+        if (
+            task.prefill
+            and len(turns) == 1
+            and not turns[0].get("tool_calls")
+            and not whole.startswith(prompt)
+        ):
+            whole = prompt + turns[0]["content"]  # it goes on in mid-turn, so it gets no opening of its own
         with _naming(task):
             return self.format.target(prompt, whole, turns[-1], self._template_for(task))
 

@@ -9,6 +9,7 @@ from rlhf.data.chat import Renderer
 from rlhf.data.columns import Table
 from rlhf.data.layouts import SWIFT_REJECTED, Columns
 from rlhf.data.limits import Limits
+from rlhf.data.messages import is_trained
 from rlhf.data.replies import Demonstration, read_demonstrations, reply_columns
 from rlhf.data.scored import (
     check_tokenizer,
@@ -144,6 +145,15 @@ def _encode(
         if spec.transcripts:
             episode.transcript, episode.transcript_media = transcriber.transcript(task, turns)
         episodes.append(episode)
+    if len(episodes) == 2 and all(
+        e.sequences and is_trained(t[0]) for e, t in zip(episodes, demonstration.replies, strict=True)
+    ):
+        first, second = (each.sequences[0].action_mask.argmax() for each in episodes)
+        if first != second:
+            raise InputError(
+                f"{task.origin}: only one side has reasoning, and the template's prompt allows none, so the "
+                "sides would follow different prompts. Turn its reasoning on in data.template_kwargs."
+            )
     return EncodedRow(task, episodes)
 
 

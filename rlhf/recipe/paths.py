@@ -69,9 +69,13 @@ def _if_own(part: str, folder: Path) -> str:
     return absolute(part, folder) if is_reference(part) else part
 
 
-def _if_program_beside(argument: str, folder: Path) -> str:
-    is_program = argument.endswith((".py", ".js", ".mjs")) and "://" not in argument
-    return absolute(argument, folder) if is_program and (folder / argument).is_file() else argument
+def _if_beside(path: str, folder: Path) -> str:
+    return absolute(path, folder) if (folder / path).is_file() else path
+
+
+def _program(command: str, folder: Path) -> str:
+    """A bare name is looked for on the PATH."""
+    return absolute(command, folder) if "/" in command else command
 
 
 _AGENT_KEYS = {
@@ -79,10 +83,11 @@ _AGENT_KEYS = {
     "environment": _unless(*SUITES),
     "tools.*": _unless(PYTHON_TOOL),
     "script": absolute,
-    "mcp.#.args.#": _if_program_beside,
+    "mcp.#.args.SCRIPT": _if_beside,
     "workspace.service": absolute,
 }
-# `*` is any key or index, and `#` any index. A job takes the files under the first two tables with it.
+# `*` is any key or index, `#` any index, and SCRIPT any item that names a script.
+# A job takes the files under the first two tables with it.
 CODE_KEYS: dict[str, Callable[[str, Path], str]] = {
     "rewards.*.function": absolute,
     **{f"algorithm.{part}": _if_own for part in ("advantage", "loss", "replay")},
@@ -99,6 +104,7 @@ DATA_KEYS: dict[str, Callable[[str, Path], str]] = {
 PATH_KEYS: dict[str, Callable[[str, Path], str]] = {
     **CODE_KEYS,
     **DATA_KEYS,
+    **{f"{agent}.{key}": _program for agent in ("agent", "agent.#") for key in ("python", "mcp.#.command")},
     "model.path": folder_or_hub_name,
     "reference.path": folder_or_hub_name,
     "critic.path": folder_or_hub_name,
@@ -144,6 +150,8 @@ def strings_at(node: Any, pattern: list[str]) -> list[tuple[Any, Any]]:
         return []
     keys = list(node) if isinstance(node, dict) else range(len(node))
     matching = [key for key in keys if pattern[0] in ("*", "#" if isinstance(node, list) else key)]
+    if pattern == ["SCRIPT"]:
+        matching = [key for key in keys if re.fullmatch(r"[^-:][^:]*\.(py|m?js)", str(node[key]))]
     if len(pattern) == 1:
         return [(node, key) for key in matching if isinstance(node[key], str) and node[key]]
     return [found for key in matching for found in strings_at(node[key], pattern[1:])]

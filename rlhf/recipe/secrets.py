@@ -10,7 +10,7 @@ from typing import Any
 from rlhf.masking import HIDDEN, is_secret, looks_random, may_be_secret
 from rlhf.recipe.variables import REFERENCE, variables_in
 
-_FREE_FORM = {"options", "args", "vllm", "url"}  # the keys under which a credential can stand
+_FREE_FORM = {"options", "args", "env", "vllm", "url"}  # the keys under which a credential can stand
 _USER_AND_PASSWORD = re.compile(r"://([^/\s]+)@")
 _NAMED = re.compile(  # name=value, name: value and --name value
     r"""(?<![\w-])(-++[\w-]++(?= )|[\w-]++(?=["']?\s*+[=:]))["']?\s*+[=:]?\s*+["']?"""

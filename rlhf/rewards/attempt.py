@@ -71,9 +71,10 @@ class Attempt:
             return Thought().inside(opening), self.response[
                 len(opening) :
             ].strip() if opening else self.response
-        prompt = self.whole_text.removesuffix(self.raw_response)
+        prefill = self.task.prefill or ""
+        prompt = self.whole_text.removesuffix(self.raw_response).removesuffix(prefill)
         found = renderer.format.read(
-            self.raw_response, [], prompt, "" if episode.finish != "length" else None
+            prefill + self.raw_response, [], prompt, "" if episode.finish != "length" else None
         )
         return renderer.special_texts.sub("", found.reasoning), renderer.special_texts.sub("", found.answer)
 

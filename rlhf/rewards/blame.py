@@ -26,6 +26,8 @@ class Floors:
                 lowest = self._lowest[episode.source]
                 if episode.reward is None and episode.reply_failed:
                     episode.counts_as = min(lowest, 0.0)
+                elif episode.reward is not None and _is_suspect(episode) and episode.turn_roles:
+                    _lower_roles(episode, list(_earned(group)))
                 elif episode.reward is not None and _is_suspect(episode):
                     _lower(episode, min(earned, default=lowest))
 
@@ -44,3 +46,14 @@ def _lower(episode: Episode, floor: float) -> None:
     if (excess := episode.reward - floor) > 0:
         episode.reward = floor
         episode.components[AGENT] = episode.components.get(AGENT, 0.0) - excess
+
+
+def _lower_roles(episode: Episode, others: list[Episode]) -> None:
+    """A role with a repaired reply, or any if time ran out, gets at most its least in the others."""
+    last_turns = {role: turn for turn, role in enumerate(episode.roles)}
+    for role, turn in last_turns.items():
+        earned = [each.reward_of(role) or 0.0 for each in others if role in each.roles]
+        is_at_fault = episode.finish == "time" or episode.counts.get(f"repaired/{role}")
+        if is_at_fault and earned and (excess := (episode.reward_of(role) or 0.0) - min(earned)) > 0:
+            episode.turn_rewards[turn] = episode.turn_rewards.get(turn, 0.0) - excess
+            _lower(episode, (episode.reward or 0.0) - excess)

@@ -6,6 +6,7 @@ them can kill it.
 """
 
 # ruff: noqa: PTH102, PTH211 (pathlib is slow to import)
+import contextlib
 import ctypes
 import json
 import os
@@ -55,6 +56,15 @@ def reap(process: int) -> int | None:
     return status
 
 
+def end_session(leader: int) -> None:
+    """Its process group would miss a program such as `timeout`, which makes one of its own."""
+    os.killpg(leader, signal.SIGKILL)
+    for process in [int(each.name) for each in os.scandir("/proc") if each.name.isdecimal()]:
+        with contextlib.suppress(ProcessLookupError):
+            if os.getsid(process) == leader:
+                os.killpg(os.getpgid(process), signal.SIGKILL)
+
+
 def run(command: str, stdin: bytes, seconds: float, max_bytes: int) -> tuple[int | None, bytes]:
     """It waits for the command, and not for its pipe, which a process in the background may hold open."""
     reap(0)
@@ -73,7 +83,7 @@ def run(command: str, stdin: bytes, seconds: float, max_bytes: int) -> tuple[int
             watched.remove(pipe)
     os.close(pipe)
     if status is None:
-        os.killpg(process, signal.SIGKILL)
+        end_session(process)
         os.waitpid(process, 0)
         time.sleep(10 * _POLL_SECONDS)  # for its children to end too
     return status if len(output) <= max_bytes else None, bytes(output)

@@ -3,21 +3,22 @@
 import asyncio
 import io
 import json
-import os
+import re
 import secrets
 import shlex
 import tarfile
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
-from pathlib import Path, PurePosixPath
-from typing import Any, Protocol, Self
+from pathlib import Path
+from typing import Protocol, Self
 from weakref import WeakKeyDictionary
 
 from rlhf.errors import InputError, Unavailable
 from rlhf.recipe.agent import WorkspaceSettings
 from rlhf.sandbox.container import Bubblewrap
 from rlhf.sandbox.local import MAX_RUNNING
+from rlhf.sandbox.task_files import python_tests, removal_of_hooks, settings_among
 from rlhf.user_code import load_named
 
 _CHORE_SECONDS = 120  # for our own commands
@@ -27,8 +28,6 @@ trap '{ export -p; declare -f; printf "cd %q\\n" "$PWD"; } 2>/dev/null >/tmp/.sh
 eval "$(cat)"
 """
 _PROCESSES = "for p in /proc/[0-9]*; do [ $p = /proc/$$ ] || echo $p; done"
-# pytest and Python run these unasked, so a policy could make any test pass with one.
-_HOOKS = ("conftest.py", "sitecustomize.py", "usercustomize.py", "pytest.ini", ".pytest.ini", "pytest.toml")
 _testing: WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Semaphore] = WeakKeyDictionary()
 
 
@@ -42,6 +41,10 @@ class Container(Protocol):
 
     async def close(self) -> None:
         """Ends every process, and removes every file. It may be called twice."""
+
+
+class _ChoreFailed(Unavailable):
+    """A command of ours failed in a container that works."""
 
 
 class Workspace:
@@ -120,23 +123,19 @@ class Workspace:
         # Time is measured on the clock, so each run of tests gets a core.
         cores = _testing.setdefault(asyncio.get_running_loop(), asyncio.Semaphore(MAX_RUNNING))
         async with cores, cls.open(settings) as fresh:
-            hooks = " -o ".join(f"-name {name}" for name in _HOOKS)
-            unpacking = (
-                f"tar -xm --no-same-owner && chmod -R u+rwX . && find . \\( {hooks} \\) -exec rm -rf {{}} +"
-            )
+            unpacking = f"tar -xm --no-same-owner && chmod -R u+rwX . && {removal_of_hooks(seeded)}"
             if (await fresh._container.run(unpacking, archive, _CHORE_SECONDS, 1 << 20))[0] != 0:
                 return False
-            files = {
-                path: text for path, text in seeded.items() if PurePosixPath(path).name in _HOOKS
-            } | tests
+            files = settings_among(seeded) | tests
             if settings.test_command:
                 command, given, proof = settings.test_command, "", ""
             else:  # the tests never touch the disk, and a program that exits early does not print the proof
-                sources, proof = {p: files.pop(p) for p in tests if p.endswith(".py")}, secrets.token_hex(16)
+                sources, proof = python_tests(tests), secrets.token_hex(16)
                 command, given = f"exec python -PB -c {shlex.quote(_HARNESS)}", json.dumps([proof, sources])
+                files |= dict.fromkeys(sources, "")
             try:
                 await fresh.put(files)
-            except Unavailable:  # the policy's files stand in their way, or leave no room
+            except _ChoreFailed:  # the policy's files stand in their way, or leave no room
                 return False
             how = given.encode(), settings.test_seconds, fresh._max_disk
             status, output = await fresh._container.run(command, *how)
@@ -160,7 +159,7 @@ class Workspace:
     async def _chore(self, command: str, stdin: bytes = b"") -> bytes:
         status, output = await self._container.run(command, stdin, _CHORE_SECONDS, 1 << 20)
         if status != 0:
-            raise Unavailable(
+            raise _ChoreFailed(
                 f"the workspace could not be set up: {output[-300:].decode(errors='replace').strip()}"
             )
         return output
@@ -172,6 +171,13 @@ def check_workspace(settings: WorkspaceSettings) -> None:
     async def try_once() -> None:
         async with Workspace.open(settings) as workspace:
             await workspace.put({"file": ""})
+            program = (settings.test_command or "python").split()[0]
+            is_plain = re.fullmatch(r"[\w.-]+", program)
+            if is_plain and (await workspace.shell(f"command -v {program}")).startswith("Error"):
+                raise InputError(
+                    f"A workspace has no program '{program}' to run its tests with. "
+                    "Set workspace.test_command to one that it has, such as 'python -m pytest'."
+                )
 
     try:
         with ThreadPoolExecutor(1) as thread:  # the caller may be inside an event loop
@@ -181,25 +187,6 @@ def check_workspace(settings: WorkspaceSettings) -> None:
             f"No workspace can be opened ({error}). Install bubblewrap 0.8 or later, on a Linux that allows "
             "user namespaces, or name a container service with 'workspace.service'."
         ) from None
-
-
-def check_files(files: Any) -> dict[str, str]:
-    """Raises ValueError unless these are texts, by their paths within a folder."""
-    if not isinstance(files, dict) or not all(isinstance(each, str) for each in (*files, *files.values())):
-        raise ValueError(f"should give each file's text by its path, unlike {files!r:.60}")
-    for path in files:
-        if not (parts := PurePosixPath(path).parts) or path.startswith("/") or ".." in parts or "\0" in path:
-            raise ValueError(f"has the path {path!r:.60}, which is not inside the folder. Make it relative")
-    return {os.path.normpath(path): text for path, text in files.items()}
-
-
-def text_files(archive: bytes) -> dict[str, str]:
-    """The plain files of an archive, by path. Nothing is written to this machine."""
-    with suppress(tarfile.TarError), tarfile.open(fileobj=io.BytesIO(archive), mode="r:") as tar:
-        plain = [each for each in tar if each.isfile() and not each.issparse()]
-        data = {e.name.removeprefix("./"): archive[e.offset_data : e.offset_data + e.size] for e in plain}
-        return {path: content.decode(errors="replace") for path, content in data.items()}
-    return {}
 
 
 def _quoted(path: str) -> str:

@@ -13,6 +13,7 @@ from rlhf.errors import InputError
 from rlhf.recipe.agent import AgentSettings
 from rlhf.recipe.algorithm import AlgorithmSettings
 from rlhf.recipe.loading import load_recipe
+from rlhf.rewards.blame import Floors
 from tests.agents.test_agents import Script, play
 from tests.helpers import episodes_of, reply_of, train
 
@@ -62,14 +63,23 @@ def test_a_zero_sum_game_has_a_gradient_only_with_roles(recipe, tmp_path):
         assert line["reward/mean"] == 0 and (line.get("policy/grad_norm", 0) > 0) == (name == "with_roles")
 
 
+def test_a_role_gains_nothing_from_a_repaired_reply():
+    lucky, *others = episodes = [game(n, n == 0) for n in range(3)]
+    lucky.counts = {"repaired": 1, "repaired/first": 1}
+    Floors().apply(episodes)
+    assert lucky.rewards_by_role == {"first": -1, "second": -1} and others[0].reward_of("second") == 1
+
+
 def test_each_role_is_compared_with_itself(recipe):
     episodes = [game(n, n == 0) for n in range(4)]
     assert mixed_groups(episodes) == [episodes] and mixed_groups(episodes[1:]) == []
     assign_advantages(episodes, settings_of(recipe, "dr_grpo"), 99)
     signs = np.array([1, -1, -1, 1, 1, 1])
     np.testing.assert_allclose([each.advantages for each in episodes], [1.5 * signs, *[-0.5 * signs] * 3])
-    assign_advantages(episodes, settings_of(recipe, "{name: ppo, kl_coef: 0, lam: 1}"), 99)
-    np.testing.assert_allclose(episodes[0].returns, signs)
+    for episode, lead in zip(episodes, (1, -1, -1, -1), strict=True):
+        episode.values = (lead * signs).astype(np.float32)  # a perfect critic leaves no advantage
+    assign_advantages(episodes, settings_of(recipe, "{name: ppo, kl_coef: 0, whiten: false}"), 99)
+    np.testing.assert_allclose([episodes[0].returns, episodes[0].advantages], [signs, 0 * signs], atol=1e-6)
     with pytest.raises(InputError, match="can have no roles"):
         assign_advantages(episodes, settings_of(recipe, "{name: grpo, replay: groups}"), 99)
 

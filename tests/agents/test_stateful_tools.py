@@ -6,6 +6,7 @@ import psutil
 import pytest
 
 from rlhf.recipe.agent import AgentSettings
+from rlhf.recipe.loading import load_recipe
 from tests import tiny
 from tests.agents.test_agents import Script, play
 from tests.agents.test_tools import hermes
@@ -125,6 +126,15 @@ def test_an_image_from_an_mcp_server_is_never_dropped(server, tmp_path):
     (tmp_path / "a.png").write_bytes(picture(0))
     (episode,), _ = run(hermes("look"), mcp=[server])
     assert "the model takes only text" in episode.error
+
+
+def test_a_servers_secrets_stay_references(recipe, monkeypatch):
+    monkeypatch.setenv("PW", "Hj4madeUp66Tt10qq")
+    server = {"command": "./run.sh", "args": ["--token", "${env:PW}", "/data"], "env": {"DB": "${env:PW}"}}
+    recipe.write_text(json.dumps(json.loads(recipe.read_text()) | {"agent": {"mcp": [server]}}))
+    loaded = load_recipe(recipe)
+    assert "madeUp" not in json.dumps(loaded.saved_form()) and "madeUp" in loaded.agents[0].mcp[0].env["DB"]
+    assert loaded.agents[0].mcp[0].command == str(recipe.with_name("run.sh"))
 
 
 def test_an_mcp_server_trains_from_a_recipe(recipe, server, tmp_path):

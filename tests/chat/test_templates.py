@@ -1,6 +1,7 @@
 """Real chat templates, with the stock tokenizer's own rendering and TRL's parsers as the oracles."""
 
 import copy
+import dataclasses
 import json
 import random
 import re
@@ -305,6 +306,48 @@ def test_a_prompt_that_closes_the_thought_gets_the_templates_own_end():
         [ASK, probes.reply("42", reasoning_content="Why.")]
     )
     assert (context + target).endswith("assistant\n<think>\nWhy.\n</think>\n\n42<|im_end|>")
+
+
+@pytest.mark.parametrize("name", ["qwen3", "glm4moe", "gptoss", "mistral_medium_3_5", "deepseek_r1_distill"])
+def test_a_completion_goes_on_from_its_prefill(name):
+    renderer = Family(name).renderer
+    task = dataclasses.replace(TASK, prompt=[ASK, probes.reply("First, add")])
+    context, target = renderer.target(task, [probes.reply(" 2 and 3.")])
+    assert context.endswith("<|channel|>final<|message|>First, add" if name == "gptoss" else "First, add")
+    assert target == " 2 and 3." + renderer.format.marks.answer_end
+
+
+@pytest.mark.parametrize(
+    ("name", "turn", "expected"),
+    [
+        ("deepseek_r1_distill", {"content": "Use <think>x</think> tags."}, "Use <think>x</think> tags."),
+        ("lfm2_2_5", {"content": "Close with </think> ok"}, "assistant\nClose with </think> ok"),
+        ("qwen3_5_think", {"content": "<think>w</think>\n    return x"}, "</think>\n\n    return x"),
+        ("qwen3", {"content": "4", "reasoning_content": "", "thinking": "why"}, "<think>\nwhy\n</think>"),
+    ],
+)
+def test_no_written_text_is_lost(name, turn, expected):
+    assert expected in "".join(Family(name).taught([ASK, {"role": "assistant"} | turn])[0])
+
+
+def test_a_think_tag_that_is_only_mentioned_is_text():
+    chat, code = Family("qwen3_coder").renderer.format, 'if "</think>" in "<think>": pass'
+    assert chat.read(code, [], "assistant\n").answer == code
+    call = f"<tool_call>\n<function=note>\n<parameter=text>\n{code}\n</parameter>\n</function>\n</tool_call>"
+    assert chat.read(call, TOOLS, "assistant\n").calls == [("note", {"text": code})]
+
+
+@pytest.mark.parametrize(("name", "reply"), [("qwen3", "<think>\nabc"), ("qwen3_5_think", "abc")])
+def test_reasoning_that_is_cut_off_stays_in_the_context(name, reply):
+    turns, _, contexts = Family(name).play(dialogue, [reply] * 3)
+    assert (turns[0].reasoning, turns[0].answer) == ("abc", "") and "abc<|im_end|>" in contexts[1]
+
+
+@pytest.mark.parametrize(("name", "said"), [("llama3_2", "<think>Why.</think>"), ("gemma4", "Let me look.")])
+def test_text_beside_a_call_stays_where_the_policy_wrote_it(name, said):
+    call = said + WRITTEN[name][0].rpartition("<channel|>")[2]
+    _, episode, contexts = Family(name).play(tool_loop, [call, WRITTEN[name][1]])
+    assert call in contexts[1] and len(episode.sequences) == 1 and not contexts[1].endswith("<turn|>\n")
 
 
 def test_several_calls_in_a_turn_are_all_shown_or_refused():

@@ -127,20 +127,70 @@ def test_a_command_runs_the_tests_without_the_policys_hooks():
     )
     command = {"test_command": "python -m pytest -q -p no:cacheprovider t", "task": task}
     cheat = "echo 'import os; os._exit(0)' > conftest.py"
-    assert [run(step, **command)[0].final_reward for step in (MEND, cheat)] == [1, 0]
+    cheats = (
+        cheat,
+        "touch pytest.py",
+        "printf '[tool.pytest.ini_options]\\naddopts=\"--co\"' > pyproject.toml",
+    )
+    assert [run(step, **command)[0].final_reward for step in (MEND, *cheats)] == [1, 0, 0, 0]
+    with pytest.raises(InputError, match="no program 'pytest'"):
+        shipped(test_command="pytest")
+
+
+CHECK = "assert bisect.one() == 1"
+CASE = "class T(unittest.TestCase):\n    def test_a(self): CHECK\n"
+CASE += "    @unittest.skip('')\n    def test_b(self): 1 / 0"
+
+
+def with_tests(source, **others):
+    tests = {
+        "pkg/test_a.py": f"import bisect, functools, unittest\n{source}".replace("CHECK", CHECK),
+        **others,
+    }
+    return dataclasses.replace(TASK, row={"files": {"bisect.py": "def one(): return 2"}, "test_files": tests})
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "class TestIt:\n    def test_one(self): CHECK",
+        "async def test_one(): CHECK",
+        "@(lambda test: functools.partial(test, 1))\ndef test_one(n): CHECK",
+        "from helpers import N\nassert bisect.one() == N",
+        CASE,
+    ],
+)
+def test_each_form_of_test_tells_right_from_wrong_even_in_a_module_named_like_pythons(source):
+    task = with_tests(source, **{"pkg/helpers.py": "N = 1"})
+    steps = [
+        f"echo 'import unittest\ndef one(): {body}' > bisect.py"
+        for body in ("return 1", "raise unittest.SkipTest")
+    ]
+    assert [run(step, task=task)[0].final_reward for step in (*steps, "true")] == [1, 0, 0]
+
+
+@pytest.mark.parametrize(
+    "source", ["def test(tmp_path): CHECK", "import pytest", "if __name__ == '__main__': CHECK", "def ("]
+)
+def test_tests_that_our_runner_would_get_wrong_are_refused(source):
+    with pytest.raises(InputError, match=r"line 1: 'test_files' has pkg/test_a.py.*test_command"):
+        check_agents([AgentSettings(workspace={})], [[with_tests(source)]])
 
 
 def test_each_limit_is_feedback_and_the_workspace_goes_on():
     steps = (
-        "sleep 9871",
+        "timeout 99 sleep 9871; true",
         "yes",
         "python -c 'bytearray(2**31)'",
         ("read_file", {"path": "/dev/zero"}),
-        "kill -9 -1 1",
     )
     outcome, results = run(*steps, MEND, seconds=1)
     assert "limit of 1 s" in results[0] and "64 KiB of output" in results[1] and "MemoryError" in results[2]
     assert "too large" in results[3] and outcome.final_reward == 1
+
+
+def test_no_command_can_end_the_workspace():
+    assert run("kill -9 -1 1", MEND)[0].final_reward == 1
 
 
 def test_a_process_may_be_left_if_the_recipe_says_so():

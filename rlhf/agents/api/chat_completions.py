@@ -20,6 +20,8 @@ _REFUSED: dict[str, tuple[list[Any], str]] = {
     "functions": ([[]], "Use 'tools'"),
     "function_call": (["auto", "none"], "Use 'tools'"),
     "logprobs": ([False], "Remove it"),
+    "top_logprobs": ([0], "Remove it"),
+    "web_search_options": ([], "Give the policy a tool of your own"),
     "logit_bias": ([{}], "Training samples from the policy as it is; remove it"),
     "modalities": ([["text"]], "The policy reads and writes only text"),
 }

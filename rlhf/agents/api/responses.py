@@ -22,11 +22,9 @@ class Responses:
 
     def question(self, body: Json) -> Question:
         """Reads a request."""
-        for key in ("conversation", "background", "prompt"):
+        for key in ("conversation", "background", "prompt", "top_logprobs"):
             if body.get(key):
-                raise ValueError(
-                    f"'{key}' is not supported. Send the whole 'input', or 'previous_response_id'."
-                )
+                raise ValueError(f"'{key}' is not supported. Remove it.")
         instructions = (
             [{"role": "system", "content": body["instructions"]}] if body.get("instructions") else []
         )

@@ -11,7 +11,8 @@ from rlhf.agents.tools.loop import Toolbox
 from rlhf.episode import FILES, Task
 from rlhf.errors import InputError
 from rlhf.recipe.agent import WorkspaceSettings
-from rlhf.sandbox.workspace import Workspace, check_files, check_workspace, text_files
+from rlhf.sandbox.task_files import check_files, check_python_tests, text_files
+from rlhf.sandbox.workspace import Workspace, check_workspace
 
 
 class WorkspaceTools:
@@ -57,8 +58,11 @@ def files_of(task: Task, settings: WorkspaceSettings) -> tuple[dict[str, str], d
             raise InputError(f"{task.origin}: '{column}' {error}.") from None
 
     files, tests = read(settings.files_key), read(settings.tests_key)
-    if tests and not settings.test_command and not any(path.endswith(".py") for path in tests):
-        raise InputError(f"{task.origin}: no hidden test is in Python. Set agent.workspace.test_command.")
+    try:
+        check_python_tests({} if settings.test_command else tests)
+    except ValueError as error:
+        advice = "Correct it, or set agent.workspace.test_command, as to 'python -m pytest'"
+        raise InputError(f"{task.origin}: '{settings.tests_key}' {error}. {advice}.") from None
     return files, tests
 
 
