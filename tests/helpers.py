@@ -49,14 +49,30 @@ def make_learner(
     return learner
 
 
+def whole_state(optimizer):
+    """Each weight and its moments. Under ZeRO they are gathered with DeepSpeed's own functions."""
+    if hasattr(optimizer, "state"):
+        return dict(optimizer.state())
+    from deepspeed import utils
+
+    state = {}
+    for name, weight in optimizer.trained.weights.items():
+        state[name] = utils.safe_get_full_fp32_param(weight)
+        state |= {
+            f"{name}/{e}": utils.safe_get_full_optimizer_state(weight, e) for e in ("exp_avg", "exp_avg_sq")
+        }
+        state[f"{name}/step"] = optimizer.adam.states_of[optimizer.role][0]["step"]
+    return state
+
+
 def perturb(learner, seed, scale=0.1, role="policy"):
     random, optimizer = torch.Generator().manual_seed(seed), learner.optimizers[role]
-    state = dict(optimizer.state())
+    state = whole_state(optimizer)
     noise = {
         name: scale * torch.randn(state[name].shape, generator=random).to(state[name].device)
         for name in learner.roles[role].trainable
     }
-    optimizer.restore(lambda key: state[key] + noise.get(key, 0))
+    optimizer.restore(lambda key, start, stop: (state[key] + noise.get(key, 0)).flatten()[start:stop])
 
 
 def policy_batch(episodes, weights=None, **algorithm):

@@ -17,7 +17,7 @@ from rlhf.recipe.schema import Recipe
 from rlhf.recipe.stored import follow_move
 from rlhf.tracking.metrics import Metrics
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # a checkpoint without the files of ranks is still one of version 1
 _MANIFEST, _STATE = "manifest.json", "state.json"
 _DAMAGE = (OSError, ValueError, KeyError, TypeError, AttributeError)
 
@@ -91,7 +91,9 @@ def _finish(checkpoint: Checkpoint) -> None:
     (folder / _STATE).write_text(json.dumps(state, indent=2))
     files = sorted(each for each in folder.iterdir() if each.is_file())
     sizes = {file.name: file.stat().st_size for file in files}
-    manifest = {"format_version": FORMAT_VERSION, "files": sizes, "checksums": storage.checksums(files)}
+    whole = [each for each in files if ".rank-" not in each.name]  # a rank's file has checksums of its own
+    version = 1 if whole == files else FORMAT_VERSION
+    manifest = {"format_version": version, "files": sizes, "checksums": storage.checksums(whole)}
     storage.flush_to_disk(folder)
     storage.write_whole(folder / _MANIFEST, json.dumps(manifest, indent=2))
 
@@ -102,7 +104,7 @@ def is_checkpoint(folder: Path) -> bool:
 
 
 def read_checkpoint(folder: Path, verify: bool = True) -> Checkpoint:
-    """`verify` reads every file, to compare it with its checksum."""
+    """`verify` compares the files with their checksums. Those of ranks are compared as they are loaded."""
     if not (folder / _MANIFEST).is_file():
         raise InputError(
             f"{folder} is not a complete checkpoint. Name a folder such as checkpoints/step-000010."

@@ -22,6 +22,10 @@ class NodeLost(WorkerLost):
         super().__init__("node", message)
 
 
+class NoRoom(RunError):
+    """The cluster did not grant the run's pools in time."""
+
+
 class RestartBudget:
     """Restarts allowed per worker, reset at each checkpoint."""
 

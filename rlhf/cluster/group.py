@@ -10,6 +10,8 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar, overload
 
+from rlhf.recipe.cluster import PoolSettings
+
 Role = TypeVar("Role")
 Role_co = TypeVar("Role_co", covariant=True)
 Result = TypeVar("Result")
@@ -29,6 +31,7 @@ class ResourceSpec:
     collective: bool = False  # they talk to each other through torch.distributed
     overlaps: bool = False  # generation and learning use the pool at the same time
     is_async: bool = False  # the role never blocks its event loop for long, so silence means a hang
+    sequence_parallel: int = 1  # the neighbouring workers that share each pass
 
 
 class Handle(Generic[Result]):
@@ -104,5 +107,8 @@ class Runtime(Protocol):
     async def watch(self) -> None:
         """Runs beside the calls, and never returns. It ends workers that hang, and raises NodeLost."""
 
-    def renew(self) -> None:
-        """Ends every worker, and waits until there is room for all of them again."""
+    def could_hold(self, pools: dict[str, PoolSettings]) -> bool:
+        """Whether the nodes that are alive are enough for these pools."""
+
+    def renew(self, pools: dict[str, PoolSettings]) -> None:
+        """Ends every worker, and waits for room for these pools. Raises NoRoom if none comes."""

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from rlhf.cluster.group import Handle, ResourceSpec
+from rlhf.recipe.cluster import PoolSettings
 
 
 class LocalGroup:
@@ -54,7 +55,10 @@ class LocalRuntime:
     async def watch(self) -> None:
         await asyncio.Future()
 
-    def renew(self) -> None:
+    def could_hold(self, pools: dict[str, PoolSettings]) -> bool:
+        return not pools
+
+    def renew(self, pools: dict[str, PoolSettings]) -> None:
         raise NotImplementedError("an object in this process is never lost")
 
     def close(self) -> None:

@@ -96,9 +96,9 @@ def _from_checkpoint(path: Path, folder: Path, trust_remote_code: bool) -> Path:
     checkpoint = read_checkpoint(path)
     role = _starting_role(checkpoint, trust_remote_code)
     spec = role.spec
-    with state_reader(path / f"{spec.name}.safetensors", spec.name) as read, torch.no_grad():
+    with state_reader(path, spec.name) as read, torch.no_grad():
         for name, weight in role.trainable.items():
-            weight.copy_(read(name))
+            weight.copy_(read(name, 0, weight.numel()).view_as(weight))
     folder.mkdir()
     renderer = role.backbone.description.renderer(checkpoint.recipe_here().data)
     role.save(folder, renderer.saved_template, renderer.template_kwargs)

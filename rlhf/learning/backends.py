@@ -18,6 +18,7 @@ class OneDevice:
     """The learner's back end for a single device, in plain torch."""
 
     is_rank_zero = True
+    rank: int | None = None
     shard: Shard | None = None
 
     def start(self, model: nn.Module, trained: dict[str, Trained]) -> dict[str, RoleOptimizer]:

@@ -5,7 +5,6 @@ In a group of several, each rank is called with its own share of the episodes.
 """
 
 import dataclasses
-from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -22,7 +21,9 @@ from rlhf.learning.budget import TokenBudget, unless_out_of_memory
 from rlhf.learning.loss_accumulator import LossAccumulator, Readings
 from rlhf.learning.microbatches import dummy_episode, split_by_tokens
 from rlhf.learning.optimizer import Offload
-from rlhf.learning.state_files import state_reader, write_state
+from rlhf.learning.saving import StateSaver
+from rlhf.learning.state_files import state_reader
+from rlhf.models.attention.sequence_parallel import SequenceParallel
 from rlhf.models.attention.tree_attention import TreeAttention
 from rlhf.models.backbone import Backbone
 from rlhf.models.backend import Trained
@@ -87,10 +88,11 @@ class Learner:
         seed: int,
         zero: LearnerSettings | None = None,
         sharing: GpuSharing | None = None,
+        sequence_parallel: int = 1,
     ) -> None:
         """The first role's model is the backbone."""
         self._temperature, self._sharing = temperature, sharing or GpuSharing()
-        self.budget = TokenBudget(lambda: train.microbatch_tokens or self._automatic_tokens(specs, train))
+        self.budget = TokenBudget(lambda: self._tokens_in_pass(specs, train))
         self._torch_state = workers_state()
         self._backend = make_backend(zero)
         self.backbone = Backbone(specs[0].model, specs[0].predicts_tokens, self._backend.shard)
@@ -102,8 +104,12 @@ class Learner:
             self.backbone.choose_attention()
         else:
             self.backbone.fuse_frozen_layers()
+        self._parallel = SequenceParallel.of_neighbours(sequence_parallel) if sequence_parallel > 1 else None
+        if self._parallel:
+            self.backbone.split_passes(self._parallel)
         if train.activation_checkpointing and trained:
             self.backbone.checkpoint_activations()
+        self._saver = StateSaver(self.optimizers, self._backend.rank)
         self._meters = {name: Meter(self.backbone.device) for name in self.roles}
         self._shapes: list[PassShape] = []  # of the last update's passes
         self._loads: list[torch.Tensor] = []  # of their experts
@@ -125,6 +131,14 @@ class Learner:
         finally:
             meter.stop()
         self._give_cache_back()
+
+    def _tokens_in_pass(self, specs: list[RoleSpec], train: TrainSettings) -> int:
+        """The budget is for one rank. Those that share a pass have to cut the same micro-batches."""
+        own, parallel = train.microbatch_tokens or self._automatic_tokens(specs, train), self._parallel
+        return parallel.size * parallel.least(own, self.backbone.device) if parallel else own
+
+    def _can_retry(self) -> bool:
+        return self._parallel is None and self._backend.recover()
 
     def _automatic_tokens(self, specs: list[RoleSpec], train: TrainSettings) -> int:
         backbone, sizes = self.backbone, cache(partial(Sizes.of, specs[0].model))
@@ -172,7 +186,7 @@ class Learner:
                     for microbatch in self._microbatches(examples, frozenset({output}), self._temperature):
                         readings.add(self._forward(role, *microbatch))
                     return readings.of(episodes)
-                self.budget.halve(examples, self._backend.recover())
+                self.budget.halve(examples, self._can_retry())
 
     def measure(self, role: str, minibatch: Minibatch) -> Update:
         """The mini-batch's losses, with no gradient and no update."""
@@ -188,7 +202,11 @@ class Learner:
             if change := self.roles[role].spec.head.after_update:
                 self.optimizers[role].rewrite(HEAD, change)
             flops = self.roles[role].flops
-            meter.count(sum(each.tokens for each in self._shapes), sum(map(flops.in_pass, self._shapes)))
+            tokens, ranks = (
+                sum(each.tokens for each in self._shapes),
+                self._parallel.size if self._parallel else 1,
+            )
+            meter.count(tokens // ranks, sum(map(flops.in_pass, self._shapes)) / ranks)
         if self._loads:  # by layer, the busiest expert's load over the mean
             loads = torch.stack(self._loads).sum(0).float()
             update.metrics[f"{role}/expert_imbalance"] = float((loads.amax(1) / loads.mean(1)).mean()), 1
@@ -207,7 +225,7 @@ class Learner:
                     # No variable holds the pass, so its graph is freed if memory runs out.
                     self._backend.backward(losses.add(self._forward(role, *each)), each is microbatches[-1])
                 return Update(losses.metrics(self._backend.is_rank_zero), losses.logprobs())
-            self.budget.halve(minibatch.examples, self._backend.recover())
+            self.budget.halve(minibatch.examples, self._can_retry())
 
     def _microbatches(
         self, examples: list[Example], reads: frozenset[Output], temperature: float
@@ -266,22 +284,22 @@ class Learner:
         """A fingerprint of the weights that each role had when it was loaded."""
         return {name: role.start_fingerprint for name, role in self.roles.items()}
 
-    def save_state(self, folder: Path) -> None:
-        """Writes each trained role's weights and optimiser state."""
+    def save_state(self, folder: Path) -> bool:
+        """Saves each trained role's weights and optimiser state. True if `finish_saving` has to follow."""
         self.wake()
-        for role, optimizer in self.optimizers.items():
-            if self._backend.is_rank_zero:
-                file = folder / f"{role}.safetensors"
-                write_state(file, role, self.roles[role].trainable, optimizer.state())
-            else:
-                deque(optimizer.state(), maxlen=0)  # each tensor is gathered from all ranks
+        in_background = self._saver.start(folder)
         self._give_cache_back()
+        return in_background
+
+    async def finish_saving(self) -> None:
+        """Waits for a save that goes on in the background."""
+        await self._saver.finish()
 
     def load_state(self, folder: Path) -> None:
         """Restores what `save_state` wrote."""
         self.wake()
         for role, optimizer in self.optimizers.items():
-            with state_reader(folder / f"{role}.safetensors", role) as read:
+            with state_reader(folder, role, self._backend.rank or 0) as read:
                 optimizer.restore(read)
         self._give_cache_back()
 

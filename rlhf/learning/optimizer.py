@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rlhf.models.backend import MOMENTS
+from rlhf.models.backend import MOMENTS, Fragment, ReadState
 from rlhf.models.shards import full_shape
 from rlhf.recipe.train import TrainSettings
 
@@ -62,14 +62,18 @@ class Optimizer:
         return reported
 
     def state(self) -> Iterator[tuple[str, Tensor]]:
+        """Each weight and its moments, whole."""
         for name, master in self._masters.items():
             yield name, master.detach()
             yield from ((f"{name}/{part}", tensor) for part, tensor in self.adam.state[master].items())
 
+    def fragments(self) -> Iterator[Fragment]:
+        return ((key, None, tensor) for key, tensor in self.state())
+
     @torch.no_grad()
-    def restore(self, read: Callable[[str], Tensor]) -> None:
+    def restore(self, read: ReadState) -> None:
         for key, tensor in self.state():
-            tensor.copy_(read(key))
+            tensor.copy_(read(key, 0, tensor.numel()).view_as(tensor))
         self._publish()
 
     @torch.no_grad()

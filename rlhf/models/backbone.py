@@ -1,5 +1,6 @@
 """A stock causal language model, which one or more roles share through their adapters."""
 
+import dataclasses
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -14,6 +15,7 @@ from rlhf.models.adapters import Adapters, tower_names
 from rlhf.models.allocator import keep_freed_memory
 from rlhf.models.attention.decoder import States, row_states
 from rlhf.models.attention.flex_attention import FlexTreeAttention, flex_is_exact
+from rlhf.models.attention.sequence_parallel import SequenceParallel
 from rlhf.models.attention.tree import Indices
 from rlhf.models.attention.tree_attention import TreeAttention
 from rlhf.models.description import describe_model, has_tower
@@ -101,6 +103,14 @@ class Backbone:
         )
         if self.tower is not None and self._is_sharded:
             self.tower.leave_shards()
+
+    def split_passes(self, parallel: SequenceParallel) -> None:
+        """From now on, this rank computes only its slice of each pass."""
+        if not self.uses_tree:
+            raise InputError(
+                f"Remove sequence_parallel: this model cannot be split, as {self.plain_rows_reason}."
+            )
+        self.tree_pass = dataclasses.replace(self.tree_pass, parallel=parallel)
 
     def fuse_frozen_layers(self) -> None:
         """For a model that is held whole, once it is known which weights are trained."""

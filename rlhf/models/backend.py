@@ -11,6 +11,10 @@ from rlhf.recipe.train import TrainSettings
 
 Outputs = TypeVar("Outputs")
 MOMENTS = ("exp_avg", "exp_avg_sq")
+Fragment = tuple[
+    str, int | None, Tensor
+]  # a key, where its flat values start or None for all, and the values
+ReadState = Callable[[str, int, int], Tensor]  # a key's flat values, from a start to a stop
 
 
 @dataclass(frozen=True)
@@ -22,7 +26,7 @@ class Trained:
 
 
 class RoleOptimizer(Protocol):
-    """One role's AdamW. Every tensor that it takes or gives is whole and fp32."""
+    """One role's AdamW. Every tensor that it takes or gives is fp32."""
 
     def gradients(self) -> dict[str, Tensor]:
         """What the backward passes since the last step have added up, before clipping."""
@@ -30,11 +34,11 @@ class RoleOptimizer(Protocol):
     def step(self, learning_rate: float) -> float:
         """Returns the gradient's norm before clipping. If that is not finite, nothing was changed."""
 
-    def state(self) -> Iterator[tuple[str, Tensor]]:
-        """For each weight in turn: `NAME`, `NAME/exp_avg`, `NAME/exp_avg_sq` and `NAME/step`."""
+    def fragments(self) -> Iterator[Fragment]:
+        """This rank's part of each weight's `NAME`, `NAME/exp_avg` and `NAME/exp_avg_sq`, and `NAME/step`."""
 
-    def restore(self, read: Callable[[str], Tensor]) -> None:
-        """`read` gives the saved tensor for each key of `state`, one at a time."""
+    def restore(self, read: ReadState) -> None:
+        """Reads this rank's part of the same."""
 
     def rewrite(self, name: str, change: Callable[[Tensor], Tensor]) -> None:
         """Changes that weight, and leaves its moments."""
@@ -43,7 +47,8 @@ class RoleOptimizer(Protocol):
 class Backend(Protocol):
     """All ranks of a group make the same calls, in the same order."""
 
-    is_rank_zero: bool  # the rank that speaks for all, and writes files
+    is_rank_zero: bool  # the rank that speaks for all
+    rank: int | None  # among those that share the optimiser's state
     shard: Shard | None  # applied to the model's weights as they load
 
     def start(self, model: nn.Module, trained: dict[str, Trained]) -> dict[str, RoleOptimizer]:

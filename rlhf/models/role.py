@@ -15,6 +15,7 @@ from rlhf.device import to_device
 from rlhf.episode import Episode, Output
 from rlhf.errors import InputError
 from rlhf.models.attention.decoder import States
+from rlhf.models.attention.tree import Indices
 from rlhf.models.backbone import Backbone
 from rlhf.models.experts import ROUTES
 from rlhf.models.flops import PassShape, TrainingFlops
@@ -130,13 +131,13 @@ class Role:
         found, head_rows = dict[Output, Tensor](), 0
         if not reads.isdisjoint(_OF_TOKENS):
             targets = np.concatenate([sequence.token_ids[sequence.action_mask] for sequence in acting])
-            at_actions = States(states.hidden, before_actions)
+            at_actions = replace(states, rows=before_actions)
             found, head_rows = self._read_tokens(at_actions, targets, reads, temperature)
         if "hidden" in reads:
             found["hidden"] = states.select(before_actions).float()
         if self.scalar_head is not None and not reads.isdisjoint(_OF_HEAD):
             outputs = states.hidden.float() @ self.scalar_head.float().T
-            rows = outputs.index_select(0, to_device(states.rows, outputs.device))
+            rows = replace(states, hidden=outputs).select(states.rows)
             found["head"], found["head_after"], scores = rows.tensor_split(ends)
             found |= {"values": self.spec.head.to_value(found["head"]), "score": scores[:, 0]}
         inputs = [tokens[: places[-1] + 1] for tokens, places in wanted]
@@ -151,12 +152,15 @@ class Role:
         span = int(targets.max()) + 1
         pairs, repeats = np.unique(states.rows * span + targets, return_inverse=True)
         head, device = self.backbone.head, self.backbone.device
-        arguments = states.select(pairs // span), to_device(pairs % span, device), temperature
-        repeated = to_device(repeats, device)
-        if reads.isdisjoint(_OF_TOKENS[1:]):
-            return {"logprobs": head.logprobs(*arguments).index_select(0, repeated)}, len(pairs)
-        columns = head.statistics(*arguments).index_select(0, repeated).T
-        return dict(zip(_OF_TOKENS, columns, strict=True)), len(pairs)
+        read = head.logprobs if reads.isdisjoint(_OF_TOKENS[1:]) else head.statistics
+
+        def at(hidden: Tensor, which: Indices) -> Tensor:
+            return read(hidden, to_device(pairs[which] % span, device), temperature)
+
+        found = states.compute(pairs // span, at).index_select(0, to_device(repeats, device))
+        return {"logprobs": found} if found.ndim == 1 else dict(zip(_OF_TOKENS, found.T, strict=True)), len(
+            pairs
+        )
 
     def save(
         self, folder: Path | None, chat_template: str | bool, template_kwargs: dict[str, object]

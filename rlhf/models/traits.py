@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from rlhf.models.description import ModelDescription, build_skeleton
+from rlhf.models.attention.interface import first_layers_config
+from rlhf.models.description import ModelDescription, build_skeleton, describe_model
 from rlhf.models.experts import fused_experts
 from rlhf.models.recurrent.gated_delta import is_gated_delta
 from rlhf.models.recurrent.mixers import find_mixers
@@ -44,3 +45,16 @@ class Traits:
             return f"plain rows with no prefix sharing, because {self.plain_rows_reason}"
         notes = [_RECURRENT[self.recurrent]] if self.recurrent else []
         return "; ".join(["a token tree", *notes, *["it takes images"] * self.takes_images])
+
+
+def split_obstacle(settings: ModelSettings, ranks: int) -> str | None:
+    """Why a pass of this model cannot be split over so many ranks."""
+    traits = Traits.of(settings, description := describe_model(settings))
+    if traits.plain_rows_reason:
+        return traits.plain_rows_reason
+    if traits.recurrent:
+        return "its recurrent layers need each sequence whole"
+    if traits.takes_images:
+        return "it has a vision tower"
+    heads = first_layers_config(description.config).num_attention_heads
+    return f"its {heads} attention heads do not divide evenly over them" if heads % ranks else None

@@ -12,6 +12,7 @@ from rlhf.episode import Identities, MediaSpan
 from rlhf.errors import InputError
 from rlhf.models.attention.decoder import AttendOnTree, States, packed_states
 from rlhf.models.attention.interface import Attend
+from rlhf.models.attention.sequence_parallel import SequenceParallel
 from rlhf.models.attention.tree import Indices, TokenTree, build_tree
 from rlhf.models.attention.tree_attention import TreeAttention
 from rlhf.models.experts import Routing
@@ -29,6 +30,7 @@ class TreePass:
     mixing: Callable[[TokenTree, torch.device], Mix] | None = None
     tower: Tower | None = None
     routing: Routing | None = None
+    parallel: SequenceParallel | None = None
 
     def states(
         self,
@@ -42,16 +44,21 @@ class TreePass:
         tree = (causal := self.attention(build_tree(sequences), device)).tree
         attend: Attend = causal
         places, images, mix = tree.depth, None, self.mixing(tree, device) if self.mixing else None
+        if any(media) and self.parallel is not None:
+            raise InputError("Images cannot be split over ranks. Remove sequence_parallel.")
         if any(media):
             stretches = [Stretch(path, path, own) for path, own in zip(tree.paths, media, strict=True)]
             images = PassImages(need_tower(self.tower, model), stretches, tree.depth, {})
             places, attend = images.positions, images.attention(causal)
+        own = np.asarray if self.parallel is None else self.parallel.own
+        if self.parallel is not None:
+            attend = self.parallel.attention(attend, len(tree.end))
         if self.routing is not None:
             replayed = _on_tree(tree, routes)
-            self.routing.replayed = None if replayed is None else to_device(replayed, device, torch.long)
-        hidden = packed_states(model, tree.token_ids, places, attend, mix=mix, images=images)
+            self.routing.replayed = None if replayed is None else to_device(own(replayed), device, torch.long)
+        hidden = packed_states(model, own(tree.token_ids), own(places), attend, mix=mix, images=images)
         rows = [path[where] for path, where in zip(tree.paths, positions, strict=True)]
-        return States(hidden, np.concatenate(rows))
+        return States(hidden, np.concatenate(rows), self.parallel)
 
 
 def need_tower(tower: Tower | None, model: PreTrainedModel) -> Tower:

@@ -8,6 +8,8 @@ import torch
 
 from rlhf.cluster.group import THIS_MACHINE, ResourceSpec
 from rlhf.errors import InputError
+from rlhf.models.role import RoleSpec
+from rlhf.models.traits import split_obstacle
 from rlhf.planning.role_assignment import RoleAssignment
 from rlhf.planning.role_table import ROLES, reward_role, section_of
 from rlhf.recipe.cluster import ClusterSettings, LearnerSettings, PoolSettings
@@ -54,6 +56,7 @@ class DevicePlacement:
     def __str__(self) -> str:
         def describe(name: str, resources: ResourceSpec) -> str:
             how = f"ZeRO-{self.zero[name].zero_stage}" if name in self.zero else "torch"
+            how += f", {resources.sequence_parallel} to a sequence," * (resources.sequence_parallel > 1)
             if name == GENERATOR:
                 how = self.engine + (f" over {resources.devices} devices" if resources.devices > 1 else "")
             where = "on this machine" if resources.pool == THIS_MACHINE else f"in the pool {resources.pool}"
@@ -96,12 +99,17 @@ def place_devices(
             raise InputError(f"cluster.{section}.base_shards should divide a node's {neighbours} workers.")
         if stage == 3 or (stage and trains):  # below stage 3, a frozen model is a plain copy in each worker
             zero[name] = settings.model_copy(update={"zero_stage": stage})
-        resources[name] = ResourceSpec(pool, workers, collective=name in zero)
+        ranks = _sequence_parallel(settings, section, workers, assignment.backbones.get(name))
+        resources[name] = ResourceSpec(
+            pool, workers, collective=name in zero or ranks > 1, sequence_parallel=ranks
+        )
     _check_base_shards(assignment, zero)
 
     engine: EngineName = "native"
     if generates and recipe.rollout.one_copy:
         is_sharded = zero.get(main.name, LearnerSettings()).zero_stage == 3
+        if resources[main.name].sequence_parallel > 1:
+            raise InputError("rollout.one_copy rules out sequence_parallel. Remove one of them.")
         if is_sharded or cluster.generator.model_dump(exclude_defaults=True):
             raise InputError(
                 "rollout.one_copy rules out zero_stage 3 and cluster.generator. Remove one of them."
@@ -138,6 +146,24 @@ def _count(key: str, asked: int | None, devices: int, pool: PoolSettings | None)
             "Lower it, or enlarge the pool."
         )
     return count
+
+
+def _sequence_parallel(
+    settings: LearnerSettings, section: str, workers: int, specs: list[RoleSpec] | None
+) -> int:
+    """A stock classifier has no `specs`, and does not take this setting over from the learner."""
+    key, ranks = f"cluster.{section}.sequence_parallel", settings.sequence_parallel
+    if ranks == 1 or (specs is None and section == "learner"):
+        return 1
+    if specs is None:
+        raise InputError(f"{key}: a stock classifier does not run on the token tree. Remove it.")
+    if workers % ranks:
+        raise InputError(f"{key} should divide the {workers} workers. Change either.")
+    if why := split_obstacle(specs[0].model, ranks):
+        raise InputError(
+            f"{key}: '{specs[0].model.path}' cannot be split over {ranks} ranks, because {why}. Change it."
+        )
+    return ranks
 
 
 def _check_base_shards(assignment: RoleAssignment, zero: dict[str, LearnerSettings]) -> None:

@@ -27,6 +27,9 @@ class PoolSettings(Section):
     """CPUs in all. A pool with GPUs needs none."""
     nodes: Count | None = None
     """The pool is cut into this many equal parts. By default, as few as fit."""
+    min_nodes: Count | None = None
+    """If a lost node is not back in `wait_seconds`, the run [goes on with fewer](recovery.md#fewer-nodes),
+    down to this many. Needs `nodes`."""
     resources: dict[Text, Positive] = {}
     """Ray's custom resources that each part needs, as in `{"accelerator_type:H100": 0.001}`."""
 
@@ -36,6 +39,8 @@ class PoolSettings(Section):
             raise ValueError("is empty. Give it 'gpus', or 'cpus' for a pool without GPUs.")
         if self.size % (self.nodes or 1):
             raise ValueError(f"{self.size} devices do not divide evenly over {self.nodes} nodes.")
+        if (self.min_nodes or 0) > (self.nodes or 0):
+            raise ValueError("'min_nodes' needs 'nodes', and cannot be above it.")
         return self
 
     @property
@@ -50,6 +55,9 @@ class LearnerSettings(Section):
     """The name of its pool. By default, the only one."""
     workers: Count | None = None
     """By default one a GPU, or without GPUs one a node. Without pools, 1."""
+    sequence_parallel: Count = 1
+    """Workers that [share each pass](cluster.md#long-episodes), for episodes too long for one. It divides
+    `workers`."""
     zero_stage: Literal[1, 2, 3] | None = None
     """DeepSpeed's ZeRO stage. By default, 2 for several workers."""
     offload_optimizer: bool = False

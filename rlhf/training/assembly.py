@@ -39,6 +39,7 @@ from rlhf.training.online import OnlineStage
 from rlhf.training.remote_role import RemoteRole
 from rlhf.training.roles import Roles, start_roles, supervise
 from rlhf.training.rollouts import Rollouts
+from rlhf.training.saving import Checkpointer
 from rlhf.training.stage import Stage
 from rlhf.training.stopping import StopSignal
 from rlhf.training.stream import Stream
@@ -82,7 +83,9 @@ class Assembly:
             stage.load(start.path)
         gc.freeze()  # or every full collection would walk all the libraries and all the rows
         self.stack.callback(gc.unfreeze)
-        return Loop(self.plan, stage, roles, rollouts, folder, tracker, stop, progress)
+        checkpointer = Checkpointer(folder, roles, stage)
+        self.stack.push_async_callback(checkpointer.abandon)
+        return Loop(self.plan, stage, roles, rollouts, folder, checkpointer, tracker, stop, progress)
 
     async def roles(self) -> Roles:
         """Starts the workers."""

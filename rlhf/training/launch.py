@@ -14,13 +14,14 @@ import torch
 from rlhf.checkpoint.checkpoints import Checkpoint, read_checkpoint
 from rlhf.checkpoint.resuming import find_start
 from rlhf.checkpoint.run_folder import RunFolder
-from rlhf.cluster.faults import RestartBudget, WorkerLost
+from rlhf.cluster.faults import NoRoom, RestartBudget, WorkerLost
 from rlhf.cluster.group import ResourceSpec, Runtime
 from rlhf.cluster.local import LocalRuntime
 from rlhf.cluster.ray.connection import connect
 from rlhf.errors import InputError, Interrupted, RunError
 from rlhf.planning.memory_report import describe_memory
 from rlhf.planning.plan import Plan, make_plan
+from rlhf.planning.shrinking import smaller_plans
 from rlhf.recipe.cluster import ClusterSettings
 from rlhf.recipe.schema import Recipe
 from rlhf.tracking.console import Display
@@ -112,8 +113,7 @@ async def _run(
     again = False
     while True:
         try:
-            if again:
-                runtime.renew()
+            plan = _renewed(plan, runtime, display) if again else plan
             return await _watched(attempt(), runtime)
         except WorkerLost as loss:
             if stop.number is not None:
@@ -122,6 +122,19 @@ async def _run(
             point = start.path.name if start else "the first step"
             restart_budget.spend(loss, f"Starting again from {point}")
             again = True
+
+
+def _renewed(plan: Plan, runtime: Runtime, display: Display) -> Plan:
+    """Reserves the run's pools again, or if a node stays away, the largest that the recipe allows."""
+    try:
+        runtime.renew(plan.placement.cluster.pools)
+    except NoRoom:
+        fitting = (each for each in smaller_plans(plan) if runtime.could_hold(each.placement.cluster.pools))
+        if runtime.could_hold(plan.placement.cluster.pools) or (smaller := next(fitting, None)) is None:
+            raise
+        display.warn(f"A lost node has not come back. Going on with fewer: {smaller.placement}.")
+        return _renewed(smaller, runtime, display)
+    return plan
 
 
 async def _watched(work: Coroutine[Any, Any, Result], runtime: Runtime) -> Result:
@@ -169,8 +182,10 @@ def open_runtime(
         from rlhf.cluster.ray.runtime import RayRuntime
 
         own_gpus = max(each.workers * each.devices for each in resources) if torch.cuda.is_available() else 0
-        reserving = partial(reserve, cluster.pools, own_gpus, cluster.wait_seconds, say)
+        reserving = partial(reserve, own_gpus, cluster.wait_seconds, say)
         threads = torch.get_num_threads()
-        runtime = RayRuntime(reserving, environment, threads, timeout_seconds, hang_seconds, say)
+        runtime = RayRuntime(
+            reserving, cluster.pools, environment, threads, timeout_seconds, hang_seconds, say
+        )
         with closing(runtime):
             yield runtime

@@ -24,6 +24,7 @@ from rlhf.tracking.metrics import Metrics, Stopwatch, evaluation_metrics
 from rlhf.tracking.tracker import Tracker
 from rlhf.training.roles import Roles
 from rlhf.training.rollouts import Rollouts
+from rlhf.training.saving import Checkpointer
 from rlhf.training.stage import Stage
 from rlhf.training.stopping import StopRequested, StopSignal
 
@@ -37,6 +38,7 @@ class Loop:
     roles: Roles
     rollouts: Rollouts | None  # None if nothing is sampled
     folder: RunFolder
+    checkpointer: Checkpointer
     tracker: Tracker
     stop: StopSignal
     progress: Progress
@@ -56,7 +58,9 @@ class Loop:
             if self.rollouts is not None:
                 await self.rollouts.abort()
             await self._save_checkpoint()
+            await self.checkpointer.finish()
             raise
+        await self.checkpointer.finish()
         with self.folder.new_final(self.progress.step, self.tracker.display.warn) as path:
             await self.roles.main.save_model(path, self.plan.renderer)
 
@@ -72,6 +76,7 @@ class Loop:
         with clock.phase("transfer"):
             usage, _ = await asyncio.gather(self.roles.usage(), self._publish_weights(step))
         self.folder.lock.confirm()
+        self.checkpointer.check()
         self.tracker.record_episodes(step, batch.episodes)
         self.progress = Progress(step, batch.position, self.stage.state, metrics | usage | clock.lap())
         self.tracker.health.check_step(step, metrics, batch.episodes)
@@ -111,9 +116,6 @@ class Loop:
             await self.rollouts.use_weights(version)
 
     async def _save_checkpoint(self) -> None:
-        if self.progress.step > 0 and not self.folder.has_checkpoint(self.progress.step):
-            self.tracker.display.phase("saving")
-            with self.folder.new_checkpoint(self.progress) as path:
-                await self.roles.save_state(path)
-                self.stage.save(path)
-            self.saved_at = time.monotonic()
+        self.tracker.display.phase("saving")
+        await self.checkpointer.save(self.progress)
+        self.saved_at = time.monotonic()

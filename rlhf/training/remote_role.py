@@ -1,6 +1,6 @@
 """One role, as the controller calls it: a batch is split over its workers, and the results are joined."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, TypeVar
@@ -20,7 +20,6 @@ from rlhf.models.role import RoleSpec
 from rlhf.rewards.classifier import Classifier
 
 Value = TypeVar("Value")
-_Shares = list[tuple[WorkerGroup[Learner], ToTrain]]
 _Annotation = Literal["old_logprobs", "reference_logprobs", "values"]
 
 
@@ -31,10 +30,13 @@ class RemoteRole:
     workers: WorkerGroup[Learner]
     spec: RoleSpec
     colocation: ColocationScheduler = field(default_factory=ColocationScheduler)
+    sequence_parallel: int = (
+        1  # so many neighbouring workers get the same share, and the first answers for all
+    )
 
     async def read(self, episodes: list[Episode], output: Output) -> list[Floats]:
         """One output for each episode, without a gradient."""
-        return await _for_each(episodes, self, Learner.forward_only, role=self.spec.name, output=output)
+        return await _for_each(episodes, self, Learner.forward_only, self.spec.name, output=output)
 
     async def annotate(self, episodes: list[Episode], output: Output, name: _Annotation) -> None:
         """Stores one output of the role in that field of each episode."""
@@ -53,14 +55,13 @@ class RemoteRole:
     async def measure(self, minibatch: Minibatch) -> Update:
         """The mini-batch's losses, without an update."""
         shares = self._partition(minibatch)
-        calls = (worker.call(Learner.measure, self.spec.name, share) for worker, share in shares)
-        return _gather(minibatch, shares, await self.colocation.call_learners(calls))
+        return _gather(minibatch, shares, await _call(self, shares, Learner.measure, self.spec.name))
 
     async def update(self, minibatch: Minibatch, step: int) -> Update:
         """Makes one optimiser update, at the learning rate of that step."""
         shares, rate = self._partition(minibatch), self.learning_rate(step)
-        calls = (worker.call(Learner.update, self.spec.name, share, rate) for worker, share in shares)
-        return _gather(minibatch, shares, await self.colocation.call_learners(calls))
+        updates = await _call(self, shares, Learner.update, self.spec.name, learning_rate=rate)
+        return _gather(minibatch, shares, updates)
 
     async def save_model(self, folder: Path, renderer: Renderer) -> None:
         """Writes the adapter or the whole model, as stock libraries load it."""
@@ -69,31 +70,29 @@ class RemoteRole:
             one.call(Learner.save_model, *arguments) for one in self.workers.members
         )
 
-    async def save_state(self, folder: Path) -> None:
-        """Writes the weights and optimiser state of every role that its workers host."""
-        await self.colocation.call_learners(
-            one.call(Learner.save_state, folder) for one in self.workers.members
-        )
+    async def save_state(self, folder: Path) -> bool:
+        """Saves every role that its workers host, and says whether any of them is still writing."""
+        calls = (one.call(Learner.save_state, folder) for one in self.workers.members)
+        return any(await self.colocation.call_learners(calls))
 
     def learning_rate(self, step: int) -> float:
         """The role's scheduled rate at that step."""
         assert self.spec.training is not None
         return learning_rate(step, self.spec.training)
 
-    def _partition(self, minibatch: Minibatch) -> _Shares:
-        parts = partition_batch(minibatch.examples, len(self.workers.members))
-        shares = [ToTrain(minibatch.share(examples).objectives) for examples in parts]
-        return list(zip(self.workers.members, shares, strict=True))
+    def _partition(self, minibatch: Minibatch) -> list[ToTrain]:
+        parts = partition_batch(minibatch.examples, len(self.workers.members) // self.sequence_parallel)
+        return [ToTrain(minibatch.share(examples).objectives) for examples in parts]
 
 
-def _gather(minibatch: Minibatch, shares: _Shares, updates: list[Update]) -> Update:
+def _gather(minibatch: Minibatch, shares: list[ToTrain], updates: list[Update]) -> Update:
     metrics = {}
     for name in dict.fromkeys(name for update in updates for name in update.metrics):
         total, count = np.sum([update.metrics.get(name, (0, 0)) for update in updates], axis=0)
         metrics[name] = float(total), int(count)
     logprobs = {
         episode: values
-        for (_, share), update in zip(shares, updates, strict=True)
+        for share, update in zip(shares, updates, strict=True)
         for episode, values in zip(share.episodes, update.logprobs, strict=bool(update.logprobs))
     }
     return Update(metrics, [logprobs[each] for each in minibatch.episodes if logprobs], updates[0].grad_norm)
@@ -105,6 +104,7 @@ class RemoteClassifier:
 
     workers: WorkerGroup[Classifier]
     colocation: ColocationScheduler
+    sequence_parallel = 1
 
     async def scores(self, episodes: list[Episode]) -> list[float]:
         """The classifier's score for each episode."""
@@ -115,14 +115,27 @@ async def _for_each(
     episodes: list[Episode],
     handle: RemoteRole | RemoteClassifier,
     method: Callable[..., list[Value]],
-    **arguments: object,
+    *before: object,
+    **named: object,
 ) -> list[Value]:
     if not episodes:
         return []
-    workers = handle.workers.members
-    partitions = partition_batch([(episode,) for episode in episodes], len(workers))
+    count = len(handle.workers.members) // handle.sequence_parallel
+    partitions = partition_batch([(episode,) for episode in episodes], count)
     shares = [ToRead(episode for (episode,) in examples) for examples in partitions]
-    calls = (one.call(method, episodes=own, **arguments) for one, own in zip(workers, shares, strict=True))
-    results = await handle.colocation.call_learners(calls)
+    results = await _call(handle, shares, method, *before, **named)
     found = {e: value for pair in zip(shares, results, strict=True) for e, value in zip(*pair, strict=True)}
     return [found[episode] for episode in episodes]
+
+
+async def _call(
+    handle: RemoteRole | RemoteClassifier,
+    shares: Sequence[object],
+    method: Callable[..., Value],
+    *before: object,
+    **named: object,
+) -> list[Value]:
+    """Calls `method(*before, share, **named)` on every worker, and returns the result for each share."""
+    step, workers = handle.sequence_parallel, enumerate(handle.workers.members)
+    calls = (one.call(method, *before, shares[rank // step], **named) for rank, one in workers)
+    return (await handle.colocation.call_learners(calls))[::step]

@@ -122,10 +122,16 @@ class Roles:
             found |= first
         return found
 
-    async def save_state(self, folder: Path) -> None:
-        """One group after the other, so that none is still writing when a failed save is cleared away."""
-        for name in self.learners.values():
-            await self.by_name[name].save_state(folder)
+    async def save_state(self, folder: Path) -> bool:
+        """True if `finish_saving` has to follow. Training may go on either way."""
+        return any([await self.by_name[name].save_state(folder) for name in self.learners.values()])
+
+    async def finish_saving(self) -> None:
+        """Waits for every rank, so that none is still writing when a failed save is cleared away."""
+        calls = (one.call(Learner.finish_saving) for workers in self.learners for one in workers.members)
+        for result in await asyncio.gather(*calls, return_exceptions=True):
+            if isinstance(result, BaseException):
+                raise result
 
     async def load_state(self, folder: Path) -> None:
         """Restores every learner from a checkpoint."""
@@ -152,7 +158,14 @@ async def start_roles(
         for name, specs in assignment.backbones.items():
             arguments = specs, recipe.train, temperature, recipe.seed, placement.zero.get(name)
             learners[name] = starting.create_task(
-                runtime.start(name, placement.resources[name], Learner, *arguments, sharing[name])
+                runtime.start(
+                    name,
+                    placement.resources[name],
+                    Learner,
+                    *arguments,
+                    sharing[name],
+                    placement.resources[name].sequence_parallel,
+                )
             )
         for each in assignment.classifiers:
             name = reward_role(each)
@@ -165,7 +178,9 @@ async def start_roles(
         task.result() for name, task in learners.items() if placement.shares_generators_pool(name)
     ]
     roles = {
-        spec.name: RemoteRole(learners[name].result(), spec, schedulers[name])
+        spec.name: RemoteRole(
+            learners[name].result(), spec, schedulers[name], placement.resources[name].sequence_parallel
+        )
         for name, specs in assignment.backbones.items()
         for spec in specs
     }

@@ -8,7 +8,6 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file
 
 from rlhf.algorithms.losses import value_loss
 from rlhf.algorithms.methods import archer
@@ -44,6 +43,7 @@ from tests.helpers import (
     relative_error,
     stock_logprobs,
     stock_model,
+    whole_state,
 )
 
 stages = pytest.mark.parametrize("stage", [1, 2, 3])
@@ -64,7 +64,7 @@ def ranks(runtime):
 
 def build(_, specs, train, zero):
     head.CHUNK_LOGITS["cpu"] = 7 * tiny.VOCABULARY if zero else 2**23  # so that ranks differ in chunks
-    learner = Learner(specs, train, 1.0, 0, zero)
+    learner = Learner(specs, train, 1.0, 0, zero, None, zero.sequence_parallel if zero else 1)
     for seed, role in enumerate(learner.optimizers):
         perturb(learner, seed, 0.1 if learner.roles[role].spec.model.lora else 0.02, role)
     return learner
@@ -78,9 +78,9 @@ def twins(
     train = TrainSettings(
         **{"microbatch_tokens": 60, "weight_decay": 0.1, "adam_epsilon": 1e-4, "learning_rate": 0.01} | train
     )
-    model = model_settings(folder, lora, dtype)
-    if isinstance(lora, list):
-        model = model.model_copy(update={"lora": LoraSettings(rank=4, target_modules=lora)})
+    model = model_settings(
+        folder, LoraSettings(rank=4, target_modules=lora) if isinstance(lora, list) else lora, dtype
+    )
     specs = [RoleSpec("policy", model, ("logprobs", *heads), train, head=wide or Head())]
     if hydra:
         critic = train.model_copy(update={"max_grad_norm": 0.3, "learning_rate": 0.003})
@@ -89,7 +89,8 @@ def twins(
     scaled_down = {"stage3_param_persistence_threshold": kept_whole, "reduce_bucket_size": 2000}
     zero = LearnerSettings(**zero, deepspeed={"zero_optimization": scaled_down})
     groups = LocalGroup(build(None, specs, train, None)), run(ranks.attach(build, specs, train, zero))
-    return [{spec.name: RemoteRole(group, spec) for spec in specs} for group in groups]
+    sides = zip(groups, (1, zero.sequence_parallel), strict=True)
+    return [{e.name: RemoteRole(group, e, sequence_parallel=split) for e in specs} for group, split in sides]
 
 
 def critic_batch(episodes):
@@ -108,7 +109,9 @@ def update_and_look(learner, role, share, rate):
 def update(role, batch, shares=None):
     """Returns the gradient before clipping, and its norm."""
     members = role.workers.members
-    shares = shares if shares and members[1:] else partition_batch(batch.examples, len(members))
+    count = len(members) // role.sequence_parallel
+    shares = shares if shares and count == 2 else partition_batch(batch.examples, count)
+    shares = [share for share in shares for _ in range(role.sequence_parallel)]
 
     async def on_all():
         arguments = [(role.spec.name, batch.share(share), role.learning_rate(1)) for share in shares]
@@ -120,7 +123,7 @@ def update(role, batch, shares=None):
 
 
 def _state(learner, role):
-    return {key: tensor.clone() for key, tensor in learner.optimizers[role].state()}
+    return {key: tensor.clone() for key, tensor in whole_state(learner.optimizers[role]).items()}
 
 
 def state(role):
@@ -285,11 +288,13 @@ def test_a_checkpoint_resumes_on_another_number_of_ranks(ranks, model_folder, tm
         run(side["policy"].workers.call(Learner.sleep))
         run(side["policy"].workers.call(Learner.wake))
     run(saver["policy"].workers.call(Learner.save_state, tmp_path))
+    run(saver["policy"].workers.call(Learner.finish_saving))
     run(loader["policy"].workers.call(Learner.load_state, tmp_path))
     for name in batches:
-        saved, restored = load_file(tmp_path / f"{name}.safetensors"), state(loader[name])
-        assert len(saved) == len(restored)
-        assert all(torch.equal(each, saved[f"{name}/{key}"]) for key, each in restored.items())
+        saved, restored = state(saver[name]), state(loader[name])
+        assert saved.keys() == restored.keys() and all(
+            torch.equal(each, saved[key]) for key, each in restored.items()
+        )
     assert_same_training(*sides, batches)
 
 

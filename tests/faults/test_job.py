@@ -61,3 +61,23 @@ def test_zero_ranks_and_their_node_are_lost_and_the_allowance_runs_out(drill):
     assert "node 192.0.2.2 was lost" in drill.output() and "max_preemptions allows 0" in drill.output()
     drill.traps.release("save")
     assert drill.finish("cluster=null", "agent=null") == []  # on the one host that is left
+
+
+def test_ranks_are_killed_in_a_background_save_and_then_their_node_never_returns(drill):
+    pool = "pools: {main: {cpus: 2, nodes: 2, min_nodes: 1}}"
+    settings = (
+        "cluster=null",
+        f"cluster={{{pool}, learner: {{zero_stage: 2}}, wait_seconds: 10}}",
+        "agent=null",
+    )
+    drill.submit("run", *settings)
+    drill.wait_for_progress()
+    with drill.fault("save", r"policy \(rank \d\) died in", RESTARTED) as rank:
+        saved = drill.audit.check_checkpoints()
+        drill.wait_for(lambda: drill.audit.last_step() > saved + 2)  # the steps go on beside the save
+        assert drill.audit.check_checkpoints() == saved
+        rank.kill()
+    with drill.fault("save", "node 192.0.2.2 was lost", "Going on with fewer: policy 1 x ZeRO-2", RESTARTED):
+        drill.worker.lose_power()
+    drill.stop()
+    assert drill.finish("cluster=null", "agent=null") == []

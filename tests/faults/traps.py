@@ -67,8 +67,16 @@ class Audit:
                 for name, size in json.loads(manifests[-1].read_text())["files"].items():
                     digest.update(contents := (folder / name).read_bytes())
                     assert len(contents) == size
-                step, weights = int(folder.name[5:]), load_file(folder / "policy.safetensors")
-                assert {int(value) for name, value in weights.items() if name.endswith("/step")} == {step}
+                files = (
+                    name
+                    for name in json.loads(manifests[-1].read_text())["files"]
+                    if name.startswith("policy.")
+                )
+                step, saved = (
+                    int(folder.name[5:]),
+                    [pair for e in files for pair in load_file(folder / e).items()],
+                )
+                assert {int(value) for name, value in saved if "/step" in name} == {step}
                 assert self._digests.setdefault(step, digest.digest()) == digest.digest()
                 assert step >= self._newest
                 self._newest = step

@@ -10,10 +10,10 @@ from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from rlhf.cluster.bundles import Bundle, Resources, can_fit, cut, describe_need, describe_nodes
-from rlhf.cluster.faults import WorkerLost
+from rlhf.cluster.faults import NoRoom, WorkerLost
 from rlhf.cluster.group import THIS_MACHINE
 from rlhf.cluster.ray.autoscaler import may_add_nodes
-from rlhf.errors import InputError, RunError
+from rlhf.errors import InputError
 from rlhf.recipe.cluster import PoolSettings
 
 _JOINING_SECONDS = 15  # a cluster that was just started may still be gaining nodes
@@ -37,10 +37,10 @@ class Reservation:
 
 @contextmanager
 def reserve(
-    pools: dict[str, PoolSettings],
     own_gpus: int,
     wait_seconds: float,
     say: Callable[[str], None],
+    pools: dict[str, PoolSettings],
     again: bool,
 ) -> Iterator[Reservation]:
     """Without pools, it takes `own_gpus` on the controller's node, if Ray has any there.
@@ -61,6 +61,11 @@ def reserve(
         yield Reservation(group, bundles, frozenset(where.values()), nodes, gpu_ids)
     finally:
         ray.util.remove_placement_group(group)
+
+
+def could_hold(pools: dict[str, PoolSettings]) -> bool:
+    """Whether the nodes that are alive are enough, were they free."""
+    return can_fit(cut(pools, _nodes()), _nodes(), apart=len(pools) == 1)
 
 
 def _this_machine(gpus: int) -> Bundle:
@@ -94,7 +99,7 @@ def _wait(
         cause = "other jobs to make room" if fits else cause
         free = describe_nodes([ray.available_resources()], bundles).removeprefix("1 x ")
         if waited >= seconds:
-            raise RunError(
+            raise NoRoom(
                 f"Waited {seconds:g} s for {cause}. The run needs {need}; free in all: {free}. "
                 "Try again later, or raise cluster.wait_seconds."
             )

@@ -15,8 +15,9 @@ from rlhf.cluster.faults import NodeLost
 from rlhf.cluster.group import THIS_MACHINE, ResourceSpec
 from rlhf.cluster.ray.group import Actor, RayGroup
 from rlhf.cluster.ray.host import Host, library_versions
-from rlhf.cluster.ray.reservation import Reservation
+from rlhf.cluster.ray.reservation import Reservation, could_hold
 from rlhf.errors import InputError
+from rlhf.recipe.cluster import PoolSettings
 
 # Every open episode has a call waiting, and Ray would keep a record of each call for its dashboard.
 _ACTOR: dict[str, Any] = {"num_cpus": 0, "max_concurrency": 10**6, "enable_task_events": False}
@@ -35,7 +36,9 @@ class _Place:
 class RayRuntime:
     """Starts each worker as a Ray actor in the run's reservation."""
 
-    reserve: Callable[[bool], AbstractContextManager[Reservation]]  # takes whether the run had one before
+    # Its second argument says whether the run has had a reservation before.
+    reserve: Callable[[dict[str, PoolSettings], bool], AbstractContextManager[Reservation]]
+    pools: dict[str, PoolSettings]
     environment: dict[str, str]
     own_threads: int
     timeout_seconds: float
@@ -44,7 +47,7 @@ class RayRuntime:
 
     def __post_init__(self) -> None:
         self._held = ExitStack()
-        self._reservation = self._held.enter_context(self.reserve(False))
+        self._reservation = self._held.enter_context(self.reserve(self.pools, False))
         self._started: dict[str, Actor] = {}
         self._pings: dict[Actor, tuple[Any, int]] = {}  # the unanswered one, and for how many ticks
 
@@ -79,9 +82,12 @@ class RayRuntime:
                 reason = node.get("DeathReasonMessage") or "no reason was given"
                 raise NodeLost(f"The node {node['NodeManagerAddress']} was lost: {reason}.")
 
-    def renew(self) -> None:
+    def could_hold(self, pools: dict[str, PoolSettings]) -> bool:
+        return could_hold(pools)
+
+    def renew(self, pools: dict[str, PoolSettings]) -> None:
         self.close()
-        self._reservation = self._held.enter_context(self.reserve(True))
+        self._reservation = self._held.enter_context(self.reserve(pools, True))
 
     def close(self) -> None:
         while self._started:

@@ -42,7 +42,8 @@ class Zero:
     def __init__(self, settings: LearnerSettings) -> None:
         """The runtime has already joined this process to its group."""
         self._settings, self._ranks = settings, distributed.get_world_size()
-        self.is_rank_zero = distributed.get_rank() == 0
+        self.rank: int | None = distributed.get_rank()
+        self.is_rank_zero = self.rank == 0
         os.environ.update(RANK=str(distributed.get_rank()), WORLD_SIZE=str(self._ranks), LOCAL_RANK="0")
         deepspeed.utils.logger.setLevel(logging.ERROR)
         warnings.filterwarnings("ignore", "`torch.distributed.", FutureWarning)  # about DeepSpeed's calls

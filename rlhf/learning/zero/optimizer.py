@@ -15,7 +15,7 @@ from deepspeed import utils
 from torch import Tensor, distributed, nn
 
 from rlhf.learning.optimizer import adam_groups, new_adam_state
-from rlhf.models.backend import MOMENTS, Trained
+from rlhf.models.backend import MOMENTS, Fragment, ReadState, Trained
 from rlhf.models.shards import is_sharded
 
 
@@ -69,24 +69,20 @@ class ZeroOptimizer:
         self.engine.step()
         return float(self.engine.get_global_grad_norm()) if self.engine.was_step_applied() else math.inf
 
-    def state(self) -> Iterator[tuple[str, Tensor]]:
+    def fragments(self) -> Iterator[Fragment]:
         for name, weight in self.trained.weights.items():
-            yield name, utils.safe_get_full_fp32_param(weight)
-            for moment in MOMENTS:
-                yield f"{name}/{moment}", utils.safe_get_full_optimizer_state(weight, moment)
-            yield f"{name}/step", self.adam.states_of[self.role][0]["step"]
+            if own := _own_range(weight):
+                for key, moment in _keys(name):
+                    yield key, own.start, _own_values(weight, moment)[: len(own)].detach()
+                if own.start == 0:
+                    yield f"{name}/step", 0, self.adam.states_of[self.role][0]["step"].view(1)
 
     @torch.no_grad()
-    def restore(self, read: Callable[[str], Tensor]) -> None:
+    def restore(self, read: ReadState) -> None:
         for name, weight in self.trained.weights.items():
-            _set_weight(weight, read(name))
-            if is_sharded(weight):
-                for moment in MOMENTS:
-                    utils.safe_set_local_optimizer_state(weight, _own_part(read(f"{name}/{moment}")), moment)
-            else:
-                for moment in MOMENTS:
-                    utils.safe_set_full_optimizer_state(weight, read(f"{name}/{moment}"), moment)
-        steps = read(f"{next(iter(self.trained.weights))}/step")
+            for key, moment in _keys(name) if (own := _own_range(weight)) else ():
+                _set_own_values(weight, moment, read(key, own.start, own.stop))
+        (steps,) = read(f"{next(iter(self.trained.weights))}/step", 0, 1)
         for state in self.adam.states_of[self.role]:
             state["step"].copy_(steps)
         self.publish()
@@ -94,18 +90,44 @@ class ZeroOptimizer:
     @torch.no_grad()
     def rewrite(self, name: str, change: Callable[[Tensor], Tensor]) -> None:
         weight = self.trained.weights[name]
-        _set_weight(weight, change(utils.safe_get_full_fp32_param(weight)))
+        whole = change(utils.safe_get_full_fp32_param(weight))
+        if own := _own_range(weight):
+            _set_own_values(weight, None, whole.flatten()[own.start : own.stop])
         self.publish()
 
 
-def _set_weight(weight: nn.Parameter, whole: Tensor) -> None:
-    if is_sharded(weight):  # `safe_set_full_*` fails at stage 3 where the ranks do not divide a weight evenly
-        utils.safe_set_local_fp32_param(weight, _own_part(whole))
+def _keys(name: str) -> list[tuple[str, str | None]]:
+    return [(name, None), *((f"{name}/{moment}", moment) for moment in MOMENTS)]
+
+
+def _own_range(weight: Any) -> range:
+    """Stage 3 cuts each weight evenly. The others cut all weights end to end, so a rank may have none."""
+    if is_sharded(weight):
+        size, count = weight.partition_numel(), weight.ds_numel
+        return range(
+            min(size * distributed.get_rank(), count), min(size * (distributed.get_rank() + 1), count)
+        )
+    if weight._hp_mapping is None:
+        return range(0)
+    address = weight._hp_mapping.lp_fragment_address
+    return range(address.start, address.start + address.numel)
+
+
+def _own_values(weight: Any, moment: str | None) -> Tensor:
+    """At stage 3 they may end with padding."""
+    if not is_sharded(weight):
+        return weight._hp_mapping.get_hp_fragment(moment)
+    if moment is None:
+        return utils.safe_get_local_fp32_param(weight)
+    return utils.safe_get_local_optimizer_state(weight, moment)
+
+
+def _set_own_values(weight: Any, moment: str | None, values: Tensor) -> None:
+    if not is_sharded(weight):
+        _own_values(weight, moment).copy_(values)
+        return
+    padded = nn.functional.pad(values, (0, weight.partition_numel() - len(values)))
+    if moment is None:
+        utils.safe_set_local_fp32_param(weight, padded)
     else:
-        utils.safe_set_full_fp32_param(weight, whole)
-
-
-def _own_part(whole: Tensor) -> Tensor:
-    ranks = distributed.get_world_size()
-    padded = nn.functional.pad(whole.flatten(), (0, -whole.numel() % ranks))
-    return padded.view(ranks, -1)[distributed.get_rank()]
+        utils.safe_set_local_optimizer_state(weight, padded, moment)

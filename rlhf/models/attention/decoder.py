@@ -1,5 +1,6 @@
 """Runs a model up to its final hidden states: as a token tree, or as plain rows on the stock attention."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -11,6 +12,7 @@ from transformers import PreTrainedModel
 from rlhf.device import to_device
 from rlhf.episode import Identities, ids_of
 from rlhf.models.attention.interface import Attend, AttentionLayer, layer_windows
+from rlhf.models.attention.sequence_parallel import SequenceParallel
 from rlhf.models.attention.tree import Indices, TokenTree
 
 AttentionCall = tuple[AttentionLayer, list[Tensor], Tensor | None]  # with query, key and value, and the sinks
@@ -28,10 +30,19 @@ class States:
 
     hidden: Tensor  # [rows, width]
     rows: Indices  # [tokens]
+    parallel: SequenceParallel | None = None  # with it, `hidden` holds only this rank's slice of the rows
 
     def select(self, rows: Indices) -> Tensor:
         """The hidden states of those rows."""
-        return self.hidden.index_select(0, to_device(rows, self.hidden.device))
+        return self.compute(rows, lambda hidden, _: hidden)
+
+    def compute(self, rows: Indices, function: Callable[[Tensor, Indices], Tensor]) -> Tensor:
+        """A result for each of those rows. `function` gets some rows' states, and their places in `rows`."""
+        if self.parallel is not None:
+            return self.parallel.at_rows(self.hidden, rows, function)
+        return function(
+            self.hidden.index_select(0, to_device(rows, self.hidden.device)), np.arange(len(rows))
+        )
 
 
 def packed_states(

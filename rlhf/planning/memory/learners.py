@@ -54,9 +54,9 @@ class Tokens:
             longest = max(groups)
         return cls(int(longest), rollout.prompts_per_step * sum(groups) // len(groups))
 
-    def in_pass(self, budget: int, workers: int) -> int:
+    def in_pass(self, budget: int, workers: int, sequence_parallel: int = 1) -> int:
         """The tokens in one worker's largest pass."""
-        return max(min(budget, self.in_step // workers), self.longest)
+        return max(min(budget, self.in_step // workers), math.ceil(self.longest / sequence_parallel))
 
 
 @dataclass(frozen=True)
@@ -135,14 +135,16 @@ class LearnerMemory:
         if budget is None and free_gpu_bytes is not None:
             sharing = GpuSharing(generator_overlaps=resources.overlaps)
             budget = tokens_that_fit(lambda count: self._pass_bytes(count, True), free_gpu_bytes, sharing)
-        return self.tokens.in_pass(budget or CPU_TOKENS, resources.workers)
+        return self.tokens.in_pass(budget or CPU_TOKENS, resources.workers, resources.sequence_parallel)
 
     def passing(self, free_gpu_bytes: float | None) -> Part:
         """What a pass adds. With no free memory, that is the least with which the group can learn."""
         count, train = self.tokens_in_pass(free_gpu_bytes), self.train
         size = self._pass_bytes(count, on_gpu=free_gpu_bytes is not None)
         size += 2 * 4 * min(BUCKET_VALUES, self.trained) if self._zero.zero_stage else 0
-        fix = "a lower train.microbatch_tokens" if count > self.tokens.longest else "shorter episodes"
+        fix = f"shorter episodes, or a higher cluster.{self.placement.sections[self.group]}.sequence_parallel"
+        if count > math.ceil(self.tokens.longest / self.placement.resources[self.group].sequence_parallel):
+            fix = "a lower train.microbatch_tokens"
         if self.trained and not train.activation_checkpointing:
             fix = "train.activation_checkpointing: true"
         return Part(self.group, "activations", 0, size, fix, passing=True)

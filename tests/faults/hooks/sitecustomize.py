@@ -44,18 +44,22 @@ def before(owner, name, action):
     setattr(owner, name, wrapper)
 
 
-def in_learner(module):
+def in_state_files(module):
+    """A file's fragments are gone through several times, and are written in the last."""
     write_state = module.write_state
 
-    def interrupted(state):
-        for number, item in enumerate(state):
+    def interrupted(file, fragments):
+        for number, item in enumerate(fragments()):
             yield item
-            if number == 20:
+            if number == 20 and file.exists():
                 passing("save")
 
-    module.write_state = lambda file, role, weights, state: write_state(
-        file, role, weights, interrupted(state)
+    module.write_state = lambda file, role, fragments: write_state(
+        file, role, lambda: interrupted(file, fragments)
     )
+
+
+def in_learner(module):
     before(module.Learner, "__init__", lambda *_: sign("learner.pid"))
     before(module.Learner, "update", lambda *_: passing("update"))
     before(module.Learner, "weights", lambda *arguments: arguments[4] == 1 and passing("send"))
@@ -68,6 +72,7 @@ def in_generator(module):
 
 
 PATCHES = {
+    "rlhf.learning.state_files": in_state_files,
     "rlhf.learning.learner": in_learner,
     "rlhf.generation.generator": in_generator,
     "rlhf.agents.worker": lambda module: before(module.AgentWorker, "__init__", lambda *_: sign("agent.pid")),
