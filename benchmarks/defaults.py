@@ -43,7 +43,7 @@ def make_engine(recipe: Recipe, learner: Learner, workload: Workload) -> Engine:
 async def wake_with_weights(engine: Engine, learner: Learner, version: int) -> None:
     await engine.wake()
     buckets = learner.buckets("policy", 2**40)
-    await engine.load_weights(learner.weights("policy", version, buckets, 0, saved_form=False))
+    await engine.load_weights(learner.weights("policy", version, buckets, 0))
 
 
 def policy_minibatch(recipe: Recipe, workload: Workload) -> Minibatch:

@@ -19,6 +19,7 @@ from rlhf.generation.generator import Generator
 from rlhf.generation.interface import EngineSpec, Request
 from rlhf.learning.learner import Summary, Update
 from rlhf.models.description import describe_model
+from rlhf.models.transfer.links import Link, LinkFailed
 from rlhf.models.weights import Weights
 
 _LOGPROB = -1.5
@@ -28,6 +29,9 @@ class SimulatedEngine:
     def __init__(self, spec: EngineSpec) -> None:
         self.tokenizer, self._version = describe_model(spec.policy.model).tokenizer, 0
         self._one_at_a_time = asyncio.Lock()
+
+    async def connect(self, link: Link) -> list[str]:
+        raise LinkFailed("the workers are SIMULATED")
 
     async def generate(self, request: Request) -> Reply:
         async with self._one_at_a_time:  # so that replies trickle back, as real ones do
@@ -60,7 +64,8 @@ class SimulatedLearner:
     usage = starting_points
 
     def forward_only(self, role: str, episodes: list[Episode], output: str) -> list[Floats]:
-        return [np.full(episode.action_count, _LOGPROB, np.float32) for episode in episodes]
+        rows = (10_000,) if output == "distributions" else ()
+        return [np.full((episode.action_count, *rows), _LOGPROB, np.float32) for episode in episodes]
 
     def update(self, role: str, minibatch: Minibatch, learning_rate: float) -> Update:
         logprobs = (
@@ -73,6 +78,9 @@ class SimulatedLearner:
 
     def weights(self, role: str, version: int, *_: object) -> Weights:
         return Weights.of({"adapter": torch.zeros(40_000_000)}, version)  # rank 16 on 7B
+
+    def invite(self, *_: object) -> Link:
+        raise LinkFailed("the workers are SIMULATED")
 
     def sleep(self, *_: object) -> None:
         pass
@@ -90,8 +98,8 @@ class _Redirected:
     def members(self) -> list["_Redirected"]:
         return list(map(_Redirected, self.real.members))
 
-    async def call(self, method: Callable[..., Any], *args: Any) -> Any:
-        return await self.real.call(getattr(SimulatedLearner, method.__name__), *args)
+    async def call(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return await self.real.call(getattr(SimulatedLearner, method.__name__), *args, **kwargs)
 
     async def hold(self, method: Callable[..., Any], *args: Any) -> Any:
         return await self.real.hold(getattr(SimulatedLearner, method.__name__), *args)

@@ -74,17 +74,26 @@ def main() -> None:
         scale = float(compute / calls.reshape(steps, -1).max(1).mean())
         median, longest = scale * np.median(calls), scale * calls.max()
         print(f"Compute: {compute:.1f} s a step. Calls: median {median:.1f} s, longest {longest:.1f} s.")
-        print("| Staleness | Step | Waiting | Learning | Episodes a second | Over staleness 0 | Mean age |")
-        print("| --- " * 7 + "|")
+        times = "Step | Collecting | Learning | Waiting for weights"
+        print(f"| Staleness | {times} | Episodes a second | Over staleness 0 | Mean age |")
+        print("| --- " * 8 + "|")
         seconds = []
         for staleness in (0, 1, 2):
             lines = run(Path(scratch), steps, staleness, scale, apart)
-            step, waiting, learning, age = (
-                statistics.mean(line.get(name, 0) for line in lines)
-                for name in ("time/step", "time/rollout", "time/update", "rollout/staleness")
+            names = (
+                "time/step",
+                "time/rollout",
+                "time/update",
+                "time/transfer",
+                "time/probe",
+                "rollout/staleness",
+            )
+            step, waiting, learning, transfer, probe, age = (
+                statistics.mean(line.get(name, 0) for line in lines) for name in names
             )
             seconds.append(step)
             times = " | ".join(f"{each:.1f} s" for each in (step, waiting, learning))
+            times += f" | {(transfer + probe) / step:.1%}"
             rate, gain = PROMPTS * SAMPLES / step, seconds[0] / step
             print(f"| {staleness} | {times} | {rate:.2f} | {gain:.2f} | {age:.1f} |", flush=True)
 

@@ -30,6 +30,7 @@ Output = Literal[
     "entropies",
     "top_probabilities",
     "values",
+    "distributions",  # [actions, vocabulary]: every token's log-probability, so for a few actions only
     "score",  # [episodes], at the transcript's last token
     "head",  # [actions, head's width], just before each action
     "head_after",  # the same, at the action itself

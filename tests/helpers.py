@@ -1,5 +1,4 @@
 import asyncio
-import dataclasses
 import functools
 import io
 import json
@@ -7,6 +6,8 @@ import os
 import subprocess
 import sys
 from functools import partial
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import numpy as np
 import peft
@@ -96,7 +97,7 @@ def make_engine(folder, lora=True, dtype="auto", cache_tokens=4096, max_running=
 
 def buckets_of(learner, version, max_bytes=4096):
     names = learner.buckets("policy", max_bytes)
-    return [learner.weights("policy", version, names, index, False) for index in range(len(names))]
+    return [learner.weights("policy", version, names, index) for index in range(len(names))]
 
 
 async def load(engine, buckets):
@@ -319,8 +320,9 @@ def resend_earlier_weights(monkeypatch, at_version):
     """That version arrives with its number and checksum in order, and the weights of the one before."""
     weights, sent = Learner.weights, {}
 
-    def replaced(learner, role, version, buckets, index, saved_form, in_place):
-        sent[version, index] = weights(learner, role, version, buckets, index, saved_form)
-        return dataclasses.replace(sent[version - (version == at_version), index], version=version)
+    def replaced(learner, role, version, *rest):
+        sent.setdefault(version, {name: e.detach().clone() for name, e in learner.roles[role].body.items()})
+        with patch.dict(learner.roles, {role: SimpleNamespace(body=sent[version - (version == at_version)])}):
+            return weights(learner, role, version, *rest)
 
     monkeypatch.setattr(Learner, "weights", replaced)

@@ -78,7 +78,7 @@ async def _sample(learner: Learner) -> list[Episode]:
     spec, random = learner.roles["policy"].spec, np.random.default_rng(0)
     engine = NativeEngine(Role(Backbone(spec.model), spec, seed=0), cache_tokens=4096, max_running=64)
     buckets = learner.buckets("policy", 2**30)
-    await engine.load_weights(learner.weights("policy", 1, buckets, 0, saved_form=False))
+    await engine.load_weights(learner.weights("policy", 1, buckets, 0))
     prompts = [random.integers(1, 500, size=length, dtype=np.int32) for length in (5, 120, 200)]
     requests = [Request(prompts[seed % 3], Sampling(4 + 3 * seed, TEMPERATURE), seed) for seed in range(12)]
     episodes = [Episode("task", seed % 3, seed) for seed in range(12)]

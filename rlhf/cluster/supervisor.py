@@ -37,12 +37,16 @@ class WorkerSupervisor(Generic[Role]):
         try:
             yield worker
         except WorkerLost as loss:
-            if self._restart_budget is None or loss.worker is not worker:
-                raise
-            if worker is self.worker and self._replacing is None:
-                self._replacing = asyncio.create_task(self._replace(loss, self._restart_budget))
-            await self.ready()
+            await self.recover(worker, loss)
             raise Replaced(str(loss).partition("\n")[0]) from None
+
+    async def recover(self, worker: WorkerGroup[Role], loss: WorkerLost) -> None:
+        """Waits until a worker that was lost has been replaced."""
+        if self._restart_budget is None or loss.worker is not worker:
+            raise loss
+        if worker is self.worker and self._replacing is None:
+            self._replacing = asyncio.create_task(self._replace(loss, self._restart_budget))
+        await self.ready()
 
     async def call_with_retry(self, method: Callable[..., Any], *args: Any) -> Any:
         """Calls the method again after each restart, as far as the restart budget goes."""

@@ -18,6 +18,7 @@ from rlhf.learning.learner import Learner
 from rlhf.models.backbone import Backbone
 from rlhf.models.loading import default_device
 from rlhf.models.role import Role
+from rlhf.models.transfer.links import Link
 from rlhf.models.weights import Arrivals, Weights
 from rlhf.tracking.usage import Meter, Usage
 
@@ -66,6 +67,10 @@ class Generator:
         self._running.clear()
         self._finished.clear()
         self._news.set()
+
+    async def connect(self, link: Link) -> list[str]:
+        """Joins the direct route of the weight sync."""
+        return await self._engine.connect(link)
 
     async def load_weights(self, bucket: Weights) -> int | None:
         """Returns the version that is now held, unless more of it is to come."""

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from rlhf.episode import MediaSpan, Reply, Tokens
 from rlhf.models.role import RoleSpec
+from rlhf.models.transfer.links import Link
 from rlhf.models.weights import Weights
 from rlhf.recipe.rollout import EngineName, RolloutSettings
 
@@ -113,6 +114,9 @@ class Engine(Protocol):
         Log-probabilities are at the request's temperature. Where the request is greedy or truncated,
         engines differ, and nothing is trained on them. Cancelling the call drops the request.
         """
+
+    async def connect(self, link: Link) -> list[str]:
+        """Returns the names by which the learners reach its ranks, or raises LinkFailed."""
 
     async def load_weights(self, bucket: Weights) -> None:
         """Open requests pause at a version's first bucket, and go on from that version after its last.

@@ -5,7 +5,7 @@ In a group of several, each rank is called with its own share of the episodes.
 """
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cache, partial
@@ -31,10 +31,12 @@ from rlhf.models.flops import PassShape, rated_flops
 from rlhf.models.head import count_twins
 from rlhf.models.role import HEAD, Role, RoleSpec
 from rlhf.models.saving import as_saved, with_system_errors
-from rlhf.models.shards import count_weights, full_shape
+from rlhf.models.shards import count_weights, full_shape, gathered
 from rlhf.models.sizes import Sizes
 from rlhf.models.token_budget import GpuSharing, automatic_tokens
-from rlhf.models.weights import Weights, into_buckets, whole_copies
+from rlhf.models.transfer.links import Link
+from rlhf.models.transfer.sender import Sender
+from rlhf.models.weights import Form, Weights, into_buckets, whole_copies
 from rlhf.recipe.cluster import LearnerSettings
 from rlhf.recipe.train import TrainSettings
 from rlhf.storage import local_stand_in
@@ -110,6 +112,7 @@ class Learner:
         if train.activation_checkpointing and trained:
             self.backbone.checkpoint_activations()
         self._saver = StateSaver(self.optimizers, self._backend.rank)
+        self._sender = Sender(self.backbone.device)
         self._meters = {name: Meter(self.backbone.device) for name in self.roles}
         self._shapes: list[PassShape] = []  # of the last update's passes
         self._loads: list[torch.Tensor] = []  # of their experts
@@ -265,20 +268,41 @@ class Learner:
         version: int,
         buckets: list[list[str]],
         index: int,
-        saved_form: bool,
-        in_place: bool = False,
+        form: Form = "as_held",
+        receivers: Collection[str] = (),
     ) -> Weights:
-        """Only the first rank's result holds any. `saved_form` names them as the model's files do.
-
-        `in_place` leaves them on the device, for a native engine in this process.
-        """
+        """Sends one bucket to the `receivers`. With none, the first rank returns it. All ranks call this."""
         tensors = {name: self.roles[role].body[name] for name in buckets[index]}
-        if in_place and self._backend.shard is None:
-            return Weights.in_place(tensors, version, index, len(buckets))
-        tensors = whole_copies(tensors, keep=self._backend.is_rank_zero)
-        tensors = as_saved(self.backbone.model, tensors) if saved_form else tensors
+        place = version, index, len(buckets)
+        if form == "in_place" and self._backend.shard is None:
+            return Weights.in_place(tensors, *place)
+        if receivers:
+            with gathered(tensors.values()):
+                serves = self._sender.serves(receivers)
+                manifest = self._sender.send(self._in_form(tensors, form), receivers) if serves else None
+            return Weights.sent(manifest, *place)
+        tensors = self._in_form(whole_copies(tensors, keep=self._backend.is_rank_zero), form)
         self._give_cache_back()
-        return Weights.of(tensors, version, index, len(buckets))
+        return Weights.of(tensors, *place)
+
+    def _in_form(self, weights: dict[str, torch.Tensor], form: Form) -> dict[str, torch.Tensor]:
+        model = self.backbone.model
+        tensors = {
+            n: e.detach().to(model.dtype) if form == "rounded" else e.detach() for n, e in weights.items()
+        }
+        return as_saved(model, tensors) if form == "as_saved" else tensors
+
+    def invite(self, ranks: int, seconds: float) -> Link:
+        """Opens a broadcast group for one generator."""
+        return self._sender.invite(ranks, seconds)
+
+    def offer_memory(self) -> dict[str, str]:
+        """A probe for the generator on this GPU."""
+        return self._sender.offer_memory()
+
+    def drop_links(self, names: list[str]) -> None:
+        """Stops sending to a generator that was lost."""
+        self._sender.drop(names)
 
     def starting_points(self) -> dict[str, str]:
         """A fingerprint of the weights that each role had when it was loaded."""

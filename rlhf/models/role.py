@@ -133,6 +133,9 @@ class Role:
             targets = np.concatenate([sequence.token_ids[sequence.action_mask] for sequence in acting])
             at_actions = replace(states, rows=before_actions)
             found, head_rows = self._read_tokens(at_actions, targets, reads, temperature)
+        if "distributions" in reads:
+            logits = self.backbone.head.logits(states.select(before_actions), temperature)
+            found["distributions"] = logits.log_softmax(-1)
         if "hidden" in reads:
             found["hidden"] = states.select(before_actions).float()
         if self.scalar_head is not None and not reads.isdisjoint(_OF_HEAD):

@@ -6,7 +6,8 @@ They travel in buckets, so that neither side holds a second copy of a whole mode
 import hashlib
 import zlib
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Literal
 
 import numpy as np
 import safetensors.torch
@@ -15,8 +16,15 @@ from torch import Tensor, nn
 
 from rlhf.errors import Unsound
 from rlhf.models.shards import full_shape, gathered
+from rlhf.models.transfer.packing import Manifest
 
 _FINGERPRINT_VALUES = 1021
+Form = Literal[
+    "as_held",
+    "as_saved",  # named and cut as in the model's files, which is how vLLM knows whole weights
+    "rounded",  # to the model's dtype, in which vLLM keeps an adapter
+    "in_place",  # the learner's own tensors, for a native engine in its process
+]
 
 
 @dataclass(frozen=True)
@@ -29,6 +37,7 @@ class Weights:
     index: int = 0
     count: int = 1
     shared: Mapping[str, Tensor] | None = None  # in place of a payload, within one process
+    manifest: Manifest | None = None  # in place of a payload, where the bytes go directly
 
     @classmethod
     def of(cls, tensors: Mapping[str, Tensor], version: int, index: int = 0, count: int = 1) -> "Weights":
@@ -41,6 +50,18 @@ class Weights:
         """The learner's own tensors, for a generator in its process to copy before the next update."""
         shared = {name: each.detach() for name, each in tensors.items()}
         return cls(version, np.empty(0, np.uint8), zlib.crc32(b""), index, count, shared)
+
+    @classmethod
+    def sent(cls, manifest: Manifest | None, version: int, index: int, count: int) -> "Weights":
+        """One rank's word on a bucket that goes directly. A rank that sends nothing has no manifest."""
+        return cls(version, np.empty(0, np.uint8), zlib.crc32(b""), index, count, manifest=manifest)
+
+    @classmethod
+    def merged(cls, by_rank: list["Weights"]) -> "Weights":
+        """What the ranks say of one bucket, with the handles of all their devices."""
+        manifests = [each.manifest for each in by_rank if each.manifest]
+        handles = {device: handle for each in manifests for device, handle in each.handles.items()}
+        return replace(by_rank[0], manifest=replace(manifests[0], handles=handles) if manifests else None)
 
     @property
     def is_last(self) -> bool:

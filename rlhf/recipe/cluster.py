@@ -138,6 +138,8 @@ class ClusterSettings(Section):
     """Processes that run the agents. Without them, agents run in the controller."""
     wait_seconds: Positive = 600
     """The longest wait for the pools."""
+    weight_sync: Literal["direct", "object_store"] = "direct"
+    """`direct` is a broadcast, or CUDA IPC on shared GPUs. `object_store` goes through the hosts and Ray."""
     bucket_mib: Positive = 256
     """The size of one part of a weight sync. A larger weight travels alone."""
     gpu_memory_gib: Positive | None = None

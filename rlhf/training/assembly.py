@@ -20,11 +20,13 @@ from rlhf.cluster.faults import RestartBudget
 from rlhf.cluster.group import Runtime
 from rlhf.cluster.remote_agents import RemoteAgents
 from rlhf.cluster.router import Router
+from rlhf.cluster.weight_links import WeightLinks
 from rlhf.cluster.weight_sync import WeightSync
 from rlhf.data.examples import ExampleSet
 from rlhf.episode import AGENT, Context, Episode, Floats, Output, Reply
 from rlhf.learning.learner import Learner
 from rlhf.masking import known_secrets
+from rlhf.models.weights import Form
 from rlhf.planning.plan import Plan
 from rlhf.planning.workloads import Workload
 from rlhf.rewards.scorer import Scorer
@@ -103,25 +105,35 @@ class Assembly:
         """Builds what samples episodes, or returns None if the run samples nothing."""
         if not roles.generators:
             return None
-        plan, policy, recipe = self.plan, roles.main, self.plan.recipe
+        plan, recipe = self.plan, self.plan.recipe
         router, play = Router(roles.generators, roles.colocation), await self._agents()
         self.stack.callback(router.close)
         runner = EpisodeRunner(
             router.replica_for, plan.renderer, scorer, plan.max_episode_tokens, recipe.agents, play
         )
-        weight_sync = WeightSync(
-            None if recipe.rollout.one_copy else policy.workers,
-            policy.spec.name,
-            policy.colocation,
-            roles.generators,
-            int(plan.placement.cluster.bucket_mib * 2**20),
-            saved_form=plan.placement.engine == "vllm" and policy.spec.model.lora is None,
-            in_place=plan.placement.engine == "native" and self.local,
-        )
+        weight_sync = await self.weight_sync(roles)
+        self.stack.push_async_callback(weight_sync.close)
         scoring_batch = roles.scoring_batch(plan)
         rollouts = Rollouts(router, runner, weight_sync, roles.colocation, recipe.seed, scoring_batch)
         rollouts.methods = online_methods(make_method_context(plan, roles, rollouts))
         return rollouts
+
+    async def weight_sync(self, roles: Roles) -> WeightSync:
+        """Chooses the form and the route in which weights reach the generators."""
+        placement, policy, recipe = self.plan.placement, roles.main, self.plan.recipe
+        form: Form = "in_place" if self.local else "as_held"
+        if placement.engine == "vllm":
+            form = "rounded" if policy.spec.model.lora else "as_saved"
+        learners, links = None if recipe.rollout.one_copy else policy.workers, None
+        # vLLM takes an adapter only from a file.
+        if learners and form in ("as_held", "as_saved") and placement.cluster.weight_sync == "direct":
+            on_gpus = (await learners.call(Learner.summary)).device == "cuda"
+            shares = on_gpus and placement.shares_generators_pool(policy.spec.name)
+            ranks = self.plan.engine_spec.tensor_parallel
+            links = WeightLinks(learners, ranks, shares, recipe.train.timeout_seconds, self.display.warn)
+        size, streams = int(placement.cluster.bucket_mib * 2**20), recipe.rollout.max_staleness > 0
+        parts = learners, policy.spec.name, policy.colocation, roles.generators
+        return WeightSync(*parts, size, form, links, in_background=streams and form != "in_place")
 
     def stage(self, roles: Roles, rollouts: Rollouts | None, scorer: Scorer, start: Position) -> Stage:
         """Builds the online or the offline stage."""
@@ -133,9 +145,10 @@ class Assembly:
             curriculum = Curriculum(plan.training, *order, algorithm.select_tasks)
             window = StalenessWindow(rollout.prompts_per_step, rollout.max_staleness)
             stream = Stream(rollouts, curriculum, window, algorithm, start, train.steps)
-            self.stack.push_async_callback(stream.close)
             settings = algorithm, recipe.critic, train, recipe.max_actions, recipe.seed
-            return OnlineStage(stream, roles.by_name, *settings, rollouts.methods)
+            stage = OnlineStage(stream, roles.by_name, *settings, rollouts.methods)
+            self.stack.push_async_callback(stage.close)
+            return stage
         targets = scorer if algorithm.requirements.rewards == "targets" and plan.rewards else None
         method = offline_method(make_method_context(plan, roles, rollouts))
         return OfflineStage(plan.training, plan.measured_sets, roles.by_name, targets, method, *order, start)

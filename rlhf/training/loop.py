@@ -7,7 +7,8 @@
                  └──────────────── weights, version = step ────────────┘
 
 A step waits for a batch of scored groups, then for each update, then for the generators to hold the new
-weights. With a staleness above 0, the groups of later steps are generated and scored all that time.
+weights. With a staleness above 0, the groups of later steps are generated and scored all that time,
+and the weights arrive while the next step learns.
 A signal abandons a rollout or an evaluation, but lets an update finish, so what is saved is a whole step.
 """
 
@@ -72,13 +73,18 @@ class Loop:
                 batch = await self.stage.collect(step)
         self.tracker.display.phase("learning")
         with clock.phase("update"):
-            metrics = batch.metrics | await self.stage.learn(batch.kept, step)
+            generating, learned = await asyncio.gather(
+                self.roles.generators_usage(), self.stage.learn(batch.kept, step)
+            )
+            metrics = batch.metrics | learned
         with clock.phase("transfer"):
             usage, _ = await asyncio.gather(self.roles.usage(), self._publish_weights(step))
         self.folder.lock.confirm()
         self.checkpointer.check()
         self.tracker.record_episodes(step, batch.episodes)
-        self.progress = Progress(step, batch.position, self.stage.state, metrics | usage | clock.lap())
+        self.progress = Progress(
+            step, batch.position, self.stage.state, metrics | generating | usage | clock.lap()
+        )
         self.tracker.health.check_step(step, metrics, batch.episodes)
 
     async def _close_step(self, clock: Stopwatch) -> None:

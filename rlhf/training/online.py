@@ -1,7 +1,7 @@
 """The stage that learns from its own samples: roll out, replay, annotate, compute advantages, update."""
 
 import json
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -19,13 +19,13 @@ from rlhf.algorithms.own_parts import replay_rule
 from rlhf.algorithms.schedules import at_step
 from rlhf.algorithms.shaping import shaped_score
 from rlhf.checkpoint.replay_files import read_replay, write_replay
-from rlhf.concurrency import task_group
 from rlhf.episode import Context, Episode
 from rlhf.recipe.algorithm import AlgorithmSettings
 from rlhf.recipe.models import CriticSettings
 from rlhf.recipe.requirements import CRITIC, POLICY, REFERENCE
 from rlhf.recipe.train import TrainSettings
 from rlhf.tracking.metrics import Metrics
+from rlhf.training.gap_probe import GapProbe
 from rlhf.training.remote_role import RemoteRole
 from rlhf.training.rollouts import opening
 from rlhf.training.stage import Batch
@@ -59,16 +59,19 @@ class OnlineStage:
     def __post_init__(self) -> None:
         self.replay = replay_rule(self.algorithm)(ReplayBuffer(self.algorithm))
         self._recent_text: Context | None = None
+        self._probe: GapProbe | None = None
 
     async def collect(self, step: int) -> Batch:
-        async with task_group() as tasks:
-            probing = tasks.create_task(self._probe(step))
-            batch = await self.stream.collect(step)
+        if self._recent_text is not None:
+            self._probe = await GapProbe.start(self.stream, self.roles[POLICY], self._recent_text, step)
+        batch = await self.stream.collect(step)
         if self.stream.window.staleness:
             self._recent_text = next((opening(e) for e in batch.kept if e.action_count), self._recent_text)
-        return replace(batch, metrics=batch.metrics | probing.result())
+        return batch
 
     async def close(self) -> None:
+        if self._probe is not None:
+            await self._probe.cancel()
         await self.stream.close()
 
     async def evaluate(self) -> Metrics:
@@ -115,18 +118,11 @@ class OnlineStage:
         if algorithm.replay:
             now.metrics["replay/episodes"] = len({*batch, *replayed} - {*episodes})
             now.metrics["replay/tokens"] = sum(entry.tokens for entry in self.replay.buffer.entries)
+        now.metrics.update(await self._probe.metrics() if self._probe else {})
         now.metrics.update(drift_metrics(episodes, version=step - 1))
         for method in self.methods:
             method.after_step(now)
         return now.metrics
-
-    async def _probe(self, step: int) -> Metrics:
-        """A stale batch may have no token from the present weights, and so cannot show that they arrived."""
-        if self._recent_text is None:
-            return {}
-        temperature = self.stream.curriculum.workload.sampling.temperature
-        probe = await self.stream.rollouts.probe(self._recent_text, temperature, step)
-        return {"policy/logprob_gap": await self.roles[POLICY].gap(probe)}
 
     async def _compute_advantages(
         self, episodes: list[Episode], step: Step

@@ -29,7 +29,7 @@ from rlhf.recipe.models import ModelSettings
 from rlhf.rewards.classifier import Classifier
 from rlhf.rewards.scorer import ModelCaller
 from rlhf.tracking.metrics import Metrics
-from rlhf.tracking.usage import Usage, usage_metrics
+from rlhf.tracking.usage import usage_metrics
 from rlhf.training.remote_role import RemoteClassifier, RemoteRole
 
 _CLOSING_SECONDS = 30
@@ -86,27 +86,25 @@ class Roles:
             summaries[name] = await classifier.workers.call(Classifier.summary)
         return [f"{name:<10} {summary}" for name, summary in summaries.items()]
 
+    async def generators_usage(self) -> Metrics:
+        """Speed and memory since the last call. A busy generator answers only between two of its passes."""
+        answers = await _ask_all([each.worker for each in self.generators], Generator.usage)
+        return usage_metrics(GENERATOR, answers) if answers else {}
+
     async def usage(self) -> Metrics:
-        """Speed and memory since the last call, from the roles whose workers all answer in time."""
+        """The same of the other roles whose workers all answer in time."""
 
         async def of_learners(workers: WorkerGroup[Learner]) -> Metrics:
             ranks = await _ask_all(workers.members, Learner.usage)
             by_role = {role: [rank[role] for rank in ranks] for role in (ranks[0] if ranks else ())}
             return dict(ChainMap(*starmap(usage_metrics, by_role.items())))
 
-        async def of_one_role(
-            name: str, workers: Sequence[WorkerGroup[Worker]], ask: Callable[[Worker], Usage]
-        ) -> Metrics:
-            answers = await _ask_all(workers, ask)
+        async def of_classifier(name: str, classifier: RemoteClassifier) -> Metrics:
+            answers = await _ask_all(classifier.workers.members, Classifier.usage)
             return usage_metrics(name, answers) if answers else {}
 
         found = await asyncio.gather(
-            of_one_role(GENERATOR, [each.worker for each in self.generators], Generator.usage),
-            *(
-                of_one_role(name, each.workers.members, Classifier.usage)
-                for name, each in self.classifiers.items()
-            ),
-            *map(of_learners, self.learners),
+            *starmap(of_classifier, self.classifiers.items()), *map(of_learners, self.learners)
         )
         return dict(sorted(ChainMap(*found).items()))
 

@@ -78,6 +78,7 @@ class Rollouts:
             )
             return await self.router.generate_round_robin(request, zlib.crc32(identities(*context).tobytes()))
 
+        await self.weight_sync.synced()
         return await all_of(map(reply, contexts, random.integers(2**63, size=len(contexts)).tolist()))
 
     async def for_evaluation(self, workload: Workload) -> list[Episode]:
@@ -97,8 +98,8 @@ class Rollouts:
 
     async def probe(self, text: Context, temperature: float, step: int) -> Episode:
         """One token from the present weights after each of the text's last prefixes, all in one pass."""
-        length = len(text.token_ids)
-        ends = range(length, max([length - _PROBE_TOKENS, 0, *(each.stop - 1 for each in text.media)]), -1)
+        await self.weight_sync.synced()
+        ends = _probed_lengths(text)
         seeds = np.random.default_rng([self.seed, _PROBE, step]).integers(2**63, size=len(ends)).tolist()
         requests = [
             Request(text.token_ids[:end], Sampling(1, temperature), seed, urgent=True, media=text.media)
@@ -121,6 +122,7 @@ class Rollouts:
         """The save that follows must not depend on generators, whose node may be the one taken away."""
         try:
             async with asyncio.timeout(_PARTING_SECONDS):
+                await self.weight_sync.synced()
                 await self.router.abort()
                 await self.colocation.to_learn()
         except (RunError, TimeoutError):
@@ -130,12 +132,27 @@ class Rollouts:
     async def _generating(self) -> AsyncIterator[None]:
         self._open_runs += 1
         try:
+            await self.weight_sync.synced()  # the window counts on a new group's version
             yield
         finally:
             self._open_runs -= 1
         # What is cached changes the rounding, and a resumed run starts with nothing cached.
         if not self._open_runs:
             await self.router.clear_caches()
+
+
+def _probed_lengths(text: Context) -> range:
+    length = len(text.token_ids)
+    return range(length, max([length - _PROBE_TOKENS, 0, *(each.stop - 1 for each in text.media)]), -1)
+
+
+def probed_places(text: Context) -> Episode:
+    """An episode with an action wherever `Rollouts.probe` samples, from the last prefix back."""
+    episode = Episode("probe", 0, 0)
+    for end in _probed_lengths(text):
+        placeholder = Reply(text.token_ids[:1], np.zeros(1, np.float32), np.zeros(1, np.int32), "length")
+        episode.add_turn(text.token_ids[:end], placeholder, text.media)
+    return episode
 
 
 def opening(episode: Episode) -> Context:

@@ -118,14 +118,11 @@ def test_a_rank_holds_its_share_of_a_long_episodes_activations(groups, tmp_path)
         "num_hidden_layers": 4,
         "max_position_embeddings": 4096,
     }
-    folder, tokens = (
-        tiny.save_model("llama", tmp_path, **sizes),
-        np.random.default_rng(0).integers(4, 40, 4096),
-    )
-    batch, shares = (
-        policy_batch([episode_of(tokens[:512], reply_of(tokens[512:]), 0, 0)], [1.0], correction="none"),
-        {},
-    )
+    folder = tiny.save_model("llama", tmp_path, **sizes)
+    tokens = np.random.default_rng(0).integers(4, 40, 4096)
+    episode = episode_of(tokens[:512], reply_of(tokens[512:]))
+    episode.advantages = np.ones(episode.action_count, np.float32)
+    batch, shares = policy_batch([episode], correction="none"), {}
     for ranks in (2, 4):
         one, many = twins(groups[ranks], folder, {"zero_stage": 2, "sequence_parallel": ranks})
         whole = run(one["policy"].workers.call(activation_bytes, batch))

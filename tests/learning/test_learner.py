@@ -269,7 +269,9 @@ def test_whole_weights_carry_all_that_the_models_files_hold_and_a_checkpoint_onl
         folder = tiny.save_model("glm", tmp_path / "model")
     learner, stored = make_learner(folder, lora), load_file(folder / "model.safetensors")
     (bias,) = (name for name in stored if name.endswith("e_score_correction_bias"))
-    sent = learner.weights("policy", 1, learner.buckets("policy", 2**30), 0, saved_form=not lora).tensors()
+    sent = learner.weights(
+        "policy", 1, learner.buckets("policy", 2**30), 0, "as_held" if lora else "as_saved"
+    ).tensors()
     assert bias not in sent if lora else sent.keys() == stored.keys()
     learner.save_state(tmp_path)
     assert not any(bias in key for key in load_file(tmp_path / "policy.safetensors"))

@@ -29,7 +29,7 @@ class Host:
         import ray
 
         self._address = ray.util.get_node_ip_address()
-        os.environ.update(environment, OMP_NUM_THREADS=str(threads))
+        os.environ.update(environment, OMP_NUM_THREADS=str(threads), RLHF_NODE_ADDRESS=self._address)
         # Gloo would go by the host's name, which often resolves to loopback.
         for interface, addresses in psutil.net_if_addrs().items():
             if any(each.address == self._address for each in addresses):

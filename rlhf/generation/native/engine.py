@@ -10,6 +10,8 @@ of them, which is when new requests join and finished ones are handed back.
 
 import asyncio
 import time
+from dataclasses import replace
+from functools import cached_property
 from typing import Protocol
 
 import torch
@@ -33,6 +35,8 @@ from rlhf.models.kernels.fused_linear import FusedLinears
 from rlhf.models.kernels.joined_linear import JoinedLinears
 from rlhf.models.kernels.linear_layers import LinearLayer, Linears, using_passes
 from rlhf.models.role import Role
+from rlhf.models.transfer.links import Link
+from rlhf.models.transfer.receiver import Receiver
 from rlhf.models.weights import Weights
 from rlhf.torch_state import with_state, workers_state
 
@@ -145,7 +149,17 @@ class NativeEngine:
         for name, tensor in tensors.items():
             body[name].copy_(tensor)
 
+    @cached_property
+    def _receiver(self) -> Receiver:
+        device = self._backbone.device  # a GPU's allocator reuses memory by itself
+        return Receiver(device, reuses_memory=device.type == "cpu")
+
+    async def connect(self, link: Link) -> list[str]:
+        return [await asyncio.to_thread(self._receiver.connect, link)]
+
     async def load_weights(self, bucket: Weights) -> None:
+        if bucket.manifest is not None:
+            bucket = replace(bucket, shared=await asyncio.to_thread(self._receiver.receive, bucket.manifest))
         if self._owns_weights:
             self._copy_in(bucket)
         self._is_loading = not bucket.is_last

@@ -5,12 +5,14 @@ import itertools
 import re
 import secrets
 import tempfile
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from vllm import AsyncEngineArgs, SamplingParams
+from vllm.distributed.weight_transfer.base import WeightTransferInitRequest
 from vllm.inputs import tokens_input
 from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.async_llm import AsyncLLM
@@ -24,6 +26,7 @@ from rlhf.generation.vllm.updates import AdapterUpdates, WholeUpdates
 from rlhf.images import decode_image
 from rlhf.models.description import build_skeleton, describe_model
 from rlhf.models.experts import fused_experts
+from rlhf.models.transfer.links import Link, LinkFailed
 from rlhf.models.weights import Weights
 
 _BANNED, _MAX_BANNED = -100.0, 1024  # the lowest bias that vLLM takes, and on how many tokens
@@ -137,6 +140,13 @@ class VllmEngine:
         if output.finish_reason not in ("stop", "length") and self._has_weights.is_set():
             raise Unsound(f"vLLM ended a request with '{output.finish_reason}'. See its log above.")
         return output
+
+    async def connect(self, link: Link) -> list[str]:
+        await self._llm.init_weight_transfer_engine(WeightTransferInitRequest({"link": asdict(link)}))
+        results = await self._llm.collective_rpc("link_result")
+        if problem := next((problem for _, problem in results if problem), None):
+            raise LinkFailed(problem)
+        return [name for name, _ in results]
 
     async def load_weights(self, bucket: Weights) -> None:
         self._has_weights.clear()

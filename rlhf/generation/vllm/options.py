@@ -12,7 +12,7 @@ from vllm.platforms import current_platform
 
 from rlhf.errors import InputError
 from rlhf.generation.interface import VLLM_CPU_CACHE_BYTES, EngineSpec
-from rlhf.generation.vllm.receiver import BACKEND, Receiver
+from rlhf.generation.vllm.receiver import BACKEND, WorkerExtension
 from rlhf.models.description import ModelDescription, build_skeleton, has_tower
 from rlhf.models.experts import expert_weights, fused_experts
 from rlhf.recipe.models import ModelSettings
@@ -70,7 +70,7 @@ def engine_options(spec: EngineSpec, model: ModelDescription, adapter: LoraConfi
     else:
         options |= {"enforce_eager": True, "kv_cache_memory_bytes": VLLM_CPU_CACHE_BYTES}
     if adapter is None:
-        extension = f"{Receiver.__module__}.{Receiver.__name__}"
+        extension = f"{WorkerExtension.__module__}.{WorkerExtension.__name__}"
         options |= {"weight_transfer_config": {"backend": BACKEND}, "worker_extension_cls": extension}
     else:
         ranks = [rank for rank in get_args(MaxLoRARanks) if rank >= adapter.r]

@@ -1,4 +1,4 @@
-"""Hands arriving weights to vLLM, through files in a folder that only this node needs to see."""
+"""Hands arriving weights to vLLM. An adapter, and a bucket with no direct route, go by a local file."""
 
 import dataclasses
 import shutil
@@ -63,9 +63,13 @@ class WholeUpdates:
         """Passes a bucket of whole weights to vLLM's workers."""
         if bucket.index == 0:
             await self._llm.start_weight_update()
-        self._file.write_bytes(bucket.payload.data)
-        await self._llm.update_weights(WeightTransferUpdateRequest({"file": str(self._file)}))
-        self._file.unlink()  # a worker may still have it mapped, so the next bucket must be a new file
+        if bucket.manifest is not None:
+            manifest = dataclasses.asdict(bucket.manifest)
+            await self._llm.update_weights(WeightTransferUpdateRequest({"manifest": manifest}))
+        else:
+            self._file.write_bytes(bucket.payload.data)
+            await self._llm.update_weights(WeightTransferUpdateRequest({"file": str(self._file)}))
+            self._file.unlink()  # a worker may still have it mapped, so the next bucket must be a new file
         if bucket.is_last:
             await self._llm.finish_weight_update()
             if self._with_tower:

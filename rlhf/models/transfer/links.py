@@ -1,0 +1,125 @@
+"""How a learner and a generator's ranks reach each other, and the probe that each link starts with.
+
+A broadcast runs on a process group of its own, one for each replica, so a lost replica breaks no other.
+NCCL cannot send within one GPU, so processes that share one share the bucket's memory, by CUDA IPC.
+"""
+
+import base64
+import os
+import pickle
+import socket
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from datetime import timedelta
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, distributed
+from torch.multiprocessing.reductions import reduce_tensor
+
+from rlhf.errors import RunError
+
+Result = TypeVar("Result")
+JOIN_SECONDS = 60
+_DEVICE_ARGUMENT = 6  # of torch's rebuild_cuda_tensor
+
+
+class LinkFailed(RunError):
+    """A direct route for the weights did not pass its probe."""
+
+
+@dataclass(frozen=True)
+class Link:
+    """An invitation to a generator: a broadcast group to join, or probes in shared memory to open."""
+
+    address: str = ""
+    port: int = 0
+    size: int = 0  # the sender and the replica's ranks
+    seconds: float = 0  # for one broadcast
+    probes: dict[str, str] = field(default_factory=dict)  # a handle, by device
+
+    @property
+    def name(self) -> str:
+        return f"{self.address}:{self.port}"
+
+
+def node_address() -> str:
+    """The address by which other nodes know this one. A Ray worker is told it."""
+    return os.environ.get("RLHF_NODE_ADDRESS", "127.0.0.1")
+
+
+def device_name(device: torch.device) -> str:
+    """The same in every process, however each numbers its devices."""
+    return (
+        str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else socket.gethostname()
+    )
+
+
+def probe_values(device: torch.device) -> Tensor:
+    """What a new link carries first."""
+    return torch.arange(256, device=device).to(torch.uint8)
+
+
+def join(link: Link, rank: int, device: torch.device, listener: socket.socket | None = None) -> Any:
+    """Returns the process group, once a probe has come through it. The sender is rank 0, and listens."""
+    descriptor, patience = listener.detach() if listener else None, timedelta(seconds=JOIN_SECONDS)
+    store = distributed.TCPStore(
+        link.address, link.port, link.size, rank == 0, patience, master_listen_fd=descriptor
+    )
+    backend: Any
+    if device.type == "cuda":
+        torch.cuda.set_device(device.index or 0)  # each thread has its own
+        backend = distributed.ProcessGroupNCCL
+        options = backend.Options()
+    else:
+        backend = distributed.ProcessGroupGloo
+        options = backend._Options()
+        options._devices = [backend.create_device(hostname=node_address())]
+    options._timeout = timedelta(seconds=link.seconds)
+    group = backend(store, rank, link.size, options)
+    probe = probe_values(device) * (rank == 0)
+    broadcast(group, probe).wait()
+    check_probe(probe)
+    return group
+
+
+def broadcast(group: Any, flat: Tensor) -> Any:
+    """Starts a broadcast from the sender, and returns torch's handle on it."""
+    return group.broadcast([flat], distributed.BroadcastOptions())
+
+
+def share(flat: Tensor) -> str:
+    """A handle for one other process. Torch keeps the memory until that process has let go of it."""
+    return base64.b64encode(ForkingPickler.dumps(reduce_tensor(flat))).decode()
+
+
+def open_shared(handle: str, device: torch.device) -> Tensor:
+    """The memory behind a handle that a learner of this run made."""
+    rebuild, given = pickle.loads(base64.b64decode(handle))
+    arguments = list(given)
+    if device.type == "cuda":
+        arguments[_DEVICE_ARGUMENT] = device.index or 0
+    return rebuild(*arguments)
+
+
+def check_probe(probe: Tensor) -> None:
+    """Raises unless it arrived as it was sent."""
+    if not torch.equal(probe, probe_values(probe.device)):
+        raise LinkFailed("the probe arrived with other values")
+
+
+def in_background(work: Callable[[], Result]) -> Future[Result]:
+    """On a thread that nobody has to wait for, since a collective cannot be interrupted."""
+    future = Future[Result]()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future

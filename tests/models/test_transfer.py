@@ -1,0 +1,51 @@
+"""Both ends of a direct weight sync, in one process."""
+
+import dataclasses
+
+import pytest
+import torch
+
+from rlhf.errors import Unsound
+from rlhf.models.transfer.links import Link, LinkFailed
+from rlhf.models.transfer.receiver import Receiver
+from rlhf.models.transfer.sender import Sender
+
+CPU = torch.device("cpu")
+
+
+def bucket(seed, rows=5):
+    torch.manual_seed(seed)
+    odd = torch.randn(rows, 3).bfloat16()
+    return {
+        "odd": odd,
+        "turned": torch.randn(4, 6).T,
+        "scalar": torch.tensor(seed),
+        "empty": torch.ones(0, 2),
+    }
+
+
+@pytest.fixture
+def linked():
+    sender, receiver = Sender(CPU), Receiver(CPU, reuses_memory=True)
+    return sender, receiver, [receiver.connect(sender.invite(1, 30))]
+
+
+def test_buckets_of_any_dtype_and_size_arrive_in_order_while_the_next_is_sent(linked):
+    sender, receiver, names = linked
+    buckets = [bucket(seed, rows) for seed, rows in enumerate((5, 900, 1, 7, 2000, 3))]
+    manifest = sender.send(buckets[0], names)
+    for sent, following in zip(buckets, [*buckets[1:], None], strict=True):
+        arriving, manifest = manifest, following and sender.send(following, names)
+        torch.testing.assert_close(receiver.receive(arriving), sent, rtol=0, atol=0)
+
+
+def test_other_bytes_than_the_manifest_describes_are_refused(linked):
+    sender, receiver, names = linked
+    manifest = sender.send(bucket(0), names)
+    with pytest.raises(Unsound, match="damaged"):
+        receiver.receive(dataclasses.replace(manifest, checksum=manifest.checksum ^ 1))
+
+
+def test_a_generator_on_a_device_with_no_learner_fails_the_probe():
+    with pytest.raises(LinkFailed, match="none of the policy's learners"):
+        Receiver(CPU, False).connect(Link(probes={"another GPU": ""}))
