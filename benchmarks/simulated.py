@@ -45,10 +45,10 @@ class SimulatedEngine:
     async def load_weights(self, bucket: Weights) -> None:
         self._version = bucket.version
 
-    async def clear_cache(self) -> None:
+    async def sleep(self, keep_weights: bool = True) -> None:
         pass
 
-    sleep = wake = clear_cache
+    clear_cache = wake = sleep
 
     def close(self) -> None:
         pass

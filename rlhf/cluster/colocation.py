@@ -1,7 +1,7 @@
 """Colocation: generators and learners that share devices sleep and wake alternately, unless they overlap."""
 
 import asyncio
-from collections.abc import Awaitable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -22,14 +22,17 @@ class ColocationScheduler:
 
     generators: list[WorkerSupervisor[Generator]] = field(default_factory=list)  # none if nobody has to sleep
     learners: list[WorkerGroup[Learner]] = field(default_factory=list)
+    # Sends all the weights again. With it, sleeping generators need no copy of them on the host.
+    refill: Callable[[], Awaitable[None]] | None = None
     _one_call: asyncio.Lock = field(default_factory=asyncio.Lock)
     _generating: bool | None = None
+    _owed: Callable[[], Awaitable[None]] | None = None  # the refill that the last sleep counted on
     _switching: asyncio.Lock = field(default_factory=asyncio.Lock)
 
-    async def to_generate(self) -> None:
+    async def to_generate(self, sync_follows: bool = False) -> None:
         """Gives the shared GPUs to the generators."""
         if self.generators:
-            await asyncio.shield(self._switch(generating=True))
+            await asyncio.shield(self._switch(generating=True, sync_follows=sync_follows))
 
     async def to_learn(self) -> None:
         """Gives the shared GPUs to the learners."""
@@ -59,7 +62,7 @@ class ColocationScheduler:
         if not ended.cancelled():
             ended.exception()  # nobody may be left to fetch it
 
-    async def _switch(self, generating: bool) -> None:
+    async def _switch(self, generating: bool, sync_follows: bool = False) -> None:
         """Shielded, since Ctrl-C must not leave one side half awake before the checkpoint is saved."""
         async with self._switching:
             if self._generating == generating:
@@ -67,7 +70,10 @@ class ColocationScheduler:
             if generating:
                 await asyncio.gather(*(each.call(Learner.sleep) for each in self.learners))
                 await call_all(self.generators, Generator.wake)
+                if self._owed is not None and not sync_follows:
+                    await self._owed()
             else:
-                await call_all(self.generators, Generator.sleep)
+                self._owed = self.refill
+                await call_all(self.generators, Generator.sleep, self._owed is None)
                 await asyncio.gather(*(each.call(Learner.wake) for each in self.learners))
             self._generating = generating

@@ -35,6 +35,7 @@ class WeightSync:
     form: Form
     links: WeightLinks | None = None
     in_background: bool = False  # the learners go on once the last bucket is made
+    is_complete: bool = False  # a sync holds every weight of the generator's model
     version: int | None = None
     catch_ups: int = 0  # of generators that replaced lost ones
     _sending: asyncio.Task[None] | None = None
@@ -52,6 +53,8 @@ class WeightSync:
         await asyncio.wait([self._sending, copied], return_when=asyncio.FIRST_COMPLETED)
         if self._sending.done() or not self.in_background:
             await self.synced()
+        is_cheap = self.is_complete and self.links is not None and self.links.work
+        self.colocation.refill = partial(self.send, version) if is_cheap else None
 
     async def synced(self) -> None:
         """Waits until every generator holds the version that was sent last."""

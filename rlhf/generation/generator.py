@@ -81,8 +81,8 @@ class Generator:
     async def clear_cache(self) -> None:
         await self._engine.clear_cache()
 
-    async def sleep(self) -> None:
-        await self._engine.sleep()
+    async def sleep(self, keep_weights: bool = True) -> None:
+        await self._engine.sleep(keep_weights)
 
     async def wake(self) -> None:
         await self._engine.wake()

@@ -127,8 +127,11 @@ class Engine(Protocol):
     async def clear_cache(self) -> None:
         """Empties the prefix cache."""
 
-    async def sleep(self) -> None:
-        """Frees what it can of the device's memory. No request may be open."""
+    async def sleep(self, keep_weights: bool = True) -> None:
+        """Frees what it can of the device's memory. No request may be open.
+
+        Without `keep_weights` it may forget them, and requests then wait until all have been sent again.
+        """
 
     async def wake(self) -> None:
         """Takes back the GPU memory that `sleep` gave up."""

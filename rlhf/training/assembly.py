@@ -133,7 +133,9 @@ class Assembly:
             links = WeightLinks(learners, ranks, shares, recipe.train.timeout_seconds, self.display.warn)
         size, streams = int(placement.cluster.bucket_mib * 2**20), recipe.rollout.max_staleness > 0
         parts = learners, policy.spec.name, policy.colocation, roles.generators
-        return WeightSync(*parts, size, form, links, in_background=streams and form != "in_place")
+        has_frozen_part = self.plan.renderer.images is not None and not policy.spec.model.train_tower
+        is_complete = form == "as_saved" and not has_frozen_part
+        return WeightSync(*parts, size, form, links, streams and form != "in_place", is_complete)
 
     def stage(self, roles: Roles, rollouts: Rollouts | None, scorer: Scorer, start: Position) -> Stage:
         """Builds the online or the offline stage."""

@@ -114,7 +114,7 @@ class Rollouts:
     async def use_weights(self, version: int) -> None:
         """Runs the weight sync, so that sampling goes on with this version of the policy."""
         self.runner.scorer.step = version
-        await self.colocation.to_generate()
+        await self.colocation.to_generate(sync_follows=True)
         await self.weight_sync.send(version)
         self.router.forget_homes()
 

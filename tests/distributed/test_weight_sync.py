@@ -21,7 +21,7 @@ from tests.helpers import branching_episodes, make_engine, policy_batch
 
 
 def watched(folder):
-    """A generator that notes by which route each bucket came, and can be made to die at one."""
+    """A generator that notes by which route each bucket came, can die at one, and forgets as vLLM does."""
     engine = make_engine(folder, lora=False)
     generator, load = Generator(engine), engine.load_weights
     generator.routes, generator.dies_at, generator.delay = set(), None, 0
@@ -34,7 +34,11 @@ def watched(folder):
         generator.routes.add("store" if not manifest else "memory" if manifest.handles else "broadcast")
         await load(bucket)
 
-    engine.load_weights = noted
+    async def sleep(keep_weights):
+        for weight in () if keep_weights else engine._policy.body.values():
+            weight.detach().zero_()
+
+    engine.load_weights, engine.sleep = noted, sleep
     return generator
 
 
@@ -128,6 +132,23 @@ def test_in_the_background_a_generator_gets_the_weights_as_they_were_when_sent(p
         await sync.synced()
         await replicas[0].worker.call(set_here, "delay", 0)
         await assert_held(replicas, expected, "broadcast")
+
+    run(main())
+
+
+def test_generators_that_slept_without_their_weights_get_them_once_on_waking(policy, replicas):
+    async def main():
+        sync = sync_of(policy, replicas, [], is_complete=True)
+        (colocation := sync.colocation).generators, expected = replicas, await step(policy)
+        await sync.send(1)
+        for sync_follows in (False, True):
+            await colocation.to_learn()
+            assert not any(each.any() for each in (await replicas[0].worker.call(held))[0].values())
+            await colocation.to_generate(sync_follows)
+            if sync_follows:
+                assert not (await replicas[0].worker.call(held))[1]
+                await sync.send(2)
+            await assert_held(replicas, expected, "broadcast")
 
     run(main())
 

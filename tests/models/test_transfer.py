@@ -33,17 +33,19 @@ def linked():
 def test_buckets_of_any_dtype_and_size_arrive_in_order_while_the_next_is_sent(linked):
     sender, receiver, names = linked
     buckets = [bucket(seed, rows) for seed, rows in enumerate((5, 900, 1, 7, 2000, 3))]
-    manifest = sender.send(buckets[0], names)
-    for sent, following in zip(buckets, [*buckets[1:], None], strict=True):
+    manifest, arrived = sender.send(buckets[0], names), []
+    for following in [*buckets[1:], None]:
         arriving, manifest = manifest, following and sender.send(following, names)
-        torch.testing.assert_close(receiver.receive(arriving), sent, rtol=0, atol=0)
+        for tensors in receiver.receive(arriving, is_last=following is None):
+            arrived.append({name: each.clone() for name, each in tensors.items()})
+    torch.testing.assert_close(arrived, buckets, rtol=0, atol=0)
 
 
 def test_other_bytes_than_the_manifest_describes_are_refused(linked):
     sender, receiver, names = linked
     manifest = sender.send(bucket(0), names)
     with pytest.raises(Unsound, match="damaged"):
-        receiver.receive(dataclasses.replace(manifest, checksum=manifest.checksum ^ 1))
+        list(receiver.receive(dataclasses.replace(manifest, checksum=manifest.checksum ^ 1), True))
 
 
 def test_a_generator_on_a_device_with_no_learner_fails_the_probe():

@@ -9,7 +9,7 @@ import yaml
 
 from rlhf.cli import main
 from rlhf.recipe.rollout import RolloutSettings
-from tests import tiny
+from tests import tiny, tiny_vision
 from tests.helpers import write_lines
 
 RECIPES = Path(__file__).parents[2] / "recipes/cluster"
@@ -237,3 +237,40 @@ def test_other_vllm_options_pass():
         "compilation_config": {"seed": 1},
     }
     assert RolloutSettings(vllm=options).vllm == options
+
+
+def test_the_recipe_for_64k_tokens_fits_and_its_activations_are_split(check):
+    split, whole = (
+        check("episodes_64k", "7B", f"cluster.learner.sequence_parallel={n}", context=131072) for n in (4, 1)
+    )
+    assert "advice" not in split, split
+    assert gib(split, "with overheads")[1] < gib(whole, "with overheads")[1] - 5, split + whole
+
+
+def checked(name, folder, row, capsys):
+    rows = write_lines(folder / "rows.jsonl", row | {"answer": "31"})
+    paths = f"model.path={folder}", f"data.train={rows}", f"eval.sets.test.path={rows}"
+    assert main(["check", str(RECIPES / f"{name}.yaml"), *paths]) == 0
+    return "".join(capsys.readouterr())
+
+
+def test_the_recipe_for_a_30b_mixture_fits(tmp_path, capsys):
+    transformers.Qwen3MoeConfig(num_hidden_layers=48, head_dim=128).save_pretrained(tmp_path)
+    tiny.make_tokenizer().save_pretrained(tmp_path)
+    printed = checked("moe_30b_4_nodes", tmp_path, {"problem": "30 + 1?"}, capsys)
+    assert "policy 24 x ZeRO-3" in printed and "advice" not in printed, printed
+    assert gib(printed, "policy weights")[1] == pytest.approx(2 * 30.5e9 / 24 / 2**30, abs=0.02)
+
+
+def test_the_recipe_for_a_hybrid_with_images_fits(tmp_path, capsys):
+    """The stock class's default sizes are those of the 9B model. The processor is a tiny model's."""
+    small = transformers.AutoConfig.from_pretrained(tiny_vision.save_model("qwen3_5_vl", tmp_path))
+    (tmp_path / "model.safetensors").unlink()
+    ids = {name: value for name, value in small.to_dict().items() if name.endswith("_token_id")}
+    tower = {"out_hidden_size": 4096, "patch_size": small.vision_config.patch_size}
+    transformers.Qwen3_5Config(vision_config=tower, **ids).save_pretrained(tmp_path)
+    (tmp_path / "figure.png").write_bytes(tiny_vision.picture(0))
+    row = {"problem": "<image>Find x.", "images": ["figure.png"]}
+    printed = checked("hybrid_images_8_gpus", tmp_path, row, capsys)
+    assert "policy 8 x ZeRO-2" in printed and "advice" not in printed, printed
+    assert gib(printed, "policy weights")[1] == pytest.approx(2 * 9.4e9 / 2**30, abs=0.5)

@@ -10,7 +10,6 @@ of them, which is when new requests join and finished ones are handed back.
 
 import asyncio
 import time
-from dataclasses import replace
 from functools import cached_property
 from typing import Protocol
 
@@ -141,13 +140,14 @@ class NativeEngine:
 
     @torch.no_grad()
     def _copy_in(self, bucket: Weights) -> None:
-        body, tensors = self._policy.body, bucket.tensors()
-        self._loaded = (self._loaded if bucket.index else set()) | tensors.keys()
-        unmatched = self._loaded ^ body.keys() if bucket.is_last else self._loaded - body.keys()
-        if unmatched:
+        body, manifest = self._policy.body, bucket.manifest
+        self._loaded = self._loaded if bucket.index else set()
+        for tensors in self._receiver.receive(manifest, bucket.is_last) if manifest else [bucket.tensors()]:
+            self._loaded |= tensors.keys()
+            for name in tensors.keys() & body.keys():
+                body[name].copy_(tensors[name])
+        if unmatched := self._loaded ^ body.keys() if bucket.is_last else self._loaded - body.keys():
             raise RunError(f"Learner and generator train different weights, such as {min(unmatched)}.")
-        for name, tensor in tensors.items():
-            body[name].copy_(tensor)
 
     @cached_property
     def _receiver(self) -> Receiver:
@@ -158,9 +158,10 @@ class NativeEngine:
         return [await asyncio.to_thread(self._receiver.connect, link)]
 
     async def load_weights(self, bucket: Weights) -> None:
-        if bucket.manifest is not None:
-            bucket = replace(bucket, shared=await asyncio.to_thread(self._receiver.receive, bucket.manifest))
-        if self._owns_weights:
+        if bucket.manifest is not None:  # it waits for the network, and the worker must go on answering
+            self._is_loading = True
+            await asyncio.to_thread(self._copy_in, bucket)
+        elif self._owns_weights:
             self._copy_in(bucket)
         self._is_loading = not bucket.is_last
         if bucket.is_last:
@@ -174,7 +175,7 @@ class NativeEngine:
     async def clear_cache(self) -> None:
         self._empty_cache()
 
-    async def sleep(self) -> None:
+    async def sleep(self, keep_weights: bool = True) -> None:
         self._empty_cache()
         torch.cuda.empty_cache()
 

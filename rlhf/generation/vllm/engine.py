@@ -174,9 +174,10 @@ class VllmEngine:
     async def clear_cache(self) -> None:
         """vLLM's results are not repeatable either way, so its prefixes stay until the weights change."""
 
-    async def sleep(self) -> None:
-        # Level 1 keeps the weights in the host's memory, so waking never depends on a transfer.
-        await self._llm.sleep(level=1)
+    async def sleep(self, keep_weights: bool = True) -> None:
+        if not keep_weights:
+            self._has_weights.clear()
+        await self._llm.sleep(level=1 if keep_weights else 2)  # level 1 moves the weights to the host
 
     async def wake(self) -> None:
         if await self._llm.is_sleeping():

@@ -4,10 +4,12 @@ vLLM's own back ends need CUDA. This one is the same code on gloo, on NCCL and w
 files where none of them works. Each worker cuts its own part from the whole weights, with the model's loader.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import safetensors.torch
+from torch import Tensor
 from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.distributed.weight_transfer import WeightTransferEngineFactory
 from vllm.distributed.weight_transfer.base import WeightTransferInitInfo, WeightTransferUpdateInfo
@@ -33,6 +35,7 @@ class Bucket(WeightTransferUpdateInfo):  # type: ignore[misc]
     """One part of a weight sync: the fields of its `Manifest`, or the file that holds it."""
 
     manifest: dict[str, Any] | None = None
+    is_last: bool = False
     file: str = ""
 
 
@@ -57,11 +60,13 @@ class Transfer(NCCLWeightTransferEngine):  # type: ignore[misc]
 
     def receive_weights(self, update_info: Bucket) -> None:
         """Loads one bucket."""
+        arrived: Iterable[dict[str, Tensor]]
         if update_info.manifest is not None:
-            weights = self.receiver.receive(Manifest(**update_info.manifest))
+            arrived = self.receiver.receive(Manifest(**update_info.manifest), update_info.is_last)
         else:
-            weights = safetensors.torch.load_file(update_info.file, device=str(self.device))
-        self.unloaded -= self.model.load_weights(weights.items())
+            arrived = [safetensors.torch.load_file(update_info.file, device=str(self.device))]
+        for weights in arrived:
+            self.unloaded -= self.model.load_weights(weights.items())
 
     def finish_weight_update(self) -> None:
         """Ends an update, after its last bucket."""

@@ -64,8 +64,8 @@ class WholeUpdates:
         if bucket.index == 0:
             await self._llm.start_weight_update()
         if bucket.manifest is not None:
-            manifest = dataclasses.asdict(bucket.manifest)
-            await self._llm.update_weights(WeightTransferUpdateRequest({"manifest": manifest}))
+            described = {"manifest": dataclasses.asdict(bucket.manifest), "is_last": bucket.is_last}
+            await self._llm.update_weights(WeightTransferUpdateRequest(described))
         else:
             self._file.write_bytes(bucket.payload.data)
             await self._llm.update_weights(WeightTransferUpdateRequest({"file": str(self._file)}))

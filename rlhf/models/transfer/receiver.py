@@ -1,5 +1,7 @@
 """A generator rank's end of a direct weight sync."""
 
+from collections import deque
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -16,10 +18,11 @@ class Receiver:
     """Takes each bucket from a broadcast or from shared memory, and checks it on the device."""
 
     def __init__(self, device: torch.device, reuses_memory: bool) -> None:
-        """With `reuses_memory`, a bucket's tensors last only until the next one is received."""
+        """With `reuses_memory`, a bucket's tensors last only until the next bucket is yielded."""
         self._device, self._reuses_memory = device, reuses_memory
         self._group: Any = None
-        self._buffer = torch.empty(0, dtype=torch.uint8)
+        self._buffers = deque[Tensor](maxlen=2)
+        self._waiting: tuple[Tensor, Manifest] | None = None  # received, and not yet loaded
 
     def connect(self, link: Link, rank: int = 0) -> str:
         """Probes the link, and returns the name by which the learners know this receiver."""
@@ -36,16 +39,19 @@ class Receiver:
             raise LinkFailed(describe(error)) from None
         return link.name
 
-    def receive(self, manifest: Manifest) -> dict[str, Tensor]:
-        """Waits for the bucket that the manifest describes."""
+    def receive(self, manifest: Manifest, is_last: bool) -> Iterator[dict[str, Tensor]]:
+        """Yields weights to load. A broadcast's come one call late, while the next bucket is arriving."""
         if manifest.handles:
-            flat = links.open_shared(manifest.handles[links.device_name(self._device)], self._device)
-        else:
-            flat = self._room_for(packing.packed_bytes(manifest.layout))
-            links.broadcast(self._group, flat).wait()
-        if packing.checksum(flat) != manifest.checksum:
-            raise Unsound("A bucket of weights was damaged on its way, or the learners' weights differ.")
-        return packing.unpack(flat, manifest.layout)
+            handle = manifest.handles[links.device_name(self._device)]
+            yield _checked(links.open_shared(handle, self._device), manifest)
+            return
+        arriving = links.broadcast(self._group, flat := self._room_for(packing.packed_bytes(manifest.layout)))
+        if self._waiting is not None:
+            yield _checked(*self._waiting)
+        arriving.wait()
+        self._waiting = None if is_last else (flat, manifest)
+        if is_last:
+            yield _checked(flat, manifest)
 
     def _open_probe(self, probes: dict[str, str]) -> str:
         if (name := links.device_name(self._device)) not in probes:
@@ -54,9 +60,16 @@ class Receiver:
         return name
 
     def _room_for(self, size: int) -> Tensor:
-        if self._reuses_memory and len(self._buffer) >= size:
-            return self._buffer[:size]
+        if len(self._buffers) == self._buffers.maxlen and len(self._buffers[0]) >= size:
+            self._buffers.rotate()
+            return self._buffers[-1][:size]
         flat = torch.empty(size, dtype=torch.uint8, device=self._device)
         if self._reuses_memory:
-            self._buffer = flat
+            self._buffers.append(flat)
         return flat
+
+
+def _checked(flat: Tensor, manifest: Manifest) -> dict[str, Tensor]:
+    if packing.checksum(flat) != manifest.checksum:
+        raise Unsound("A bucket of weights was damaged on its way, or the learners' weights differ.")
+    return packing.unpack(flat, manifest.layout)
