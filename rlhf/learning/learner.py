@@ -256,6 +256,7 @@ class Learner:
 
     def wake(self) -> None:
         """Brings offloaded optimiser state back to the device."""
+        self._sender.free_shared()
         self._moments.to_device()
 
     def buckets(self, role: str, max_bytes: int) -> list[list[str]]:
@@ -280,6 +281,7 @@ class Learner:
             with gathered(tensors.values()):
                 serves = self._sender.serves(receivers)
                 manifest = self._sender.send(self._in_form(tensors, form), receivers) if serves else None
+            self._give_cache_back()
             return Weights.sent(manifest, *place)
         tensors = self._in_form(whole_copies(tensors, keep=self._backend.is_rank_zero), form)
         self._give_cache_back()

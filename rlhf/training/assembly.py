@@ -27,6 +27,7 @@ from rlhf.episode import AGENT, Context, Episode, Floats, Output, Reply
 from rlhf.learning.learner import Learner
 from rlhf.masking import known_secrets
 from rlhf.models.weights import Form
+from rlhf.planning.device_placement import GENERATOR
 from rlhf.planning.plan import Plan
 from rlhf.planning.workloads import Workload
 from rlhf.rewards.scorer import Scorer
@@ -125,9 +126,10 @@ class Assembly:
         if placement.engine == "vllm":
             form = "rounded" if policy.spec.model.lora else "as_saved"
         learners, links = None if recipe.rollout.one_copy else policy.workers, None
-        # vLLM takes an adapter only from a file.
-        if learners and form in ("as_held", "as_saved") and placement.cluster.weight_sync == "direct":
-            on_gpus = (await learners.call(Learner.summary)).device == "cuda"
+        # vLLM takes an adapter only from a file, and no collective joins a GPU with a CPU.
+        on_gpus = placement.has_gpus(policy.spec.name)
+        can_link = form in ("as_held", "as_saved") and learners and on_gpus == placement.has_gpus(GENERATOR)
+        if learners and can_link and placement.cluster.weight_sync == "direct":
             shares = on_gpus and placement.shares_generators_pool(policy.spec.name)
             ranks = self.plan.engine_spec.tensor_parallel
             links = WeightLinks(learners, ranks, shares, recipe.train.timeout_seconds, self.display.warn)

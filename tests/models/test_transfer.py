@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from rlhf.errors import Unsound
+from rlhf.models.transfer.channel import Channel
 from rlhf.models.transfer.links import Link, LinkFailed
 from rlhf.models.transfer.receiver import Receiver
 from rlhf.models.transfer.sender import Sender
@@ -46,6 +47,17 @@ def test_other_bytes_than_the_manifest_describes_are_refused(linked):
     manifest = sender.send(bucket(0), names)
     with pytest.raises(Unsound, match="damaged"):
         list(receiver.receive(dataclasses.replace(manifest, checksum=manifest.checksum ^ 1), True))
+
+
+def test_a_bucket_that_nobody_asks_for_is_never_broadcast_and_is_given_up(linked, monkeypatch):
+    """On a GPU that broadcast would block the learner's device."""
+    sender, _, names = linked
+    sender._channels[names[0]].result()
+    monkeypatch.setattr(Channel, "_start", lambda *_: pytest.fail("It was broadcast."))
+    sender.send(bucket(0), names)
+    waiting = sender._channels[names[0]]
+    sender.drop(names)
+    assert isinstance(waiting.exception(10), TimeoutError) and not sender.serves(names)
 
 
 def test_a_generator_on_a_device_with_no_learner_fails_the_probe():

@@ -1,7 +1,6 @@
 """How a learner and a generator's ranks reach each other, and the probe that each link starts with.
 
-A broadcast runs on a process group of its own, one for each replica, so a lost replica breaks no other.
-NCCL cannot send within one GPU, so processes that share one share the bucket's memory, by CUDA IPC.
+NCCL cannot send within one GPU, so processes on the same one share a bucket's memory, by CUDA IPC.
 """
 
 import base64
@@ -12,18 +11,17 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from datetime import timedelta
 from multiprocessing.reduction import ForkingPickler
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
-from torch import Tensor, distributed
+from torch import Tensor
 from torch.multiprocessing.reductions import reduce_tensor
 
 from rlhf.errors import RunError
 
 Result = TypeVar("Result")
-JOIN_SECONDS = 60
+PATIENCE_SECONDS = 60  # for joining, and for one bucket once both ends are ready
 _DEVICE_ARGUMENT = 6  # of torch's rebuild_cuda_tensor
 
 
@@ -38,7 +36,7 @@ class Link:
     address: str = ""
     port: int = 0
     size: int = 0  # the sender and the replica's ranks
-    seconds: float = 0  # for one broadcast
+    seconds: float = 0  # the longest that a bucket waits for its receivers
     probes: dict[str, str] = field(default_factory=dict)  # a handle, by device
 
     @property
@@ -61,34 +59,6 @@ def device_name(device: torch.device) -> str:
 def probe_values(device: torch.device) -> Tensor:
     """What a new link carries first."""
     return torch.arange(256, device=device).to(torch.uint8)
-
-
-def join(link: Link, rank: int, device: torch.device, listener: socket.socket | None = None) -> Any:
-    """Returns the process group, once a probe has come through it. The sender is rank 0, and listens."""
-    descriptor, patience = listener.detach() if listener else None, timedelta(seconds=JOIN_SECONDS)
-    store = distributed.TCPStore(
-        link.address, link.port, link.size, rank == 0, patience, master_listen_fd=descriptor
-    )
-    backend: Any
-    if device.type == "cuda":
-        torch.cuda.set_device(device.index or 0)  # each thread has its own
-        backend = distributed.ProcessGroupNCCL
-        options = backend.Options()
-    else:
-        backend = distributed.ProcessGroupGloo
-        options = backend._Options()
-        options._devices = [backend.create_device(hostname=node_address())]
-    options._timeout = timedelta(seconds=link.seconds)
-    group = backend(store, rank, link.size, options)
-    probe = probe_values(device) * (rank == 0)
-    broadcast(group, probe).wait()
-    check_probe(probe)
-    return group
-
-
-def broadcast(group: Any, flat: Tensor) -> Any:
-    """Starts a broadcast from the sender, and returns torch's handle on it."""
-    return group.broadcast([flat], distributed.BroadcastOptions())
 
 
 def share(flat: Tensor) -> str:

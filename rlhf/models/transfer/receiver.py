@@ -3,13 +3,13 @@
 from collections import deque
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from rlhf.errors import Unsound, describe
 from rlhf.models.transfer import links, packing
+from rlhf.models.transfer.channel import Channel
 from rlhf.models.transfer.links import Link, LinkFailed
 from rlhf.models.transfer.packing import Manifest
 
@@ -20,7 +20,7 @@ class Receiver:
     def __init__(self, device: torch.device, reuses_memory: bool) -> None:
         """With `reuses_memory`, a bucket's tensors last only until the next bucket is yielded."""
         self._device, self._reuses_memory = device, reuses_memory
-        self._group: Any = None
+        self._channel: Channel | None = None
         self._buffers = deque[Tensor](maxlen=2)
         self._waiting: tuple[Tensor, Manifest] | None = None  # received, and not yet loaded
 
@@ -29,12 +29,10 @@ class Receiver:
         try:
             if link.probes:
                 return self._open_probe(link.probes)
-            joining = links.in_background(partial(links.join, link, 1 + rank, self._device))
-            self._group = joining.result(links.JOIN_SECONDS)
+            joining = links.in_background(partial(Channel, link, 1 + rank, self._device))
+            self._channel = joining.result(links.PATIENCE_SECONDS)
         except TimeoutError:
-            raise LinkFailed(f"no broadcast came from {link.name} in {links.JOIN_SECONDS} s") from None
-        except LinkFailed:
-            raise
+            raise LinkFailed(f"no broadcast came from {link.name} in {links.PATIENCE_SECONDS} s") from None
         except RuntimeError as error:
             raise LinkFailed(describe(error)) from None
         return link.name
@@ -45,10 +43,11 @@ class Receiver:
             handle = manifest.handles[links.device_name(self._device)]
             yield _checked(links.open_shared(handle, self._device), manifest)
             return
-        arriving = links.broadcast(self._group, flat := self._room_for(packing.packed_bytes(manifest.layout)))
+        assert self._channel is not None
+        arriving = self._channel.ask(flat := self._room_for(packing.packed_bytes(manifest.layout)))
         if self._waiting is not None:
             yield _checked(*self._waiting)
-        arriving.wait()
+        self._channel.finish(arriving)
         self._waiting = None if is_last else (flat, manifest)
         if is_last:
             yield _checked(flat, manifest)

@@ -3,17 +3,19 @@
 import socket
 from collections import deque
 from collections.abc import Collection, Mapping
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from rlhf.errors import describe
 from rlhf.models.transfer import links, packing
+from rlhf.models.transfer.channel import Channel
 from rlhf.models.transfer.links import Link, LinkFailed
 from rlhf.models.transfer.packing import Manifest
+
+_SETTLING_SECONDS = 0.05  # a sender may learn of a bucket's arrival just after its receiver does
 
 
 class Sender:
@@ -21,8 +23,10 @@ class Sender:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._groups: dict[str, Future[Any]] = {}  # by the link's name
-        self._sent = deque[tuple[Tensor, list[Any]]](maxlen=2)  # a buffer, and its broadcasts
+        self._channels: dict[str, Future[Channel]] = {}  # by the link's name; done once it is idle
+        self._joined: dict[str, Future[Channel]] = {}
+        self._sent = deque[tuple[Tensor, list[Future[Channel]]]](maxlen=2)  # a buffer, and its broadcasts
+        self._has_shared = False
 
     def invite(self, ranks: int, seconds: float) -> Link:
         """Opens a broadcast group for a replica of so many ranks, and returns before they have joined."""
@@ -31,7 +35,8 @@ class Sender:
             (address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET
         )
         link = Link(address, listener.getsockname()[1], 1 + ranks, seconds)
-        self._groups[link.name] = links.in_background(partial(links.join, link, 0, self._device, listener))
+        joining = links.in_background(partial(Channel, link, 0, self._device, listener))
+        self._joined[link.name] = self._channels[link.name] = joining
         return link
 
     def offer_memory(self) -> dict[str, str]:
@@ -42,13 +47,20 @@ class Sender:
             raise LinkFailed(describe(error)) from None
 
     def drop(self, names: Collection[str]) -> None:
-        """Ends the groups of a lost replica. NCCL would wait for it, and then end this process."""
-        for name in self._groups.keys() & names:
-            links.in_background(partial(lambda group: group.result().abort(), self._groups.pop(name)))
+        """Gives up the buckets that still wait for a lost replica."""
+        for name in self._channels.keys() & names:
+            del self._channels[name]
+            if (joining := self._joined.pop(name)).done() and joining.exception() is None:
+                joining.result().is_open = False
+
+    def free_shared(self) -> None:
+        """Frees the buckets that generators have let go of, which torch would keep until the next."""
+        if self._has_shared and self._device.type == "cuda":
+            torch.cuda.ipc_collect()
 
     def serves(self, receivers: Collection[str]) -> bool:
         """Whether any of them gets its weights from this rank."""
-        return any(each in self._groups or each == links.device_name(self._device) for each in receivers)
+        return any(each in self._channels or each == links.device_name(self._device) for each in receivers)
 
     def send(self, tensors: Mapping[str, Tensor], receivers: Collection[str]) -> Manifest:
         """Returns once they are copied, so they may change while they are on their way."""
@@ -56,17 +68,28 @@ class Sender:
         size = packing.packed_bytes(layout)
         buffer = self._buffer(size)
         packing.pack(tensors, flat := buffer[:size])
+        checksum = packing.checksum(flat)
         if device in receivers:
-            return Manifest(layout, packing.checksum(flat), {device: links.share(flat)})
-        groups = [self._groups[name].result(links.JOIN_SECONDS) for name in receivers if name in self._groups]
-        self._sent.append((buffer, [links.broadcast(group, flat) for group in groups]))
-        return Manifest(layout, packing.checksum(flat))
+            self._has_shared = True
+            return Manifest(layout, checksum, {device: links.share(flat)})
+        names = self._channels.keys() & receivers
+        for name in names:
+            self._channels[name] = links.in_background(partial(_send_next, self._channels[name], flat))
+        if self._device.type == "cpu":
+            self._sent.append((buffer, [self._channels[name] for name in names]))
+        return Manifest(layout, checksum)
 
     def _buffer(self, size: int) -> Tensor:
         """The bucket before the last has arrived by now. On a CPU, fresh memory costs more than a copy."""
         if len(self._sent) == self._sent.maxlen:
             buffer, broadcasts = self._sent.popleft()
-            if len(buffer) >= size and all(each.is_completed() for each in broadcasts):
+            if len(buffer) >= size and not wait(broadcasts, _SETTLING_SECONDS).not_done:
                 return buffer
             del buffer, broadcasts
         return torch.empty(size, dtype=torch.uint8, device=self._device)
+
+
+def _send_next(idle: Future[Channel], flat: Tensor) -> Channel:
+    """A failure shows at the receiver, which is then replaced."""
+    (channel := idle.result()).send(flat)
+    return channel
