@@ -19,6 +19,7 @@ class WeightLinks:
     shares_memory: bool  # the generators are on the learners' GPUs
     timeout_seconds: float
     warn: Callable[[str], None]
+    folder: str = ""  # that all workers see, where they are on one machine
     work: bool = True  # until a probe fails
     _linked: dict[int, tuple[WorkerGroup[Generator], list[str]]] = field(default_factory=dict)  # by replica
 
@@ -35,7 +36,7 @@ class WeightLinks:
                 link = Link(probes={device: handle for each in offers for device, handle in each.items()})
             else:
                 sender = members[replica % len(members)]
-                link = await sender.call(Learner.invite, self.ranks, self.timeout_seconds)
+                link = await sender.call(Learner.invite, self.ranks, self.timeout_seconds, self.folder)
             self._linked[replica] = generator, await generator.call(Generator.connect, link)
         except LinkFailed as error:
             if self.work:

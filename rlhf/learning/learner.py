@@ -294,9 +294,9 @@ class Learner:
         }
         return as_saved(model, tensors) if form == "as_saved" else tensors
 
-    def invite(self, ranks: int, seconds: float) -> Link:
+    def invite(self, ranks: int, seconds: float, folder: str) -> Link:
         """Opens a broadcast group for one generator."""
-        return self._sender.invite(ranks, seconds)
+        return self._sender.invite(ranks, seconds, folder)
 
     def offer_memory(self) -> dict[str, str]:
         """A probe for the generator on this GPU."""

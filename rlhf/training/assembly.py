@@ -4,6 +4,7 @@ import gc
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from functools import cache
+from tempfile import TemporaryDirectory
 
 import numpy as np
 
@@ -133,6 +134,10 @@ class Assembly:
             shares = on_gpus and placement.shares_generators_pool(policy.spec.name)
             ranks = self.plan.engine_spec.tensor_parallel
             links = WeightLinks(learners, ranks, shares, recipe.train.timeout_seconds, self.display.warn)
+            if not placement.cluster.pools:
+                links.folder = self.stack.enter_context(
+                    TemporaryDirectory(prefix="rlhf-links-", ignore_cleanup_errors=True)
+                )
         size, streams = int(placement.cluster.bucket_mib * 2**20), recipe.rollout.max_staleness > 0
         parts = learners, policy.spec.name, policy.colocation, roles.generators
         has_frozen_part = self.plan.renderer.images is not None and not policy.spec.model.train_tower

@@ -28,8 +28,8 @@ def saved_steps(run):
 def on_call(monkeypatch, owner, name, number, action):
     original, calls = getattr(owner, name), []
 
-    def wrapper(*args):
-        result = original(*args)
+    def wrapper(*args, **kwargs):
+        result = original(*args, **kwargs)
         calls.append(None)
         if len(calls) == number:
             action()
@@ -138,7 +138,7 @@ def test_damaged_and_newer_checkpoints_are_refused(recipe):
     os.truncate(checkpoint / "policy.safetensors", 100)
     with pytest.raises(InputError, match="damaged"):
         train(recipe)
-    (checkpoint / "manifest.json").write_text(json.dumps({"format_version": 2}))
+    (checkpoint / "manifest.json").write_text(json.dumps({"format_version": 1000}))
     with pytest.raises(InputError, match="newer rlhf"):
         train(recipe)
 

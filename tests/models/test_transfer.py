@@ -25,10 +25,14 @@ def bucket(seed, rows=5):
     }
 
 
-@pytest.fixture
-def linked():
+@pytest.fixture(params=["at a port", "in a folder"])
+def linked(request, tmp_path):
     sender, receiver = Sender(CPU), Receiver(CPU, reuses_memory=True)
-    return sender, receiver, [receiver.connect(sender.invite(1, 30))]
+    return (
+        sender,
+        receiver,
+        [receiver.connect(sender.invite(1, 30, str(tmp_path) if "folder" in request.param else ""))],
+    )
 
 
 def test_buckets_of_any_dtype_and_size_arrive_in_order_while_the_next_is_sent(linked):

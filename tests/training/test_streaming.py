@@ -150,11 +150,11 @@ def test_steps_pass_a_slow_episode_by_and_then_train_on_it(recipe):
 def test_a_resume_plays_the_prompts_that_were_in_flight(recipe, monkeypatch):
     update, calls = Learner.update, []
 
-    def signalled(*arguments):
+    def signalled(*arguments, **options):
         calls.append(None)
         if len(calls) == 3:
             os.kill(os.getpid(), signal.SIGTERM)
-        return update(*arguments)
+        return update(*arguments, **options)
 
     monkeypatch.setattr(Learner, "update", signalled)
     with pytest.raises(Interrupted):

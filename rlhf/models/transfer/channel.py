@@ -28,9 +28,14 @@ class Channel:
         """The sender is rank 0, and has the listener."""
         self._link, self._device, self._count, self.is_open = link, device, 0, True
         descriptor, patience = listener.detach() if listener else None, timedelta(seconds=PATIENCE_SECONDS)
-        self._store = distributed.TCPStore(
-            link.address, link.port, link.size, rank == 0, patience, master_listen_fd=descriptor
-        )
+        self._store: distributed.Store
+        if link.file:  # torch's TCPStore would ask DNS for the name of the loopback address
+            self._store = distributed.FileStore(link.file)
+            self._store.set_timeout(patience)
+        else:
+            place = link.address, link.port, link.size, rank == 0
+            self._store = distributed.TCPStore(*place, patience, master_listen_fd=descriptor)
+        self._store.add("ready", 0)
         backend: Any
         if device.type == "cuda":
             backend = distributed.ProcessGroupNCCL
@@ -48,7 +53,7 @@ class Channel:
     def send(self, flat: Tensor) -> None:
         """Blocks until the receivers have asked for these bytes, and have them."""
         self._count += self._link.size - 1
-        self._poll(lambda: self._store.add("ready", 0) >= self._count, self._link.seconds)
+        self._poll(lambda: int(self._store.get("ready")) >= self._count, self._link.seconds)
         self.finish(self._start(flat))
 
     def ask(self, flat: Tensor) -> Any:

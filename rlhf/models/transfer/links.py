@@ -35,13 +35,14 @@ class Link:
 
     address: str = ""
     port: int = 0
+    file: str = ""  # where they meet in place of that port, if all are on one machine
     size: int = 0  # the sender and the replica's ranks
     seconds: float = 0  # the longest that a bucket waits for its receivers
     probes: dict[str, str] = field(default_factory=dict)  # a handle, by device
 
     @property
     def name(self) -> str:
-        return f"{self.address}:{self.port}"
+        return self.file or f"{self.address}:{self.port}"
 
 
 def node_address() -> str:

@@ -4,7 +4,9 @@ import socket
 from collections import deque
 from collections.abc import Collection, Mapping
 from concurrent.futures import Future, wait
+from dataclasses import replace
 from functools import partial
+from uuid import uuid4
 
 import torch
 from torch import Tensor
@@ -28,13 +30,19 @@ class Sender:
         self._sent = deque[tuple[Tensor, list[Future[Channel]]]](maxlen=2)  # a buffer, and its broadcasts
         self._has_shared = False
 
-    def invite(self, ranks: int, seconds: float) -> Link:
-        """Opens a broadcast group for a replica of so many ranks, and returns before they have joined."""
-        address = links.node_address()
-        listener = socket.create_server(
-            (address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET
-        )
-        link = Link(address, listener.getsockname()[1], 1 + ranks, seconds)
+    def invite(self, ranks: int, seconds: float, folder: str = "") -> Link:
+        """Opens a broadcast group for a replica of so many ranks, and returns before they have joined.
+
+        They meet in the folder, if they all see one, and otherwise at a port of this node.
+        """
+        link, listener = Link(size=1 + ranks, seconds=seconds), None
+        if folder:
+            link = replace(link, file=f"{folder}/{uuid4().hex}")
+        else:
+            address = links.node_address()
+            family = socket.AF_INET6 if ":" in address else socket.AF_INET
+            listener = socket.create_server((address, 0), family=family)
+            link = replace(link, address=address, port=listener.getsockname()[1])
         joining = links.in_background(partial(Channel, link, 0, self._device, listener))
         self._joined[link.name] = self._channels[link.name] = joining
         return link
