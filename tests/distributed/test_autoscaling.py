@@ -52,7 +52,7 @@ ray.init("auto")
 for nodes, seconds in ((2, 200), (3, 20)):
     try:
         pools = {"main": PoolSettings(cpus=2 * nodes, nodes=nodes)}
-        with reserve(pools, 0, seconds, print, again=False) as reservation:
+        with reserve(0, seconds, print, pools, again=False) as reservation:
             print("got", len(reservation.bundles))
     except (InputError, RunError) as error:
         print(error)

@@ -100,6 +100,7 @@ class Jobs:
                 "RAY_JOB_STOP_WAIT_TIME_S": str(_SAVING_SECONDS),
                 "PYTHONUNBUFFERED": "1",
                 "RAY_COLOR_PREFIX": "0",
+                "RAY_DEDUP_LOGS": "0",  # its note on repeated lines is always coloured
                 **variables,
             },
             **({"pip": requirements} if requirements else {}),
