@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 # The most important come first. The last ones are run while there is time.
-REQUIRED = ["invariants", "parts-0.5B", "step-0.5B", "plain-0.5B", "parts-7B"]
+REQUIRED = ["invariants", "sync", "parts-0.5B", "step-0.5B", "plain-0.5B", "parts-7B"]
 OPTIONAL = ["long-0.5B", "step-7B", "plain-7B", "trl-0.5B", "colocated-0.5B"]
 FALLBACK = "running without"  # how a worker reports a fast path that it left out
 _CLEANING_SECONDS = 15

@@ -21,6 +21,7 @@ from benchmarks.gpu_check import timings
 from benchmarks.gpu_check.invariants import check_invariants
 from benchmarks.gpu_check.models import FIRST_WORD, QWEN, TINY, save_random_model
 from benchmarks.gpu_check.plain_loop import plain_step
+from benchmarks.gpu_check.sync import check_sync
 from benchmarks.shapes import LORA_ALPHA, LORA_RANK, random_reward, write_rows
 from benchmarks.sides import Run, print_row, run_rlhf, run_trl
 from benchmarks.workload import Workload
@@ -146,6 +147,10 @@ def long(job: Job) -> None:
     print(f"With nothing shared, {kind} takes {ratio:.2f} of the causal kernel's time.")
 
 
+def sync(job: Job) -> None:
+    check_sync(2**28 if torch.cuda.is_available() else 2**20, str(job.scratch))
+
+
 def trl(job: Job) -> None:
     if _has("trl"):
         (run,) = run_trl(job.scratch, job.recipe(steps=2), [job.workload.samples])
@@ -174,7 +179,7 @@ def _gib(gpu_bytes: float) -> str:
     return f"a peak of {gpu_bytes / 2**30:.1f} GiB" if gpu_bytes else "no GPU memory measured"
 
 
-STAGES = {each.__name__: each for each in (invariants, parts, step, plain, long, trl, colocated)}
+STAGES = {each.__name__: each for each in (invariants, parts, step, plain, long, sync, trl, colocated)}
 
 
 def tiny_job(scratch: Path, size: str = "tiny") -> Job:

@@ -37,7 +37,7 @@ def estimate(plan: Plan, pool: str, gpu_bytes: float | None) -> tuple[list[Part]
 
     sampler = plan.assignment.main.name if plan.recipe.rollout.one_copy else GENERATOR
     if plan.generates and sampler in groups and placement.engine == "vllm":
-        parts += _vllm(plan.engine_spec, gpu_bytes)
+        parts += _vllm(plan.engine_spec, gpu_bytes, plan.sync.is_complete and plan.sync.is_direct)
     elif plan.generates and sampler in groups:
         parts += _native_weights(plan, on_gpu) if sampler == GENERATOR else []
         parts.append(_native_cache(plan, sampler, room and room - sum(part.generating for part in parts)))
@@ -48,12 +48,19 @@ def estimate(plan: Plan, pool: str, gpu_bytes: float | None) -> tuple[list[Part]
     return sorted(parts, key=lambda part: groups.index(part.group)), free
 
 
-def _vllm(spec: EngineSpec, gpu_bytes: float | None) -> list[Part]:
+def _vllm(spec: EngineSpec, gpu_bytes: float | None, is_refilled: bool) -> list[Part]:
     weights, least = spec.needs.weights, spec.longest_episode * spec.needs.per_token
     cache = max(least, spec.vllm_cache_bytes(gpu_bytes)) + (VLLM_WORKING_BYTES if gpu_bytes else 0)
     awake, fix = not (spec.alternates and gpu_bytes), "a higher cluster.generator.tensor_parallel"
     return [
-        Part(GENERATOR, "weights", weights, awake * weights, fix, on_host=(not awake) * weights),
+        Part(
+            GENERATOR,
+            "weights",
+            weights,
+            awake * weights,
+            fix,
+            on_host=(not (awake or is_refilled)) * weights,
+        ),
         Part(GENERATOR, "cache", cache, awake * cache, "a lower rollout.vllm.gpu_memory_utilization"),
     ]
 

@@ -22,6 +22,7 @@ from rlhf.planning.length_limits import engine_capacity
 from rlhf.planning.memory.learners import LearnerMemory, Tokens
 from rlhf.planning.memory.vllm_needs import gpu_size, vllm_needs
 from rlhf.planning.role_assignment import RoleAssignment, assign_roles
+from rlhf.planning.sync_route import SyncRoute
 from rlhf.planning.workloads import DataLoader, Workload
 from rlhf.recipe.data import TemplateSettings
 from rlhf.recipe.rollout import DEFAULT_CACHE_TOKENS
@@ -48,6 +49,7 @@ class Plan:
     mixed_texts: ExampleSet | None
     notes: list[str]  # on the data: what was guessed or skipped, repeats and overlap
     defaults: dict[str, Any]  # by key: what an open setting stands for with this data and model
+    sync: SyncRoute
 
     @property
     def data(self) -> PromptSet | PromptMix | ExampleSet:
@@ -125,6 +127,7 @@ class Plan:
             ("runs as", self.assignment.traits),
             ("roles", self.assignment),
             ("workers", self.placement),
+            *([("weights", f"reach the generators by {self.sync.via}")] * (self.sync.via != "a copy")),
             ("template", "none, prompts are raw text" if self.renderer.template is None else chat),
             *(("agent", each) for each in self.agents),
             *([("episodes", f"of up to {self.max_episode_tokens} tokens")] if self.agents else []),
@@ -229,4 +232,5 @@ def make_plan(recipe: Recipe, local: bool = False) -> Plan:
         texts,
         [*dict.fromkeys(loader.notes), *repeats],
         {**loader.defaults, **_model_defaults(recipe, model)},
+        SyncRoute.of(assignment.main, placement, renderer.images is not None, local),
     )

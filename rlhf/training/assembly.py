@@ -27,8 +27,6 @@ from rlhf.data.examples import ExampleSet
 from rlhf.episode import AGENT, Context, Episode, Floats, Output, Reply
 from rlhf.learning.learner import Learner
 from rlhf.masking import known_secrets
-from rlhf.models.weights import Form
-from rlhf.planning.device_placement import GENERATOR
 from rlhf.planning.plan import Plan
 from rlhf.planning.workloads import Workload
 from rlhf.rewards.scorer import Scorer
@@ -113,36 +111,32 @@ class Assembly:
         runner = EpisodeRunner(
             router.replica_for, plan.renderer, scorer, plan.max_episode_tokens, recipe.agents, play
         )
-        weight_sync = await self.weight_sync(roles)
+        weight_sync = self.weight_sync(roles)
         self.stack.push_async_callback(weight_sync.close)
         scoring_batch = roles.scoring_batch(plan)
         rollouts = Rollouts(router, runner, weight_sync, roles.colocation, recipe.seed, scoring_batch)
         rollouts.methods = online_methods(make_method_context(plan, roles, rollouts))
         return rollouts
 
-    async def weight_sync(self, roles: Roles) -> WeightSync:
-        """Chooses the form and the route in which weights reach the generators."""
-        placement, policy, recipe = self.plan.placement, roles.main, self.plan.recipe
-        form: Form = "in_place" if self.local else "as_held"
-        if placement.engine == "vllm":
-            form = "rounded" if policy.spec.model.lora else "as_saved"
-        learners, links = None if recipe.rollout.one_copy else policy.workers, None
-        # vLLM takes an adapter only from a file, and no collective joins a GPU with a CPU.
-        on_gpus = placement.has_gpus(policy.spec.name)
-        can_link = form in ("as_held", "as_saved") and learners and on_gpus == placement.has_gpus(GENERATOR)
-        if learners and can_link and placement.cluster.weight_sync == "direct":
-            shares = on_gpus and placement.shares_generators_pool(policy.spec.name)
-            ranks = self.plan.engine_spec.tensor_parallel
-            links = WeightLinks(learners, ranks, shares, recipe.train.timeout_seconds, self.display.warn)
-            if not placement.cluster.pools:
-                links.folder = self.stack.enter_context(
-                    TemporaryDirectory(prefix="rlhf-links-", ignore_cleanup_errors=True)
-                )
-        size, streams = int(placement.cluster.bucket_mib * 2**20), recipe.rollout.max_staleness > 0
+    def weight_sync(self, roles: Roles) -> WeightSync:
+        """Builds the weight sync on the route that the plan has chosen."""
+        cluster, route, recipe, policy = (
+            self.plan.placement.cluster,
+            self.plan.sync,
+            self.plan.recipe,
+            roles.main,
+        )
+        links = None
+        if route.is_direct:
+            receivers = self.plan.engine_spec.tensor_parallel, route.via == "CUDA IPC"
+            links = WeightLinks(policy.workers, *receivers, recipe.train.timeout_seconds, self.display.warn)
+            if not cluster.pools:
+                scratch = TemporaryDirectory(prefix="rlhf-links-", ignore_cleanup_errors=True)
+                links.folder = self.stack.enter_context(scratch)
+        learners, size = None if recipe.rollout.one_copy else policy.workers, int(cluster.bucket_mib * 2**20)
         parts = learners, policy.spec.name, policy.colocation, roles.generators
-        has_frozen_part = self.plan.renderer.images is not None and not policy.spec.model.train_tower
-        is_complete = form == "as_saved" and not has_frozen_part
-        return WeightSync(*parts, size, form, links, streams and form != "in_place", is_complete)
+        in_background = recipe.rollout.max_staleness > 0 and route.form != "in_place"
+        return WeightSync(*parts, size, route.form, links, in_background, route.is_complete)
 
     def stage(self, roles: Roles, rollouts: Rollouts | None, scorer: Scorer, start: Position) -> Stage:
         """Builds the online or the offline stage."""

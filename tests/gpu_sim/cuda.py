@@ -58,6 +58,7 @@ class Stream(nullcontext):
 def _properties(device=None):
     return SimpleNamespace(
         name=NAME,
+        uuid="simulated-0",
         major=9,
         minor=0,
         total_memory=gpu.total_bytes,
@@ -84,7 +85,7 @@ def functions():
     stream = Stream()
     return {
         **dict.fromkeys(("is_available", "is_initialized", "is_bf16_supported"), _constant(True)),
-        **dict.fromkeys(("init", "set_device", "set_stream", "empty_cache"), _constant(None)),
+        **dict.fromkeys(("init", "set_device", "set_stream", "empty_cache", "ipc_collect"), _constant(None)),
         **dict.fromkeys(("manual_seed", "manual_seed_all", "set_rng_state"), _constant(None)),
         **dict.fromkeys(("current_stream", "default_stream"), _constant(stream)),
         **dict.fromkeys(("stream", "device"), nullcontext),

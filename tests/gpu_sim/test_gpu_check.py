@@ -29,9 +29,10 @@ def test_the_check_passes_on_a_cpu_without_the_packages_that_a_bare_host_lacks(t
     (tmp_path / "sitecustomize.py").write_text(f"import sys\nsys.modules |= dict.fromkeys({ABSENT.split()})")
     command = [sys.executable, "-m", "benchmarks.gpu_check", "--tiny", "--only", "invariants", "step-0.5B"]
     environment = os.environ | {"PYTHONPATH": str(tmp_path), "HF_HUB_OFFLINE": "1"}
-    result = run_command([*command, "long-0.5B"], cwd=Path(__file__).parents[2], env=environment)
+    result = run_command([*command, "long-0.5B", "sync"], cwd=Path(__file__).parents[2], env=environment)
     assert result.returncode == 0, result.stdout + result.stderr
     assert result.stdout.count("| yes |") == 10 and result.stdout.endswith("The check passed.\n")
+    assert "A gloo broadcast: the weights arrive unchanged" in result.stdout
 
 
 def python(source):

@@ -56,10 +56,10 @@ def test_other_bytes_than_the_manifest_describes_are_refused(linked):
 def test_a_bucket_that_nobody_asks_for_is_never_broadcast_and_is_given_up(linked, monkeypatch):
     """On a GPU that broadcast would block the learner's device."""
     sender, _, names = linked
-    sender._channels[names[0]].result()
+    sender._routes[names[0]].idle.result()
     monkeypatch.setattr(Channel, "_start", lambda *_: pytest.fail("It was broadcast."))
     sender.send(bucket(0), names)
-    waiting = sender._channels[names[0]]
+    waiting = sender._routes[names[0]].idle
     sender.drop(names)
     assert isinstance(waiting.exception(10), TimeoutError) and not sender.serves(names)
 

@@ -34,6 +34,7 @@ from rlhf.models.kernels.fused_linear import FusedLinears
 from rlhf.models.kernels.joined_linear import JoinedLinears
 from rlhf.models.kernels.linear_layers import LinearLayer, Linears, using_passes
 from rlhf.models.role import Role
+from rlhf.models.transfer import packing
 from rlhf.models.transfer.links import Link
 from rlhf.models.transfer.receiver import Receiver
 from rlhf.models.weights import Weights
@@ -145,7 +146,7 @@ class NativeEngine:
         for tensors in self._receiver.receive(manifest, bucket.is_last) if manifest else [bucket.tensors()]:
             self._loaded |= tensors.keys()
             for name in tensors.keys() & body.keys():
-                body[name].copy_(tensors[name])
+                packing.copy(tensors[name], body[name])
         if unmatched := self._loaded ^ body.keys() if bucket.is_last else self._loaded - body.keys():
             raise RunError(f"Learner and generator train different weights, such as {min(unmatched)}.")
 

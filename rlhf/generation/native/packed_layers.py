@@ -12,6 +12,7 @@ from torch import Tensor
 from rlhf.models.kernels.elementwise import gated
 from rlhf.models.kernels.linear_layers import LinearLayer
 from rlhf.models.kernels.products import matmul, pack
+from rlhf.models.transfer import packing
 
 
 class PackedLinears:
@@ -47,7 +48,7 @@ class PackedLinears:
             first.new_empty(sum(self._widths), first.shape[1]) if self._scratch is None else self._scratch
         )
         for layer, rows in zip(self._layers, merged.split(self._widths), strict=True):
-            rows.copy_(layer.weight)
+            packing.copy(layer.weight, rows)
             if adapter := layer.adapter():
                 rows.addmm_(adapter.up, adapter.down, alpha=adapter.scale)
         return merged

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -34,10 +35,21 @@ def pack(tensors: Mapping[str, Tensor], flat: Tensor) -> None:
     """The padding is cleared, so that ranks with equal weights have equal checksums."""
     layout = layout_of(tensors)
     for target, tensor in zip(unpack(flat, layout).values(), tensors.values(), strict=True):
-        target.copy_(tensor)
+        copy(tensor, target)
     for start, size in _places(layout):
         if padding := -size % _ALIGNMENT:
             flat[start + size : start + size + padding].zero_()
+
+
+def copy(source: Tensor, target: Tensor) -> None:
+    """On one core, torch's copy takes almost twice as long as the C library's, which NumPy calls."""
+    is_plain = all(each.is_cpu and each.is_contiguous() for each in (source, target))
+    if is_plain and (source.dtype, source.shape) == (target.dtype, target.shape) and source.numel():
+        old, new = (each.detach().view(-1).view(torch.uint8).numpy() for each in (target, source))
+        np.copyto(old, new)
+        torch.autograd.graph.increment_version(target)
+    else:
+        target.copy_(source)
 
 
 def unpack(flat: Tensor, layout: Layout) -> dict[str, Tensor]:

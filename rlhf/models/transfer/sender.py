@@ -4,7 +4,7 @@ import socket
 from collections import deque
 from collections.abc import Collection, Mapping
 from concurrent.futures import Future, wait
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from uuid import uuid4
 
@@ -20,13 +20,18 @@ from rlhf.models.transfer.packing import Manifest
 _SETTLING_SECONDS = 0.05  # a sender may learn of a bucket's arrival just after its receiver does
 
 
+@dataclass
+class _Route:
+    joined: Future[Channel]
+    idle: Future[Channel]  # done once its last bucket has arrived
+
+
 class Sender:
     """Packs each bucket once on the learner's device, and sends it while the next is gathered."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._channels: dict[str, Future[Channel]] = {}  # by the link's name; done once it is idle
-        self._joined: dict[str, Future[Channel]] = {}
+        self._routes: dict[str, _Route] = {}  # by the link's name
         self._sent = deque[tuple[Tensor, list[Future[Channel]]]](maxlen=2)  # a buffer, and its broadcasts
         self._has_shared = False
 
@@ -44,7 +49,7 @@ class Sender:
             listener = socket.create_server((address, 0), family=family)
             link = replace(link, address=address, port=listener.getsockname()[1])
         joining = links.in_background(partial(Channel, link, 0, self._device, listener))
-        self._joined[link.name] = self._channels[link.name] = joining
+        self._routes[link.name] = _Route(joining, joining)
         return link
 
     def offer_memory(self) -> dict[str, str]:
@@ -56,9 +61,8 @@ class Sender:
 
     def drop(self, names: Collection[str]) -> None:
         """Gives up the buckets that still wait for a lost replica."""
-        for name in self._channels.keys() & names:
-            del self._channels[name]
-            if (joining := self._joined.pop(name)).done() and joining.exception() is None:
+        for name in self._routes.keys() & names:
+            if (joining := self._routes.pop(name).joined).done() and joining.exception() is None:
                 joining.result().is_open = False
 
     def free_shared(self) -> None:
@@ -68,7 +72,7 @@ class Sender:
 
     def serves(self, receivers: Collection[str]) -> bool:
         """Whether any of them gets its weights from this rank."""
-        return any(each in self._channels or each == links.device_name(self._device) for each in receivers)
+        return any(each in self._routes or each == links.device_name(self._device) for each in receivers)
 
     def send(self, tensors: Mapping[str, Tensor], receivers: Collection[str]) -> Manifest:
         """Returns once they are copied, so they may change while they are on their way."""
@@ -80,11 +84,11 @@ class Sender:
         if device in receivers:
             self._has_shared = True
             return Manifest(layout, checksum, {device: links.share(flat)})
-        names = self._channels.keys() & receivers
-        for name in names:
-            self._channels[name] = links.in_background(partial(_send_next, self._channels[name], flat))
+        routes = [self._routes[name] for name in self._routes.keys() & receivers]
+        for route in routes:
+            route.idle = links.in_background(partial(_send_next, route.idle, flat))
         if self._device.type == "cpu":
-            self._sent.append((buffer, [self._channels[name] for name in names]))
+            self._sent.append((buffer, [route.idle for route in routes]))
         return Manifest(layout, checksum)
 
     def _buffer(self, size: int) -> Tensor:
