@@ -61,8 +61,8 @@ def test_weights_and_optimiser_are_counted_by_their_shards(check):
     assert gib(printed, "policy weights") == pytest.approx([2 * weights / 8] * 2, abs=0.01)
     assert gib(printed, "policy optimiser") == pytest.approx([8 * weights / 8, 16 * weights / 8], abs=0.01)
     assert (
-        "about 28 GiB of the host's memory for each GPU" in printed
-    )  # two roles' moments, and vLLM's weights
+        "about 14 GiB of the host's memory for each GPU" in printed
+    )  # the moments of two roles; vLLM is sent its weights again
     assert gib(printed, "generator weights") == pytest.approx([2 * weights, 0], abs=0.01)
 
 
