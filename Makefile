@@ -108,7 +108,7 @@ HOST_PYTHON ?= 3.12
 HOST_PLATFORM ?= manylinux2014_x86_64
 gpu-wheels:
 	$(PYTHON) -m pip download --quiet $(PINS) --dest build/wheels --only-binary :all: \
-		--python-version $(HOST_PYTHON) --platform $(HOST_PLATFORM) chardet jiter pydantic
+		--python-version $(HOST_PYTHON) --platform $(HOST_PLATFORM) chardet cloudpickle jiter pydantic
 
 # Estimates a GPU's speed from the kernels, bytes and FLOPs of real shapes. It needs no GPU.
 roofline: .venv/installed

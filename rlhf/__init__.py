@@ -2,10 +2,10 @@
 
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from rlhf.agents.policy import Policy
 from rlhf.agents.turn import LimitReached, Turn
@@ -14,11 +14,22 @@ from rlhf.errors import InputError, RunError, Unavailable
 from rlhf.masking import masked_console
 
 if TYPE_CHECKING:
+    from rlhf.algorithms.objective import Replies
     from rlhf.algorithms.replay import Replay
     from rlhf.recipe.algorithm import AlgorithmSettings
+    from rlhf.recipe.loading import Source
+    from rlhf.recipe.schema import Recipe
+    from rlhf.tracking.run_reader import Run
 
+__version__ = "0.1.0"
 # Imported when asked for, since every reward process imports this package.
-_LATE = {"AlgorithmSettings": "rlhf.recipe.algorithm", "Replay": "rlhf.algorithms.replay"}
+_LATE = {
+    "AlgorithmSettings": "rlhf.recipe.algorithm",
+    "Recipe": "rlhf.recipe.schema",
+    "Replay": "rlhf.algorithms.replay",
+    "Replies": "rlhf.algorithms.objective",
+    "Run": "rlhf.tracking.run_reader",
+}
 
 __all__ = [
     "AlgorithmSettings",
@@ -26,13 +37,18 @@ __all__ = [
     "InputError",
     "LimitReached",
     "Policy",
+    "Recipe",
     "Replay",
+    "Replies",
+    "Run",
     "RunError",
     "Task",
     "TokenSequence",
     "Turn",
     "Unavailable",
     "by_group",
+    "evaluate",
+    "read_run",
     "train",
 ]
 
@@ -43,14 +59,51 @@ def __getattr__(name: str) -> object:
     return getattr(import_module(_LATE[name]), name)
 
 
-def train(recipe: str | os.PathLike[str], overrides: Iterable[str] = (), *, local: bool = False) -> Path:
-    """Does what `rlhf train RECIPE key=value ... [--local]` does, and returns the path of `final/`."""
+def train(
+    recipe: "Source",
+    overrides: Iterable[str] = (),
+    *,
+    local: bool = False,
+    callbacks: Iterable[Callable[[dict[str, float]], object]] = (),
+) -> Path:
+    """Does what `rlhf train RECIPE key=value ... [--local]` does, and returns the path of `final/`.
+
+    The recipe is a file's path, a dictionary or a `Recipe`. Each callback is given every step's metrics, and
+    ends the run by returning True.
+    """
     from rlhf.recipe.loading import load_recipe
 
     settings = load_recipe(recipe, overrides)
+    if callable(callbacks) or not all(map(callable, listed := list(callbacks))):
+        raise InputError("'callbacks' should be a list of functions, each of which takes a step's metrics.")
     # Huge pages spare torch most of its page faults. It reads this once, at its first allocation.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1" if sys.platform == "linux" else "0")
     from rlhf.training import launch  # takes seconds, so a mistake in the recipe is reported first
 
     with masked_console():
-        return launch.train(settings, local)
+        return launch.train(settings, local, listed)
+
+
+def evaluate(
+    recipe: "Source",
+    overrides: Iterable[str] = (),
+    *,
+    model: str | os.PathLike[str] | None = None,
+    success: float = 1.0,
+    output: str | os.PathLike[str] | None = None,
+    local: bool = False,
+) -> dict[str, dict[str, Any]]:
+    """Does what `rlhf eval` does, and returns the results of each evaluation set."""
+    from rlhf.commands import evaluate as command
+    from rlhf.tracking.console import Display
+
+    named, folder = None if model is None else os.fspath(model), None if output is None else Path(output)
+    with masked_console():
+        return command.evaluate(recipe, list(overrides), named, success, local, Display(), folder)
+
+
+def read_run(run: str | os.PathLike[str]) -> "Run":
+    """Opens a run's folder, or the `final/` that `train` has returned."""
+    from rlhf.tracking.run_reader import open_run
+
+    return open_run(run)

@@ -31,6 +31,8 @@ Output = Literal[
     "top_probabilities",
     "values",
     "distributions",  # [actions, vocabulary]: every token's log-probability, so for a few actions only
+    "top_tokens",  # [actions, 2, k]: the ids of the role's k likeliest tokens, and their log-probabilities
+    "listed_logprobs",  # [actions, k]: of the episode's `listed_tokens`
     "score",  # [episodes], at the transcript's last token
     "head",  # [actions, head's width], just before each action
     "head_after",  # the same, at the action itself
@@ -108,6 +110,7 @@ class Task:
     source: str  # selects the rewards that apply
     row: dict[str, Any]
     origin: str  # "train.jsonl line 7", for messages
+    system: str | None = None  # the recipe's system prompt, which also opens what an agent writes itself
 
     @property
     def messages(self) -> list[Message]:
@@ -245,6 +248,11 @@ class Episode:
         default_factory=dict
     )  # what its agent left for the rewards, until they ran
     transcript_media: list[MediaSpan] = field(default_factory=list)
+    answer: Any = None  # its task's
+    side: Literal["chosen", "rejected"] | None = None  # in preference data
+    # A teacher's: [actions], or [actions, k] for its likeliest tokens, which are then `listed_tokens`.
+    teacher_logprobs: Floats | None = None
+    listed_tokens: Tokens | None = None
 
     def add_turn(self, context: Tokens, reply: Reply, media: Sequence[MediaSpan] = ()) -> None:
         """Record that `reply` was sampled after exactly `context`, which shows these `media`.

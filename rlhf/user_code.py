@@ -1,9 +1,13 @@
-"""Loads what a recipe names as FILE.py:NAME, and keeps what it does to the process apart from training."""
+"""Loads the code that a recipe names, and keeps what it does to the process apart from training.
+
+A reference is `FILE.py:NAME`, `MODULE:NAME`, or an object that was given in Python.
+"""
 
 import hashlib
 import importlib
 import inspect
 import os
+import pkgutil
 import re
 import sys
 import traceback
@@ -14,6 +18,7 @@ from types import ModuleType
 from typing import Any
 
 from rlhf.errors import InputError, describe, suggest
+from rlhf.given import PREFIX, Given, value_of
 from rlhf.torch_state import State, current_state, with_state
 
 _RELATIVE_IMPORT = re.compile(rb"^[ \t]*from[ \t]+(\.+)", re.MULTILINE)
@@ -21,32 +26,43 @@ _torch_states: dict[Path, State] = {}  # the switches that each file's code has 
 
 
 def is_reference(value: str | None) -> bool:
-    """Whether a value has the form `FILE.py:NAME`."""
-    return ".py:" in (value or "")
+    """Whether a value names code, and no built-in part."""
+    return ".py:" in (value or "") or needs_no_file(value or "")
+
+
+def needs_no_file(reference: str) -> bool:
+    """True for `MODULE:NAME`, and for an object that was given in Python."""
+    return ".py:" not in reference and bool(re.fullmatch(r"\w+(\.\w+)*:\w+(\.\w+)*", reference))
 
 
 def file_of(reference: str | None) -> Path:
-    """The file in `FILE.py:NAME`."""
+    """The file in `FILE.py:NAME`, or the one that a given function was written in."""
+    if isinstance(reference, Given) and inspect.isfunction(reference.value):
+        return Path(reference.value.__code__.co_filename)
     return Path((reference or "").rpartition(":")[0])
 
 
 def name_of(reference: str) -> str:
-    """The name in `FILE.py:NAME`."""
+    """The name in a reference."""
     return reference.rpartition(":")[2]
 
 
 def check_reference(reference: str | None, built_in: tuple[str, ...] = (), what: str = "NAME") -> None:
     """Checks only the form, and raises ValueError, as a recipe's validators do."""
-    if reference is None or reference in built_in:
+    if reference is None or reference in built_in or needs_no_file(reference):
         return
     file, _, name = reference.rpartition(":")
     if not file.endswith(".py") or not name.isidentifier():
         advice = f" Or is it built in? {suggest(reference.rpartition('/')[2], built_in)}" if built_in else ""
-        raise ValueError(f"'{reference}' should have the form FILE.py:{what}.{advice}")
+        raise ValueError(f"'{reference}' should have the form FILE.py:{what} or MODULE:{what}.{advice}")
 
 
 def load_named(reference: str, kind: str) -> Callable[..., Any]:
     """`kind` says what the file is for, in messages."""
+    if reference.startswith(PREFIX):
+        return value_of(reference)
+    if needs_no_file(reference):
+        return _import_named(reference, kind)
     file, _, name = reference.rpartition(":")
     module = _import_file(Path(file), kind)
     found = getattr(module, name, None)
@@ -57,13 +73,36 @@ def load_named(reference: str, kind: str) -> Callable[..., Any]:
     return found
 
 
-def import_extra(module: str) -> ModuleType:
+def instance_of(code: Callable[..., Any], kind: str, **options: Any) -> Any:
+    """Calls a user's class or factory."""
+    try:
+        return code(**options)
+    except (Exception, SystemExit) as error:
+        name = getattr(code, "__name__", code)
+        raise InputError(f"Making the {kind} with {name} failed: {describe(error)}. Fix that call.") from None
+
+
+def _import_named(reference: str, kind: str) -> Callable[..., Any]:
+    try:
+        with running(file_of(reference)):
+            found = pkgutil.resolve_name(reference)
+    except (Exception, SystemExit) as error:
+        raise InputError(
+            f"The {kind} {reference} does not import: {describe(error)}. "
+            "Install its package, or name a file, as in FILE.py:NAME."
+        ) from None
+    if not callable(found):
+        raise InputError(f"The {kind} {reference} is no function or class. Name one.")
+    return found
+
+
+def import_extra(module: str, user: str = "This agent") -> ModuleType:
     """Imports a library, or says which extra installs it. The extra has the library's name."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
         extra = module.partition(".")[0].replace("_", "-")
-        raise InputError(f"This agent needs an extra: pip install 'rlhf[{extra}]' ({error})") from None
+        raise InputError(f"{user} needs an extra: pip install 'rlhf[{extra}]' ({error})") from None
 
 
 def _import_file(path: Path, kind: str) -> ModuleType:

@@ -114,6 +114,13 @@ def recipe(tmp_path, model_folder):
     return tmp_path / "recipe.yaml"
 
 
+@pytest.fixture
+def settings(recipe, monkeypatch):
+    """The same recipe as a dictionary, with its folder as the current one."""
+    monkeypatch.chdir(recipe.parent)
+    return json.loads(recipe.read_text())
+
+
 @pytest.fixture(scope="session")
 def pairs(tmp_path_factory):
     """A file that prefers digits to letters, as the reward of `recipe` does."""

@@ -19,6 +19,8 @@ from safetensors.torch import load_file
 
 import rlhf
 from rlhf.algorithms.losses import policy_loss
+from rlhf.algorithms.methods.base import MethodContext
+from rlhf.algorithms.methods.choice import offline_method
 from rlhf.algorithms.objective import Minibatch, Objective
 from rlhf.episode import Context, Episode, Media, MediaSpan, Reply
 from rlhf.generation.generator import Generator
@@ -82,6 +84,11 @@ def policy_batch(episodes, weights=None, **algorithm):
     reads = frozenset({"logprobs", "entropies"} if algorithm.get("entropy_coef") else {"logprobs"})
     weights = dict(zip(zip(episodes), weights or [1.0] * len(episodes), strict=True))
     return Minibatch([Objective("policy", reads, loss, weights)])
+
+
+def stage_objectives(episodes, settings):
+    """Those of an offline stage that reads no role of its own."""
+    return asyncio.run(offline_method(MethodContext(settings, 8, None, None, None)).objectives(episodes))[0]
 
 
 def logprobs_of(learner, episodes, role="policy"):

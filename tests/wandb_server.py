@@ -7,6 +7,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 _BLOCK, _HEADER = 32768, 7
+SWEEP = json.dumps({"command": ["rlhf", "train", "recipe.yaml", "--local", "${args}"]})
 
 
 class StandIn(ThreadingHTTPServer):
@@ -17,6 +18,7 @@ class StandIn(ThreadingHTTPServer):
         self.url, self.requests = f"http://127.0.0.1:{self.server_port}", []
         self.answering = threading.Event()
         self.answering.set()
+        self.trials = []  # the parameters that a sweep has yet to hand out, each with its run's id
 
     def handle_error(self, *_):
         """A client that gave up has closed its socket."""
@@ -38,11 +40,27 @@ class _Handler(BaseHTTPRequestHandler):
         except ValueError:
             request = {}
         self.server.requests.append(request)
-        reply = json.dumps({"data": _answer(request.get("variables") or {})}).encode()
+        answer = _answer(request.get("variables") or {})
+        if "agentHeartbeat" in request.get("query", ""):
+            answer["agentHeartbeat"] = {"agent": {"id": "a"}, "commands": json.dumps(self._commands(request))}
+        reply = json.dumps({"data": answer}).encode()
         self.send_response(200)
         self.send_header("Content-Length", str(len(reply)))
         self.end_headers()
         self.wfile.write(reply)
+
+    def _commands(self, request):
+        if not self.server.trials or json.loads(request["variables"]["runState"]):
+            return []
+        name, parameters = self.server.trials.pop(0)
+        return [
+            {
+                "type": "run",
+                "run_id": name,
+                "program": "",
+                "args": {k: {"value": v} for k, v in parameters.items()},
+            }
+        ]
 
     def log_message(self, *_):
         pass
@@ -55,6 +73,17 @@ def _answer(variables):
         "viewer": {"id": "u", "entity": "a-team", "username": "a-user", "teams": {"edges": []}},
         "serverInfo": {"features": []},
         "model": {**project, "bucket": None},
+        "project": {
+            **project,
+            "sweep": {
+                "id": "s",
+                "name": "sweep1",
+                "state": "RUNNING",
+                "config": SWEEP,
+                "runs": {"edges": []},
+            },
+        },
+        "createAgent": {"agent": {"id": "a"}},
         "upsertBucket": {"bucket": {"id": "b", "name": variables.get("name"), "project": project}},
         "createRunFiles": {"runID": "b", "uploadHeaders": [], "files": []},
         "upsertView": {"view": {"id": "v", "name": variables.get("name")}, "inserted": True},

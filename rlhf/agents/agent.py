@@ -6,14 +6,13 @@ import importlib
 import inspect
 from bdb import BdbQuit
 from collections.abc import Awaitable, Callable
-from pathlib import Path
 from typing import Any
 
 from rlhf.agents.environment import EnvironmentAgent
 from rlhf.agents.policy import Outcome, Policy
-from rlhf.agents.tools.functions import FunctionTool
 from rlhf.agents.tools.loop import Tool, ToolAgent
 from rlhf.agents.tools.mcp_servers import McpTools
+from rlhf.agents.tools.methods import tools_of
 from rlhf.agents.tools.python import python_tool
 from rlhf.agents.tools.workspace import WorkspaceTools, files_of
 from rlhf.agents.turn import Ask, Occasion
@@ -38,7 +37,7 @@ class Agent:
         names = [*filter(None, [settings.function, settings.environment, settings.script]), *settings.tools]
         names += [*map(str, settings.mcp), *["a workspace"] * bool(settings.workspace)]
         sources = f", for {' and '.join(settings.sources)}" if settings.sources else ""
-        return f"{', '.join(Path(name).name for name in names)}, up to {settings.max_turns} turns{sources}"
+        return f"{', '.join(name.rpartition('/')[2] for name in names)}, up to {settings.max_turns} turns{sources}"
 
     @property
     def uses_tools(self) -> bool:
@@ -104,11 +103,7 @@ def gives_rewards(agents: list[AgentSettings], task: Task) -> bool:
 
 def _load(settings: AgentSettings) -> Play:
     if settings.function:
-        function = load_named(settings.function, "agent")
-        if not inspect.iscoroutinefunction(function):
-            raise InputError(f"The agent {settings.function} should be: async def NAME(task, policy).")
-        _check_call(function, settings, None, None)
-        return lambda task, policy: function(task, policy, **copy.deepcopy(settings.options))
+        return _function_agent(load_named(settings.function, "agent"), settings)
     if settings.script:
         from rlhf.agents.script import script_agent
 
@@ -129,15 +124,27 @@ def _load(settings: AgentSettings) -> Play:
     return agent
 
 
+def _function_agent(code: Any, settings: AgentSettings) -> Play:
+    """A class gets the options, and an object of it is made for each episode."""
+    is_class = inspect.isclass(code)
+    if not any(map(inspect.iscoroutinefunction, (code, code.__call__))):
+        raise InputError(f"The agent {settings.function} should be: async def NAME(task, policy).")
+    _check_call(code, settings, *[] if is_class else [None, None])
+    if is_class:
+        return lambda task, policy: code(**copy.deepcopy(settings.options))(task, policy)
+    return lambda task, policy: code(task, policy, **copy.deepcopy(settings.options))
+
+
 def _built_in(name: str) -> Callable[..., Any]:
     return getattr(importlib.import_module(f"rlhf.agents.suites.{name}"), SUITES[name])
 
 
 def _tool_agent(settings: AgentSettings) -> ToolAgent:
-    tools: list[Tool] = [
-        python_tool(settings.sandbox) if name == PYTHON_TOOL else FunctionTool(load_named(name, "tool"))
-        for name in settings.tools
-    ]
+    tools = list[Tool]()
+    for name in settings.tools:
+        tools += (
+            [python_tool(settings.sandbox)] if name == PYTHON_TOOL else tools_of(load_named(name, "tool"))
+        )
     servers = list(map(McpTools, settings.mcp))
     for server in servers:
         server.check()
@@ -150,4 +157,5 @@ def _check_call(function: Callable[..., Any], settings: AgentSettings, *args: No
         inspect.signature(function).bind(*args, **settings.options)
     except TypeError as error:
         given = "a task, a policy and agent.options" if args else "agent.options"
-        raise InputError(f"{function.__name__} cannot be called with {given}: {error}. Fix either.") from None
+        name = getattr(function, "__name__", settings.function)
+        raise InputError(f"{name} cannot be called with {given}: {error}. Fix either.") from None

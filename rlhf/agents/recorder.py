@@ -13,6 +13,7 @@ from rlhf.agents.messages import Observations, as_turn, before_stops
 from rlhf.agents.turn import Question, Turn
 from rlhf.chat import probes
 from rlhf.data.chat import Renderer
+from rlhf.data.messages import with_system
 from rlhf.data.prompts import Prompt
 from rlhf.episode import Episode, Finish, Identities, Message, Reply, Tokens
 from rlhf.generation.interface import Replica, Request, Sampling
@@ -29,6 +30,7 @@ class Recorder:
     sampling: Sampling
     seed: tuple[int, ...]
     max_tokens: int  # of a context with its reply
+    system: str | None = None  # for conversations that have no system message
 
     def __post_init__(self) -> None:
         self.raw_response = ""
@@ -64,7 +66,8 @@ class Recorder:
             Observations(limits.max_observation_chars, self.renderer.markup),
             History(self.renderer, limits.append_only),
         )
-        exchange = history.prompt(with_schema_stated(observations.shown(question), question), question.tools)
+        messages = with_system(observations.shown(question), self.system)
+        exchange = history.prompt(with_schema_stated(messages, question), question.tools)
         opening = forced_opening(question, self.renderer, exchange.text)
         context = np.concatenate([exchange.context, opening])
         if len(context) >= self.max_tokens:

@@ -118,7 +118,8 @@ class EpisodeRunner:
         self, task: Task, group: int, sample: int, way: Sampling, seed: tuple[int, ...]
     ) -> Recorder:
         episode = Episode(task.id, group, sample, source=task.source, action_limit=way.max_new_tokens)
-        return Recorder(episode, self.renderer, self.replica_for, way, seed, self.max_episode_tokens)
+        episode.answer, limit = task.answer, self.max_episode_tokens
+        return Recorder(episode, self.renderer, self.replica_for, way, seed, limit, task.system)
 
     async def _play_with_retry(
         self, new_recorder: Callable[[], Recorder], task: Task, index: int, occasion: Occasion

@@ -55,6 +55,12 @@ def group_baseline(episodes: list[Episode], score: Score, settings: AlgorithmSet
     return [np.full(episode.action_count, advantages[episode]) for episode in episodes]
 
 
+def grpo_if_scored(episodes: list[Episode], score: Score, _: AlgorithmSettings) -> list[Scores]:
+    """For a run that also learns without rewards. An episode that has none gets 0."""
+    advantages = _against_own_group([each for each in episodes if each.reward is not None], score, "grpo")
+    return [np.full(episode.action_count, advantages.get(episode, 0.0)) for episode in episodes]
+
+
 def reinforce_pp(episodes: list[Episode], score: Score, settings: AlgorithmSettings) -> list[Scores]:
     """REINFORCE++: an action's advantage is its discounted return."""
     return [discounted(token_rewards(each, score(each), settings), settings.gamma) for each in episodes]
@@ -97,6 +103,8 @@ def dvpo(episodes: list[Episode], _: Score, settings: AlgorithmSettings) -> list
 
 ESTIMATORS: dict[str, Estimator] = {
     **dict.fromkeys(GROUP_RULES, group_baseline),
+    "grpo_if_scored": grpo_if_scored,
+    "none": lambda episodes, *_: [np.zeros(each.action_count) for each in episodes],
     "reinforce_pp": reinforce_pp,
     "reinforce_pp_baseline": reinforce_pp_baseline,
     "remax": remax,

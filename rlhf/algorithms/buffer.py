@@ -13,6 +13,9 @@ FORGOTTEN = frozenset(
     {
         *(
             "messages",
+            "answer",
+            "teacher_logprobs",
+            "listed_tokens",
             "components",
             "line_scores",
             "error",

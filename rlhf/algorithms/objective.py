@@ -107,6 +107,26 @@ class Forward:
 
 
 @dataclass(frozen=True)
+class Replies:
+    """One side of some preference pairs, as a loss sees it. Each tensor has one value for each pair."""
+
+    logprobs: Tensor  # the policy's, summed over the reply
+    log_ratios: Tensor  # the same, less the reference's
+    lengths: Tensor  # in tokens
+
+    @classmethod
+    def of(cls, forward: Forward, has_reference: bool = True) -> "Replies":
+        """Without a reference, the log-ratios are the log-probabilities."""
+        episodes, own = forward.by_episode, forward.outputs["logprobs"]
+        gains = own - forward.per_action(lambda each: each.reference_logprobs) if has_reference else own
+        return cls(episodes.sum(own), episodes.sum(gains), forward.constant(episodes.lengths))
+
+    @property
+    def mean_logprobs(self) -> Tensor:
+        return self.logprobs / self.lengths
+
+
+@dataclass(frozen=True)
 class Loss:
     """What a loss function makes of the examples in one pass."""
 

@@ -1,4 +1,4 @@
-"""Calls the parts that a recipe names as FILE.py:NAME, and checks what they return."""
+"""Calls the parts that a recipe names, and checks what they return."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,24 +10,29 @@ import torch
 from numpy.random import Generator
 from torch import Tensor
 
-from rlhf.algorithms.objective import Segments
+from rlhf.algorithms.objective import Replies, Segments
 from rlhf.algorithms.replay import RULES, Replay
 from rlhf.algorithms.shaping import Score, Scores, with_dense_rewards
 from rlhf.episode import Episode
 from rlhf.errors import InputError
+from rlhf.given import Given
 from rlhf.recipe.algorithm import AlgorithmSettings
 from rlhf.torch_state import with_state
 from rlhf.user_code import ending_forks, explain, file_of, load_named
 
 
-@cache  # so that editing the file does not change a run that is under way
 def _load(reference: str) -> Callable[..., Any]:
+    return reference.value if isinstance(reference, Given) else _import(reference)
+
+
+@cache  # so that editing the file does not change a run that is under way
+def _import(reference: str) -> Callable[..., Any]:
     return load_named(reference, "algorithm")
 
 
 def load_own_parts(settings: AlgorithmSettings) -> None:
     """Imports the user's estimator, loss and replay rule afresh, so that a fault shows before the run."""
-    _load.cache_clear()
+    _import.cache_clear()
     for reference in settings.own_parts:
         _load(reference)
     replay_rule(settings)
@@ -65,6 +70,17 @@ def own_loss(
                 raise ValueError("its result has no gradient")
             found.append(losses)
     return torch.cat(found), torch.zeros_like(new, dtype=torch.bool)
+
+
+def own_pair_loss(chosen: Replies, rejected: Replies, settings: AlgorithmSettings) -> Tensor:
+    """A user's preference loss sees the pairs of one pass."""
+    with _blamed(settings.loss):
+        losses = _load(settings.loss)(chosen, rejected, settings)
+        if not isinstance(losses, Tensor) or losses.shape != chosen.logprobs.shape:
+            raise ValueError(f"it should return a tensor with a loss for each pair, not {losses!r:.60}")
+        if chosen.logprobs.requires_grad and not losses.requires_grad:
+            raise ValueError("its result has no gradient")
+    return losses
 
 
 def replay_rule(settings: AlgorithmSettings) -> type[Replay]:

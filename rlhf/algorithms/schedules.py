@@ -8,9 +8,10 @@ from rlhf.recipe.train import TrainSettings
 
 def learning_rate(step: int, settings: TrainSettings) -> float:
     """The rate for `step`, counted from 1. Neither the first step nor the last is wasted on a rate of 0."""
-    if step <= settings.warmup_steps:
-        return settings.learning_rate * step / settings.warmup_steps
-    progress = (step - 1 - settings.warmup_steps) / (settings.steps - settings.warmup_steps)
+    warmup = settings.warmup_steps or math.ceil(round(settings.warmup_ratio * settings.steps, 6))
+    if step <= warmup:
+        return settings.learning_rate * step / warmup
+    progress = (step - 1 - warmup) / (settings.steps - warmup)
     remaining = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
     floor = settings.min_lr_ratio
     return settings.learning_rate * (floor + (1 - floor) * remaining[settings.schedule])

@@ -49,6 +49,7 @@ class Checkpoint:
     recipe: dict[str, Any]
     data_fingerprint: str
     starting_points: dict[str, str]  # a fingerprint of each role's weights before the first step
+    code: dict[str, str] = dataclasses.field(default_factory=dict)  # see `code_fingerprints`
 
     def recipe_here(self) -> Recipe:
         """With the paths of its project as they are now."""
@@ -87,6 +88,7 @@ def _finish(checkpoint: Checkpoint) -> None:
         "recipe": checkpoint.recipe,
         "data_fingerprint": checkpoint.data_fingerprint,
         "starting_points": checkpoint.starting_points,
+        "code": checkpoint.code,
     }
     (folder / _STATE).write_text(json.dumps(state, indent=2))
     files = sorted(each for each in folder.iterdir() if each.is_file())
@@ -127,7 +129,7 @@ def _read(folder: Path, verify: bool) -> Checkpoint:
     if verify:
         storage.verify(folder, manifest.get("checksums", {}))  # early releases wrote none
     state = json.loads((folder / _STATE).read_text())
-    fingerprints = state["data_fingerprint"], state["starting_points"]
+    fingerprints = state["data_fingerprint"], state["starting_points"], state.get("code", {})
     progress = state["progress"] | {"position": Position(**state["progress"]["position"])}
     return Checkpoint(folder, Progress(**progress), state["recipe"], *fingerprints)
 

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from rlhf import storage
+from rlhf.checkpoint.model_card import CARD_FILE, is_unedited
 from rlhf.models.record import RECORD_FILE, DamagedModel, read_record
 
 # Another release may cut whole weights into other files, and the old ones must not stay beside them.
@@ -57,6 +58,8 @@ def _stamp(folder: Path, step: int) -> None:
 
 
 def _carry_over(old: Path, new: Path, warn: Callable[[str], None]) -> None:
+    if (card := old / CARD_FILE).is_file() and not is_unedited(card):
+        (new / CARD_FILE).unlink(missing_ok=True)
     is_whole = (new / "config.json").exists()
     kept = [
         each.rename(new / each.name).name

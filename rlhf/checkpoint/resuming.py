@@ -1,9 +1,17 @@
 """Decides where a run starts, and refuses a start that would lose work or mix two runs."""
 
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from rlhf.checkpoint.checkpoints import Checkpoint, complete_checkpoints, read_checkpoint
+from rlhf.checkpoint.checkpoints import (
+    Checkpoint,
+    Progress,
+    complete_checkpoints,
+    is_checkpoint,
+    read_checkpoint,
+)
+from rlhf.checkpoint.forking import Fork
 from rlhf.checkpoint.run_folder import RunFolder
 from rlhf.checkpoint.setting_changes import changes
 from rlhf.errors import InputError
@@ -12,8 +20,43 @@ from rlhf.recipe.loading import validate_saved
 from rlhf.storage import as_path
 
 
-def find_start(plan: Plan, folder: RunFolder, data_fingerprint: str) -> Checkpoint | None:
-    """The checkpoint to go on from, or None to start afresh."""
+@dataclass(frozen=True)
+class Start:
+    """The checkpoint that a run goes on from."""
+
+    checkpoint: Checkpoint
+    fork: Fork | None = None  # if that is another run's
+    edited: list[str] = field(default_factory=list)  # the user's code that has changed since
+
+    @property
+    def changed_keys(self) -> set[str]:
+        return {each.key for each in self.fork.changes if each.affects_learning} if self.fork else set()
+
+    @property
+    def progress(self) -> Progress:
+        """A fork's new KL coefficient replaces the one that the run had adapted."""
+        progress = self.checkpoint.progress
+        return (
+            replace(progress, stage_state={})
+            if self.fork and self.fork.has_changed("algorithm.kl_")
+            else progress
+        )
+
+    def check(self, starting_points: dict[str, str]) -> None:
+        """As `check_starting_points`, but for the roles that a fork has added, or given another model."""
+        fork, earlier = self.fork, self.checkpoint.starting_points
+        if fork is not None:
+            keys = {
+                role: ("rewards.",) if role.startswith("reward ") else (f"{role}.path", f"{role}.revision")
+                for role in earlier
+            }
+            kept = [role for role in earlier.keys() & starting_points if not fork.has_changed(*keys[role])]
+            starting_points = {role: starting_points[role] for role in kept}
+        check_starting_points(self.checkpoint, starting_points)
+
+
+def find_start(plan: Plan, folder: RunFolder, data_fingerprint: str) -> Start | None:
+    """Where the run goes on, or None to start afresh."""
     earlier, saved = folder.earlier_recipe(), complete_checkpoints(folder.checkpoints)
     has_trained = bool(saved) or any(line["step"] > 0 for line in folder.log.read_metrics())
     recipe, resume = plan.recipe, plan.recipe.train.resume
@@ -42,16 +85,22 @@ def find_start(plan: Plan, folder: RunFolder, data_fingerprint: str) -> Checkpoi
     if path is None:
         return None
     checkpoint = read_checkpoint(path)
-    _refuse_changes(checkpoint.recipe, plan, path)
-    if checkpoint.data_fingerprint != data_fingerprint:
-        raise InputError(
-            f"The training data has changed since {path}. Restore it, or choose another output_dir."
-        )
+    fork = None if saved else Fork.of(checkpoint, plan, data_fingerprint)
+    if fork is None:
+        _refuse_changes(checkpoint.recipe, plan, path)
+    if fork is None and checkpoint.data_fingerprint != data_fingerprint:
+        raise InputError(f"The training data has changed since {path}. Restore it, {_ways_out(path)}")
     if checkpoint.progress.step > recipe.train.steps:
         raise InputError(
             f"{path} is past train.steps={recipe.train.steps}. Raise it, or choose another output_dir."
         )
-    return checkpoint
+    edited = [name for name, now in folder.code.items() if checkpoint.code.get(name, now) != now]
+    return Start(checkpoint, fork, edited)
+
+
+def _ways_out(where: Path) -> str:
+    forking = f" With train.resume={where} too, the run is forked." if is_checkpoint(where) else ""
+    return f"or choose another output_dir.{forking}"
 
 
 def check_starting_points(checkpoint: Checkpoint, starting_points: dict[str, str]) -> None:
@@ -65,6 +114,7 @@ def check_starting_points(checkpoint: Checkpoint, starting_points: dict[str, str
 
 
 def _refuse_changes(earlier: dict[str, Any], plan: Plan, where: Path) -> None:
-    if found := changes(validate_saved(earlier, where), plan.recipe, plan.defaults):
-        heading = f"{where} was trained with other settings. Restore them, or choose another output_dir."
+    different = changes(validate_saved(earlier, where), plan.recipe, plan.defaults)
+    if found := [each for each in different if each.affects_learning]:
+        heading = f"{where} was trained with other settings. Restore them, {_ways_out(where)}"
         raise InputError("\n  ".join([heading, *map(str, found)]))

@@ -1,6 +1,7 @@
 """A run's `output_dir`, and how checkpoints and `final/` get there whole."""
 
 import heapq
+import json
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -12,16 +13,18 @@ from typing import Any
 from rlhf import storage
 from rlhf.checkpoint import checkpoints, final_folder
 from rlhf.checkpoint.checkpoints import Checkpoint, Progress
+from rlhf.checkpoint.code_changes import code_fingerprints
 from rlhf.checkpoint.lock import RunLock
 from rlhf.errors import InputError, suggest
+from rlhf.masking import masked_values
 from rlhf.recipe.schema import Recipe
-from rlhf.recipe.stored import RECIPE_FILE, read_stored, stored_text
+from rlhf.recipe.stored import FORK_FILE, RECIPE_FILE, read_stored, stored_text
 from rlhf.recipe.train import TrainSettings
 from rlhf.tracking.files import RunLog
 from rlhf.tracking.metrics import Metrics
 from rlhf.tracking.wandb_sink import part_from_original
 
-_OUTPUTS = (RECIPE_FILE, "metrics.jsonl", "episodes", "checkpoints", "final")
+_OUTPUTS = (RECIPE_FILE, "metrics.jsonl", "episodes", "evaluations", "checkpoints", "final")
 
 
 class RunFolder:
@@ -38,6 +41,7 @@ class RunFolder:
         self.checkpoints, self.final = self.path / "checkpoints", self.path / "final"
         self._recipe, self._data_fingerprint = recipe, data_fingerprint
         self._saved_recipe = recipe.saved_form()  # before users' code can change its options
+        self.code = code_fingerprints(recipe)
 
     def earlier_recipe(self) -> dict[str, Any] | None:
         """The recipe of the run that this folder holds. Refuses a folder whose files are not a run's."""
@@ -60,6 +64,10 @@ class RunFolder:
         last_logged = progress.step - (progress.unlogged is not None)
         self.log.rewind(last_logged, last_trained=progress.step)
 
+    def record_fork(self, record: dict[str, Any]) -> None:
+        """Notes where the run has come from."""
+        storage.write_whole(self.path / FORK_FILE, json.dumps(masked_values(record), indent=2))
+
     def checkpoint_path(self, step: int) -> Path:
         """The folder of that step's checkpoint."""
         return self.checkpoints / f"step-{step:06d}"
@@ -77,7 +85,7 @@ class RunFolder:
         """Gives a folder to write the roles' state into. It counts once the body has ended."""
         self.lock.confirm()
         path = self.checkpoint_path(progress.step)
-        origin = self._saved_recipe, self._data_fingerprint, self._starting_points
+        origin = self._saved_recipe, self._data_fingerprint, self._starting_points, self.code
         with checkpoints.writing(Checkpoint(path, progress, *origin)):
             yield path
         saved = list(map(checkpoints.step_of, checkpoints.complete_checkpoints(self.checkpoints)))
@@ -95,8 +103,16 @@ class RunFolder:
 
 
 def steps_to_keep(saved: list[int], logged: Iterable[Metrics], settings: TrainSettings) -> set[int]:
-    """`saved` is oldest first. Of equally good ones, the newest wins."""
-    known, lines, asked, last = set[str](), [], settings.best_by, 0.0
+    """`saved` is oldest first."""
+    best = best_steps(saved, logged, settings.best_by, settings.keep_best)
+    return {*saved[-(settings.keep_checkpoints or 0) :], *(step for each in best.values() for step in each)}
+
+
+def best_steps(
+    saved: list[int], logged: Iterable[Metrics], asked: str | None, count: int
+) -> dict[tuple[str, ...], list[int]]:
+    """The best of the saved steps, by the metrics that they are compared on. Of equals, the newest wins."""
+    known, lines, last = set[str](), [], 0.0
     for line in logged:
         known |= line.keys()
         lines += [line] if (last := line["step"]) in saved else []
@@ -110,8 +126,7 @@ def steps_to_keep(saved: list[int], logged: Iterable[Metrics], settings: TrainSe
             merit = fmean(-line[name] if name.endswith("loss") else line[name] for name in names)
             by_measure[names].append((merit, int(line["step"])))
     # A resume may change the evaluation sets. Steps that were measured differently are not compared.
-    best = [step for each in by_measure.values() for _, step in heapq.nlargest(settings.keep_best, each)]
-    return {*saved[-(settings.keep_checkpoints or 0) :], *best}
+    return {names: [step for _, step in heapq.nlargest(count, each)] for names, each in by_measure.items()}
 
 
 def _usual_measures(names: Iterable[str]) -> tuple[str, ...]:

@@ -1,4 +1,4 @@
-"""Compares a recipe with the one that a run was trained with. Only what affects learning counts."""
+"""Compares a recipe with the one that a run was trained with."""
 
 import filecmp
 import os
@@ -10,19 +10,21 @@ from typing import Any
 from rlhf.recipe.paths import file_of
 from rlhf.recipe.schema import Recipe
 from rlhf.recipe.secrets import without_secrets
+from rlhf.recipe.stored import flattened
 from rlhf.storage import in_ray_job_folder
 
 # These do not change what is learnt. The data is compared by its contents, so it may move.
 MAY_CHANGE = (
     "output_dir",
-    "data.train",
-    "data.mix.*.path",
+    "data.train*",
+    "data.mix.*.path*",
+    "data.limit",
     "data.*encoding",
     "data.*split",
     "data.*subset",
     "data.*last_turn",
     "data.overlong",
-    "algorithm.text_mix.path",
+    "algorithm.text_mix.path*",
     "model.fast_paths",
     "agent.*.max_running",
     "agent.*timeout_seconds",
@@ -40,6 +42,7 @@ MAY_CHANGE = (
     "rewards.*.api_key_env",
     "rewards.*.placement",
     "reference.placement",
+    "teacher.placement",
     "algorithm.sampling_rounds",
     "rollout.engine",
     "rollout.max_prompt_tokens",
@@ -48,6 +51,7 @@ MAY_CHANGE = (
     "rollout.cache_tokens",
     "rollout.max_running",
     "train.steps",
+    "train.data_epochs",
     "train.resume",
     "train.checkpoint_every",
     "train.checkpoint_minutes",
@@ -73,22 +77,25 @@ class Change:
     def __str__(self) -> str:
         return f"{self.key}: {self.before} -> {self.after}"
 
+    @property
+    def affects_learning(self) -> bool:
+        return not any(fnmatchcase(self.key, each) for each in MAY_CHANGE)
+
 
 def changes(earlier: Recipe, now: Recipe, defaults: dict[str, Any]) -> list[Change]:
-    """`defaults` has, by key, what an open setting stands for with this data and on this machine."""
+    """All that differ. `defaults` has what open settings stand for in this run."""
     before, after = (_settings(each, defaults) for each in (earlier, now))
     return [
         Change(key, before.get(key), after.get(key))
         for key in before | after
         if before.get(key) != after.get(key)
-        and not any(fnmatchcase(key, free) for free in MAY_CHANGE)
         and not _is_same_file(before.get(key), earlier.output_dir, after.get(key), now.output_dir)
     ]
 
 
 def _settings(recipe: Recipe, defaults: dict[str, Any]) -> dict[str, Any]:
     """With every default written out, and no secret."""
-    values = _flatten(without_secrets(recipe.saved_form()))
+    values = flattened(without_secrets(recipe.saved_form()))
     for key, default in (_defaults(recipe) | defaults).items():
         if key in values and values[key] == ("auto" if key in _AUTOMATIC else None):
             values[key] = default
@@ -102,6 +109,7 @@ def _defaults(recipe: Recipe) -> dict[str, Any]:
     model, algorithm, episodes = recipe.model, recipe.algorithm, recipe.rollout.episodes_per_step
     defaults = {
         "model.revision": "main",
+        "teacher.revision": "main",
         "algorithm.kl_estimator": algorithm.estimator,
         "algorithm.replay_episodes": max(episodes // 4, 1),
         "train.minibatch_episodes": episodes,
@@ -126,11 +134,3 @@ def _is_same_file(before: Any, earlier_run: str, after: Any, run: str) -> bool:
         or os.path.relpath(old, earlier_run) == os.path.relpath(new, run)
         or (new.is_file() and filecmp.cmp(old, new, shallow=False))
     )
-
-
-def _flatten(value: Any, prefix: str = "") -> dict[str, Any]:
-    if isinstance(value, list) and any(isinstance(item, dict) or str(item).startswith("/") for item in value):
-        value = dict(enumerate(value))
-    if not isinstance(value, dict):
-        return {prefix.removesuffix("."): value}
-    return {k: leaf for name, item in value.items() for k, leaf in _flatten(item, f"{prefix}{name}.").items()}

@@ -1,6 +1,7 @@
 """The `rlhf` command. It parses arguments and sets the exit status; heavy imports wait until needed."""
 
 import os
+import re
 import signal
 import sys
 
@@ -14,7 +15,7 @@ def main(argv: list[str] | None = None) -> int:
     """Runs one `rlhf` command, and returns its exit status."""
     parser = make_parser()
     # Overrides may stand on either side of a flag.
-    arguments, rest = parser.parse_known_args(argv)
+    arguments, rest = parser.parse_known_args([*map(_as_override, sys.argv[1:] if argv is None else argv)])
     if rest and ("overrides" not in arguments or any(word.startswith("-") for word in rest)):
         parser.error(f"unrecognised arguments: {' '.join(rest)}")
     if rest:
@@ -31,3 +32,10 @@ def main(argv: list[str] | None = None) -> int:
     except KeyboardInterrupt as interrupt:
         print(str(interrupt) or "Stopped.", file=sys.stderr)
         return 128 + getattr(interrupt, "signal_number", signal.SIGINT)
+
+
+def _as_override(word: str) -> str:
+    """W&B's agent passes each parameter of a sweep as `--key=value`, with Python's word for null."""
+    if not re.match(r"--(\w+(\.[\w-]+)+|seed|algorithm|teacher)=", word):
+        return word
+    return re.sub(r"^([^=]+)=None$", r"\1=null", word.removeprefix("--"))

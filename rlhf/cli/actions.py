@@ -40,7 +40,7 @@ def run_eval(arguments: argparse.Namespace) -> None:
 
     settings = arguments.recipe, arguments.overrides, arguments.model, arguments.success, arguments.local
     with redirect_stdout(sys.stderr) if arguments.json else nullcontext():
-        results = evaluate(*settings, Display())
+        results = evaluate(*settings, Display(), arguments.output)
     if arguments.json:
         print(json.dumps(results))
 
@@ -51,7 +51,11 @@ def run_train(arguments: argparse.Namespace) -> None:
     from rlhf.cluster.jobs.secrets import unseal
 
     unseal()
-    train(arguments.recipe, arguments.overrides, local=arguments.local)
+    train(
+        arguments.recipe,
+        arguments.overrides + ["tracking.profile=true"] * arguments.profile,
+        local=arguments.local,
+    )
 
 
 def run_sample(arguments: argparse.Namespace) -> None:
@@ -99,12 +103,25 @@ def run_stop(arguments: argparse.Namespace) -> int:
 
 def run_export(arguments: argparse.Namespace) -> None:
     """`rlhf export` writes a trained model for use elsewhere."""
+    from rlhf.checkpoint.saved_models import best_checkpoint
     from rlhf.commands.export import export
 
+    source = arguments.source
+    if arguments.best:
+        source, measures = best_checkpoint(source)
+        print(printable(f"The best checkpoint by {' and '.join(measures)} is {source.name}."))
     averaging = arguments.average, arguments.adaptive
     form = arguments.merge, arguments.dtype, arguments.trust_remote_code, *averaging
-    saved = export(arguments.source, arguments.destination, *form)
+    saved = export(source, arguments.destination, *form)
     print(printable(f"Wrote {arguments.destination} from {saved}"))
+
+
+def run_chat(arguments: argparse.Namespace) -> None:
+    """`rlhf chat` lets a person talk to a model."""
+    from rlhf.commands.chat import chat
+
+    sampling = arguments.temperature, arguments.max_new_tokens
+    chat(arguments.model, arguments.system, *sampling, arguments.trust_remote_code)
 
 
 def run_data(arguments: argparse.Namespace) -> None:

@@ -4,12 +4,14 @@ import argparse
 from pathlib import Path
 from typing import Any
 
+import rlhf
 from rlhf.cli import actions
 
 
 def make_parser() -> argparse.ArgumentParser:
     """Builds the parser of all commands. Each sets `run` to its action."""
     parser = argparse.ArgumentParser(prog="rlhf", description="Post-train language models with RL.")
+    parser.add_argument("--version", action="version", version=f"rlhf {rlhf.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     init = commands.add_parser("init", help="write a starter recipe with its data and reward")
@@ -20,6 +22,7 @@ def make_parser() -> argparse.ArgumentParser:
     check.add_argument("--probe", action="store_true", help="also load the model and run one tiny step")
     check.set_defaults(run=actions.run_check)
     train = commands.add_parser("train", help="run a recipe, or resume it")
+    train.add_argument("--profile", action="store_true", help="write a trace of one step for each role")
     train.set_defaults(run=actions.run_train)
     evaluate = _add_eval(commands)
     sample = _add_sample(commands)
@@ -46,6 +49,7 @@ def make_parser() -> argparse.ArgumentParser:
     data.set_defaults(run=actions.run_data)
 
     _add_export(commands)
+    _add_chat(commands)
 
     report = commands.add_parser("report", help="write one HTML page with runs' curves and episodes")
     report.add_argument("runs", nargs="+", metavar="RUN", help="a run's folder")
@@ -67,6 +71,7 @@ def _add_eval(commands: Any) -> argparse.ArgumentParser:
         "--success", type=float, default=1.0, metavar="REWARD", help="the least that passes; default: 1"
     )
     evaluate.add_argument("--json", action="store_true", help="print the results as one JSON object")
+    evaluate.add_argument("-o", "--output", type=Path, metavar="FOLDER", help="save the episodes there")
     evaluate.set_defaults(run=actions.run_eval)
     return evaluate
 
@@ -84,6 +89,7 @@ def _add_export(commands: Any) -> None:
     export = commands.add_parser("export", help="write a trained adapter, or merge it into its base")
     export.add_argument("source", type=Path, help="a run's folder, its final/, or one of its checkpoints")
     export.add_argument("destination", type=Path, help="a new folder")
+    export.add_argument("--best", action="store_true", help="the run's best checkpoint, not its newest")
     export.add_argument("--merge", action="store_true", help="write a whole model that needs no peft")
     export.add_argument(
         "--dtype", choices=("float32", "bfloat16"), default="float32", help="of a whole model"
@@ -94,6 +100,16 @@ def _add_export(commands: Any) -> None:
     export.add_argument("--adaptive", action="store_true", help="learn --average's spread over the layers")
     export.add_argument("--trust-remote-code", action="store_true", help="run the base model's own code")
     export.set_defaults(run=actions.run_export)
+
+
+def _add_chat(commands: Any) -> None:
+    chat = commands.add_parser("chat", help="talk to a model in the terminal")
+    chat.add_argument("model", help="a hub name, a model's or a run's folder, or a checkpoint")
+    chat.add_argument("--system", metavar="TEXT", help="default: the run's data.system_prompt")
+    chat.add_argument("--temperature", type=float, default=0.7, help="0 is greedy; default: 0.7")
+    chat.add_argument("--max-new-tokens", type=int, default=512, metavar="N", help="default: 512")
+    chat.add_argument("--trust-remote-code", action="store_true", help="run the base model's own code")
+    chat.set_defaults(run=actions.run_chat)
 
 
 def _add_job_commands(commands: Any) -> argparse.ArgumentParser:

@@ -1,15 +1,16 @@
 """`rlhf eval`: a model on each of a recipe's evaluation sets."""
 
 import dataclasses
-import tempfile
+import os
 from collections import defaultdict
 from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
 
-from rlhf.checkpoint.checkpoints import Position, is_checkpoint
+from rlhf import storage
+from rlhf.checkpoint.checkpoints import Position
 from rlhf.checkpoint.saved_models import SavedModel, saved_model
-from rlhf.commands.export import export
+from rlhf.commands.export import loadable
 from rlhf.episode import Episode
 from rlhf.errors import InputError, RunError
 from rlhf.planning.plan import Plan, make_plan
@@ -17,12 +18,13 @@ from rlhf.planning.role_table import ROLES
 from rlhf.planning.workloads import Workload
 from rlhf.recipe.agent import agent_for
 from rlhf.recipe.algorithm import AlgorithmSettings
-from rlhf.recipe.loading import load_recipe
+from rlhf.recipe.loading import Source, load_recipe
 from rlhf.recipe.models import LoraSettings, ReferenceSettings
 from rlhf.recipe.paths import folder_or_hub_name
 from rlhf.recipe.schema import Recipe
 from rlhf.recipe.stored import RECIPE_FILE
 from rlhf.tracking.console import Display
+from rlhf.tracking.episode_lines import episode_line, write_images
 from rlhf.tracking.estimates import Estimate
 from rlhf.training.assembly import Assembly
 from rlhf.training.launch import with_workers
@@ -31,29 +33,36 @@ Results = dict[str, dict[str, Any]]  # by set
 
 
 def evaluate(
-    source: str, overrides: list[str], model: str | None, success: float, local: bool, display: Display
+    source: Source,
+    overrides: list[str],
+    model: str | None,
+    success: float,
+    local: bool,
+    display: Display,
+    output: Path | None = None,
 ) -> Results:
     """`source` is a recipe, or a run's folder, which stands for its recipe and its latest model."""
-    is_run = (Path(source) / RECIPE_FILE).is_file()
-    recipe = load_recipe(Path(source) / RECIPE_FILE if is_run else source, overrides)
+    run = os.fspath(source) if isinstance(source, str | os.PathLike) else None
+    is_run = run is not None and (Path(run) / RECIPE_FILE).is_file()
+    recipe = load_recipe(Path(str(run), RECIPE_FILE) if is_run else source, overrides)
+    if output is not None and output.exists() and not (output.is_dir() and not any(output.iterdir())):
+        raise InputError(f"{output} already exists. Choose a new folder.")
     if not recipe.eval.sets:
-        raise InputError(f"{source} has no evaluation set. Add one, as in eval.sets.test=test.jsonl.")
+        raise InputError(
+            f"{run or 'The recipe'} has no evaluation set. Add one, as in eval.sets.test=test.jsonl."
+        )
     if is_run and model is None and any(each.startswith(("model=", "model.path=")) for each in overrides):
         raise InputError("A run's folder stands for its own model. Name another with --model.")
-    named = model or (source if is_run else None)
+    named = model or (run if is_run else None)
     saved = (
         saved_model(folder_or_hub_name(named, Path.cwd())) if named else SavedModel(recipe.model.path, None)
     )
     display.say(f"model      {saved}")
-    path, has_pools = saved.path, recipe.cluster and recipe.cluster.pools
-    # Beside the checkpoint if there are other nodes, since they must see it.
-    beside = Path(path).parent if is_checkpoint(Path(path)) and has_pools else None
-    with tempfile.TemporaryDirectory(dir=beside) as scratch:
-        if is_checkpoint(Path(path)):
-            export(Path(path), Path(scratch, "model"), False, "float32", recipe.model.trust_remote_code)
-            path = f"{scratch}/model"
+    with loadable(
+        saved, recipe.model.trust_remote_code, bool(recipe.cluster and recipe.cluster.pools)
+    ) as path:
         plan = _without_unknown_losses(make_plan(_for_evaluation(recipe, path), local), display)
-        results = with_workers(plan, local, display, lambda parts: _evaluate(parts, success))
+        results = with_workers(plan, local, display, lambda parts: _evaluate(parts, success, output))
     display.say("\n".join(_describe(name, result, success) for name, result in results.items()))
     return results
 
@@ -66,6 +75,10 @@ def _for_evaluation(recipe: Recipe, path: str) -> Recipe:
         start = {"path": own.path, "revision": own.revision} if recipe.reference.path is None else {}
         reference = recipe.reference.model_copy(update=start)
         return recipe.model_copy(update={"model": model, "reference": reference})
+    if not (recipe.rewards or recipe.agents):
+        raise InputError(
+            "The recipe has no reward to measure a model by. Add one, as in rewards=[{name: math}]."
+        )
     unused = dict.fromkeys(ROLES.keys() - {"reward"})
     cluster = recipe.cluster and recipe.cluster.model_copy(update=unused)
     adapted = model.model_copy(update={"lora": model.lora or LoraSettings()})  # a new adapter adds nothing
@@ -85,7 +98,7 @@ def _without_unknown_losses(plan: Plan, display: Display) -> Plan:
     return dataclasses.replace(plan, measured_sets={})
 
 
-async def _evaluate(parts: Assembly, success: float) -> Results:
+async def _evaluate(parts: Assembly, success: float, output: Path | None) -> Results:
     plan, roles = parts.plan, await parts.roles()
     scorer, results = parts.scorer(roles), defaultdict[str, dict[str, Any]](dict)
     rollouts = await parts.rollouts(roles, scorer)
@@ -96,6 +109,10 @@ async def _evaluate(parts: Assembly, success: float) -> Results:
         await rollouts.use_weights(0)
         for name, workload in plan.sampled_sets.items():
             episodes = await rollouts.for_evaluation(workload)
+            if output is not None:
+                storage.make_folder(output)
+                write_images(episodes, output)
+                storage.write_whole(output / f"{name}.jsonl", "".join(map(episode_line, episodes)))
             results[name] |= _summarise(name, episodes, workload, plan, success)
     return dict(results)
 

@@ -3,12 +3,15 @@
 import os
 import shutil
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal
 
 import torch
 
 from rlhf.checkpoint.checkpoints import Checkpoint, is_checkpoint, read_checkpoint
+from rlhf.checkpoint.model_card import write_card
 from rlhf.checkpoint.resuming import check_starting_points
 from rlhf.checkpoint.saved_models import SavedModel, saved_model
 from rlhf.commands.averaging import Averaging
@@ -64,8 +67,22 @@ def export(
             raise InputError("An adapter stays in float32. Add --merge, or leave out --dtype.")
         else:
             _copy_adapter(source, result, destination)
+        if saved.step is not None:
+            remark = f"These results are from before it was averaged with {average} of the starting weights."
+            write_card(result, saved.run, saved.step, remark if average else "")
         result.replace(destination)
     return saved
+
+
+@contextmanager
+def loadable(saved: SavedModel, trust_remote_code: bool, beside: bool = False) -> Iterator[str]:
+    """The model's path. A checkpoint is exported for the time being, `beside` itself for other nodes."""
+    if not is_checkpoint(checkpoint := Path(saved.path)):
+        yield saved.path
+        return
+    with tempfile.TemporaryDirectory(dir=checkpoint.parent if beside else None) as scratch:
+        export(checkpoint, Path(scratch, "model"), False, "float32", trust_remote_code)
+        yield f"{scratch}/model"
 
 
 def _copy_adapter(source: Path, folder: Path, destination: Path) -> None:

@@ -46,7 +46,8 @@ def _tiny(recipe: Recipe) -> Recipe:
     sections = {
         "rollout": {"prompts_per_step": _PROMPTS, "samples_per_prompt": samples, "max_staleness": 0},
         "algorithm": {"dynamic_sampling": False, "select_tasks": 0},
-        "train": {"epochs": 1, "minibatch_episodes": None, "schedule": "constant", "warmup_steps": 0},
+        "train": {"epochs": 1, "minibatch_episodes": None, "schedule": "constant", "warmup_steps": 0}
+        | {"warmup_ratio": 0.0, "data_epochs": None},
         **({"critic": {"warmup_steps": 0}} if recipe.critic else {}),
     }
     changed = {name: getattr(recipe, name).model_copy(update=keys) for name, keys in sections.items()}

@@ -64,7 +64,8 @@ class Renderer:
                 return task.prompt + "".join(turn.get("content", "") for turn in turns)
             raise InputError(
                 f"{task.origin} is a conversation, but no chat template is in use. "
-                "Set data.chat_template to a template file, or give the prompt as text."
+                "Set data.chat_template to a template file, or "
+                + ("remove data.system_prompt." if task.system else "give the prompt as text.")
             )
         tools, template = read_tools(task.row.get("tools"), task.origin), self._template_for(task)
         with _naming(task):

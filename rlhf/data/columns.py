@@ -3,12 +3,14 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from rlhf.data.readers.files import read_rows
 from rlhf.data.rows import Row, plain_name
 from rlhf.errors import InputError, suggest
+from rlhf.given import PREFIX
 from rlhf.recipe.data import DataSettings, EvalSet, ReadSettings
 
 # The first that a file has is taken. `instruction` precedes `input`, which is only its attachment.
@@ -37,22 +39,30 @@ class Table:
     names: list[str]
     notes: list[str] = field(default_factory=list)  # what was guessed, changed or left out
     defaults: dict[str, set[str | None]] = field(default_factory=dict)  # by key, what is found without it
+    folders: dict[str, Path] = field(default_factory=dict)  # by origin, if it was read from several sets
 
     @classmethod
-    def read(cls, path: Path, settings: ReadSettings | None = None) -> "Table":
-        """Reads a data set of any supported format."""
+    def read(
+        cls, source: Path | str | list[str], settings: ReadSettings | None = None, limit: int | None = None
+    ) -> "Table":
+        """Reads a data set of any supported format, or several as one, up to a `limit` of rows."""
         settings, notes = settings or ReadSettings(), list[str]()
         named = (settings.prompt_key, settings.answer_key, settings.chosen_key)
         usual = (*PROMPT_COLUMNS, *ANSWER_COLUMNS, *REPLY_COLUMNS, *PAIR_COLUMNS, "text")
         expected = {name.lower() for name in (*named, *usual) if name}
-        rows, found = [], dict[str, dict[str, Any]]()
-        for each in read_rows(path, settings, expected, notes):
-            rows.append(each)
-            _add_names(found, each[1])
+        rows, found = list[tuple[str, Row]](), dict[str, dict[str, Any]]()
+        sources, folders = source if isinstance(source, list) else [source], dict[str, Path]()
+        for one in sources:
+            for origin, row in islice(read_rows(one, settings, expected, notes), limit and limit - len(rows)):
+                if sources[1:]:  # several files may have one name
+                    folders[origin := f"{Path(one).parent.name}/{origin}"] = folder_of(Path(one))
+                rows.append((origin, row))
+                _add_names(found, row)
+        path = Path(str(sources[0]).removeprefix(PREFIX))
         if not rows:
             raise InputError(f"{path} has no rows.")
         names = [*found, *(f"{name}.{each}" for name, fields in found.items() for each in fields)]
-        table = cls(path, settings, rows, _unify_spellings(names, rows), notes)
+        table = cls(path, settings, rows, _unify_spellings(names, rows), notes, folders=folders)
         table._refuse_unread_media()
         return table
 
@@ -86,6 +96,10 @@ class Table:
         stated = self.settings.source if isinstance(self.settings, EvalSet) else None
         return stated or re.sub(r"(?i)\.[a-z]+(\.gz)?$", "", self.path.name)
 
+    def folder(self, origin: str) -> Path:
+        """Where the paths of that row's images start."""
+        return self.folders.get(origin) or folder_of(self.path)
+
     def with_rows(self, rows: list[tuple[str, Row]]) -> "Table":
         """The same table with other rows."""
         return replace(self, rows=rows)
@@ -111,8 +125,13 @@ class Table:
 def read_training_table(data: DataSettings, part: str | None) -> Table:
     """`data.train`, or that part of `data.mix`."""
     if part is None:
-        return Table.read(Path(str(data.train)), data)
-    return Table.read(Path(data.mix[part].path), data.mix[part].with_defaults(data))
+        return Table.read(data.train or [], data, data.limit)
+    return Table.read(data.mix[part].path, data.mix[part].with_defaults(data), data.limit)
+
+
+def folder_of(path: Path) -> Path:
+    """Where the paths of a data set's images start."""
+    return path if path.is_dir() else path.parent
 
 
 def cell(row: Row, column: str | None) -> Any:

@@ -10,7 +10,7 @@ from rlhf.data.columns import Table
 from rlhf.data.layouts import SWIFT_REJECTED, Columns
 from rlhf.data.limits import Limits
 from rlhf.data.messages import is_trained
-from rlhf.data.replies import Demonstration, read_demonstrations, reply_columns
+from rlhf.data.replies import Demonstration, read_demonstrations, read_verdict, reply_columns
 from rlhf.data.scored import (
     check_tokenizer,
     holds_saved_episodes,
@@ -80,6 +80,7 @@ def load_examples(
 ) -> ExampleSet:
     """Reads and tokenises a table's replies, leaving out ties and rows that are too long."""
     table = dataclasses.replace(table, settings=table.settings.with_defaults(settings))
+    verdicts = Columns.of(table).verdict if spec.verdicts and spec.num_completions == 1 else None
     if spec.num_completions == 1:  # every turn of the conversation is then imitated
         table = dataclasses.replace(table, names=[each for each in table.names if each not in SWIFT_REJECTED])
     size, table = len(table.rows), only_scored(table) if spec.scored else table
@@ -89,14 +90,19 @@ def load_examples(
         left_out["episodes that were saved without their tokens"] = len(table.rows) - len(rows)
     else:
         demonstrations, left_out = read_demonstrations(
-            table, transcriber.renderer.template is not None, spec.scored
+            table, transcriber.renderer.template is not None, spec.scored or spec.verdicts
         )
         if len(columns) < spec.num_completions:
             raise InputError(
-                f"{table.path} has no preference pairs. Give it the columns 'chosen' and 'rejected'."
+                f"{table.path} has no preference pairs. Give it the columns 'chosen' and 'rejected'"
+                + (", or 'prompt', 'completion' and a 'label' of true or false." if spec.verdicts else ".")
             )
         scores = score_column(table) if spec.scored else None
         rows = [_encode(each, group, spec, transcriber, scores) for group, each in enumerate(demonstrations)]
+    for row in rows if verdicts else ():
+        row.episodes[0].side = (
+            "chosen" if read_verdict(row.task.row, row.task.origin, verdicts) else "rejected"
+        )
     for row in rows if spec.chances else ():
         if not 0 <= (row.episodes[0].reward or 0) <= 1:
             raise InputError(f"{row.task.origin}: this stage needs scores from 0 to 1. Rescale them.")
@@ -117,7 +123,7 @@ def load_examples(
 def _saved_rows(table: Table, renderer: Renderer) -> list[EncodedRow]:
     rows, column = [], score_column(table)
     for group, (origin, row) in enumerate(each for each in table.rows if each[1].get("sequences") != []):
-        task, episode = saved_episode(row, origin, table.path.parent, column)
+        task, episode = saved_episode(row, origin, table.folder(origin), column)
         if group == 0 or origin.endswith(" line 1"):  # each file may come from another run
             check_tokenizer(row, task, episode, renderer)
         rows.append(EncodedRow(task, [dataclasses.replace(episode, group=group)]))
@@ -136,7 +142,7 @@ def _encode(
     for side, turns in enumerate(demonstration.replies[: spec.num_completions]):
         episode = Episode(task.id, group, side, [*task.messages, *turns], margin=demonstration.margin)
         if spec.num_completions == 2:
-            episode.reward = -1.0 if side else 1.0
+            episode.reward, episode.side = (-1.0, "rejected") if side else (1.0, "chosen")
         elif scores is not None:
             episode.reward = read_score(task.row, task.origin, scores)
         # Beside a ranking loss, only the chosen reply is imitated.

@@ -17,7 +17,7 @@ class RowImages:
 
     def __init__(self, table: Table) -> None:
         self.column = table.image_column
-        self._folder = table.path if table.path.is_dir() else table.path.parent
+        self._folder = table.folder
 
     def shown_in(self, task: Task) -> Task:
         """The task with its row's images in its prompt. Without a prompt, they stay in the row."""
@@ -32,17 +32,19 @@ class RowImages:
             return messages
         try:
             given = [as_reference(each) for each in _listed(cell(row, self.column), origin)]
-            return [self._resolved(each) for each in _filled(messages, [each for each in given if each])]
+            return [
+                self._resolved(each, origin) for each in _filled(messages, [each for each in given if each])
+            ]
         except BadImage as error:
             raise InputError(f"{origin}: {error}.") from None
 
-    def _resolved(self, message: Message) -> Message:
+    def _resolved(self, message: Message, origin: str) -> Message:
         if not message.get("images"):
             return message
         if message["role"] == "assistant":
             raise BadImage("the assistant's turn shows an image, which the policy cannot write. Remove it")
         found = [
-            each if each.startswith("data:") else os.path.normpath(self._folder.absolute() / each)
+            each if each.startswith("data:") else os.path.normpath(self._folder(origin).absolute() / each)
             for each in message["images"]
         ]
         return message | {"images": found}

@@ -131,7 +131,8 @@ def read_tasks(
             prompt = from_transcript(str(prompt))
         answer = read_answer(row, origin, columns.answer)
         answer = read_answer(row, origin, worked) if answer is None else answer
-        tasks.append(images.shown_in(make_task(row, origin, prompt, answer, own_source, salt=source)))
+        task = make_task(row, origin, prompt, answer, own_source, source, table.settings.system_prompt)
+        tasks.append(images.shown_in(task))
     if ending := [index for index, task in enumerate(tasks) if task.prefill is not None]:
         turns = [(tasks[index].messages[-1], tasks[index].answer) for index in ending]
         continued = can_continue and are_prefills(table, columns.prompt, turns)
@@ -203,13 +204,19 @@ def _unify_answers(table: Table, column: str | None) -> None:
 
 
 def make_task(
-    row: Row, origin: str, prompt: str | list[Message], answer: Any, source: str, salt: str | None = None
+    row: Row,
+    origin: str,
+    prompt: str | list[Message],
+    answer: Any,
+    source: str,
+    salt: str | None = None,
+    system: str | None = None,
 ) -> Task:
     """With a `salt`, the same seed is another task in another environment."""
     content = _CANONICAL.encode(row)
     digest = _digest(_CANONICAL.encode(without_nulls(row)) if ": null" in content else content)
-    prompt = with_context(prompt, row, origin)
-    return Task(_digest(f"{salt} {digest}") if salt else digest, prompt, answer, source, row, origin)
+    prompt = with_context(prompt, row, origin, system)
+    return Task(_digest(f"{salt} {digest}") if salt else digest, prompt, answer, source, row, origin, system)
 
 
 def _digest(text: str) -> str:

@@ -9,7 +9,8 @@ from rlhf.episode import Message
 from rlhf.errors import InputError
 from rlhf.images import IMAGE_MARK, BadImage, as_reference, is_image, with_parts
 
-ROLES = ("system", "developer", "user", "assistant", "tool")
+_SYSTEM_ROLES = ("system", "developer")
+ROLES = (*_SYSTEM_ROLES, "user", "assistant", "tool")
 _SPEAKERS = {"human": "user", "gpt": "assistant", "function_call": "assistant", "observation": "tool"}
 _WRITTEN_OUT = re.compile(r"""\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 _SPEAKER_MARK = re.compile(r"\n\n(Human|Assistant):")  # in transcripts laid out like Anthropic's HH
@@ -101,9 +102,17 @@ def _parsed(text: str, origin: str, what: str) -> Any:
     raise InputError(f"{origin}: {what} should be valid JSON, unlike {text!r:.60}. Fix or remove the row.")
 
 
-def with_context(prompt: str | list[Message], row: Row, origin: str) -> str | list[Message]:
-    """Puts the columns `system` and `history` in front."""
-    system, history = row.get("system"), row.get("history")
+def with_system(messages: list[Message], system: str | None) -> list[Message]:
+    """Opens a conversation with that system message, unless it has one."""
+    has_one = messages and messages[0].get("role") in _SYSTEM_ROLES
+    return messages if has_one or not system else [{"role": "system", "content": system}, *messages]
+
+
+def with_context(
+    prompt: str | list[Message], row: Row, origin: str, system: str | None = None
+) -> str | list[Message]:
+    """Puts the columns `system` and `history` in front. The argument `system` is for a row that has none."""
+    system, history = row.get("system") or system, row.get("history")
     if not (system or history) or not prompt:
         return prompt
     history = _parsed(history, origin, "'history'") if history and isinstance(history, str) else history or []
@@ -112,9 +121,8 @@ def with_context(prompt: str | list[Message], row: Row, origin: str) -> str | li
             f"{origin}: 'history' should be a list of [user, assistant] pairs. Fix or rename it."
         )
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
-    opening = [messages.pop(0)] if messages[0]["role"] == "system" else []
-    if system and not opening:
-        opening = [{"role": "system", "content": system}]
+    messages = with_system(messages, system)
+    opening = [messages.pop(0)] if messages[0]["role"] in _SYSTEM_ROLES else []
     for question, reply in history:
         opening += [{"role": "user", "content": question}, {"role": "assistant", "content": reply}]
     return read_messages(opening, origin) + messages

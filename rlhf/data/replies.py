@@ -100,7 +100,8 @@ def read_demonstrations(
             left_out["rows whose turns are all marked to have no loss"] += 1
             continue
         source = str(cell(row, columns.source) or table.name)
-        task = make_task(row, origin, prompt, read_answer(row, origin, columns.answer), source)
+        answer, system = read_answer(row, origin, columns.answer), table.settings.system_prompt
+        task = make_task(row, origin, prompt, answer, source, system=system)
         placed = [images.placed([*task.messages, *each], row, origin) for each in replies]
         if images_in(placed[0]):
             count = len(task.messages)
@@ -118,8 +119,12 @@ def _ends_with_assistant(turns: list[Message]) -> bool:
 
 
 def _is_good(row: Row, origin: str, column: str) -> bool:
-    if (label := cell(row, column)) is None:
-        return True
+    return cell(row, column) is None or read_verdict(row, origin, column)
+
+
+def read_verdict(row: Row, origin: str, column: str | None) -> bool:
+    """Whether a row's reply is labelled as a good one."""
+    label = cell(row, column)
     if (verdict := VERDICTS.get(str(label).lower())) is None:
         raise InputError(f"{origin}: '{column}' should be true or false, as in the first row. Fix the row.")
     return verdict

@@ -129,7 +129,8 @@ class Learner:
         """Surrounds the passes of one call. An agent in this process may have changed torch's state."""
         (meter := self._meters[role]).start()
         try:
-            with torch.inference_mode(False), with_state(self._torch_state | {"gradients": learns}):
+            state = with_state(self._torch_state | {"gradients": learns})
+            with torch.inference_mode(False), state, torch.profiler.record_function(role):
                 yield meter
         finally:
             meter.stop()
@@ -321,12 +322,12 @@ class Learner:
         """Waits for a save that goes on in the background."""
         await self._saver.finish()
 
-    def load_state(self, folder: Path) -> None:
-        """Restores what `save_state` wrote."""
+    def load_state(self, folder: Path, new_roles: Collection[str] = ()) -> None:
+        """Restores what `save_state` wrote. The roles that a fork has added stay as they are."""
         self.wake()
-        for role, optimizer in self.optimizers.items():
+        for role in (each for each in self.optimizers if each not in new_roles):
             with state_reader(folder, role, self._backend.rank or 0) as read:
-                optimizer.restore(read)
+                self.optimizers[role].restore(read)
         self._give_cache_back()
 
     def save_model(

@@ -11,10 +11,24 @@ from rlhf.algorithms.objective import Minibatch, Objective
 from rlhf.codec import Encoded, decode, encode
 from rlhf.episode import Episode
 
-_CONTROLLER_ONLY = {"messages", "components", "baseline", "line_scores", "shaping", "sequences.versions"}
+_CONTROLLER_ONLY = {
+    "messages",
+    "components",
+    "baseline",
+    "line_scores",
+    "shaping",
+    "sequences.versions",
+    "answer",
+}
 # A loss on an output is given the annotations that go with it.
 _ANNOTATIONS = {
-    "logprobs": ("old_logprobs", "reference_logprobs", "advantages", "sequences.logprobs"),
+    "logprobs": (
+        "old_logprobs",
+        "reference_logprobs",
+        "advantages",
+        "sequences.logprobs",
+        "teacher_logprobs",
+    ),
     "values": ("values", "returns"),
     "head": ("returns",),
 }

@@ -40,12 +40,16 @@ class Adapters:
         self._peft: PeftModel | None = None
         self._active: list[str] | None = None
         self._trained: list[nn.Parameter] = []
+        self._whole: list[str] = []  # modules of the base that belong to its only adapter
 
     def create(self, settings: LoraSettings, seed: int) -> str:
         """A new adapter, which changes nothing until it is trained. Returns its name."""
         targets = settings.target_modules or self._default_targets
         if self._in_tower:  # a name such as q_proj may be found there too
-            targets = [name for name in self._allowed if f".{name}".endswith(tuple(f".{t}" for t in targets))]
+            targets = [name for name in _named(self._model, targets) if name in self._allowed]
+        if whole := self._claim(settings.modules_to_save):
+            inside = tuple(f"{each}." for each in whole)
+            targets = [name for name in _named(self._model, targets) if not f"{name}.".startswith(inside)]
         config = LoraConfig(r=settings.rank, lora_alpha=settings.alpha, target_modules=targets)
         config.target_parameters = list(self._experts) if settings.experts else None
         try:
@@ -64,6 +68,8 @@ class Adapters:
             adapted = {key.removeprefix(_PREFIX).partition(".lora_")[0] for key in saved if ".lora_" in key}
             config.target_modules = sorted(each for each in adapted if ".experts" not in each)
             config.exclude_modules = None
+        self._claim(whole_modules(source))
+        self._overwrite_whole(saved, source)
         try:
             name = self._add(config, seed=0)
         except ValueError:
@@ -74,6 +80,30 @@ class Adapters:
             raise source.misfit(self._base)
         set_peft_model_state_dict(self._peft, saved, adapter_name=name)
         return name
+
+    def _claim(self, modules: list[str]) -> list[str]:
+        """PEFT would train copies of them. No other role shares this backbone, so they change in place."""
+        self._whole += (found := _named(self._model, modules))
+        ends = self._model.get_input_embeddings(), self._model.get_output_embeddings()
+        if any(self._model.get_submodule(name) in ends for name in found):
+            self._untie("Set model.lora=null, or use a lower zero_stage.")
+        if any(not each.is_floating_point() for each in self._whole_weights().values()):
+            raise InputError(
+                "lora.modules_to_save names quantized layers. Remove them, or model.quantization."
+            )
+        return found
+
+    def _whole_weights(self) -> dict[str, nn.Parameter]:
+        modules = {name: self._model.get_submodule(name) for name in self._whole}
+        return {key: weight for name, each in modules.items() for key, weight in each.named_parameters(name)}
+
+    @torch.no_grad()
+    def _overwrite_whole(self, saved: dict[str, Tensor], source: Source) -> None:
+        for key, weight in self._whole_weights().items():
+            if (values := saved.pop(_PREFIX + key, None)) is None or values.shape != full_shape(weight):
+                raise source.misfit(self._base)
+            with gathered([weight], modify=True):
+                weight.copy_(values)
 
     def _in_this_class(self, key: str) -> str:
         decoder = next(n for n, each in self._model.named_modules() if each is self._model.get_decoder())
@@ -112,17 +142,22 @@ class Adapters:
         """Marks an adapter as trained, and returns its weights."""
         weights = self.parameters(name)
         self._trained += weights.values()
+        for weight in self._whole_weights().values():
+            weight.requires_grad_(True)
         return weights
 
     def parameters(self, name: str) -> dict[str, nn.Parameter]:
         """Keyed without the adapter's name, so that keys are the same wherever a role is placed."""
         named = self._model.named_parameters()
-        return {key.replace(f".{name}", ""): weight for key, weight in named if name in key.split(".")}
+        own = {key.replace(f".{name}", ""): weight for key, weight in named if name in key.split(".")}
+        return own | self._whole_weights()
 
     def merge(self, name: str) -> None:
         """Folds the model's only adapter into its weights, and removes it."""
         assert self._peft is not None
-        self._untie_if_adapted()
+        ends = self._model.get_input_embeddings(), self._model.get_output_embeddings()
+        if any(isinstance(each, LoraLayer) for each in ends):
+            self._untie("Write the whole model with `rlhf export --merge`, and name that.")
         for layer in self._model.modules():
             if isinstance(layer, LoraLayer):
                 with gathered(layer.get_base_layer().parameters(), modify=True):
@@ -130,17 +165,14 @@ class Adapters:
         cast(LoraModel, self._peft.base_model).unload()
         self._peft = None
 
-    def _untie_if_adapted(self) -> None:
-        """Merged into a weight that the embeddings and the head share, an adapter would change both."""
+    def _untie(self, fix: str) -> None:
+        """A change to a weight that the embeddings and the head share would change both."""
         ends: list[Any] = [self._model.get_input_embeddings(), self._model.get_output_embeddings()]
         first, last = (getattr(each, "base_layer", each) for each in ends)
-        if first.weight is not last.weight or not any(isinstance(each, LoraLayer) for each in ends):
+        if first.weight is not last.weight:
             return
         if is_sharded(last.weight):
-            raise InputError(
-                "Under ZeRO-3, an adapter on tied embeddings cannot be merged. "
-                "Write the whole model with `rlhf export --merge`, and name that."
-            )
+            raise InputError(f"Under ZeRO-3, tied embeddings cannot be changed apart from the head. {fix}")
         last.weight = nn.Parameter(last.weight.detach().clone(), requires_grad=False)
         for config in (self._model.config, self._model.config.get_text_config()):
             config.tie_word_embeddings = False
@@ -157,9 +189,10 @@ class Adapters:
             own = type(self._model)
             config.task_type = None
             config.auto_mapping = {"base_model_class": own.__name__, "parent_library": own.__module__}
-        config.modules_to_save = None if is_language_model else ["score"]
+        config.modules_to_save = self._whole + ["score"] * (not is_language_model) or None
         config.save_pretrained(str(folder))
         weights = self._weights(name) | ({} if head is None else {_HEAD_KEY: head})
+        weights |= {_PREFIX + key: weight for key, weight in self._whole_weights().items()}
         contiguous = {key: weight.detach().contiguous() for key, weight in weights.items()}
         safetensors.torch.save_file(contiguous, folder / ADAPTER_WEIGHTS, {"format": "pt"})
 
@@ -201,12 +234,23 @@ class Adapters:
             model_config.model_type = model_type
 
 
+def whole_modules(source: Source, settings: LoraSettings | None = None) -> list[str]:
+    """The `modules_to_save` of a saved adapter, or else of the new one that these settings describe."""
+    config = source.adapter or settings
+    return [each for each in (config and config.modules_to_save) or () if each not in ("score", "classifier")]
+
+
+def _named(model: nn.Module, endings: list[str]) -> list[str]:
+    dotted = tuple(f".{each}" for each in endings)
+    return [name for name, _ in model.named_modules() if f".{name}".endswith(dotted)]
+
+
 def check_plain(source: Source) -> None:
-    """Refuses adapters that change more than their own low-rank weights, which no other role could share."""
+    """Refuses adapters that change the base in other ways than by low-rank terms and whole modules."""
     config = source.adapter
     assert config is not None
     extras = {
-        "modules_to_save": set(config.modules_to_save or ()) - {"score", "classifier"},
+        "ensure_weight_tying": whole_modules(source) and getattr(config, "ensure_weight_tying", False),
         "bias": config.bias != "none" or config.lora_bias,
         "init_lora_weights": config.init_lora_weights not in (True, False, "gaussian", "eva", "orthogonal"),
         "trainable_token_indices": config.trainable_token_indices,
@@ -218,13 +262,12 @@ def check_plain(source: Source) -> None:
         )
 
 
-def check_targets(model: PreTrainedModel, targets: list[str], section: str) -> None:
+def check_targets(model: PreTrainedModel, targets: list[str], key: str) -> None:
     """PEFT passes over a name that matches nothing, as long as another one matches."""
-    names = [name for name, _ in model.named_modules()]
     for target in targets:
-        if not any(f".{name}".endswith(f".{target}") for name in names):
-            advice = suggest(target, {name.rpartition(".")[2] for name in default_targets(model)})
-            raise InputError(f"{section}.lora.target_modules: the model has no '{target}'. {advice}")
+        if not _named(model, [target]):
+            advice = suggest(target, {name.split(".")[-2] for name, _ in model.named_parameters()})
+            raise InputError(f"{key}: the model has no '{target}'. {advice}")
 
 
 def tower_names(model: PreTrainedModel) -> set[str]:

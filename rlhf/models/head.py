@@ -68,6 +68,19 @@ class LanguageHead:
             return self._in_chunks(_plain, hidden, targets, temperature)
         return self._in_chunks(_differentiated_at_once, hidden, targets, temperature)
 
+    def listed_logprobs(self, hidden: Tensor, listed: Tensor, temperature: float) -> Tensor:
+        """As `logprobs`, for several tokens at each row. `listed` and the result are [rows, count]."""
+        return self._in_chunks(_recomputed(_listed), hidden, listed, temperature)
+
+    def top_tokens(self, hidden: Tensor, count: int, temperature: float) -> Tensor:
+        """Returns [rows, 2, count]: the likeliest ids, exact in fp32, and their log-probabilities."""
+
+        def read(logits: _Project, hidden: Tensor, _: Tensor) -> Tensor:
+            logprobs, ids = logits(hidden).log_softmax(-1).topk(min(count, self.vocabulary_size))
+            return torch.stack([ids.float(), logprobs], dim=1)
+
+        return self._in_chunks(read, hidden, hidden[:, :0], temperature)
+
     def statistics(self, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:
         """As `logprobs`, but returns [rows, 3]: beside each, the entropy and the largest probability."""
         return self._in_chunks(_recomputed(_statistics), hidden, targets, temperature)
@@ -130,6 +143,10 @@ class _Fp32Matmul(torch.autograd.Function):
 
 def _plain(logits: _Project, hidden: Tensor, targets: Tensor) -> Tensor:
     return logits(hidden).log_softmax(-1).gather(-1, targets[:, None])[:, 0]
+
+
+def _listed(logits: _Project, hidden: Tensor, listed: Tensor) -> Tensor:
+    return logits(hidden).log_softmax(-1).gather(-1, listed)
 
 
 def _statistics(logits: _Project, hidden: Tensor, targets: Tensor) -> Tensor:

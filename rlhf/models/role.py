@@ -3,7 +3,7 @@
 import shutil
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -46,6 +46,7 @@ class RoleSpec:
     training: TrainSettings | None = None  # None for a frozen role
     head_from: ModelSettings | None = None  # if the scalar head starts elsewhere than the rest
     head: Head = field(default_factory=Head)
+    top_k: int | None = None  # for the output `top_tokens`
 
     @property
     def predicts_tokens(self) -> bool:
@@ -133,6 +134,13 @@ class Role:
             targets = np.concatenate([sequence.token_ids[sequence.action_mask] for sequence in acting])
             at_actions = replace(states, rows=before_actions)
             found, head_rows = self._read_tokens(at_actions, targets, reads, temperature)
+        if "top_tokens" in reads:
+            top = partial(self.backbone.head.top_tokens, count=self.spec.top_k or 1, temperature=temperature)
+            found["top_tokens"] = states.compute(before_actions, lambda hidden, _: top(hidden))
+        if "listed_logprobs" in reads:
+            found["listed_logprobs"] = self._read_listed(
+                replace(states, rows=before_actions), episodes, temperature
+            )
         if "distributions" in reads:
             logits = self.backbone.head.logits(states.select(before_actions), temperature)
             found["distributions"] = logits.log_softmax(-1)
@@ -164,6 +172,22 @@ class Role:
         return {"logprobs": found} if found.ndim == 1 else dict(zip(_OF_TOKENS, found.T, strict=True)), len(
             pairs
         )
+
+    def _read_listed(self, states: States, episodes: list[Episode], temperature: float) -> Tensor:
+        """Episodes that list no tokens may share the pass, for another loss."""
+        width = max((e.listed_tokens.shape[1] for e in episodes if e.listed_tokens is not None), default=1)
+        rows = [
+            np.zeros((e.action_count, width)) if e.listed_tokens is None else e.listed_tokens
+            for e in episodes
+        ]
+        listed, backbone = np.concatenate(rows).astype(np.int64), self.backbone
+
+        def at(hidden: Tensor, which: Indices) -> Tensor:
+            return backbone.head.listed_logprobs(
+                hidden, to_device(listed[which], backbone.device), temperature
+            )
+
+        return states.compute(states.rows, at)
 
     def save(
         self, folder: Path | None, chat_template: str | bool, template_kwargs: dict[str, object]

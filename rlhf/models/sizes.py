@@ -8,7 +8,7 @@ from torch import nn
 from transformers import AutoModel
 from transformers.pytorch_utils import Conv1D
 
-from rlhf.models.adapters import default_targets
+from rlhf.models.adapters import default_targets, whole_modules
 from rlhf.models.attention.interface import RECURRENT_KINDS, first_layers_config, layer_kinds
 from rlhf.models.attention.tree_attention import MAX_KEPT
 from rlhf.models.description import build_skeleton, describe_model
@@ -61,6 +61,9 @@ class Sizes:
         shapes = {n: m.weight.shape for n, m in model.named_modules() if isinstance(m, nn.Linear | Conv1D)}
 
         adapted = [shape for name, shape in shapes.items() if rank and f".{name}".endswith(endings)]
+        whole = tuple(f".{name}." for name in whole_modules(description.source, lora))
+        named_weights = model.named_parameters(remove_duplicate=False)
+        in_whole = sum(w.numel() for name, w in named_weights if any(each in f".{name}" for each in whole))
         with_experts = saved.target_parameters if saved else lora and lora.experts
         stacks = [model.get_parameter(name).shape for name in expert_weights(model) if with_experts]
 
@@ -82,7 +85,8 @@ class Sizes:
             weights=sum(each.numel() for each in model.parameters()),
             linear=sum(shapes[name].numel() for name in plain),
             largest=max(each.numel() for each in model.parameters()),
-            adapter=rank * (sum(map(sum, adapted)) + sum(count * (a + b) for count, a, b in stacks)),
+            adapter=in_whole
+            + rank * (sum(map(sum, adapted)) + sum(count * (a + b) for count, a, b in stacks)),
             layers=layers,
             width=width,
             vocabulary=config.vocab_size,

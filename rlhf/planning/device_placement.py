@@ -8,7 +8,9 @@ import torch
 
 from rlhf.cluster.group import THIS_MACHINE, ResourceSpec
 from rlhf.errors import InputError
+from rlhf.models.adapters import whole_modules
 from rlhf.models.role import RoleSpec
+from rlhf.models.source import find_source
 from rlhf.models.traits import split_obstacle
 from rlhf.planning.role_assignment import RoleAssignment
 from rlhf.planning.role_table import ROLES, reward_role, section_of
@@ -180,7 +182,9 @@ def choose_engine(recipe: Recipe, local: bool) -> EngineName:
         return recipe.rollout.engine
     cluster, pool = recipe.cluster or ClusterSettings(), _generators_pool(recipe)
     installed = pool is not None or find_spec("vllm") is not None  # a pool's nodes are not ours to ask
-    unsuited = local or recipe.model.quantization or _has_fp32_adapter_on_gpus(recipe)
+    unsuited = (
+        local or recipe.model.quantization or _has_whole_modules(recipe) or _has_fp32_adapter_on_gpus(recipe)
+    )
     suits = _has_gpus(pool) and installed and not unsuited
     return "vllm" if suits or cluster.generator.tensor_parallel > 1 else "native"
 
@@ -188,6 +192,11 @@ def choose_engine(recipe: Recipe, local: bool) -> EngineName:
 def _generators_pool(recipe: Recipe) -> PoolSettings | None:
     cluster = recipe.cluster or ClusterSettings()
     return cluster.pools.get(_pool_name(cluster, cluster.generator.pool))
+
+
+def _has_whole_modules(recipe: Recipe) -> bool:
+    model = recipe.model
+    return model.lora is not None and bool(whole_modules(find_source(model.path, model.revision), model.lora))
 
 
 def _has_fp32_adapter_on_gpus(recipe: Recipe) -> bool:
@@ -200,6 +209,10 @@ def _check_engine(recipe: Recipe, engine: str) -> None:
         raise InputError("cluster.generator.tensor_parallel needs vLLM. Remove it, or rollout.engine.")
     if engine == "vllm" and recipe.model.quantization:
         raise InputError("vLLM would not round weights as model.quantization does. Use the native engine.")
+    if engine == "vllm" and _has_whole_modules(recipe):
+        raise InputError(
+            "vLLM's adapters have no modules_to_save. Use the native engine, or model.lora=null."
+        )
     if engine == "vllm" and _has_fp32_adapter_on_gpus(recipe):
         raise InputError("On a GPU, vLLM runs adapters only in 16 bits. Remove model.dtype.")
     asked = [recipe.rollout.temperature, *(each.temperature for each in recipe.eval.sets.values())]

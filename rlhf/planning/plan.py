@@ -29,6 +29,7 @@ from rlhf.recipe.rollout import DEFAULT_CACHE_TOKENS
 from rlhf.recipe.schema import Recipe
 from rlhf.rewards.reward_model import RewardModel
 from rlhf.rewards.scorer import Reward, check_rewards
+from rlhf.user_code import import_extra
 
 
 @dataclass(frozen=True)
@@ -174,6 +175,8 @@ def make_plan(recipe: Recipe, local: bool = False) -> Plan:
     """Resolves a recipe into a plan, and raises for every fault that shows without loading weights."""
     recipe = recipe.model_copy(update={"cluster": None}) if local else recipe
     load_own_parts(recipe.algorithm)
+    if recipe.tracking.tensorboard:
+        import_extra("tensorboard", "tracking.tensorboard")
     rewards = [Reward.load(settings) for settings in recipe.rewards]
     agents, model = [Agent(settings) for settings in recipe.agents], describe_model(recipe.model)
     renderer = model.renderer(recipe.data)
@@ -197,6 +200,9 @@ def make_plan(recipe: Recipe, local: bool = False) -> Plan:
         training = loader.training_examples() if recipe.algorithm.is_offline else loader.training_prompts()
         texts = loader.mixed_texts()
         sets = {name: loader.evaluation(settings, rewards) for name, settings in recipe.eval.sets.items()}
+    if recipe.train.data_epochs is not None:  # each trained role's schedule has the steps
+        recipe = recipe.for_rows(len(training.prompts if isinstance(training, Workload) else training))
+        assignment = assign_roles(recipe, model, reward_models)
     measured = {name: examples for name, (examples, _) in sets.items() if examples is not None}
     sampled = {name: workload for name, (_, workload) in sets.items() if workload is not None}
 

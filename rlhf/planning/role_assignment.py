@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from rlhf.errors import InputError
-from rlhf.models.adapters import check_plain, check_targets
+from rlhf.models.adapters import check_plain, check_targets, whole_modules
 from rlhf.models.description import ModelDescription, build_skeleton, describe_model
 from rlhf.models.loading import check_quantization
 from rlhf.models.role import RoleSpec
@@ -114,8 +114,10 @@ def _check_start(spec: RoleSpec, model: ModelDescription, section: str, made_by:
         )
     if source.adapter is not None:
         check_plain(source)
-    elif spec.training and spec.model.lora and spec.model.lora.target_modules:
-        check_targets(build_skeleton(spec.model, model), spec.model.lora.target_modules, section)
+    elif spec.training and spec.model.lora:
+        for key in ("target_modules", "modules_to_save"):
+            if names := getattr(spec.model.lora, key):
+                check_targets(build_skeleton(spec.model, model), names, f"{section}.lora.{key}")
 
 
 def _why_not_shared(
@@ -123,6 +125,10 @@ def _why_not_shared(
 ) -> str | None:
     if policy.lora is None or spec.model.lora is None:
         return "training all weights leaves no frozen backbone"
+    if whole_modules(policy_model.source, policy.lora) or whole_modules(
+        own.source, spec.model.lora if spec.training else None
+    ):
+        return "modules_to_save leaves no frozen backbone"
     if not own.source.base.same_as(policy_model.source.base):
         kind = "an adapter for another base" if own.source.adapter else "another model"
         return f"it is {kind}: '{own.source.base.path}', not '{policy_model.source.base.path}'"

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from rlhf.algorithms.critics import critic_design
 from rlhf.errors import InputError
 from rlhf.models.role import RoleSpec
-from rlhf.recipe.models import CriticSettings, ModelSettings, ReferenceSettings
-from rlhf.recipe.requirements import CRITIC, OFFLINE_STAGES, POLICY, REFERENCE
+from rlhf.recipe.models import CriticSettings, ModelSettings, ReferenceSettings, TeacherSettings
+from rlhf.recipe.requirements import CRITIC, OFFLINE_STAGES, POLICY, REFERENCE, TEACHER
 from rlhf.recipe.schema import Recipe
 from rlhf.rewards.reward_model import RewardModel
 
@@ -37,6 +37,12 @@ def _reference(recipe: Recipe, _: list[RewardModel]) -> Iterator[RoleRequest]:
     if recipe.algorithm.has_reference:
         spec = RoleSpec(REFERENCE, _start_of(recipe.reference, recipe.model), ("logprobs",))
         yield RoleRequest(spec, REFERENCE, recipe.reference.placement)
+
+
+def _teacher(recipe: Recipe, _: list[RewardModel]) -> Iterator[RoleRequest]:
+    if recipe.teacher and (distill := recipe.algorithm.distill):
+        spec = RoleSpec(TEACHER, _start_of(recipe.teacher, recipe.model), ("logprobs",), top_k=distill.top_k)
+        yield RoleRequest(spec, TEACHER, recipe.teacher.placement)
 
 
 def _critic(recipe: Recipe, _: list[RewardModel]) -> Iterator[RoleRequest]:
@@ -70,6 +76,7 @@ def _rewards(_: Recipe, reward_models: list[RewardModel]) -> Iterator[RoleReques
 # By the section of `cluster` that can give the role workers of its own. A role's name begins with that word.
 ROLES: dict[str, Callable[[Recipe, list[RewardModel]], Iterator[RoleRequest]]] = {
     REFERENCE: _reference,
+    TEACHER: _teacher,
     CRITIC: _critic,
     "reward": _rewards,
 }
@@ -85,7 +92,9 @@ def reward_role(reward: RewardModel) -> str:
     return f"reward {reward.settings.title}"
 
 
-def _start_of(role: ReferenceSettings | CriticSettings, policy: ModelSettings) -> ModelSettings:
+def _start_of(
+    role: ReferenceSettings | TeacherSettings | CriticSettings, policy: ModelSettings
+) -> ModelSettings:
     if role.path is None:
         return policy.model_copy(update={"revision": role.revision or policy.revision})
     return policy.model_copy(update={"path": role.path, "revision": role.revision})

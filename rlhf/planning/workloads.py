@@ -2,7 +2,6 @@
 
 import dataclasses
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from rlhf.data.chat import Renderer
 from rlhf.data.columns import Table, read_training_table
@@ -65,9 +64,9 @@ class DataLoader:
         """Reads the replies of an offline stage."""
         table = read_training_table(self.recipe.data, None)
         if self._held_out_share:
-            is_scored = self._data_spec(table).scored
-            table = only_scored(table) if is_scored else table
-            tasks = [each.task for each in read_demonstrations(table, self._chats, is_scored)[0]]
+            spec = self._data_spec(table)
+            table, keeps_bad = only_scored(table) if spec.scored else table, spec.scored or spec.verdicts
+            tasks = [each.task for each in read_demonstrations(table, self._chats, keeps_bad)[0]]
             self._hold_out(None, table, tasks)
             held = {id(row) for _, row in self._held_out[None].table.rows}
             table = table.with_rows([each for each in table.rows if id(each[1]) not in held])
@@ -87,7 +86,7 @@ class DataLoader:
         if (mix := self.recipe.algorithm.text_mix) is None:
             return None
         settings = ReadSettings(encoding=self.recipe.data.encoding)
-        table, renderer = Table.read(Path(mix.path), settings), self.renderer
+        table, renderer = Table.read(mix.path, settings), self.renderer
         if Columns.of(table).prompt is None:
             renderer = Renderer(renderer.tokenizer, TemplateSettings(chat_template=False))
         self.notes.extend(table.notes)
@@ -100,7 +99,7 @@ class DataLoader:
         if settings.held_out:
             tables = {part: each.share(settings.held_out) for part, each in self._held_out.items()}
         else:
-            table = Table.read(Path(str(settings.path)), settings.with_defaults(self.recipe.data))
+            table = Table.read(settings.path or [], settings.with_defaults(self.recipe.data))
             tables = {settings.source: table}
         keys = {"max_new_tokens", "temperature", "top_k", "top_p"}
         stated = settings.model_dump(include=keys, exclude_none=True)
@@ -165,6 +164,8 @@ class DataLoader:
         needs, replies = self.recipe.algorithm.requirements, len(reply_columns(table))
         if needs.rewards == "targets" and self.recipe.rewards:
             return dataclasses.replace(needs.data, num_completions=replies)
+        if needs.data.verdicts and replies < 2 and Columns.of(table).verdict:
+            return dataclasses.replace(needs.data, num_completions=1)
         has_column = needs.rewards == "targets" and replies < 2 and score_column(table)
         return SCORED_ROWS if has_column else needs.data
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
-from rlhf.recipe.section import Count, Positive, Section, Text
+from rlhf.recipe.section import Code, Count, Positive, Section, Text
 from rlhf.user_code import check_reference
 
 # The classes in rlhf/agents/suites/. An adapter plays a whole episode, and the others are environments.
@@ -87,7 +87,7 @@ class WorkspaceSettings(Section):
     """Processes and threads."""
     output_kib: Count = 64
     """A command that prints more is stopped."""
-    service: Text | None = None
+    service: Code | None = None
     """`FILE.py:CLASS` of a container service, in place of bubblewrap."""
     options: dict[str, Any] = {}
     """Keyword arguments for that class."""
@@ -107,14 +107,14 @@ class AgentSettings(Section):
     `workspace`. A task that no agent takes is a prompt with one reply. See [Agents](agents.md).
     """
 
-    function: Text | None = None
-    """`FILE.py:NAME` of an async function that plays the episode."""
-    environment: Text | None = None
+    function: Code | None = None
+    """`FILE.py:NAME` of an async function that plays the episode, or of a class with an async `__call__`."""
+    environment: Code | None = None
     """`FILE.py:CLASS`, or `reasoning_gym`, `textarena`, `miniwob`, `openenv` or `verifiers`."""
     methods_as_tools: bool = False
     """Makes the environment's methods tools, as they are anyway if it has no `step`."""
-    tools: list[Text] = []
-    """What the policy may call: `FILE.py:NAME` for a function of yours, and `python`."""
+    tools: list[Code] = []
+    """What the policy may call: `FILE.py:NAME` for a function of yours or a class of tools, and `python`."""
     mcp: list[McpServer] = []
     """MCP servers, whose tools the policy may call."""
     workspace: WorkspaceSettings | None = None

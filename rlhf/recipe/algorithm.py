@@ -6,22 +6,34 @@ from typing import Annotated, Any, Literal, Self, get_args
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from rlhf.errors import suggest
-from rlhf.recipe.methods import BranchSettings, ProcessSettings, ReweightSettings, TextMixSettings
+from rlhf.recipe.methods import (
+    BranchSettings,
+    DistillSettings,
+    KtoSettings,
+    OrpoSettings,
+    ProcessSettings,
+    ReweightSettings,
+    TextMixSettings,
+)
 from rlhf.recipe.presets import PRESETS
 from rlhf.recipe.requirements import ADVANTAGES, OFFLINE_STAGES, Requirements, requirements_of
-from rlhf.recipe.section import Count, Decay, NonNegative, Positive, Section, Share, Whole
+from rlhf.recipe.section import Count, Decay, NonNegative, OrGiven, Positive, Section, Share, Whole
 from rlhf.user_code import check_reference, is_reference
 
 Advantage = Literal[*ADVANTAGES]  # type: ignore[valid-type]
 PolicyLoss = Literal["clip", "gspo", "cispo", "reinforce"]
 ReplayRule = Literal["groups", "rescue", "imitate", "turns"]
-OwnPart = Annotated[str, Field(pattern=r"\.py:\w+$")]
+OwnPart = Annotated[str, Field(pattern=r":[\w.]+$"), OrGiven]
 Aggregation = Literal["token_mean", "seq_mean_token_mean", "seq_mean_token_sum", "fixed_length"]
 KlEstimator = Literal["k1", "k2", "k3"]
 Correction = Literal["token_truncated", "sequence_truncated", "token_masked", "sequence_masked", "none"]
 
 _ESTIMATOR_KEYS = {key for each in ADVANTAGES.values() for key in each.keys}
-_OFFLINE_KEYS = {key for each in OFFLINE_STAGES.values() for key in each.keys} - {"aggregation"}
+_OFFLINE_KEYS = {key for each in OFFLINE_STAGES.values() for key in each.keys} - {
+    "aggregation",
+    "loss",
+    "options",
+}
 BUILT_IN_PARTS = {
     "advantage": get_args(Advantage),
     "loss": get_args(PolicyLoss),
@@ -71,7 +83,7 @@ class AlgorithmSettings(Section):
     """For `archer`: the turns that each update draws from the buffer."""
 
     loss: PolicyLoss | OwnPart = "clip"
-    """The [policy loss](algorithms.md#loss), or your own `FILE.py:NAME`."""
+    """The [policy loss](algorithms.md#loss), or your own `FILE.py:NAME`. In `dpo`, your own loss on pairs."""
     aggregation: Aggregation = "token_mean"
     """How the tokens' losses [become one number](algorithms.md#aggregation)."""
     ratio_per: Literal["token", "turn", "episode"] = "token"
@@ -133,6 +145,8 @@ class AlgorithmSettings(Section):
     """Adds replies that begin as a sampled one did: see [CURE](methods.md#cure)."""
     process: ProcessSettings | None = None
     """Adds [rewards for the lines](methods.md#process-rewards) of a reply."""
+    distill: DistillSettings | None = None
+    """Adds the reverse KL to the `teacher`: see [Distillation](distillation.md)."""
     text_mix: TextMixSettings | None = None
     """Text that every update also learns to predict, [against forgetting](methods.md#against-forgetting)."""
     reweight: ReweightSettings | None = None
@@ -165,16 +179,20 @@ class AlgorithmSettings(Section):
     """For the masked corrections: the largest ratio that is kept."""
 
     beta: Positive = 0.1
-    """For `dpo`, `dqo` and `direct_advantage`: the factor on the log-ratios. A higher one holds the policy
-    closer to the reference."""
+    """For the [preference losses](algorithms.md#preference-losses), `dqo` and `direct_advantage`: the factor
+    on the log-ratios. Where there is a reference, a higher one holds the policy closer to it."""
     label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] = 0.0
-    """For `dpo`: the share of pairs that is taken to be labelled the wrong way round."""
+    """For `dpo` and `simpo`: the share of pairs that is taken to be labelled the wrong way round."""
     margin: NonNegative = 0.0
-    """For `reward_model` and `hydra_sft`: the lead that the chosen reply should have."""
+    """For `reward_model`, `hydra_sft` and `simpo`: the lead that the chosen reply should have."""
     center_coef: NonNegative = 0.0
     """For `reward_model` and `hydra_sft`: the weight of a term that centres scores on 0."""
     ranking_weight: Positive = 0.1
     """For `hydra_sft`: the weight of the reward model's loss."""
+    kto: KtoSettings = KtoSettings()
+    """For `kto`."""
+    orpo: OrpoSettings = OrpoSettings()
+    """For `orpo`."""
     importance_per: Literal["episode", "token", "none"] = "episode"
     """For `alol`: an importance weight for each `episode`, for each `token`, or `none`."""
     importance_clip: Share = 0.9
@@ -262,7 +280,8 @@ def unused_keys(settings: AlgorithmSettings) -> set[str]:
     """The keys that the chosen parts would ignore."""
     needs, loss, replay = settings.requirements, settings.loss, settings.replay
     if settings.is_offline:
-        return set(type(settings).model_fields) - {"name", *needs.keys}
+        by_loss = ("label_smoothing",) if is_reference(loss) else ("loss", "options")
+        return set(type(settings).model_fields) - ({"name", *needs.keys} - {*by_loss})
     own_loss = is_reference(loss)
     in_use = {
         ("whiten", "replay_prioritized"): not needs.own_updates,
@@ -273,7 +292,8 @@ def unused_keys(settings: AlgorithmSettings) -> set[str]:
         ("weight_min", "weight_max"): loss == "cispo" or own_loss,
         ("ratio_per",): loss == "clip",
         ("covariance_clip",): loss == "clip" and not needs.own_updates,
-        ("min_advantage",): needs.critic is None,
+        ("min_advantage",): needs.critic is None and settings.distill is None,
+        ("distill",): not needs.own_updates,
         ("ramp_steps",): settings.tool_bonus > 0 or replay == "imitate" or is_reference(replay),
         ("replay_tokens", "replay_age", "replay_per_task", "replay_prioritized"): replay is not None,
         ("replay_share",): replay == "groups" or is_reference(replay),
@@ -295,6 +315,10 @@ def conflicts(settings: AlgorithmSettings) -> Iterator[str]:
         yield "oreal's scores are only right or wrong. Use 'kl_in: loss'."
     if advantage == "remax" and (settings.branch or settings.drop_confident):
         yield "remax's greedy baseline cannot be branched or dropped. Use another advantage."
+    if advantage == "none" and not (settings.distill or settings.text_mix):
+        yield "the advantage 'none' leaves nothing to learn from. Use another, or add 'distill'."
+    if advantage in ("none", "grpo_if_scored") and settings.kl_in == "reward" and settings.kl_coef:
+        yield f"the advantage '{advantage}' may have no reward to put the KL term in. Use 'kl_in: loss'."
     if advantage == "archer" and settings.kl_coef:
         yield "archer has no KL term. Set 'kl_coef: 0'."
     if advantage in ("archer", "dvpo") and (settings.drop_confident or settings.branch):

@@ -131,6 +131,9 @@ class ClusterSettings(Section):
     reference: LearnerSettings | None = None
     """Workers for a reference that is a model of its own; by default, as the learner's. Giving them makes a
     reference with `placement: auto` separate."""
+    teacher: LearnerSettings | None = None
+    """Workers for a teacher that is a model of its own; by default, as the learner's. Giving them makes a
+    teacher with `placement: auto` separate."""
     reward: LearnerSettings | None = None
     """Workers for a reward model of its own; by default, as the learner's. Giving them makes a reward model
     with `placement: auto` separate."""

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from rlhf.recipe.section import Count, Label, NonNegative, Positive, Section, Text, Whole
+from rlhf.recipe.section import Count, DataSource, Label, NonNegative, Positive, Section, Text, Whole
 
 
 class TemplateSettings(Section):
@@ -47,6 +47,8 @@ class ReadSettings(Section):
     last_turn: Literal["continue", "answer"] | None = None
     """For prompts that end with the assistant: the reply continues that turn, or it is a finished reply,
     which becomes the answer. By default [the file decides](data.md#prompts-that-end-with-the-assistant)."""
+    system_prompt: Text | None = None
+    """A system message for every conversation that has none of its own."""
 
     @field_validator("encoding")
     @classmethod
@@ -68,7 +70,7 @@ class ReadSettings(Section):
 class MixedSet(ReadSettings):
     """The recipe's settings for one of several training sets that are mixed."""
 
-    path: Text
+    path: DataSource
     """Anything that `data.train` takes."""
     weight: Positive = 1.0
     """The sets' rows are interleaved in proportion to their weights."""
@@ -77,10 +79,13 @@ class MixedSet(ReadSettings):
 class DataSettings(TemplateSettings, ReadSettings):
     """The recipe's settings for the training data."""
 
-    train: Text | None = None
-    """A file, a glob, a saved data set, a hub name, or `seeds:0..999` for rows that hold only a `seed`."""
+    train: DataSource | None = None
+    """A file, a glob, a saved data set, a hub name, or a list of those. Or `seeds:0..999` for rows that hold
+    only a `seed`, or [rows in Python](api.md#objects-in-a-recipe)."""
     mix: dict[Label, MixedSet] = {}
     """Several sets by name, instead of `train`. The name is the source of rows that name none."""
+    limit: Count | None = None
+    """Use only this many rows, the first, of `train` or of each part of `mix`, held-out rows included."""
     overlong: Literal["error", "drop"] = "error"
     """`drop` leaves out rows that are too long, and counts them. Rows are never cut."""
     shuffle: bool = True
@@ -98,7 +103,7 @@ class DataSettings(TemplateSettings, ReadSettings):
 class EvalSet(ReadSettings):
     """The recipe's settings for one evaluation set."""
 
-    path: Text | None = None
+    path: DataSource | None = None
     """Anything that `data.train` takes."""
     held_out: Annotated[float, Field(gt=0, lt=1)] | None = None
     """Instead of `path`: about this share of the training data, which is then not trained on."""
@@ -132,5 +137,14 @@ class EvalSettings(Section):
 
     every: Whole = 10
     """Steps between evaluations. 0 evaluates only before the first step and after the last."""
+    before_training: bool = True
+    """Whether the starting model is evaluated too, as step 0."""
     sets: dict[Label, EvalSet] = {}
     """The evaluation sets, by the name that their metrics get."""
+
+    @field_validator("sets")
+    @classmethod
+    def _check_names(cls, sets: dict[str, EvalSet]) -> dict[str, EvalSet]:
+        if sets.keys() & {".", ".."}:
+            raise ValueError("a set's name is also that of its folder. Give it letters or digits.")
+        return sets

@@ -2,6 +2,7 @@
 
 import json
 import re
+from functools import reduce
 from typing import Any
 
 from rlhf.recipe.paths import SHORTHANDS
@@ -60,14 +61,11 @@ def _as_written(node: dict[str, Any], path: tuple[str, ...], sections: dict[str,
         for old, new in RENAMED.get(".".join(path), {}).items():
             node["properties"][old] = node["properties"][new] | {"description": f"The old name of {new}."}
         if short_for := SHORTHANDS.get(".".join(path)):
-            node = _or(node, _text_of(node["properties"][short_for]))
+            inner = node["properties"][short_for]
+            node = reduce(_or, (e for e in inner.get("anyOf", [inner]) if e["type"] != "null"), node)
     if isinstance(node.get("default"), dict):  # an editor would paste in every key of the section
         del node["default"]
     return node
-
-
-def _text_of(node: dict[str, Any]) -> dict[str, Any]:
-    return next(choice for choice in node.get("anyOf", [node]) if choice["type"] == "string")
 
 
 def _or(node: dict[str, Any], other: dict[str, Any]) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from pydantic_core import ErrorDetails
 from rlhf.errors import InputError
 from rlhf.masking import is_secret, remember
 from rlhf.recipe.data import ReadSettings
+from rlhf.recipe.from_python import plain_values
 from rlhf.recipe.paths import absolute, expand_shorthand, resolve_paths
 from rlhf.recipe.presets import merge
 from rlhf.recipe.renamed import rename_keys
@@ -22,21 +23,35 @@ from rlhf.recipe.variables import FILLED_IN, REFERENCE, substituted, variables_i
 from rlhf.recipe.yaml_text import MAX_BYTES, parse_yaml
 from rlhf.storage import is_url
 
+Source = str | os.PathLike[str] | Mapping[str, Any] | Recipe
+_UNION_MEMBER = re.compile(r"constrained-str$|list\[")  # pydantic adds these to a key
+_LENGTHS = {"steps": "data_epochs", "data_epochs": "steps"}  # stating one replaces the other
 
-def load_recipe(
-    path: str | os.PathLike[str], overrides: Iterable[str] = (), as_written: tuple[str, ...] = ()
-) -> Recipe:
-    """Read a recipe. Paths in a file start at its folder; paths in overrides, at the current one.
+
+def load_recipe(source: Source, overrides: Iterable[str] = (), as_written: tuple[str, ...] = ()) -> Recipe:
+    """Read a recipe. Paths in a file start at its folder, and all others at the current one.
 
     The paths under the keys `as_written` are left relative if they are.
     """
-    values = _read_with_bases(Path(absolute(os.fspath(path), Path.cwd())), (), as_written)
+    if isinstance(overrides, str | Mapping):
+        raise InputError("Overrides should be a list of texts, as in ['train.steps=5'].")
+    if isinstance(source, str | os.PathLike):
+        origin, name = os.fspath(source), Path(source).stem
+        values = _read_with_bases(Path(absolute(origin, Path.cwd())), (), as_written)
+    elif isinstance(source, Mapping | Recipe):
+        origin, name = "The recipe", "run"
+        values = _with_bases(plain_values(source), Path.cwd() / "the recipe", (), as_written)
+    else:
+        raise InputError(f"A recipe should be a file's path, a dictionary or a Recipe, not {source!r:.60}.")
     for override in overrides:
+        stated: dict[str, Any] = {}
+        _apply_override(stated, override)
+        _drop_other_length(values, stated)
         _apply_override(values, override)
         rename_keys(values, old_wins=True)
         resolve_paths(values, Path.cwd(), as_written)
     values = {key: value for key, value in values.items() if value is not None}  # as in eval=null
-    values.setdefault("output_dir", f"runs/{Path(path).stem}")
+    values.setdefault("output_dir", f"runs/{name}")
     resolve_paths(values, Path.cwd(), as_written)
     if isinstance(values.get("agent"), dict):
         values["agent"] = [values["agent"]]
@@ -44,7 +59,7 @@ def load_recipe(
     try:
         return _with_variables(values)
     except ValidationError as error:
-        raise InputError(f"{path}: " + "\n".join(map(_explain, error.errors()))) from None
+        raise InputError(f"{origin}: " + "\n".join(map(_explain, error.errors()))) from None
 
 
 def validate_saved(values: dict[str, Any], origin: Path) -> Recipe:
@@ -126,6 +141,12 @@ def _read_with_bases(
         raise InputError(f"Cannot read the recipe {path}{named_by}: {error.strerror}.") from None
     if not isinstance(values, dict):
         raise InputError(f"{path} should hold keys such as 'model:' and 'data:'. `rlhf init` writes one.")
+    return _with_bases(values, path, extended_by, as_written)
+
+
+def _with_bases(
+    values: dict[str, Any], path: Path, extended_by: tuple[Path, ...], as_written: tuple[str, ...]
+) -> dict[str, Any]:
     # A heading whose keys are all commented out says nothing.
     values = {
         k: each for k, each in values.items() if each is not None or k in ("agent", "critic", "cluster")
@@ -140,7 +161,16 @@ def _read_with_bases(
     if not isinstance(base, str):
         raise InputError(f"{path}: 'extends' should be the path of one recipe.")
     extended = Path(absolute(substituted(base, "extends"), path.parent))
-    return merge(_read_with_bases(extended, (*extended_by, path), as_written), values)
+    below = _read_with_bases(extended, (*extended_by, path), as_written)
+    _drop_other_length(below, values)
+    return merge(below, values)
+
+
+def _drop_other_length(below: dict[str, Any], above: dict[str, Any]) -> None:
+    if isinstance(below.get("train"), dict) and isinstance(above.get("train"), dict):
+        for key, other in _LENGTHS.items():
+            if above["train"].get(key) is not None:
+                below["train"].pop(other, None)
 
 
 def _apply_override(values: dict[str, Any], override: str) -> None:
@@ -168,7 +198,7 @@ def _apply_override(values: dict[str, Any], override: str) -> None:
 
 
 def _explain(error: ErrorDetails) -> str:
-    key = ".".join(str(part) for part in error["loc"])
+    key = ".".join(str(part) for part in error["loc"] if not _UNION_MEMBER.match(str(part)))
     if error["type"] == "missing":
         return f"'{key}' is missing. Add it."
     if error["type"] == "value_error":

@@ -4,7 +4,7 @@ from typing import Literal, Self
 
 from pydantic import model_validator
 
-from rlhf.recipe.section import Count, NonNegative, Positive, Section, Share, Text
+from rlhf.recipe.section import Count, DataSource, NonNegative, Positive, Section, Share
 
 
 class ProcessSettings(Section):
@@ -46,7 +46,7 @@ class BranchSettings(Section):
 class TextMixSettings(Section):
     """The recipe's settings for pretraining text that is mixed into every update."""
 
-    path: Text
+    path: DataSource
     """A file with a `text` column, which is read without the chat template, or with anything that `sft`
     takes."""
     weight: Positive = 0.05
@@ -74,3 +74,29 @@ class ReweightSettings(Section):
     """A lower one shifts more weight."""
     decline_share: Share = 0.5
     """The share of the weight that follows decline. The rest follows unsteadiness."""
+
+
+class DistillSettings(Section):
+    """The recipe's settings for on-policy distillation from the `teacher`."""
+
+    weight: Positive = 1.0
+    """The factor on the reverse KL per token, beside the policy's own loss."""
+    top_k: Count | None = None
+    """The KL is summed over this many of the teacher's likeliest tokens, with all others as one. null
+    estimates it from the sampled token."""
+
+
+class KtoSettings(Section):
+    """The recipe's settings for KTO, which learns from replies that are each labelled good or bad."""
+
+    desirable_weight: Positive = 1.0
+    """The factor on the good replies' loss."""
+    undesirable_weight: Positive = 1.0
+    """The factor on the bad replies' loss."""
+
+
+class OrpoSettings(Section):
+    """The recipe's settings for ORPO."""
+
+    prompt_loss: bool = True
+    """Its SFT term covers the prompt too, as in TRL. false covers only the chosen reply."""

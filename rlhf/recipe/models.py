@@ -1,4 +1,4 @@
-"""The recipe's `model`, `reference` and `critic` sections."""
+"""The recipe's `model`, `reference`, `teacher` and `critic` sections."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -22,6 +22,9 @@ class LoraSettings(Section):
     except the output head, experts and their routers."""
     experts: bool = False
     """Also adapts each of the fused [experts](models.md#experts) of a mixture."""
+    modules_to_save: list[Text] = []
+    """Modules such as `[embed_tokens, lm_head]` that are [trained whole](models.md#whole-modules), and saved
+    with the adapter."""
 
     @field_validator("target_modules", mode="before", json_schema_input_type=Modules | Text | None)
     @classmethod
@@ -74,6 +77,20 @@ class ReferenceSettings(Section):
     """A hub name or a folder. By default, the model's."""
     revision: Text | None = None
     """The hub branch, tag or commit. Without `path`, the model's."""
+    placement: Placement = "auto"
+    """Whether it shares the policy's backbone: see [Roles](pipeline.md#where-the-roles-live)."""
+
+
+class TeacherSettings(Section):
+    """The recipe's settings for the frozen model that is distilled.
+
+    It needs the policy's tokenizer, and takes `dtype`, `quantization` and `trust_remote_code` from `model`.
+    """
+
+    path: Text
+    """A hub name or a folder."""
+    revision: Text | None = None
+    """The hub branch, tag or commit. By default, `main`."""
     placement: Placement = "auto"
     """Whether it shares the policy's backbone: see [Roles](pipeline.md#where-the-roles-live)."""
 

@@ -1,6 +1,8 @@
 """The recipe's `tracking`, `guards` and `recovery` sections: what a run reports, and when it gives up."""
 
-from typing import Literal
+from typing import Annotated, Literal
+
+from pydantic import Field
 
 from rlhf.recipe.section import Count, Positive, Section, Share, Text, Whole
 
@@ -47,9 +49,19 @@ class TrackingSettings(Section):
     """The W&B user or team. By default, that of your login."""
     name: Text | None = None
     """The run's name in W&B. By default, the name of `output_dir`."""
+    group: Text | None = None
+    """The W&B group, such as the experiment that several seeds belong to."""
+    tags: list[Annotated[str, Field(min_length=1, max_length=64)]] = []
+    """The run's tags in W&B."""
+    tensorboard: bool = False
+    """Also writes the metrics to the run's `tensorboard/`. Needs the extra `tensorboard`."""
+    profile: bool = False
+    """Writes [a trace of one step](tracking.md#profiling) to the run's `profile/`, as `--profile` does."""
     table_every: Whole = 10
     """W&B gets a table of episodes at the first step, and then every this many. 0 sends none."""
     episodes_per_step: Whole = 256
     """The most episodes of a step that are written to `episodes/`. 0 writes none."""
     tokens_per_step: Count = 131_072
     """The most tokens, prompts included, that those episodes may have. The first is kept in any case."""
+    eval_episodes: Whole = 4096
+    """The most episodes of an evaluation set that are written to `evaluations/` each time. 0 writes none."""

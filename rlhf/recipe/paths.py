@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from rlhf.errors import InputError
+from rlhf.given import PREFIX
 from rlhf.recipe.agent import PYTHON_TOOL, SUITES
 from rlhf.recipe.variables import UnsetVariable, substituted, variables_in
 from rlhf.storage import is_url
-from rlhf.user_code import is_reference
+from rlhf.user_code import is_reference, needs_no_file
 
 SEEDS = "seeds:"  # in place of a file, as in seeds:0..999
 
@@ -62,11 +63,15 @@ def matching_files(path: Path) -> list[Path]:
 
 
 def _data(path: str, folder: Path) -> str:
-    return path if path.startswith(SEEDS) or is_hub_data(path, folder) else absolute(path, folder)
+    return path if path.startswith((SEEDS, PREFIX)) or is_hub_data(path, folder) else absolute(path, folder)
+
+
+def _code(reference: str, folder: Path) -> str:
+    return reference if needs_no_file(reference) else absolute(reference, folder)
 
 
 def _if_own(part: str, folder: Path) -> str:
-    return absolute(part, folder) if is_reference(part) else part
+    return _code(part, folder) if is_reference(part) else part
 
 
 def _if_beside(path: str, folder: Path) -> str:
@@ -79,27 +84,26 @@ def _program(command: str, folder: Path) -> str:
 
 
 _AGENT_KEYS = {
-    "function": absolute,
-    "environment": _unless(*SUITES),
-    "tools.*": _unless(PYTHON_TOOL),
+    "function": _code,
+    "environment": _unless(*SUITES, resolve=_code),
+    "tools.*": _unless(PYTHON_TOOL, resolve=_code),
     "script": absolute,
     "mcp.#.args.SCRIPT": _if_beside,
-    "workspace.service": absolute,
+    "workspace.service": _code,
 }
 # `*` is any key or index, `#` any index, and SCRIPT any item that names a script.
 # A job takes the files under the first two tables with it.
 CODE_KEYS: dict[str, Callable[[str, Path], str]] = {
-    "rewards.*.function": absolute,
+    "rewards.*.function": _code,
+    "rewards.*.factory": _code,
     **{f"algorithm.{part}": _if_own for part in ("advantage", "loss", "replay")},
     **{f"{agent}.{key}": how for agent in ("agent", "agent.#") for key, how in _AGENT_KEYS.items()},
 }
+DATA_SETS = ("eval.sets.*.path", "data.train", "data.mix.*.path", "algorithm.text_mix.path")
 DATA_KEYS: dict[str, Callable[[str, Path], str]] = {
     "data.chat_template": _unless("auto"),
     "rewards.*.json_schema": absolute,
-    "eval.sets.*.path": _data,
-    "data.train": _data,
-    "data.mix.*.path": _data,
-    "algorithm.text_mix.path": _data,
+    **{pattern + item: _data for pattern in DATA_SETS for item in ("", ".#")},
 }
 PATH_KEYS: dict[str, Callable[[str, Path], str]] = {
     **CODE_KEYS,
@@ -108,6 +112,7 @@ PATH_KEYS: dict[str, Callable[[str, Path], str]] = {
     "model.path": folder_or_hub_name,
     "reference.path": folder_or_hub_name,
     "critic.path": folder_or_hub_name,
+    "teacher.path": folder_or_hub_name,
     "rewards.*.model": folder_or_hub_name,
     "train.resume": _unless("auto", "never", resolve=_path_or_url),
     "output_dir": _path_or_url,
@@ -116,6 +121,7 @@ SHORTHANDS = {
     "model": "path",
     "reference": "path",
     "critic": "path",
+    "teacher": "path",
     "data": "train",
     "data.mix.*": "path",
     "eval.sets.*": "path",
@@ -128,13 +134,16 @@ def expand_shorthand(dotted_key: str, value: Any) -> Any:
     """`model: gpt2` is `model: {path: gpt2}`. Written out, it merges with the rest of its section."""
     named = dotted_key.rpartition(".")[0] + ".*"
     pattern = named if named in SHORTHANDS else dotted_key
-    return {SHORTHANDS[pattern]: value} if pattern in SHORTHANDS and isinstance(value, str) else value
+    if pattern not in SHORTHANDS:
+        return value
+    are_files = isinstance(value, list) and f"{pattern}.{SHORTHANDS[pattern]}" in DATA_SETS
+    return {SHORTHANDS[pattern]: value} if isinstance(value, str) or are_files else value
 
 
 def resolve_paths(values: dict[str, Any], folder: Path, keep: tuple[str, ...] = ()) -> None:
     """Rewrites `values` in place, except for the keys in `keep`."""
     for pattern in SHORTHANDS:
-        for parent, key in strings_at(values, pattern.split(".")):
+        for parent, key in values_at(values, pattern.split(".")):
             parent[key] = expand_shorthand(pattern, parent[key])
     for pattern, resolve in PATH_KEYS.items():
         for parent, key in strings_at(values, pattern.split(".")) if pattern not in keep else ():
@@ -145,7 +154,12 @@ def resolve_paths(values: dict[str, Any], folder: Path, keep: tuple[str, ...] = 
 
 
 def strings_at(node: Any, pattern: list[str]) -> list[tuple[Any, Any]]:
-    """The container and key of every non-empty string that the pattern reaches."""
+    """The container and key of every non-empty string that the pattern reaches, unless it is `Given`."""
+    return [(parent, key) for parent, key in values_at(node, pattern) if type(parent[key]) is str]
+
+
+def values_at(node: Any, pattern: list[str]) -> list[tuple[Any, Any]]:
+    """The same for every value that is not empty."""
     if not isinstance(node, dict | list):
         return []
     keys = list(node) if isinstance(node, dict) else range(len(node))
@@ -153,5 +167,5 @@ def strings_at(node: Any, pattern: list[str]) -> list[tuple[Any, Any]]:
     if pattern == ["SCRIPT"]:
         matching = [key for key in keys if re.fullmatch(r"[^-:][^:]*\.(py|m?js)", str(node[key]))]
     if len(pattern) == 1:
-        return [(node, key) for key in matching if isinstance(node[key], str) and node[key]]
-    return [found for key in matching for found in strings_at(node[key], pattern[1:])]
+        return [(node, key) for key in matching if node[key]]
+    return [found for key in matching for found in values_at(node[key], pattern[1:])]

@@ -40,6 +40,7 @@ ONLINE: dict[str, dict[str, Any]] = {
     "dvpo": _online(
         1, advantage="dvpo", whiten=True, kl_in="reward", kl_coef=0.2, kl_target=6.0, kl_target_per="episode"
     ),
+    "distill": _online(4, advantage="grpo_if_scored", distill={}),
     "loop": merge(
         _online(
             6,
@@ -106,6 +107,10 @@ OFFLINE: dict[str, dict[str, Any]] = {
     "value_model": _offline(1e-4),
     "success_model": _offline(1e-4),
     "dpo": _offline(1e-5),
+    "ipo": _offline(1e-5),
+    "simpo": _offline(1e-5, beta=2.0, margin=0.5),
+    "orpo": _offline(1e-4),
+    "kto": _offline(1e-5),
     "alol": _offline(1e-5),
     "dqo": _offline(1e-5, beta=0.03, lam=1.0),
     "direct_advantage": _offline(1e-5, beta=0.02),

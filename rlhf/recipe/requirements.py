@@ -8,7 +8,7 @@ from typing import Literal
 
 from rlhf.episode import Output
 
-POLICY, REFERENCE, CRITIC = "policy", "reference", "critic"
+POLICY, REFERENCE, CRITIC, TEACHER = "policy", "reference", "critic", "teacher"
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,7 @@ class DataSpec:
     transcripts: bool = False
     scored: bool = False
     chances: bool = False  # the scores lie between 0 and 1
+    verdicts: bool = False  # without pairs, one reply that is labelled good or bad will do
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,8 @@ ADVANTAGES = {
     "grpo": _GROUP,
     "dr_grpo": _GROUP,
     "rloo": _GROUP,
+    "grpo_if_scored": Requirements(rewards="optional"),
+    "none": Requirements(rewards="optional", shapes_scores=False),
     "reinforce_pp": Requirements(("gamma", *_DENSE)),
     "reinforce_pp_baseline": replace(_GROUP, keys=("gamma", *_DENSE)),
     "remax": Requirements(("gamma", "baseline_clip"), greedy_baseline=True),
@@ -86,7 +89,11 @@ OFFLINE_STAGES = {
         ("aggregation", "gamma", "lam"), "value_model", ("values",), rewards="targets", data=_PAIRS
     ),
     "success_model": Requirements(("aggregation",), "success_model", ("head",), data=_CHANCES),
-    "dpo": Requirements(("beta", "label_smoothing"), reference=True, data=_PAIRS),
+    "dpo": Requirements(("beta", "label_smoothing", "loss", "options"), reference=True, data=_PAIRS),
+    "ipo": Requirements(("beta",), reference=True, data=_PAIRS),
+    "simpo": Requirements(("beta", "label_smoothing", "margin"), data=_PAIRS),
+    "orpo": Requirements(("beta", "orpo"), data=_PAIRS),
+    "kto": Requirements(("beta", "kto"), reference=True, data=replace(_PAIRS, verdicts=True)),
     "alol": Requirements(
         ("importance_per", "importance_clip"), reference=True, critic="frozen", data=SCORED_ROWS
     ),

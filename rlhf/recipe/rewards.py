@@ -9,11 +9,11 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from rlhf.recipe.agent import SandboxSettings
 from rlhf.recipe.models import Placement
-from rlhf.recipe.section import Count, Label, Positive, Section, Text, Whole
+from rlhf.recipe.section import Code, Count, Label, Positive, Section, Text, Whole
 from rlhf.recipe.variables import FILLED_IN, variables_in
 from rlhf.user_code import check_reference, name_of
 
-_KINDS = ("name", "function", "model", "judge", "url", "regex", "json_schema", "length")
+_KINDS = ("name", "function", "factory", "model", "judge", "url", "regex", "json_schema", "length")
 _SERVERS = ("judge", "url")
 _SECRET_NAME = re.compile(
     r"(?i)(.*[_-])?((api|access|secret|subscription)[_-]?key|token|secret|password|authorization)|key"
@@ -22,8 +22,8 @@ _KINDS_OF_KEY = {
     **dict.fromkeys(("timeout_seconds", "workers"), tuple(kind for kind in _KINDS if kind != "model")),
     **dict.fromkeys(("label", "reads", "placement", "revision", "trust_remote_code"), ("model",)),
     **dict.fromkeys(("prompt", "scale", "rank"), ("judge",)),
-    "options": ("function", "judge"),
-    "written_for": ("function",),
+    "options": ("function", "factory", "judge"),
+    "written_for": ("function", "factory"),
     "api_key_env": _SERVERS,
     "raw": ("regex",),
 }
@@ -51,15 +51,17 @@ class LengthRewardSettings(Section):
 class RewardSettings(Section):
     """The recipe's settings for one reward.
 
-    Each entry gives one of `name`, `function`, `model`, `url`, `judge`, `regex`, `json_schema` and `length`.
-    See [Rewards](rewards.md).
+    Each entry gives one of `name`, `function`, `factory`, `model`, `url`, `judge`, `regex`, `json_schema` and
+    `length`. See [Rewards](rewards.md).
     """
 
     name: Literal["math", "exact_match", "unit_tests"] | None = None
     """A built-in rule that checks the reply against the row's answer or
     [tests](sandbox.md#the-unit_tests-reward)."""
-    function: Text | None = None
-    """`FILE.py:FUNCTION`, written for rlhf, verl, TRL or OpenRLHF."""
+    function: Code | None = None
+    """`FILE.py:FUNCTION` or `MODULE:FUNCTION`, written for rlhf, verl, TRL or OpenRLHF."""
+    factory: Code | None = None
+    """A function or a class, named likewise, that is called with `options` and returns the function."""
     model: Text | None = None
     """The hub name or folder of a [reward model](rewards.md#reward-models)."""
     url: Text | None = None
@@ -86,7 +88,8 @@ class RewardSettings(Section):
     for a function that waits on a network."""
 
     options: dict[str, Any] = {}
-    """Keyword arguments for a function, as verl's `reward_kwargs`. For a judge, fields of the request."""
+    """Keyword arguments for a factory, or for a function, as verl's `reward_kwargs`. For a judge, fields of
+    the request."""
     written_for: Literal["rlhf", "verl", "trl", "openrlhf"] | None = None
     """Whose way of calling a function to use. By default, its signature decides."""
     prompt: Text | None = None
@@ -149,8 +152,12 @@ class RewardSettings(Section):
         self.refuse_changed(*["scale"] * self.rank, because="on a judge that ranks")
         if self.scale[0] >= self.scale[1]:
             raise ValueError("'scale' should be [LOWEST, HIGHEST].")
-        check_reference(self.function, what="FUNCTION")
+        check_reference(self.code, what="FUNCTION")
         return self
+
+    @property
+    def code(self) -> str | None:
+        return self.function or self.factory
 
     @property
     def kind(self) -> str:
@@ -169,4 +176,6 @@ class RewardSettings(Section):
     def title(self) -> str:
         if self.model is not None:
             return self.id or re.sub(r"[^\w.-]", "_", Path(self.model.removesuffix("/final")).name)
-        return self.id or self.name or name_of(self.function or self.kind)
+        return (
+            self.id or self.name or name_of(self.code or self.kind).removeprefix("get_" * bool(self.factory))
+        )

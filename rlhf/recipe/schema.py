@@ -1,5 +1,6 @@
 """A whole recipe, by its sections, and what one section rules out in another."""
 
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -7,11 +8,13 @@ from typing import Annotated, Any, Self
 from pydantic import Field, field_validator, model_validator
 
 from rlhf.episode import AGENT
+from rlhf.errors import InputError
 from rlhf.recipe.agent import AgentSettings
 from rlhf.recipe.algorithm import AlgorithmSettings
 from rlhf.recipe.cluster import ClusterSettings
 from rlhf.recipe.data import DataSettings, EvalSettings
-from rlhf.recipe.models import CriticSettings, ModelSettings, ReferenceSettings
+from rlhf.recipe.from_python import plain_values
+from rlhf.recipe.models import CriticSettings, ModelSettings, ReferenceSettings, TeacherSettings
 from rlhf.recipe.monitoring import GuardSettings, RecoverySettings, TrackingSettings
 from rlhf.recipe.presets import PRESETS, with_preset
 from rlhf.recipe.rewards import RewardSettings
@@ -22,7 +25,7 @@ from rlhf.storage import as_path
 
 
 class Recipe(Section):
-    """All the settings of a run, validated."""
+    """All the settings of a run, validated. It takes the keys and shorthands of a recipe's file."""
 
     model: ModelSettings
     """The policy that is trained."""
@@ -33,13 +36,16 @@ class Recipe(Section):
     algorithm: AlgorithmSettings
     """How episodes, or rows of data, become a loss."""
     reference: ReferenceSettings = ReferenceSettings()
-    """The frozen model that the KL term, `dpo` and some [methods](methods.md) compare the policy with."""
+    """The frozen model that the KL term, `dpo`, `ipo`, `kto` and some [methods](methods.md) compare the
+    policy with."""
+    teacher: TeacherSettings | None = None
+    """The frozen model that the policy [learns to imitate](distillation.md) on its own samples."""
     critic: CriticSettings | None = None
     """The value model. The algorithms that have one get it unasked."""
     agent: list[AgentSettings] | None = None
     """What plays an episode of several turns: one section, or a list of them."""
     eval: EvalSettings = EvalSettings()
-    """Every set is evaluated before the first step, after the last, and in between."""
+    """Every set is evaluated before the first step, after the last, and in between. Its replies are saved."""
     rollout: RolloutSettings = RolloutSettings()
     """What is sampled in a step, and by which engine."""
     train: TrainSettings = TrainSettings()
@@ -65,10 +71,31 @@ class Recipe(Section):
         """What may be written down: a variable that may hold a secret stays a reference."""
         return (self._with_variables or self).model_dump(mode="json")
 
+    def with_output(self, folder: str) -> "Recipe":
+        """The same run in another folder."""
+        recipe = self.model_copy(update={"output_dir": folder})
+        recipe._with_variables = self._with_variables and self._with_variables.with_output(folder)
+        return recipe
+
+    def for_rows(self, rows: int) -> "Recipe":
+        """With the steps that `train.data_epochs` stands for, on data of that size."""
+        if (epochs := self.train.data_epochs) is None:
+            return self
+        steps = math.ceil(round(epochs * rows / self.rollout.prompts_per_step, 6))
+        if "steps" in self.train.model_fields_set and self.train.steps != steps:
+            raise InputError(
+                f"train.data_epochs gives {steps} steps, and train.steps is {self.train.steps}. Remove one."
+            )
+        recipe = self.model_copy(update={"train": self.train.model_copy(update={"steps": steps})})
+        recipe._with_variables = self._with_variables and self._with_variables.for_rows(rows)
+        if conflict := next(conflicts(recipe), None):
+            raise InputError(f"With the {steps} steps of train.data_epochs, {conflict}")
+        return recipe
+
     @model_validator(mode="before")
     @classmethod
     def _apply_preset(cls, values: Any) -> Any:
-        return with_preset(values) if isinstance(values, dict) else values
+        return with_preset(plain_values(values)) if isinstance(values, dict) else values
 
     @field_validator(
         "agent", mode="before", json_schema_input_type=AgentSettings | list[AgentSettings] | None
@@ -132,12 +159,18 @@ def _of_agents(recipe: Recipe) -> Iterator[str]:
 
 def _of_roles(recipe: Recipe) -> Iterator[str]:
     algorithm, use = recipe.algorithm, recipe.algorithm.requirements.rewards
-    scores_episodes = use != "optional" or algorithm.dynamic_sampling or recipe.eval.sets
+    scores_episodes = (
+        use != "optional" or algorithm.dynamic_sampling or (recipe.eval.sets and not algorithm.distill)
+    )
     has_rewards = recipe.rewards or any(each.may_give_rewards for each in recipe.agents)
     if not has_rewards and not algorithm.is_offline and scores_episodes:
         yield "'rewards' is missing. Add at least one, as in 'rewards: [{name: math}]'."
     if recipe.rewards and use == "refused":
         yield f"{algorithm.name} learns from preference pairs alone. Set 'rewards: []'."
+    if algorithm.distill and recipe.teacher is None:
+        yield "'teacher' is missing. Name the model to distil, as in 'teacher: PATH'."
+    if recipe.teacher and not algorithm.distill:
+        yield "nothing learns from the teacher. Remove it, or set algorithm=distill or algorithm.distill={}."
     if recipe.reference.path is not None and not algorithm.has_reference:
         yield "nothing is compared with the reference. Remove it, or set algorithm.kl_coef."
     if recipe.reference.path is not None and algorithm.is_anchored:
@@ -151,7 +184,8 @@ def _of_critic(recipe: Recipe) -> Iterator[str]:
     user = algorithm.name if algorithm.is_offline else algorithm.advantage
     if needs.critic is None:
         yield f"{algorithm.name} has no critic. Set 'critic: null'."
-    if critic.warmup_steps >= recipe.train.steps:
+    knows_steps = recipe.train.data_epochs is None or "steps" in recipe.train.model_fields_set
+    if knows_steps and critic.warmup_steps >= recipe.train.steps:
         yield "critic.warmup_steps leaves no step for the policy. Lower it, or raise train.steps."
     if needs.critic == "frozen":
         if critic.path is None:
@@ -167,7 +201,10 @@ def _of_critic(recipe: Recipe) -> Iterator[str]:
 
 
 def _of_batches(recipe: Recipe) -> Iterator[str]:
-    if recipe.algorithm.compares_samples and recipe.rollout.samples_per_prompt < 2:
+    compares = recipe.algorithm.compares_samples or (
+        recipe.algorithm.advantage == "grpo_if_scored" and recipe.rewards
+    )
+    if compares and recipe.rollout.samples_per_prompt < 2:
         yield (
             f"{recipe.algorithm.name} compares the samples of one prompt with each other, "
             "so rollout.samples_per_prompt must be at least 2."
@@ -176,7 +213,7 @@ def _of_batches(recipe: Recipe) -> Iterator[str]:
     if recipe.algorithm.is_offline and splits_steps:
         yield (
             f"{recipe.algorithm.name} makes one update from each step's rollout.prompts_per_step rows. "
-            "Remove train.epochs and train.minibatch_episodes; raise train.steps for more passes."
+            "Remove train.epochs and train.minibatch_episodes; set train.data_epochs for more passes."
         )
     if recipe.algorithm.requirements.own_updates and splits_steps:
         yield (

@@ -1,10 +1,12 @@
 """What all sections of a recipe share: strict types, and advice on an unknown key."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, WrapValidator, model_validator
 
 from rlhf.errors import suggest
+from rlhf.given import Given
 from rlhf.recipe.renamed import RENAMED, with_new_names
 
 Count = Annotated[int, Field(ge=1)]
@@ -15,6 +17,16 @@ Share = Annotated[float, Field(ge=0, le=1)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
 Text = Annotated[str, Field(min_length=1)]
 Label = Annotated[str, Field(pattern=r"^[\w.-]+$")]  # becomes part of a metric's name
+
+
+def _keep_given(value: Any, validate: Callable[[Any], Any]) -> Any:
+    """Pydantic would make a plain text of it."""
+    return value if isinstance(value, Given) else validate(value)
+
+
+OrGiven = WrapValidator(_keep_given)
+Code = Annotated[Text, OrGiven]
+DataSource = Annotated[Text | Annotated[list[Text], Field(min_length=1)], OrGiven]
 
 
 class Section(BaseModel):

@@ -11,7 +11,7 @@ from rlhf.recipe.paths import PATH_KEYS, file_of, matching_files, strings_at
 from rlhf.recipe.yaml_text import dump_yaml, parse_yaml
 from rlhf.storage import is_url
 
-RECIPE_FILE = "recipe.yaml"
+RECIPE_FILE, FORK_FILE = "recipe.yaml", "fork.json"
 _HEADER = "# The resolved recipe of this run, written by rlhf."
 
 
@@ -28,6 +28,17 @@ def read_stored(run: Path) -> dict[str, Any] | None:
     if not isinstance(values := parse_yaml(data, str(file)), dict):
         raise InputError(f"{file} has lost its settings. Restore it, or choose another output_dir.")
     return values
+
+
+def flattened(value: Any, prefix: str = "") -> dict[str, Any]:
+    """A recipe's values by their dotted keys."""
+    if isinstance(value, list) and any(isinstance(item, dict) or str(item).startswith("/") for item in value):
+        value = dict(enumerate(value))
+    if not isinstance(value, dict):
+        return {prefix.removesuffix("."): value}
+    return {
+        k: leaf for name, item in value.items() for k, leaf in flattened(item, f"{prefix}{name}.").items()
+    }
 
 
 def has_moved(file: Path) -> bool:

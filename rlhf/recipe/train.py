@@ -1,6 +1,8 @@
 """The recipe's `train` section: the optimiser, its batches and checkpoints."""
 
-from typing import Literal
+from typing import Literal, Self
+
+from pydantic import model_validator
 
 from rlhf.recipe.section import Count, Decay, NonNegative, Positive, Section, Share, Text, Whole
 
@@ -12,6 +14,8 @@ class TrainSettings(Section):
 
     steps: Count = 100
     """The length of the run. A step is one batch and all the optimiser updates made from it."""
+    data_epochs: Positive | None = None
+    """Instead of `steps`: passes over the training data, rounded up to whole steps."""
     learning_rate: NonNegative = 3e-5
     """Without LoRA the default is 1e-6. Offline it is 1e-4, or 1e-5 in the stages that have a reference, and
     a tenth of that without LoRA."""
@@ -20,6 +24,8 @@ class TrainSettings(Section):
     the curve."""
     warmup_steps: Whole = 0
     """Steps of a linear rise in the rate, which starts above 0."""
+    warmup_ratio: Share = 0.0
+    """Instead of `warmup_steps`: their share of the run's steps, rounded up."""
     min_lr_ratio: Share = 0.0
     """The share of the rate that a decay heads for."""
     adam_beta1: Decay = 0.9
@@ -54,15 +60,19 @@ class TrainSettings(Section):
     """A metric. One that ends in `loss` is best when low. null is the mean of the evaluation sets' rewards,
     or else of their losses, or else `reward/mean`."""
     resume: Text = "auto"
-    """`auto`, `never`, or a checkpoint's folder. See [Recovery](recovery.md#resuming)."""
+    """`auto`, `never`, or a checkpoint's folder, which with another `output_dir` is
+    [forked](recovery.md#forking)."""
     timeout_seconds: Positive = 3600
     """The longest wait for one call to a Ray actor, loading included."""
+
+    @model_validator(mode="after")
+    def _check_warmup(self) -> Self:
+        if self.warmup_steps and self.warmup_ratio:
+            raise ValueError("give 'warmup_steps' or 'warmup_ratio', not both.")
+        return self
 
     @classmethod
     def _advice_for_unknown(cls, key: str) -> str:
         if "epoch" in key.lower() and key.lower() not in ("epoch", "ppo_epochs"):
-            return (
-                "A run's length is 'steps': for N passes over the data, N x rows / rollout.prompts_per_step. "
-                "'epochs' is something else, the passes over one step's episodes."
-            )
+            return "Passes over the data are 'data_epochs'. 'epochs' are the passes over one step's episodes."
         return super()._advice_for_unknown(key)

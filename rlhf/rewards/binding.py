@@ -38,9 +38,9 @@ class Binding:
         """Works out from a function's signature how it is to be called."""
         parameters = inspect.signature(function).parameters.values()
         named = [each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
-        names, options = [each.name for each in named], settings.options
+        names, options = [each.name for each in named], {} if settings.factory else settings.options
         required = [each.name for each in named if each.default is each.empty and each.name not in options]
-        convention = conventions.recognise(names, name_of(str(settings.function)), settings.written_for)
+        convention = conventions.recognise(names, name_of(str(settings.code)), settings.written_for)
 
         order = conventions.positional_order(convention, names, required)
         free = itertools.takewhile(lambda each: each.name not in (*options, *ON_REQUEST), parameters)

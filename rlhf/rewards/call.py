@@ -69,6 +69,8 @@ class Call:
 
 
 def _score(result: Any, logged: dict[str, Any]) -> Score:
+    if callable(result):
+        return Score(failure="returned a function. Name it under 'factory' in place of 'function'")
     if isinstance(result, dict):
         if "score" not in result:
             return Score(failure=f"returned {result!r:.60}, which has no 'score'")

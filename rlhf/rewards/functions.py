@@ -1,19 +1,21 @@
 """Finds a reward's function."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
+from rlhf.errors import InputError
 from rlhf.recipe.rewards import RewardSettings
 from rlhf.rewards import rules
-from rlhf.user_code import load_named
+from rlhf.user_code import instance_of, load_named
 
 RewardFunction = Callable[..., Any]
 
 
 def load_function(settings: RewardSettings) -> RewardFunction:
     """Imports only what this reward needs, since each of its processes does so again."""
-    if settings.function is not None:
-        return load_named(settings.function, "reward")
+    if settings.code is not None:
+        return _own_function(load_named(settings.code, "reward"), settings)
     if settings.name == "unit_tests":
         from rlhf.rewards.unit_tests import make_reward
 
@@ -29,3 +31,13 @@ def load_function(settings: RewardSettings) -> RewardFunction:
     if settings.regex is not None:
         return rules.regex_rule(settings.regex, settings.raw, settings.title)
     return rules.exact_match if settings.length is None else rules.length_rule(settings.length)
+
+
+def _own_function(code: RewardFunction, settings: RewardSettings) -> RewardFunction:
+    if not (settings.factory or inspect.isclass(code)):
+        return code
+    made = instance_of(code, "reward", **settings.options if settings.factory else {})
+    if not callable(made):
+        fix = "Give the class a __call__." if inspect.isclass(code) else "Name a reward under 'function'."
+        raise InputError(f"The reward '{settings.title}' makes {made!r:.60}, which cannot be called. {fix}")
+    return made

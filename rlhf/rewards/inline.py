@@ -11,6 +11,7 @@ from functools import partial
 from types import FrameType
 from typing import Any, TypeVar
 
+from rlhf.concurrency import loop_hidden
 from rlhf.recipe.rewards import RewardSettings
 from rlhf.rewards.call import Call, Score
 from rlhf.rewards.failures import Exhausted, failure_of, too_late
@@ -29,7 +30,7 @@ class InlineCaller:
 
     def __init__(self, settings: RewardSettings) -> None:
         self._settings = settings
-        self._function, self._file = load_function(settings), file_of(settings.function)
+        self._function, self._file = load_function(settings), file_of(settings.code)
         self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
 
     async def call(self, call: Call) -> list[Score]:
@@ -81,13 +82,12 @@ async def _outside_the_loop(work: Callable[[], Result]) -> Result:
     def run() -> None:
         if outcome.cancelled():
             return
-        asyncio._set_running_loop(None)
         try:
-            outcome.set_result(work())
+            with loop_hidden():
+                result = work()
+            outcome.set_result(result)
         except Exception as error:
             outcome.set_exception(error)
-        finally:
-            asyncio._set_running_loop(loop)
 
     loop.call_soon(run)
     return await outcome

@@ -80,7 +80,7 @@ def _check_columns(reward: Reward, binding: Binding, tasks: list[Task]) -> None:
             missing = [name for name in missing if name not in known]
     if missing:
         settings, advice = reward.settings, suggest(missing[0], known)
-        if settings.function and not settings.written_for and binding.convention is conventions.OURS:
+        if settings.code and not settings.written_for and binding.convention is conventions.OURS:
             advice += " For a function that takes its arguments by position, set 'written_for'."
         raise InputError(
             f"The reward '{settings.title}' takes '{missing[0]}', which is neither provided nor a column "
@@ -94,7 +94,7 @@ def _check_answers(reward: Reward, binding: Binding, tasks: list[Task]) -> None:
     if not wanted or binding.convention is conventions.VERL:
         return
     # A user's function may skip the rows without an answer, by returning None.
-    if reward.settings.function and not all(map(_lacks_answer, _covered(reward, tasks))):
+    if reward.settings.code and not all(map(_lacks_answer, _covered(reward, tasks))):
         return
     if lacking := next(filter(_lacks_answer, _covered(reward, tasks)), None):
         raise InputError(

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from rlhf.data.chat import Renderer
 from rlhf.episode import Episode, MediaSpan, Task, Tokens, by_group
+from rlhf.given import Given
 from rlhf.recipe.rewards import RewardSettings
 from rlhf.rewards.attempt import Attempt, Run
 from rlhf.rewards.binding import Binding
@@ -18,6 +19,7 @@ from rlhf.rewards.inline import InlineCaller
 from rlhf.rewards.processes import ProcessCaller
 from rlhf.rewards.reward import Reward, check_rewards
 from rlhf.rewards.servers import ServerCaller
+from rlhf.tracking.metrics import BusyTimes
 
 __all__ = ["ModelCaller", "Reward", "Scorer", "check_rewards"]
 
@@ -53,7 +55,7 @@ class Scorer:
         """
         self._optional, self._run = optional, Run(renderer, steps)
         self.step = 0  # how many the run has finished
-        inline = inline and threading.current_thread() is threading.main_thread()
+        self.times = BusyTimes()
         self._rewards, self._models, self._floors = rewards, models, Floors()
         self._weights = {each.settings.title: each.settings.weight for each in rewards}
         self._callers = {r.settings.title: _caller(r.settings, inline) for r in rewards if r.binding}
@@ -102,7 +104,8 @@ class Scorer:
         title = settings.title
         try:
             call = binding.call(attempts, step)
-            scores = await with_retries(lambda: self._callers[title].call(call))
+            with self.times.busy("time/reward", f"time/reward/{title}"):
+                scores = await with_retries(lambda: self._callers[title].call(call))
         except RewardFailure as failure:
             scores = [_after_failure(failure, settings, binding)] * len(attempts)
         for attempt, score in zip(attempts, scores, strict=True):
@@ -128,7 +131,8 @@ class Scorer:
                 readings[episode] = Episode(
                     episode.task, episode.group, episode.sample, transcript=transcript, transcript_media=media
                 )
-        scores = await model.scores(list(readings.values())) if readings else []
+        with self.times.busy("time/reward", f"time/reward/{title}"):
+            scores = await model.scores(list(readings.values())) if readings else []
         for episode, score in zip(readings, scores, strict=True):
             if math.isfinite(score):
                 episode.components[title] = score
@@ -150,4 +154,10 @@ def _after_failure(failure: RewardFailure, settings: RewardSettings, binding: Bi
 def _caller(settings: RewardSettings, inline: bool) -> InlineCaller | ProcessCaller | ServerCaller:
     if settings.url:
         return ServerCaller(settings)
-    return InlineCaller(settings) if inline and settings.function else ProcessCaller(settings)
+    # A function that was given in Python may keep state that its caller reads, or hold a model.
+    stays_here = settings.workers is None if isinstance(settings.code, Given) else inline
+    if settings.code and stays_here and threading.current_thread() is threading.main_thread():
+        return InlineCaller(settings)
+    if isinstance(settings.code, Given):
+        settings.code.pickled()  # or it would fail at its first call
+    return ProcessCaller(settings)

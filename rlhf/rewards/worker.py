@@ -60,7 +60,7 @@ def main() -> None:
                     result = function(*call.args, **call.kwargs)
                     scores = call.read(runner.run(result) if inspect.iscoroutine(result) else result)
             except BaseException as error:  # SystemExit, CancelledError and some libraries' timeouts too
-                scores = failure_of(error, file_of(settings.function))
+                scores = failure_of(error, file_of(settings.code))
             signal.alarm(0)
             send(scores)
 

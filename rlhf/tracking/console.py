@@ -5,6 +5,7 @@ import pdb
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from rich.console import Console, Group
 from rich.live import Live
@@ -26,8 +27,10 @@ from rlhf.tracking.text import excerpt, printable
 
 _COLUMNS = {
     "reward/mean": "reward {:6.3f}",
-    **{f"{name}/loss": "loss {:6.3f}" for name in OFFLINE_OBJECTIVES if name != "ranking"},
-    "dpo/accuracy": "accuracy {:4.0%}",
+    **{f"{name}/loss": "loss {:6.3f}" for name in OFFLINE_OBJECTIVES if name not in ("ranking", "orpo")},
+    "orpo/loss": "odds loss {:6.3f}",
+    **{f"{name}/accuracy": "accuracy {:4.0%}" for name in ("dpo", "ipo", "simpo", "orpo")},
+    "distill/kl": "teacher kl {:6.3f}",
     "ranking/loss": "ranking loss {:6.3f}",
     "ranking/accuracy": "accuracy {:4.0%}",
     "rollout/response_tokens": "tokens {:5.1f}",
@@ -45,7 +48,11 @@ class Display:
     """The console output of a run: its messages, its steps and the progress bar."""
 
     def __init__(self) -> None:
-        self._console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+        # A notebook claims to be a terminal, but cannot redraw the progress bar.
+        plain: dict[str, Any] = (
+            {"force_jupyter": False, "force_terminal": False} if Console().is_jupyter else {}
+        )
+        self._console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True, **plain)
         self._progress = Progress(
             SpinnerColumn(),
             TextColumn("{task.description:<10}"),
@@ -111,7 +118,9 @@ class Display:
         if columns := [layout.format(metrics[name]) for name, layout in _COLUMNS.items() if name in metrics]:
             self.say("  ".join([f"step {step:>4}", *columns]))
         for name, value in metrics.items():
-            is_result = name.endswith(("/reward", "/loss", "/accuracy")) or "/component/" in name
+            is_result = (
+                name.endswith(("/reward", "/loss", "/accuracy", "/teacher_logprob")) or "/component/" in name
+            )
             if name.startswith("eval/") and is_result:
                 self.say(f"step {step:>4}  {name} {value:.3f}", style="bold")
 

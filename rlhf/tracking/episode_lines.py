@@ -35,13 +35,15 @@ def mean_advantage(episode: Episode) -> float | None:
     return None if advantages is None or not len(advantages) else float(advantages.mean())
 
 
-def episode_line(episode: Episode, texts: TokenTexts) -> str:
-    """An episode as one line of JSON, as it is written to `episodes/`."""
+def episode_line(episode: Episode, texts: TokenTexts | None = None) -> str:
+    """An episode as one line of JSON, as it is written to `episodes/`. Without `texts` it has no tokens."""
     fields = {
         "task": episode.task,
         "group": episode.group,
         "sample": episode.sample,
         "reward": episode.reward,
+        "answer": episode.answer,
+        **({"side": episode.side} if episode.side else {}),
         "components": episode.components,
         "source": episode.source,
         **({"turn_roles": episode.roles} if episode.turn_roles else {}),
@@ -52,7 +54,7 @@ def episode_line(episode: Episode, texts: TokenTexts) -> str:
         "greedy_reward": episode.baseline.reward if episode.baseline else None,
         "messages": [_with_image_files(each) for each in episode.messages],
     }
-    sequences = _sequences(episode, texts)
+    sequences = _sequences(episode, texts) if texts else []
     if any(masked(text := "".join(each["tokens"])) != text for each in sequences):
         sequences = []  # their ids would give the secret away
     # pydantic writes floats ten times as fast, but refuses the lone surrogates that a message may hold.

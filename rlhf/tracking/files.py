@@ -1,4 +1,4 @@
-"""Reads and writes metrics.jsonl and episodes/ in a run's folder."""
+"""Reads and writes metrics.jsonl, episodes/ and evaluations/ in a run's folder."""
 
 import json
 import math
@@ -36,24 +36,32 @@ class RunLog:
 
     def __init__(self, folder: Path) -> None:
         self._metrics, self.episodes = folder / "metrics.jsonl", folder / "episodes"
+        self.evaluations = folder / "evaluations"
 
     def read_metrics(self) -> Iterator[Metrics]:
         """Yields the lines of `metrics.jsonl`."""
         if self._metrics.exists():
             yield from (line for _, line in json_lines(self._metrics, "step"))
 
-    def episode_files(self) -> dict[int, Path]:
-        """By step, in order."""
-        files = {file.stem.removeprefix("step-"): file for file in self.episodes.glob("step-*.jsonl")}
+    def episode_files(self, evaluation: str | None = None) -> dict[int, Path]:
+        """Those of training, or of that evaluation set, by step and in order."""
+        files = {
+            file.stem.removeprefix("step-"): file for file in self._folder(evaluation).glob("step-*.jsonl")
+        }
         return dict(sorted((int(number), file) for number, file in files.items() if number.isdecimal()))
+
+    def evaluation_sets(self) -> list[str]:
+        """The names of the sets whose episodes have been saved."""
+        return sorted({file.parent.name for file in self.evaluations.glob("*/step-*.jsonl")})
 
     def rewind(self, last_logged: int, last_trained: int) -> None:
         """Forgets the steps that a resume is about to do again."""
         kept = [line for line in self.read_metrics() if line["step"] <= last_logged]
         storage.write_whole(self._metrics, "".join(json.dumps(line) + "\n" for line in kept))
-        for step, file in self.episode_files().items():
-            if step > last_trained:
-                file.unlink()
+        for name, last in ({None: last_trained} | dict.fromkeys(self.evaluation_sets(), last_logged)).items():
+            for step, file in self.episode_files(name).items():
+                if step > last:
+                    file.unlink()
 
     def write_metrics(self, step: int, metrics: Metrics) -> None:
         """Appends a step's line to `metrics.jsonl`."""
@@ -61,7 +69,10 @@ class RunLog:
         line = {masked(name): value if math.isfinite(value) else None for name, value in metrics.items()}
         storage.append(self._metrics, json.dumps({"step": step, **line}) + "\n")
 
-    def write_episodes(self, step: int, lines: Iterable[str]) -> None:
-        """Writes a step's file in `episodes/`."""
-        storage.make_folder(self.episodes)
-        storage.write_whole(self.episodes / f"step-{step:06d}.jsonl", "".join(lines))
+    def write_episodes(self, step: int, lines: Iterable[str], evaluation: str | None = None) -> None:
+        """Writes a step's file in `episodes/`, or in the folder of that evaluation set."""
+        storage.make_folder(folder := self._folder(evaluation))
+        storage.write_whole(folder / f"step-{step:06d}.jsonl", "".join(lines))
+
+    def _folder(self, evaluation: str | None) -> Path:
+        return self.episodes if evaluation is None else self.evaluations / evaluation

@@ -1,17 +1,31 @@
 """Turns episodes into numbers. A mean over nothing is left out, never reported as 0."""
 
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from statistics import fmean
+from typing import Any
 
 import numpy as np
 
 from rlhf.episode import Episode, by_group, rewards_differ
 
 Metrics = dict[str, float]
-OFFLINE_OBJECTIVES = ("sft", "dpo", "ranking", "value", "success", "alol", "dqo", "lines")
+OFFLINE_OBJECTIVES = (
+    "sft",
+    "dpo",
+    "ipo",
+    "simpo",
+    "orpo",
+    "kto",
+    "ranking",
+    "value",
+    "success",
+    "alol",
+    "dqo",
+    "lines",
+)
 ANY_OFFLINE_OBJECTIVE = f"({'|'.join(OFFLINE_OBJECTIVES)})"
 
 
@@ -27,6 +41,9 @@ def reward_metrics(episodes: list[Episode]) -> Metrics:
         **{f"reward/component/{title}": _components(scored, title) for title in _titles(scored)},
         **{f"reward/role/{role}": _role_rewards(scored, role) for role in _roles(scored)},
     }
+    samples["reward/group_std"] = [float(np.std(_rewards(group))) for group in groups if group]
+    spread: dict[str, Any] = {"reward/std": np.std, "reward/min": min, "reward/max": max}
+    samples |= {name: [measure(_rewards(scored))] for name, measure in spread.items() if scored}
     return _means(samples) | {"reward/unscored": sum(episode.error is not None for episode in episodes)}
 
 
@@ -151,3 +168,33 @@ class Stopwatch:
         self._start = now
         self._phases.clear()
         return times
+
+
+class BusyTimes:
+    """For how long work of each kind has been under way. Calls that overlap count once."""
+
+    def __init__(self) -> None:
+        self._open, self._seconds, self._since = Counter[str](), defaultdict[str, float](float), 0.0
+
+    @contextmanager
+    def busy(self, *names: str) -> Iterator[None]:
+        """Counts the body's time under each of these metrics."""
+        self._advance()
+        self._open.update(names)
+        try:
+            yield
+        finally:
+            self._advance()
+            self._open -= Counter(names)
+
+    def lap(self) -> Metrics:
+        """The times since the last lap."""
+        self._advance()
+        seconds, self._seconds = self._seconds, defaultdict(float)
+        return dict(seconds)
+
+    def _advance(self) -> None:
+        now = time.perf_counter()
+        for name in self._open:
+            self._seconds[name] += now - self._since
+        self._since = now

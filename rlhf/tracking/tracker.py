@@ -1,7 +1,10 @@
 """One place for the controller to report to."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+
+import numpy as np
 
 from rlhf.data.chat import Renderer
 from rlhf.episode import Episode
@@ -15,6 +18,7 @@ from rlhf.tracking.token_texts import TokenTexts
 from rlhf.tracking.wandb_sink import WandbSink
 
 _STEPS_BETWEEN_SAMPLES = 10
+Callback = Callable[[Metrics], object]
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,7 @@ class Tracker:
     health: Health
     settings: TrackingSettings
     renderer: Renderer
+    callbacks: Sequence[Callback] = ()
 
     def record_episodes(self, step: int, episodes: list[Episode]) -> None:
         """Sends a step's episodes to the run's folder, W&B and the console."""
@@ -36,6 +41,19 @@ class Tracker:
             self.log.write_episodes(step, (episode_line(each, self._token_texts) for each in kept))
         self.wandb.log_episodes(step, episodes)
         self.display.show_episode(episodes[0])
+
+    def record_evaluation(self, step: int, name: str, episodes: list[Episode]) -> None:
+        """Saves the conversations of one evaluation set, without their tokens."""
+        if self.settings.eval_episodes:
+            write_images(
+                kept := first_groups(episodes, self.settings.eval_episodes), self.log.evaluations / name
+            )
+            self.log.write_episodes(step, map(episode_line, kept), name)
+
+    def call_back(self, step: int, metrics: Metrics) -> bool:
+        """Shows a step's metrics to every callback, and says whether any has asked to stop."""
+        answers = [each({"step": step, **metrics}) for each in self.callbacks]
+        return any(isinstance(each, bool | np.bool_) and each for each in answers)
 
     def record_metrics(self, step: int, metrics: Metrics) -> None:
         """Sends a step's metrics to the run's folder, W&B and the console."""

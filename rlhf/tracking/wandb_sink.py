@@ -57,7 +57,13 @@ class WandbSink:
     def _open(self, settings: TrackingSettings, mode: str, folder: Path, config: dict[str, Any]) -> None:
         run_id = _run_id(folder)
         files = Path(tempfile.mkdtemp(prefix="rlhf-wandb-")) if storage.is_url(folder) else folder
-        names = {"project": settings.project, "entity": settings.entity, "name": settings.name or folder.name}
+        names: dict[str, Any] = {
+            "project": settings.project,
+            "entity": settings.entity,
+            "name": settings.name or folder.name,
+        }
+        stated = {"group": settings.group, "tags": settings.tags}  # where they are not, W&B's variables count
+        names |= {key: value for key, value in stated.items() if value}
         shown = without_secrets(config, if_in_doubt=True)
         run = {"id": run_id, "mode": mode, "dir": str(files), "config": shown, **names}
         with tempfile.NamedTemporaryFile(buffering=0) as spool:  # lives on, nameless, while it is open
@@ -142,8 +148,13 @@ def _run_id(folder: Path) -> str:
     file = folder / _RUN_ID
     if not (file.exists() and file.read_text().strip()):
         storage.make_folder(file.parent)
-        storage.write_whole(file, secrets.token_hex(6))
+        storage.write_whole(file, sweep_trial() or secrets.token_hex(6))
     return file.read_text().strip()
+
+
+def sweep_trial() -> str | None:
+    """The id that W&B's agent has given this run, if one has started it."""
+    return os.environ.get("WANDB_RUN_ID") if os.environ.get("WANDB_SWEEP_ID") else None
 
 
 def part_from_original(folder: Path, original: Path) -> None:

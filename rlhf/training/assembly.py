@@ -1,6 +1,7 @@
 """Starts a run's workers, and builds its parts around the loop."""
 
 import gc
+from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from functools import cache
@@ -13,9 +14,9 @@ from rlhf.agents.worker import AgentWorker
 from rlhf.algorithms.methods.base import MethodContext
 from rlhf.algorithms.methods.choice import offline_method, online_methods
 from rlhf.algorithms.window import StalenessWindow
-from rlhf.checkpoint.checkpoints import Checkpoint, Position, Progress
+from rlhf.checkpoint.checkpoints import Position, Progress
 from rlhf.checkpoint.lock import check_visible
-from rlhf.checkpoint.resuming import check_starting_points
+from rlhf.checkpoint.resuming import Start
 from rlhf.checkpoint.run_folder import RunFolder
 from rlhf.cluster.faults import RestartBudget
 from rlhf.cluster.group import Runtime
@@ -32,7 +33,8 @@ from rlhf.planning.workloads import Workload
 from rlhf.rewards.scorer import Scorer
 from rlhf.tracking.console import Display
 from rlhf.tracking.health import Health
-from rlhf.tracking.tracker import Tracker
+from rlhf.tracking.tensorboard import tensorboard_callback
+from rlhf.tracking.tracker import Callback, Tracker
 from rlhf.tracking.wandb_sink import WandbSink
 from rlhf.training.curriculum import Curriculum
 from rlhf.training.loop import Loop
@@ -61,7 +63,9 @@ class Assembly:
     local: bool
     stack: AsyncExitStack  # takes the parts down again
 
-    async def loop(self, folder: RunFolder, start: Checkpoint | None, stop: StopSignal) -> Loop:
+    async def loop(
+        self, folder: RunFolder, start: Start | None, stop: StopSignal, callbacks: Sequence[Callback] = ()
+    ) -> Loop:
         """Starts everything, restores the checkpoint if there is one, and returns the loop."""
         progress = start.progress if start else Progress(unlogged={})
         self.stack.enter_context(self.display.live(progress.step, self.plan.recipe.train.steps))
@@ -70,24 +74,27 @@ class Assembly:
             await workers.call(check_visible, folder.lock)
         starting_points = await roles.starting_points()
         if start:
-            check_starting_points(start, starting_points)
-            await roles.load_state(start.path)
+            start.check(starting_points)
+            await roles.load_state(start.checkpoint.path)
         self.display.say("\n".join(await roles.describe()))
         for warning in await unlearnable_tokens(self.plan, roles.main):
             self.display.warn(warning)
 
         folder.begin(progress, starting_points)
-        tracker, scorer = await self._tracker(roles, folder), self.scorer(roles)
+        if start and start.fork:
+            folder.record_fork(start.fork.record(start.checkpoint.path, progress.step, start.edited))
+        tracker, scorer = await self._tracker(roles, folder, progress.step, callbacks), self.scorer(roles)
         rollouts = await self.rollouts(roles, scorer)
         stage = self.stage(roles, rollouts, scorer, progress.position)
         stage.state = progress.stage_state
         if start:
-            stage.load(start.path)
+            stage.load(start.checkpoint.path, start.changed_keys)
         gc.freeze()  # or every full collection would walk all the libraries and all the rows
         self.stack.callback(gc.unfreeze)
         checkpointer = Checkpointer(folder, roles, stage)
         self.stack.push_async_callback(checkpointer.abandon)
-        return Loop(self.plan, stage, roles, rollouts, folder, checkpointer, tracker, stop, progress)
+        parts = stage, roles, rollouts, scorer, folder, checkpointer, tracker
+        return Loop(self.plan, *parts, stop, progress)
 
     async def roles(self) -> Roles:
         """Starts the workers."""
@@ -163,7 +170,9 @@ class Assembly:
         workers = await self.runtime.start("agent worker", resources, AgentWorker, agents, known_secrets())
         return RemoteAgents(supervise(workers, self.restart_budget, self.stack)).play
 
-    async def _tracker(self, roles: Roles, folder: RunFolder) -> Tracker:
+    async def _tracker(
+        self, roles: Roles, folder: RunFolder, step: int, callbacks: Sequence[Callback]
+    ) -> Tracker:
         recipe, display = self.plan.recipe, self.display
         wandb = WandbSink(recipe.tracking, folder.path, recipe.saved_form(), display.warn)
         self.stack.push(lambda error_type, *_: wandb.close(failed=error_type is not None))
@@ -173,7 +182,9 @@ class Assembly:
         cuts_are_meant = recipe.rollout.ignore_eos and recipe.algorithm.truncated == "keep"
         logged = folder.log.read_metrics()
         health = Health(recipe.guards, is_exact, cuts_are_meant, logged, recipe.train.steps, display.warn)
-        return Tracker(display, folder.log, wandb, health, recipe.tracking, self.plan.renderer)
+        if recipe.tracking.tensorboard:
+            callbacks = [self.stack.enter_context(tensorboard_callback(folder.path, step)), *callbacks]
+        return Tracker(display, folder.log, wandb, health, recipe.tracking, self.plan.renderer, callbacks)
 
 
 def make_method_context(plan: Plan, roles: Roles, rollouts: Rollouts | None) -> MethodContext:
@@ -196,7 +207,9 @@ def make_method_context(plan: Plan, roles: Roles, rollouts: Rollouts | None) -> 
     texts = [row.episodes[0] for row in plan.mixed_texts.rows] if plan.mixed_texts else []
     weights = {AGENT: 1.0} | {each.title: each.weight for each in plan.recipe.rewards}
     algorithm, max_length = plan.recipe.algorithm, plan.recipe.max_actions
-    return MethodContext(algorithm, max_length, read, reply_to, text_of, texts, weights)
+    return MethodContext(
+        algorithm, max_length, read, reply_to, text_of, texts, weights, plan.assignment.context_length
+    )
 
 
 async def unlearnable_tokens(plan: Plan, policy: RemoteRole) -> list[str]:
@@ -210,7 +223,7 @@ async def unlearnable_tokens(plan: Plan, policy: RemoteRole) -> list[str]:
     return [
         f"{added[token].content} has the same output row as {count} other untrained tokens, so the model "
         "cannot learn to write it, and may never stop. Add the output layer (lm_head) to "
-        "model.lora.target_modules, set model.lora=null, or start from the instruct model."
+        "model.lora.modules_to_save or target_modules, set model.lora=null, or start from the instruct model."
         for token, count in zip(taught, twins, strict=True)
         if count
     ]

@@ -59,9 +59,10 @@ class Curriculum:
             (folder / _SELECTED).write_text(json.dumps(sorted(self.selected)))
 
     def load(self, folder: Path) -> None:
-        """Restores what `save` wrote."""
-        if (folder / _SELECTED).exists():
-            self.selected = frozenset(json.loads((folder / _SELECTED).read_text()))
+        """Restores what `save` wrote. A fork with other tasks selects among them again."""
+        if self.selection_samples and (folder / _SELECTED).exists():
+            selected = frozenset(json.loads((folder / _SELECTED).read_text()))
+            self.selected = selected if selected <= {each.id for each in self.workload.tasks} else None
 
     @cached_property
     def _parts(self) -> list[tuple[float, list[Prompt]]]:

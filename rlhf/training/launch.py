@@ -3,7 +3,7 @@
 import asyncio
 import errno
 import math
-from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
 from contextlib import AbstractContextManager, AsyncExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
@@ -11,13 +11,14 @@ from typing import Any, TypeVar
 
 import torch
 
-from rlhf.checkpoint.checkpoints import Checkpoint, read_checkpoint
-from rlhf.checkpoint.resuming import find_start
+from rlhf.checkpoint.checkpoints import read_checkpoint
+from rlhf.checkpoint.resuming import Start, find_start
 from rlhf.checkpoint.run_folder import RunFolder
 from rlhf.cluster.faults import NoRoom, RestartBudget, WorkerLost
 from rlhf.cluster.group import ResourceSpec, Runtime
 from rlhf.cluster.local import LocalRuntime
 from rlhf.cluster.ray.connection import connect
+from rlhf.concurrency import run_to_end
 from rlhf.errors import InputError, Interrupted, RunError
 from rlhf.planning.memory_report import describe_memory
 from rlhf.planning.plan import Plan, make_plan
@@ -25,17 +26,21 @@ from rlhf.planning.shrinking import smaller_plans
 from rlhf.recipe.cluster import ClusterSettings
 from rlhf.recipe.schema import Recipe
 from rlhf.tracking.console import Display
+from rlhf.tracking.tracker import Callback
+from rlhf.tracking.wandb_sink import sweep_trial
 from rlhf.training.assembly import Assembly
 from rlhf.training.stopping import StopRequested, StopSignal
 
 Result = TypeVar("Result")
 
 
-def train(recipe: Recipe, local: bool) -> Path:
+def train(recipe: Recipe, local: bool, callbacks: Sequence[Callback] = ()) -> Path:
     """Trains to the recipe's last step, resuming if there is a checkpoint, and returns `final/`."""
+    if (trial := sweep_trial()) and not recipe.output_dir.endswith(trial):  # all trials have the same recipe
+        recipe = recipe.with_output(f"{recipe.output_dir}/{trial}")
     plan, display = make_plan(recipe, local), Display()
     fingerprint = plan.data_fingerprint()
-    folder, stop = RunFolder(recipe, fingerprint), StopSignal()
+    folder, stop = RunFolder(recipe.for_rows(len(plan.data)), fingerprint), StopSignal()
     with folder.lock.held(), _explaining_a_full_disk(folder):
         start = find_start(plan, folder, fingerprint)
         display.say("\n".join([*plan.describe(), _describe_start(folder, start)]))
@@ -43,7 +48,7 @@ def train(recipe: Recipe, local: bool) -> Path:
             # Ray installs a SIGTERM handler of its own when it starts, so ours comes after.
             with runtime_for(plan, local, display) as runtime, stop.listening():
                 try:
-                    asyncio.run(_run(plan, runtime, folder, start, display, stop, local))
+                    run_to_end(_run(plan, runtime, folder, start, display, stop, local, callbacks))
                 except StopRequested as request:
                     raise Interrupted("Stopped. The same command goes on from here.", *request.args) from None
     display.say(f"The trained model is in {folder.final}")
@@ -61,7 +66,7 @@ def with_workers(
             return await work(Assembly(plan, runtime, restart_budget, display, local, stack))
 
     with runtime_for(plan, local, display) as runtime, StopSignal().listening():
-        return asyncio.run(_watched(run(runtime), runtime))
+        return run_to_end(_watched(run(runtime), runtime))
 
 
 def runtime_for(plan: Plan, local: bool, display: Display) -> AbstractContextManager[Runtime]:
@@ -75,7 +80,7 @@ def check(recipe: Recipe) -> None:
     """All that `train` does before it loads weights, writing nothing."""
     plan = make_plan(recipe)
     fingerprint = plan.data_fingerprint()
-    folder = RunFolder(recipe, fingerprint)
+    folder = RunFolder(recipe.for_rows(len(plan.data)), fingerprint)
     try:
         start = _describe_start(folder, find_start(plan, folder, fingerprint))
     except InputError as refusal:  # the recipe itself is sound
@@ -83,30 +88,40 @@ def check(recipe: Recipe) -> None:
     Display().say("\n".join([*plan.describe(), start, "", *describe_memory(plan)]))
 
 
-def _describe_start(folder: RunFolder, start: Checkpoint | None) -> str:
-    if folder.is_finished:
-        return "start      this run has already finished; raise train.steps to go on"
+def _describe_start(folder: RunFolder, start: Start | None) -> str:
     done = start.progress.step if start else 0
     lost = sum(line["step"] > done for line in folder.log.read_metrics())
     again = f"; {lost} steps that were logged but not saved are done again" if lost else ""
-    return "start      " + (f"resuming from {start.path}" if start else "from the first step") + again
+    if start is None:
+        return f"start      from the first step{again}"
+    lines = [f"start      {'forking' if start.fork else 'resuming'} from {start.checkpoint.path}{again}"]
+    if folder.is_finished:
+        lines = ["start      this run has already finished; raise train.steps to go on"]
+    lines += [f"changed    {each}" for each in (start.fork.describe() if start.fork else ())]
+    if start.edited:
+        lines.append(
+            f"warning: your code has changed since step {done}: {', '.join(start.edited)}. "
+            "What was learnt with the earlier code stays. To start afresh, choose another output_dir."
+        )
+    return "\n".join(lines)
 
 
 async def _run(
     plan: Plan,
     runtime: Runtime,
     folder: RunFolder,
-    start: Checkpoint | None,
+    start: Start | None,
     display: Display,
     stop: StopSignal,
     local: bool,
+    callbacks: Sequence[Callback],
 ) -> None:
     restart_budget = RestartBudget(plan.recipe.recovery, folder.newest_checkpoint, display.warn)
 
     async def attempt() -> None:
         async with AsyncExitStack() as stack:
             assembly = Assembly(plan, runtime, restart_budget, display, local, stack)
-            loop = await assembly.loop(folder, start, stop)
+            loop = await assembly.loop(folder, start, stop, callbacks)
             with stop.deferred():
                 await loop.run()
 
@@ -118,8 +133,8 @@ async def _run(
         except WorkerLost as loss:
             if stop.number is not None:
                 raise Interrupted(f"{loss}\nStopped without saving.", stop.number) from None
-            start = read_checkpoint(newest) if (newest := folder.newest_checkpoint()) else start
-            point = start.path.name if start else "the first step"
+            start = Start(read_checkpoint(newest)) if (newest := folder.newest_checkpoint()) else start
+            point = start.checkpoint.path.name if start else "the first step"
             restart_budget.spend(loss, f"Starting again from {point}")
             again = True
 

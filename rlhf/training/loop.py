@@ -16,13 +16,17 @@ import asyncio
 import dataclasses
 import math
 import time
+from contextlib import nullcontext
 
 from rlhf.checkpoint.checkpoints import Progress
+from rlhf.checkpoint.model_card import write_card
 from rlhf.checkpoint.run_folder import RunFolder
 from rlhf.errors import Unhealthy
 from rlhf.planning.plan import Plan
+from rlhf.rewards.scorer import Scorer
 from rlhf.tracking.metrics import Metrics, Stopwatch, evaluation_metrics
 from rlhf.tracking.tracker import Tracker
+from rlhf.training.profiling import profiled
 from rlhf.training.roles import Roles
 from rlhf.training.rollouts import Rollouts
 from rlhf.training.saving import Checkpointer
@@ -38,6 +42,7 @@ class Loop:
     stage: Stage
     roles: Roles
     rollouts: Rollouts | None  # None if nothing is sampled
+    scorer: Scorer
     folder: RunFolder
     checkpointer: Checkpointer
     tracker: Tracker
@@ -49,21 +54,35 @@ class Loop:
         """Runs steps until the last, or until the run is asked to stop."""
         await self._publish_weights(self.progress.step)
         clock = Stopwatch()
+        recipe = self.plan.recipe
+        traced = min(self.progress.step + 2, recipe.train.steps) if recipe.tracking.profile else None
         try:
-            await self._close_step(clock)
-            while self.progress.step < self.plan.recipe.train.steps:
-                await self._step(clock)
-                await self._close_step(clock)
+            has_ended = await self._close_step(clock)
+            while not has_ended:
+                is_traced = self.progress.step + 1 == traced  # the first step warms up
+                async with (
+                    profiled(self.roles, self.folder.path, clock, self.tracker.display)
+                    if is_traced
+                    else nullcontext()
+                ):
+                    await self._step(clock)
+                has_ended = await self._close_step(clock)
         except (StopRequested, Unhealthy):
-            await self.stage.close()
-            if self.rollouts is not None:
-                await self.rollouts.abort()
-            await self._save_checkpoint()
-            await self.checkpointer.finish()
+            await self._save_and_stop()
             raise
-        await self.checkpointer.finish()
+        await (
+            self._save_and_stop() if self.progress.step < recipe.train.steps else self.checkpointer.finish()
+        )
         with self.folder.new_final(self.progress.step, self.tracker.display.warn) as path:
             await self.roles.main.save_model(path, self.plan.renderer)
+            write_card(path, self.folder.path, self.progress.step)
+
+    async def _save_and_stop(self) -> None:
+        await self.stage.close()
+        if self.rollouts is not None:
+            await self.rollouts.abort()
+        await self._save_checkpoint()
+        await self.checkpointer.finish()
 
     async def _step(self, clock: Stopwatch) -> None:
         step = self.progress.step + 1
@@ -83,15 +102,20 @@ class Loop:
         self.checkpointer.check()
         self.tracker.record_episodes(step, batch.episodes)
         self.progress = Progress(
-            step, batch.position, self.stage.state, metrics | generating | usage | clock.lap()
+            step,
+            batch.position,
+            self.stage.state,
+            metrics | generating | usage | self.scorer.times.lap() | clock.lap(),
         )
         self.tracker.health.check_step(step, metrics, batch.episodes)
 
-    async def _close_step(self, clock: Stopwatch) -> None:
-        """Step 0 is the policy before training: it has an evaluation and nothing else."""
+    async def _close_step(self, clock: Stopwatch) -> bool:
+        """Returns whether the run ends here. Step 0 is the start, and has only an evaluation."""
         recipe, step, metrics = self.plan.recipe, self.progress.step, self.progress.unlogged
         if metrics is not None:
-            if recipe.eval.sets and (step == 0 or self._is_due(recipe.eval.every)):
+            if recipe.eval.sets and (
+                self._is_due(recipe.eval.every) if step else recipe.eval.before_training
+            ):
                 with clock.paused():
                     async with self.stop.interruptible():
                         metrics = metrics | await self._evaluate()
@@ -102,6 +126,12 @@ class Loop:
         if self._is_due(train.checkpoint_every) or minutes >= (train.checkpoint_minutes or math.inf):
             with clock.paused():
                 await self._save_checkpoint()
+        try:
+            with clock.paused():
+                return bool(metrics and self.tracker.call_back(step, metrics)) or step == train.steps
+        except Exception:  # a mistake in a callback must not cost the steps since the last checkpoint
+            await self._save_and_stop()
+            raise
 
     def _is_due(self, every: int) -> bool:
         step = self.progress.step
@@ -114,7 +144,11 @@ class Loop:
             assert self.rollouts is not None
             episodes = await self.rollouts.for_evaluation(workload)
             self.tracker.health.check_scored(self.progress.step, f"'{name}'", episodes)
+            self.tracker.record_evaluation(self.progress.step, name, episodes)
             metrics |= evaluation_metrics(name, episodes)
+            for method in self.rollouts.methods:
+                metrics |= {f"eval/{name}/{key}": n for key, n in (await method.evaluate(episodes)).items()}
+        self.scorer.times.lap()  # these belong to no step
         return metrics | {"time/eval": time.perf_counter() - start}
 
     async def _publish_weights(self, version: int) -> None:

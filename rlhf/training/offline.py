@@ -1,6 +1,7 @@
 """The stages that learn from replies in a file: SFT, DPO, reward and value models, and offline RL."""
 
 import asyncio
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -69,7 +70,7 @@ class OfflineStage:
     def save(self, folder: Path) -> None:
         """The data position is all that it has."""
 
-    def load(self, folder: Path) -> None:
+    def load(self, folder: Path, changed: Collection[str]) -> None:
         pass
 
     async def close(self) -> None:

@@ -1,6 +1,7 @@
 """The stage that learns from its own samples: roll out, replay, annotate, compute advantages, update."""
 
 import json
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -84,9 +85,12 @@ class OnlineStage:
         if states := {each.name: each.state for each in self.methods if each.state}:
             (folder / _METHODS_FILE).write_text(json.dumps(states))
 
-    def load(self, folder: Path) -> None:
+    def load(self, folder: Path, changed: Collection[str]) -> None:
         self.stream.curriculum.load(folder)
-        if self.algorithm.replay:
+        # A stored episode has its reward, and log-probabilities at the temperature of its time.
+        if any(each.startswith(("rewards.", "agent", "rollout.temperature")) for each in changed):
+            return
+        if self.algorithm.replay and "algorithm.replay" not in changed:
             read_replay(self.replay, folder)
         if (folder / _METHODS_FILE).exists():  # a file that is lost has failed the checkpoint's own check
             states = json.loads((folder / _METHODS_FILE).read_text())
@@ -99,6 +103,7 @@ class OnlineStage:
         batch, replayed = await self._compute_advantages(episodes, now)
         trained = with_enough_advantage(batch, algorithm.min_advantage)
         parts = split_for_updates(trained, self.train.epochs, self.train.minibatch_episodes, now.random)
+        now.minibatches.extend(parts)
         now.metrics.update(critic_metrics(batch))
 
         of_critic = await self._critic_updates(parts, now)

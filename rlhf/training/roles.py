@@ -133,7 +133,8 @@ class Roles:
 
     async def load_state(self, folder: Path) -> None:
         """Restores every learner from a checkpoint."""
-        await asyncio.gather(*(workers.call(Learner.load_state, folder) for workers in self.learners))
+        new = [name for name in [*self.by_name][1:] if not any(folder.glob(f"{name}.*safetensors"))]
+        await asyncio.gather(*(workers.call(Learner.load_state, folder, new) for workers in self.learners))
 
 
 async def start_roles(

@@ -1,5 +1,6 @@
 """What the loop needs of an algorithm: where a step's episodes come from, and how it learns from them."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -36,8 +37,8 @@ class Stage(Protocol):
     def save(self, folder: Path) -> None:
         """Adds to a checkpoint whatever is too large for `state`."""
 
-    def load(self, folder: Path) -> None:
-        """Restores what `save` wrote."""
+    def load(self, folder: Path, changed: Collection[str]) -> None:
+        """Restores what `save` wrote, except what depends on the keys that a fork has `changed`."""
 
     async def close(self) -> None:
         """Drops the work that it has started for later steps."""

@@ -9,7 +9,8 @@ from rlhf.algorithms.advantages import assign_advantages, group_advantages
 from rlhf.algorithms.filters import mixed_groups, with_enough_advantage
 from rlhf.algorithms.kl import adapted_kl_coef, estimate_kl
 from rlhf.algorithms.losses import mismatch_weights, policy_loss, value_loss
-from rlhf.algorithms.methods.supervised import bradley_terry, dpo, value_regression
+from rlhf.algorithms.methods.preferences import pair_loss
+from rlhf.algorithms.methods.supervised import bradley_terry, value_regression
 from rlhf.algorithms.minibatches import episode_weights, policy_objective, split_for_updates
 from rlhf.algorithms.objective import Forward, Segments
 from rlhf.algorithms.returns import whiten
@@ -308,7 +309,9 @@ def test_dpo(name):
         episode.reference_logprobs = np.full(2, given[f"ref_{which}"][pair] / 2)
         return forward(episode, logprobs=torch.full([2], given[f"logp_{which}"][pair] / 2))
 
-    losses = [dpo(side("chosen", pair), side("rejected", pair), algorithm).total.item() for pair in range(3)]
+    losses = [
+        pair_loss(side("chosen", pair), side("rejected", pair), algorithm).total.item() for pair in range(3)
+    ]
     assert losses == pytest.approx(expected["pair_loss"], abs=1e-6)
 
 

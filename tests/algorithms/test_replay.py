@@ -90,7 +90,7 @@ def test_a_remembered_success_gives_an_all_failed_group_a_gradient(model_folder,
     success = learn(stage, 2, [0, 1, 0])[1][1]
     stage.save(tmp_path)
     stage = stage_of(learner, stage.algorithm)
-    stage.load(tmp_path)
+    stage.load(tmp_path, ())
     assert learn(stage, 3, [0, 0, 0], task="another")[0]["policy/grad_norm"] == 0
 
     (before,), (metrics, _) = logprobs_of(learner, [success]), learn(stage, 4, [0, 0, 0])
@@ -141,7 +141,7 @@ def test_imitation_is_a_second_loss_against_the_stored_logprobs(model_folder, tm
     stage = stage_of(learner, preset("spear", replay_episodes=1, ramp_steps=1, covariance_clip=0.0))
     first, (success, _) = learn(stage, 1, [1, 0], tool_turns=1)
     stage.save(tmp_path)
-    stage.load(tmp_path)
+    stage.load(tmp_path, ())
     assert np.array_equal(stage.replay.buffer.entries[0].episodes[0].old_logprobs, success.old_logprobs)
     second, _ = learn(stage, 2, [1, 0], tool_turns=1)
     assert "replay/loss" not in first and second["replay/loss"] < 0 and second["replay/episodes"] == 1

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from rlhf.algorithms.methods.supervised import offline_objectives
+from rlhf.algorithms.methods.distillation import distillation_objective
+from rlhf.algorithms.methods.preferences import pair_objective
 from rlhf.algorithms.objective import Minibatch
 from rlhf.cluster.group import ResourceSpec
 from rlhf.cluster.local import LocalGroup
@@ -14,7 +15,9 @@ from rlhf.learning.learner import Learner
 from rlhf.models.experts import ROUTES
 from rlhf.models.role import RoleSpec
 from rlhf.planning.plan import make_plan
+from rlhf.recipe.algorithm import AlgorithmSettings
 from rlhf.recipe.loading import load_recipe
+from rlhf.recipe.models import LoraSettings
 from rlhf.recipe.train import TrainSettings
 from rlhf.training.remote_role import RemoteRole
 from tests import tiny
@@ -67,9 +70,20 @@ def test_dpo_on_whole_weights(groups, recipe, pairs, workers, split, stage):
         "activation_checkpointing": stage > 1,
     }
     one, many = twins(groups[workers], settings.model.path, zero, **options)
-    assert_same_training(
-        one, many, {"policy": Minibatch(offline_objectives(episodes, settings.algorithm, 8))}
-    )
+    assert_same_training(one, many, {"policy": Minibatch([pair_objective(episodes, settings.algorithm)])})
+
+
+@pytest.mark.parametrize(("split", "stage"), [(1, 3), (2, 2)])
+def test_distillation_on_the_top_tokens_with_whole_modules(groups, model_folder, split, stage):
+    lora = LoraSettings(rank=4, alpha=8, modules_to_save=["lm_head", "norm"])
+    zero, episodes = {"zero_stage": stage, "sequence_parallel": split}, branching_episodes()
+    one, many = twins(groups[4], model_folder("qwen2_moe"), zero, lora=lora, learning_rate=1e-3)
+    expected, actual = (run(side["policy"].read(episodes, "top_tokens")) for side in (one, many))
+    np.testing.assert_allclose(np.concatenate(actual), np.concatenate(expected), atol=1e-3)
+    for episode, top in zip(episodes, expected, strict=True):
+        episode.listed_tokens, episode.teacher_logprobs = top[:, 0].astype(np.int32), top[:, 1] - 1
+    settings = AlgorithmSettings(name="distill", distill={"top_k": 1})
+    assert_same_training(one, many, {"policy": Minibatch([distillation_objective(episodes, settings, 8)])})
 
 
 @pytest.mark.parametrize("architecture", ["gpt_oss", "qwen2_moe", "gemma4", "gpt2"])

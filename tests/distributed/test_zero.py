@@ -11,7 +11,6 @@ import torch
 
 from rlhf.algorithms.losses import value_loss
 from rlhf.algorithms.methods import archer
-from rlhf.algorithms.methods.supervised import offline_objectives
 from rlhf.algorithms.methods.text_mix import text_loss
 from rlhf.algorithms.objective import Head, Minibatch, Objective
 from rlhf.cluster.colocation import ColocationScheduler
@@ -41,6 +40,7 @@ from tests.helpers import (
     perturb,
     policy_batch,
     relative_error,
+    stage_objectives,
     stock_logprobs,
     stock_model,
     whole_state,
@@ -249,9 +249,7 @@ def test_the_offline_stages_are_the_same_with_their_pairs_kept_together(ranks, r
         episode.reference_logprobs = np.full(episode.action_count, -4.0, np.float32)
     heads = [] if name == "dpo" else ["values", "score"]
     one, many = twins(ranks, settings.model.path, {"zero_stage": stage}, heads=heads, max_grad_norm=0.01)
-    assert_same_training(
-        one, many, {"policy": Minibatch(offline_objectives(episodes, settings.algorithm, 8))}
-    )
+    assert_same_training(one, many, {"policy": Minibatch(stage_objectives(episodes, settings.algorithm))})
 
 
 @stages

@@ -9,7 +9,6 @@ import torch
 
 from rlhf.algorithms.critics import critic_design, critic_objective
 from rlhf.algorithms.methods import alol, archer, dqo, gere, oreal
-from rlhf.algorithms.methods.supervised import offline_objectives
 from rlhf.algorithms.minibatches import policy_objective
 from rlhf.algorithms.objective import Head, Minibatch, Objective
 from rlhf.cluster.weight_sync import WeightSync
@@ -23,7 +22,15 @@ from rlhf.recipe.train import TrainSettings
 from rlhf.rewards.classifier import Classifier
 from rlhf.tracking.usage import Meter
 from tests import tiny
-from tests.helpers import episode_of, model_settings, relative_error, reply_of, tokens, train
+from tests.helpers import (
+    episode_of,
+    model_settings,
+    relative_error,
+    reply_of,
+    stage_objectives,
+    tokens,
+    train,
+)
 
 MAX_WAITS = 10
 SHORT_RUN = ("train.steps=2", "eval=null", "rollout.prompts_per_step=1", "rollout.max_new_tokens=3")
@@ -65,7 +72,7 @@ def critic(**parts):
 
 
 def offline(name):
-    return lambda episodes: offline_objectives(episodes, AlgorithmSettings(name=name), 8)
+    return lambda episodes: stage_objectives(episodes, AlgorithmSettings(name=name))
 
 
 def method(loss, *reads):

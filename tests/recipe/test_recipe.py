@@ -123,7 +123,7 @@ def test_paths_start_where_they_are_named(tmp_path, monkeypatch):
         ("critic: {path: a/b, warmup_steps: 1}", "algorithm=dvpo", "frozen"),
         ("critic: {placement: joint, warmup_steps: 1}", "algorithm=ppo", "trained with the policy"),
         ("", "critic.warmup_steps=1", "grpo has no critic"),
-        ("train: {epochs: 2}", "algorithm=sft", "raise train.steps"),
+        ("train: {epochs: 2}", "algorithm=sft", "set train.data_epochs"),
         ("", "model={quantization: 4bit, lora: null}", "needs 'lora'"),
         ("", "train.steps='20'", "without quotes"),
         ("train:\n  steps:\xa01", "seed=0", "line 6 has a no-break space"),
@@ -185,7 +185,7 @@ def test_a_recipe_in_another_code_page_is_read_and_announced(tmp_path, capsys):
 
 
 def test_passes_over_the_data_are_not_taken_for_epochs(recipe):
-    with pytest.raises(InputError, match="length is 'steps'") as caught:
+    with pytest.raises(InputError, match="data are 'data_epochs'") as caught:
         load_recipe(recipe, ["train.total_epochs=2"])
     assert "Did you mean" not in str(caught.value)
 

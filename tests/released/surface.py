@@ -25,6 +25,8 @@ def _names():
             yield from _parameters(f"rlhf.{name}", value)
         elif issubclass(value, BaseException):
             yield from (f"base rlhf.{name} {each.__name__}" for each in value.__mro__[1:])
+        elif value is getattr(rlhf, "Recipe", None):
+            yield from (f"name rlhf.{name}.{key}" for key in value.model_fields)
         elif issubclass(value, pydantic.BaseModel):
             keys = json.loads(json_schema_text())["properties"]["algorithm"]["anyOf"][0]["properties"]
             yield from (f"name rlhf.{name}.{key}" for key in keys if hasattr(value(name="grpo"), key))

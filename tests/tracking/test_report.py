@@ -5,6 +5,7 @@ import sys
 import numpy as np
 import pytest
 
+import rlhf
 from rlhf import storage
 from rlhf.episode import Episode
 from rlhf.errors import InputError
@@ -140,7 +141,7 @@ def test_an_offline_stage_and_a_run_without_steps_are_shown(browser, tmp_path, o
     )
     browser.open(tmp_path / "report.html")
     assert browser.problems == [] and "ranking/accuracy" in browser.all("#key-charts figcaption")
-    assert browser.all(".reward") == ["reward 1", "reward -1"]
+    assert browser.all("#cards h3 :is(.better, .worse, .reward)") == ["chosen", "rejected"]
     assert re.fullmatch(r"user: what is .*\n\nassistant: \d+", browser.all("#cards .text")[0])
     assert browser.all("#runs .note")[1].endswith("step 1 of 1")
 
@@ -174,3 +175,26 @@ def test_only_runs_are_read_and_only_reports_replaced(tmp_path):
 def test_the_report_needs_no_model_library():
     program = "import sys, rlhf.tracking.report; print({'torch', 'transformers', 'wandb'} & {*sys.modules})"
     assert run_command([sys.executable, "-c", program]).stdout == "set()\n"
+
+
+def test_evaluations_answers_and_the_recipes_differences_are_shown(browser, settings, tmp_path):
+    tests = [{"prompt": f"what is {n}?", "answer": HOSTILE if n == 0 else str(n)} for n in range(8)]
+    settings |= {"data": tests[:3], "eval": {"every": 2, "sets": {"test": tests}}}
+    run = rlhf.read_run(rlhf.train(settings, local=True))
+    forking = [f"train.resume={run.checkpoints[2]}", "output_dir=fork", "train.learning_rate=0.02"]
+    rlhf.train(settings, forking, local=True)
+    write_report(["run", "fork"], tmp_path / "report.html")
+    browser.open(tmp_path / "report.html")
+    assert browser.all("#differences tr:nth-child(2) > *") == ["train.learning_rate", "0.01", "0.02"]
+    assert browser.all("#runs .note")[1].endswith("forked from run at step 2")
+    assert browser.all("#shared .facts b")[0] in [each["answer"] for each in tests]
+    browser.enter("#before", "2")
+    before, after = ([each["reward"] for each in run.episodes(step, evaluation="test")] for step in (2, 4))
+    changes = np.subtract(after, before)
+    counts = {"all": 8, "better": sum(changes > 0), "worse": sum(changes < 0), "unchanged": sum(changes == 0)}
+    assert browser.all("#change option") == [f"{name} ({count})" for name, count in counts.items()]
+    assert HOSTILE in browser.all("#tasks td:first-child b")
+    browser.enter("#change", f"better ({counts['better']})")
+    shown = list(map(float, browser.all("#tasks td:last-child")))
+    assert shown and shown == pytest.approx(sorted(changes[changes > 0], reverse=True), abs=1e-3)
+    assert browser.problems == []

@@ -2,19 +2,23 @@
 
 import importlib.util
 import json
+import os
 import re
+import sys
 import threading
 import time
+from pathlib import Path
 
 import psutil
 import pytest
 
+import rlhf
 from rlhf.errors import InputError
 from rlhf.recipe.monitoring import TrackingSettings
 from rlhf.tracking import wandb_sink
 from rlhf.tracking.wandb_sink import WandbSink
 from rlhf.tracking.wandb_workspace import create_workspace
-from tests.helpers import episode_of, need, reply_of
+from tests.helpers import episode_of, need, reply_of, run_command
 from tests.wandb_server import StandIn, as_dict, read_records
 
 
@@ -152,3 +156,33 @@ def test_a_workspace_draws_our_metrics_against_the_step(server, monkeypatch):
     monkeypatch.delenv("WANDB_API_KEY")
     with pytest.raises(InputError, match="wandb login"):
         create_workspace("sums")
+
+
+def test_wandbs_own_agent_runs_a_sweep_with_a_folder_for_each_trial(server, recipe, tmp_path, monkeypatch):
+    fixed = {
+        "train.steps": 1,
+        "tracking.wandb": "auto",
+        "tracking.table_every": 0,
+        "tracking.group": "rates",
+        "tracking.tags": ["a", "b"],
+    }
+    trials = {"one": {"train.learning_rate": 1e-05, "train.max_grad_norm": None}, "two": {"seed": 2}}
+    server.trials += [(name, fixed | own) for name, own in trials.items()]
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    for name in ("WANDB_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR"):
+        monkeypatch.setenv(name, str(tmp_path))
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    result = run_command(["wandb", "agent", "--count", "2", "a-team/rlhf/sweep1"], cwd=tmp_path, timeout=120)
+    assert result.returncode == 0, result.stdout + result.stderr
+    one, two = (rlhf.read_run(tmp_path / "run" / name).recipe for name in trials)
+    assert (one["train"]["learning_rate"], one["train"]["max_grad_norm"], one["seed"], two["seed"]) == (
+        1e-5,
+        None,
+        0,
+        2,
+    )
+    runs = [each for each in server.variables("upsertBucket") if each.get("sweep")]
+    assert {(e["name"], e["sweep"], e["groupName"], *e["tags"]) for e in runs} == {
+        (name, "sweep1", "rates", "a", "b") for name in trials
+    }
+    assert sum("reward/mean" in line for line in server.history()) == 2, result.stdout

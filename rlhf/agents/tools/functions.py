@@ -26,13 +26,14 @@ _MAX_COMPLAINTS = 5
 class FunctionTool:
     """A user's function as a tool: its JSON schema, and the checking of the model's calls."""
 
-    def __init__(self, function: Callable[..., Any], has_own_deadline: bool = False) -> None:
+    def __init__(self, function: Callable[..., Any], has_own_deadline: bool = False, name: str = "") -> None:
         self._function, self._has_own_deadline = function, has_own_deadline
         self._thread: OwnThread | None = None
-        self.name: str = getattr(function, "__name__", "")
+        self.name: str = name or getattr(function, "__name__", "")
         if not self.name.isidentifier() or not inspect.isroutine(function):
             raise InputError(f"A tool should be a function with a name, not {function!r:.80}. Use 'def'.")
-        summary, descriptions = _read_docstring(inspect.getdoc(function) or "")
+        documented = getattr(function, "__self__", None) if name and not function.__doc__ else function
+        summary, descriptions = _read_docstring(inspect.getdoc(documented) or "")
         self._parameters = inspect.signature(function).parameters
         try:
             hints = get_type_hints(function, include_extras=True)

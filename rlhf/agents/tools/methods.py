@@ -1,7 +1,6 @@
 """An environment's public methods as tools, as TRL's `environment_factory` has them."""
 
 import inspect
-import pickle
 from contextlib import suppress
 from functools import cache
 from types import MethodType
@@ -12,7 +11,9 @@ from rlhf.agents.policy import Policy, checked_reward
 from rlhf.agents.tools.functions import FunctionTool
 from rlhf.agents.tools.loop import Toolbox
 from rlhf.episode import ENVIRONMENT, Message
+from rlhf.errors import InputError
 from rlhf.images import with_inline_images
+from rlhf.user_code import instance_of
 
 _NO_TOOLS = ("reset", "get_reward", "close")
 
@@ -26,6 +27,19 @@ def method_tools(kind: type) -> list[FunctionTool]:
     return [
         FunctionTool(each if is_static[name] else MethodType(each, kind)) for name, each in public.items()
     ]
+
+
+def tools_of(code: Any) -> list[FunctionTool]:
+    """A function is one tool, as is an object that can be called. Any other class's methods are tools."""
+    code = instance_of(code, "tool") if inspect.isclass(code) else code
+    kind: Any = type(code)
+    if not callable(code):
+        if not (methods := method_tools(kind)):
+            raise InputError(f"The class {kind.__name__} has no public method to be a tool. Define one.")
+        return [each.bound(getattr(code, each.name)) for each in methods]
+    if inspect.isfunction(kind.__call__):
+        return [FunctionTool(code.__call__, name=kind.__name__)]
+    return [FunctionTool(code)]
 
 
 def toolbox_of(environment: Any, thread: OwnThread, policy: Policy, reference: str) -> Toolbox:
@@ -54,8 +68,10 @@ def with_observation(messages: list[Message], observation: Any) -> list[Message]
 
 def _copyable_state(environment: Any) -> tuple[bytes, dict[str, bytes]]:
     """Its class and attributes, for rewards in other processes. A connection or a lock is left out."""
+    import cloudpickle  # the class may have been defined in a notebook
+
     state = {}
     for name, value in {"__class__": type(environment), **getattr(environment, "__dict__", {})}.items():
         with suppress(Exception):  # pickling fails in many ways
-            state[name] = pickle.dumps(value)
+            state[name] = cloudpickle.dumps(value)
     return state.pop("__class__", b""), state

@@ -36,6 +36,7 @@ class MethodContext:
     text_of: Callable[[int], str]  # of a token; "" for a special one
     texts: list[Episode] = field(default_factory=list)  # of `algorithm.text_mix`
     reward_weights: dict[str, float] = field(default_factory=dict)  # by component
+    context_length: int | None = None  # of the models that read the policy's tokens
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ class Step:
     buffer: ReplayBuffer
     loss_weights: dict[str, float] = field(default_factory=dict)  # further factors on extra objectives
     metrics: dict[str, float] = field(default_factory=dict)
+    minibatches: list[list[Episode]] = field(default_factory=list)  # of the planned updates, once it is split
 
 
 class Method:
@@ -89,6 +91,10 @@ class Method:
 
     def after_step(self, step: Step) -> None:
         """Sees the step once `step.metrics` are complete."""
+
+    async def evaluate(self, episodes: list[Episode]) -> dict[str, float]:
+        """Further metrics of one evaluation set."""
+        return {}
 
 
 class OfflineMethod:

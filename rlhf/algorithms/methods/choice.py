@@ -6,15 +6,21 @@ from rlhf.algorithms.methods.base import Method, MethodContext, OfflineMethod
 from rlhf.algorithms.methods.branching import Branching
 from rlhf.algorithms.methods.covariance import CovarianceClip
 from rlhf.algorithms.methods.direct_advantage import DirectAdvantage
+from rlhf.algorithms.methods.distillation import Distillation
 from rlhf.algorithms.methods.dqo import DirectQ
 from rlhf.algorithms.methods.esrl import DropConfident
 from rlhf.algorithms.methods.gere import Gere
+from rlhf.algorithms.methods.kto import Kto
+from rlhf.algorithms.methods.preferences import Orpo, Preferences
 from rlhf.algorithms.methods.process_rewards import ProcessRewards
 from rlhf.algorithms.methods.recap import Reweighting
 from rlhf.algorithms.methods.supervised import Supervised
 from rlhf.algorithms.methods.text_mix import TextMix
 
 _OFFLINE: dict[str, type[OfflineMethod]] = {
+    **dict.fromkeys(("dpo", "ipo", "simpo"), Preferences),
+    "orpo": Orpo,
+    "kto": Kto,
     "alol": LeftoverLunch,
     "dqo": DirectQ,
     "direct_advantage": DirectAdvantage,
@@ -30,6 +36,7 @@ def online_methods(context: MethodContext) -> list[Method]:
         ProcessRewards: settings.process,
         Reweighting: settings.reweight,
         CovarianceClip: settings.covariance_clip,
+        Distillation: settings.distill,
         TurnCritic: settings.advantage == "archer",
         Gere if settings.is_anchored else TextMix: settings.text_mix,
     }

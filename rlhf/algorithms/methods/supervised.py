@@ -5,7 +5,6 @@ from functools import partial
 import numpy as np
 from torch.nn.functional import binary_cross_entropy_with_logits, logsigmoid
 
-from rlhf.algorithms.kl import reference_log_ratios
 from rlhf.algorithms.methods.base import OfflineMethod
 from rlhf.algorithms.minibatches import weigh
 from rlhf.algorithms.objective import Example, Forward, Loss, Objective
@@ -28,14 +27,6 @@ def bradley_terry(chosen: Forward, rejected: Forward, settings: AlgorithmSetting
     return Loss(loss, {"accuracy": lead > 0, "lead": lead})
 
 
-def dpo(chosen: Forward, rejected: Forward, settings: AlgorithmSettings) -> Loss:
-    """The DPO loss: the chosen reply should gain more on the reference than the rejected one."""
-    gains = [side.by_episode.sum(reference_log_ratios(side)) for side in (chosen, rejected)]
-    lead, smoothing = settings.beta * (gains[0] - gains[1]), settings.label_smoothing
-    loss = -(1 - smoothing) * logsigmoid(lead) - smoothing * logsigmoid(-lead)
-    return Loss(loss, {"accuracy": lead > 0, "lead": lead})
-
-
 def value_regression(forward: Forward, settings: AlgorithmSettings) -> Loss:
     """The targets come from this pass's own values, so they cost one read and no pass of their own."""
     values, returns = forward.outputs["values"], []
@@ -55,7 +46,7 @@ def success_loss(forward: Forward) -> Loss:
 
 
 class Supervised(OfflineMethod):
-    """The plain offline stages: SFT, DPO, and reward, value and success models."""
+    """The plain offline stages: SFT, and reward, value and success models."""
 
     async def objectives(self, episodes: list[Episode]) -> tuple[list[Objective], list[Objective]]:
         return offline_objectives(episodes, self.context.settings, self.context.max_length), []
@@ -67,14 +58,10 @@ def offline_objectives(
     """A group is one row of data: a reply, or a chosen and a rejected one in that order."""
     groups = by_group(episodes)
 
-    def per_token(members: list[Episode]) -> dict[Example, float]:
-        return {(each,): weight for each, weight in weigh(members, settings.aggregation, max_length).items()}
-
     def per_pair(scale: float) -> dict[Example, float]:
         return {tuple(group): scale / len(groups) for group in groups}
 
-    def imitation() -> Objective:
-        return Objective("sft", frozenset({"logprobs"}), cross_entropy, per_token([g[0] for g in groups]))
+    chosen, per_token = [group[0] for group in groups], partial(_per_token, settings, max_length)
 
     def ranking(scale: float) -> Objective:
         loss = partial(bradley_terry, settings=settings)
@@ -82,15 +69,24 @@ def offline_objectives(
 
     match settings.name:
         case "sft":
-            return [imitation()]
+            return [imitation(chosen, settings, max_length)]
         case "reward_model":
             return [ranking(1.0)]
         case "hydra_sft":
-            return [imitation(), ranking(settings.ranking_weight)]
-        case "dpo":
-            return [Objective("dpo", frozenset({"logprobs"}), partial(dpo, settings=settings), per_pair(1.0))]
+            return [imitation(chosen, settings, max_length), ranking(settings.ranking_weight)]
         case "success_model":
             return [Objective("success", frozenset({"head"}), success_loss, per_token(episodes))]
     scored = [episode for episode in episodes if episode.reward is not None]
     loss = partial(value_regression, settings=settings)
     return [Objective("value", frozenset({"values"}), loss, per_token(scored))]
+
+
+def imitation(episodes: list[Episode], settings: AlgorithmSettings, max_length: int) -> Objective:
+    """The SFT loss on these episodes."""
+    return Objective(
+        "sft", frozenset({"logprobs"}), cross_entropy, _per_token(settings, max_length, episodes)
+    )
+
+
+def _per_token(settings: AlgorithmSettings, max_length: int, episodes: list[Episode]) -> dict[Example, float]:
+    return {(each,): weight for each, weight in weigh(episodes, settings.aggregation, max_length).items()}

@@ -8,10 +8,12 @@ from pathlib import Path
 from rlhf.data.readers.csv_rows import read_csv
 from rlhf.data.readers.hub import is_saved, read_repository, saved_files
 from rlhf.data.readers.json_rows import read_json
+from rlhf.data.readers.python_rows import read_given
 from rlhf.data.readers.text_files import open_text
 from rlhf.data.readers.workbook_rows import read_workbook
 from rlhf.data.rows import Rows
 from rlhf.errors import InputError, suggest
+from rlhf.given import PREFIX, value_of
 from rlhf.recipe.data import ReadSettings
 from rlhf.recipe.paths import SEEDS, is_hub_data, matching_files
 
@@ -21,8 +23,14 @@ _JSON, _ARROW = (".jsonl", ".ndjson", ".json"), (".parquet", ".arrow")
 _MAX_SEEDS = 10**7
 
 
-def read_rows(path: Path, settings: ReadSettings, expected: Collection[str], notes: list[str]) -> Rows:
+def read_rows(
+    source: Path | str, settings: ReadSettings, expected: Collection[str], notes: list[str]
+) -> Rows:
     """`expected` are likely names of columns. Whatever was guessed or skipped is added to `notes`."""
+    if str(source).startswith(PREFIX):
+        yield from read_given(value_of(str(source)), settings, notes)
+        return
+    path = Path(source)
     read_files = partial(_read_files, settings=settings, expected=expected, notes=notes)
     try:
         if path.is_dir() and is_saved(path):

@@ -195,7 +195,8 @@ class NativeEngine:
         while self._replies and not self._is_loading:
             start = time.perf_counter()
             try:
-                with with_state(self._torch_state):  # an agent in this process may have changed it
+                # An agent in this process may have changed torch's state.
+                with with_state(self._torch_state), torch.profiler.record_function("generator"):
                     self._advance()
             except Exception as error:  # whoever waits is told; the cache may be half written
                 for sample, reply in list(self._replies.items()):

@@ -24,7 +24,7 @@ Token = list[Any] | str
 
 def sample_episodes(files: dict[int, Path], budget: int) -> dict[str, Any]:
     """Stays within `budget` bytes, or else holds one episode."""
-    chosen, left = _spread(list(files)), budget
+    chosen, left = spread(list(files)), budget
     steps: list[dict[str, Any]] = []
     for index, step in enumerate(chosen):
         try:
@@ -43,7 +43,7 @@ def sample_episodes(files: dict[int, Path], budget: int) -> dict[str, Any]:
     return {"written": len(files), "steps": sorted(steps, key=lambda each: each["step"])}
 
 
-def _spread(steps: list[int]) -> list[int]:
+def spread(steps: list[int]) -> list[int]:
     """The last, the first, the middle, the quarters and so on, so that any start of the list is even."""
     shares = [1, 0, *(odd / 2**level for level in range(1, 8) for odd in range(1, 2**level, 2))]
     spread = [steps[round(share * (len(steps) - 1))] for share in shares if steps]
@@ -93,6 +93,8 @@ def _episode(record: dict[str, Any], thumbnail_of: Callable[[str], str | None]) 
     return {
         **{key: _number(record.get(key)) for key in ("reward", "advantage", "greedy_reward")},
         **{key: shortened(str(record.get(key) or ""), 2000) for key in ("task", "source", "finish", "error")},
+        "answer": answer_text(record),
+        "side": shortened(str(record.get("side") or ""), 20),
         "group": int(record["group"]),
         "sample": int(record.get("sample", 0)),
         "components": [
@@ -104,6 +106,11 @@ def _episode(record: dict[str, Any], thumbnail_of: Callable[[str], str | None]) 
         # A reward model's pairs have no sequences, nor has an agent that failed at once.
         "text": "" if tokens else shortened(conversation(record["messages"]), _TEXT_LENGTH),
     }
+
+
+def answer_text(record: dict[str, Any]) -> str:
+    """The answer that a saved episode's task expects, or nothing."""
+    return "" if (answer := record.get("answer")) is None else shortened(str(answer), 500)
 
 
 def _tokens(sequence: dict[str, Any]) -> list[Token]:

@@ -15,18 +15,20 @@ from rlhf import storage
 from rlhf.errors import InputError
 from rlhf.tracking.metrics import ANY_OFFLINE_OBJECTIVE
 from rlhf.tracking.report.episodes import sample_episodes
-from rlhf.tracking.report.runs import Run, Series, open_runs
+from rlhf.tracking.report.evaluations import sample_evaluations
+from rlhf.tracking.report.runs import Run, Series, differences, open_runs
 
 _OPENING = b"<!doctype html>\n<!-- rlhf report -->\n"
-_SCRIPTS = ("elements", "chart", "curves", "time", "tokens", "episodes", "main")
+_SCRIPTS = ("elements", "chart", "curves", "time", "tokens", "episodes", "evaluations", "recipes", "main")
 # For the whole page, however long and however many the runs are.
-_CURVE_POINTS, _EPISODE_BYTES = 200_000, 10_000_000
+_CURVE_POINTS, _EPISODE_BYTES, _EVALUATION_BYTES = 200_000, 10_000_000, 4_000_000
 # What says whether a run learns, and whether it is sound.
 _KEY_METRICS = (
     "reward/mean",
     "eval/[^/]+/reward",
     f"{ANY_OFFLINE_OBJECTIVE}/(loss|accuracy)",
     f"eval/[^/]+/{ANY_OFFLINE_OBJECTIVE}/(loss|accuracy)",
+    "distill/kl",
     "rollout/response_tokens",
     "policy/entropy",
     "[^/]+/grad_norm",
@@ -66,13 +68,15 @@ def _gather(runs: list[Run]) -> dict[str, Any]:
     return {
         "key_metrics": key_metrics(names),
         "sections": in_sections(names),
+        "differences": differences(runs),
         "runs": [
             {
                 "name": run.name,
                 "facts": run.facts,
                 "curves": curves(run.series, points),
                 "times": times(run.series),
-                "episodes": sample_episodes(run.episode_files, _EPISODE_BYTES // len(runs)),
+                "episodes": sample_episodes(run.log.episode_files(), _EPISODE_BYTES // len(runs)),
+                "evaluations": sample_evaluations(run.log, _EVALUATION_BYTES // len(runs)),
             }
             for run in runs
         ],

@@ -1,8 +1,10 @@
 """Reads a run's folder, which may be in use or left by a kill."""
 
+import json
 import math
 import os
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,11 +12,12 @@ from typing import Any
 from rlhf import storage
 from rlhf.errors import InputError, describe
 from rlhf.masking import remember
-from rlhf.recipe.secrets import secrets_in
-from rlhf.recipe.stored import RECIPE_FILE
+from rlhf.recipe.loading import validate_saved
+from rlhf.recipe.secrets import secrets_in, without_secrets
+from rlhf.recipe.stored import FORK_FILE, RECIPE_FILE, flattened
 from rlhf.recipe.yaml_text import parse_yaml
 from rlhf.tracking.files import RunLog, json_lines
-from rlhf.tracking.text import printable
+from rlhf.tracking.text import printable, shortened
 
 Series = dict[int, float | None]  # by step, in order; None is a value that was not finite
 
@@ -26,7 +29,8 @@ class Run:
     name: str
     facts: list[str]
     series: dict[str, Series]
-    episode_files: dict[int, Path]
+    log: RunLog
+    settings: dict[str, str]  # by dotted key
 
 
 def open_runs(locations: list[str]) -> list[Run]:
@@ -60,7 +64,8 @@ def _open(location: str, name: str) -> Run:
         if not (folder / "metrics.jsonl").is_file():
             raise InputError(f"{location} is not a run: it has no metrics.jsonl. {_advice(folder)}")
         series = _read_series(folder / "metrics.jsonl")
-        return Run(printable(name), _facts(folder, series), series, RunLog(folder).episode_files())
+        settings = _settings(folder)
+        return Run(printable(name), _facts(folder, settings, series), series, RunLog(folder), settings)
     except InputError:
         raise
     except Exception as error:  # each object store has errors of its own
@@ -84,12 +89,45 @@ def _read_series(file: Path) -> dict[str, Series]:
     return {printable(name): dict(sorted(series.items())) for name, series in found.items()}
 
 
-def _facts(folder: Path, series: dict[str, Series]) -> list[str]:
-    done = max((max(steps) for steps in series.values()), default=0)
+def _settings(folder: Path) -> dict[str, str]:
     try:
         recipe = parse_yaml((folder / RECIPE_FILE).read_bytes(), RECIPE_FILE)
-        remember(secrets_in(recipe))  # early releases did not mask them in episodes
-        model, planned = Path(recipe["model"]["path"]).name, recipe["train"]["steps"]
-        return [printable(str(recipe["algorithm"]["name"])), printable(model), f"step {done} of {planned}"]
-    except (OSError, InputError, KeyError, TypeError):  # the metrics may have been copied alone
-        return [f"step {done}"]
+    except (OSError, InputError):  # the metrics may have been copied alone
+        return {}
+    if not isinstance(recipe, dict):
+        return {}
+    remember(secrets_in(recipe))  # early releases did not mask them in episodes
+    with suppress(InputError):  # so that a key which one run's release lacked is no difference
+        recipe = validate_saved(recipe, folder).saved_form()
+    values = flattened(without_secrets(recipe, if_in_doubt=True)).items()
+    return {
+        printable(k): shortened(v if isinstance(v, str) else json.dumps(v, default=str), 400)
+        for k, v in values
+    }
+
+
+def _facts(folder: Path, settings: dict[str, str], series: dict[str, Series]) -> list[str]:
+    done = max((max(steps) for steps in series.values()), default=0)
+    facts = [f"step {done}"]
+    with suppress(KeyError):
+        facts = [
+            settings["algorithm.name"],
+            Path(settings["model.path"]).name,
+            f"step {done} of {settings['train.steps']}",
+        ]
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        fork = json.loads((folder / FORK_FILE).read_bytes())
+        facts.append(printable(f"forked from {Path(fork['from']).parent.parent.name} at step {fork['step']}"))
+    return facts
+
+
+def differences(runs: list[Run]) -> list[list[str]]:
+    """A row for each setting that the runs do not share: its key, and then its value in each."""
+    keys = dict.fromkeys(key for run in runs for key in run.settings if key != "output_dir")
+    differing = [
+        key for key in keys if len({run.settings.get(key, "null") for run in runs if run.settings}) > 1
+    ]
+    return [
+        [key, *(run.settings.get(key, "null" if run.settings else "unknown") for run in runs)]
+        for key in differing
+    ]

@@ -13,6 +13,7 @@ function fill(select, labels, index) {
 }
 
 function groupLabel(group) {
+  if (group[0].side) return `${group[0].group}: ${group.map((episode) => episode.side).join(" and ")}`;
   const rewards = group.map((episode) => episode.reward).filter((reward) => reward !== null);
   const range = new Set([smallest(rewards), largest(rewards)].map((reward) => number(reward, 3)));
   return rewards.length ? `${group[0].group}: reward ${[...range].join(" to ")}` : String(group[0].group);
@@ -34,7 +35,8 @@ function sharedLength(group) {
 
 function episodeCard(episode, shared, colouring) {
   const fact = (label, value) => element("span", "", `${label} `, element("b", "", value));
-  const reward = episode.reward === null ? episode.error && "unscored" : number(episode.reward);
+  const score = episode.reward === null ? episode.error && "unscored" : number(episode.reward);
+  const reward = !episode.side && score; // the score of a side only says which it is
   const facts = [
     episode.advantage !== null && fact("advantage", number(episode.advantage, 3)),
     episode.greedy_reward !== null && fact("greedy", number(episode.greedy_reward)),
@@ -48,6 +50,7 @@ function episodeCard(episode, shared, colouring) {
       "h3",
       "",
       element("span", "note", `#${episode.sample}`),
+      episode.side && element("span", episode.side === "chosen" ? "better" : "worse", episode.side),
       reward && element("span", "reward", episode.reward === null ? reward : `reward ${reward}`),
       element("span", episode.finish === "stop" ? "badge" : "badge limit", episode.finish),
     ),
@@ -77,6 +80,10 @@ function showGroup() {
     const heading = element("h3", "", "Prompt", element("span", "note", about));
     byId("shared").append(element("div", "card", heading, prompt));
     prompt.scrollTop = prompt.scrollHeight; // the question comes last
+  }
+  if (group[0]?.answer) {
+    const card = byId("shared").firstChild ?? byId("shared").appendChild(element("div", "card"));
+    card.append(element("div", "facts note", element("span", "", "answer ", element("b", "", group[0].answer))));
   }
   byId("cards").replaceChildren(...group.map((episode) => episodeCard(episode, shared, colouring)));
   byId("scale").replaceChildren(...(group.length ? colourScale(colouring) : []));

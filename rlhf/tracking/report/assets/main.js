@@ -26,3 +26,5 @@ addEventListener("wheel", hideTooltip, { passive: true });
 startCurves();
 showTimes();
 startEpisodes();
+startEvaluations();
+showRecipes();

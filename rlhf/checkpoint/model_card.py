@@ -1,0 +1,81 @@
+"""A model's README.md, with the recipe that trained it and its results. It is written to be published."""
+
+import re
+import zlib
+from pathlib import Path
+from typing import Any
+
+from rlhf import storage
+from rlhf.masking import masked
+from rlhf.recipe.loading import validate_saved
+from rlhf.recipe.secrets import places, without_secrets
+from rlhf.recipe.stored import read_stored
+from rlhf.recipe.yaml_text import dump_yaml
+from rlhf.tracking.files import RunLog
+from rlhf.tracking.metrics import ANY_OFFLINE_OBJECTIVE
+
+CARD_FILE = "README.md"
+_RESULT = re.compile(
+    rf"(eval/[^/]+/)?(reward(/mean)?|teacher_logprob|distill/kl|{ANY_OFFLINE_OBJECTIVE}/(loss|accuracy))"
+)
+_PRIVATE = ("tracking", "output_dir", "cluster")
+_SEAL = b"<!-- written by rlhf, %08x -->\n"
+
+
+def write_card(folder: Path, run: Path, step: int, remark: str = "") -> None:
+    """Describes the model in `folder`, which is that step of that run. An edited card stays as it is."""
+    if (stored := read_stored(run)) is None or (
+        (file := folder / CARD_FILE).exists() and not is_unedited(file)
+    ):
+        return
+    recipe = validate_saved(stored, run)
+    values = {
+        k: v for k, v in recipe.model_dump(mode="json", exclude_defaults=True).items() if k not in _PRIVATE
+    }
+    text, is_adapter = dump_yaml(_publishable(values)), (folder / "adapter_config.json").exists()
+    facts: dict[str, Any] = {
+        "library_name": "peft" if is_adapter else "transformers",
+        "tags": ["rlhf", recipe.algorithm.name],
+    }
+    facts |= {} if recipe.model.path.startswith("/") else {"base_model": recipe.model.path}
+    fence = "`" * max([3, *(len(each) + 1 for each in re.findall("`+", text))])
+    paragraphs = [
+        f"---\n{dump_yaml(facts)}---",
+        f"# {'An adapter' if is_adapter else 'A model'} trained with `{recipe.algorithm.name}`",
+        f"It was trained with rlhf for {step} steps, from the model that the recipe names. {remark}".strip(),
+        *_results(run, step),
+        "## Recipe",
+        "Defaults are left out, and paths are cut to their last part.",
+        f"{fence}yaml\n{text}{fence}\n\n",
+    ]
+    card = masked("\n\n".join(paragraphs)).encode()
+    storage.write_whole(folder / CARD_FILE, card + _SEAL % zlib.crc32(card))
+
+
+def is_unedited(card: Path) -> bool:
+    """Whether the file is a card just as `write_card` left it."""
+    text, length = card.read_bytes(), len(_SEAL % 0)
+    return text[-length:] == _SEAL % zlib.crc32(text[:-length])
+
+
+def _publishable(values: dict[str, Any]) -> dict[str, Any]:
+    for place in places(values := without_secrets(values, if_in_doubt=True)):
+        if (
+            isinstance(place.value, str)
+            and re.match(r"/\S+/|\w+://", place.value)
+            and place.path[-1] != "regex"
+        ):
+            place.put("URL" if "://" in place.value else Path(place.value.removesuffix("/final")).name)
+    return values
+
+
+def _results(run: Path, step: int) -> list[str]:
+    """Each result when it was first measured, and when it was last measured up to that step."""
+    found: dict[str, list[str]] = {}
+    for line in (each for each in RunLog(run).read_metrics() if each["step"] <= step):
+        for name in (each for each in line if _RESULT.fullmatch(each) and line[each] is not None):
+            found[name] = [*found.get(name, [])[:1], f"{line[name]:.3f} at step {line['step']}"]
+    rows = [f"| `{name}` | {values[0]} | {values[-1]} |" for name, values in sorted(found.items())]
+    return (
+        ["## Results", "\n".join(["| Metric | First | Last |", "| --- | --- | --- |", *rows])] if rows else []
+    )
