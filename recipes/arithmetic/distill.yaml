@@ -2,8 +2,6 @@
 extends: ../quickstart.yaml
 teacher: ../../runs/teacher/final
 rewards: []
-algorithm:
-  name: distill
-  distill: {top_k: 16}
+algorithm: distill
 rollout: {prompts_per_step: 12, samples_per_prompt: 1}
 train: {learning_rate: 1e-3}

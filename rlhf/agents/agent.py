@@ -37,7 +37,8 @@ class Agent:
         names = [*filter(None, [settings.function, settings.environment, settings.script]), *settings.tools]
         names += [*map(str, settings.mcp), *["a workspace"] * bool(settings.workspace)]
         sources = f", for {' and '.join(settings.sources)}" if settings.sources else ""
-        return f"{', '.join(name.rpartition('/')[2] for name in names)}, up to {settings.max_turns} turns{sources}"
+        short = ", ".join(name.rpartition("/")[2] for name in names)
+        return f"{short}, up to {settings.max_turns} turns{sources}"
 
     @property
     def uses_tools(self) -> bool:

@@ -81,7 +81,7 @@ class DistillSettings(Section):
 
     weight: Positive = 1.0
     """The factor on the reverse KL per token, beside the policy's own loss."""
-    top_k: Count | None = None
+    top_k: Count | None = 16
     """The KL is summed over this many of the teacher's likeliest tokens, with all others as one. null
     estimates it from the sampled token."""
 
