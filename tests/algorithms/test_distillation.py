@@ -82,7 +82,9 @@ def test_over_all_tokens_the_sampled_estimate_is_the_exact_kl_with_its_gradient(
             own[token].item(),
             theirs[token, None].numpy(),
         )
-    objective = distillation_objective(episodes, AlgorithmSettings(name="distill", distill={"top_k": None}), 8)
+    objective = distillation_objective(
+        episodes, AlgorithmSettings(name="distill", distill={"top_k": None}), 8
+    )
     objective.weights.update(
         zip(zip(episodes), own.exp().tolist(), strict=True)
     )  # each as often as it is sampled
@@ -130,7 +132,9 @@ def test_its_teacher_may_have_a_worker_of_its_own_and_a_run_resumes(recipe, dist
     )
 
 
-@pytest.mark.parametrize("algorithm", [{"name": "distill", "distill": {"top_k": None}}, {"name": "ppo", "distill": {"top_k": 4}}])
+@pytest.mark.parametrize(
+    "algorithm", [{"name": "distill", "distill": {"top_k": None}}, {"name": "ppo", "distill": {"top_k": 4}}]
+)
 def test_episodes_of_several_turns(settings, offline, algorithm):
     async def twice(task, policy):
         first = await policy.chat(task.messages)
