@@ -1,5 +1,6 @@
 """Post-train language models with reinforcement learning. Only the names in `__all__` are public."""
 
+import inspect
 import os
 import sys
 from collections.abc import Callable, Iterable
@@ -18,14 +19,14 @@ if TYPE_CHECKING:
     from rlhf.algorithms.replay import Replay
     from rlhf.recipe.algorithm import AlgorithmSettings
     from rlhf.recipe.loading import Source
-    from rlhf.recipe.schema import Recipe
+    from rlhf.recipe.typed import Recipe
     from rlhf.tracking.run_reader import Run
 
 __version__ = "0.1.0"
 # Imported when asked for, since every reward process imports this package.
 _LATE = {
     "AlgorithmSettings": "rlhf.recipe.algorithm",
-    "Recipe": "rlhf.recipe.schema",
+    "Recipe": "rlhf.recipe.typed",
     "Replay": "rlhf.algorithms.replay",
     "Replies": "rlhf.algorithms.objective",
     "Run": "rlhf.tracking.run_reader",
@@ -76,6 +77,8 @@ def train(
     settings = load_recipe(recipe, overrides)
     if callable(callbacks) or not all(map(callable, listed := list(callbacks))):
         raise InputError("'callbacks' should be a list of functions, each of which takes a step's metrics.")
+    if any(map(inspect.iscoroutinefunction, listed)):
+        raise InputError("A callback is called between two steps, and is not awaited. Remove its 'async'.")
     # Huge pages spare torch most of its page faults. It reads this once, at its first allocation.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1" if sys.platform == "linux" else "0")
     from rlhf.training import launch  # takes seconds, so a mistake in the recipe is reported first

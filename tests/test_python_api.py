@@ -19,9 +19,12 @@ from PIL import Image
 import rlhf
 from rlhf.agents.agent import Agent
 from rlhf.cli import main
+from rlhf.data.columns import Table
+from rlhf.data.layouts import read_tasks
 from rlhf.planning.plan import make_plan
+from rlhf.recipe.data import ReadSettings
 from rlhf.recipe.loading import load_recipe
-from tests.helpers import assert_same_run, read_lines
+from tests.helpers import assert_same_run, read_lines, write_lines
 
 ROWS = [{"prompt": f"what is {n} + {n % 3}?", "answer": str(n + n % 3), "level": n} for n in range(7)]
 SHORT = ["train.steps=2", "eval=null"]
@@ -73,7 +76,7 @@ def test_rows_and_a_closure_train_as_their_files_do_and_the_same_call_resumes(se
 
 def test_a_callback_that_fails_loses_no_step(settings):
     with pytest.raises(ZeroDivisionError):
-        rlhf.train(settings, local=True, callbacks=[lambda line: 1 / (line["step"] - 1)])
+        rlhf.train(settings, local=True, callbacks=[lambda line: line["reward/mean"] / 0])
     assert [*rlhf.read_run("run").checkpoints] == [1]
 
 
@@ -126,6 +129,7 @@ def test_an_image_in_a_row_has_the_same_id_in_every_process(settings, model_fold
         ({"rewards": [{"factory": scaled}]}, "Making the reward with scaled failed: TypeError"),
         ({"rewards": [{"function": "nowhere.here:score"}]}, "does not import: ModuleNotFoundError"),
         ({"rewards": [{"function": "python:score"}]}, "Make the same call from Python"),
+        ({"rewards": [{"function": "trl.rewards:get_repetition_penalty_reward"}]}, "Name it under 'factory'"),
         ({"agent": digits}, "should be: async def"),
         ({"train": {"steps": 3, "data_epochs": 1}}, "data_epochs gives 4 steps, and train.steps is 3"),
     ],
@@ -144,6 +148,28 @@ def test_a_typed_recipe_keeps_its_objects_and_later_changes(settings):
         and run.recipe["algorithm"]["kl_coef"] == 0.5
     )
     assert all(each["reward"] == digits(each["messages"][-1]["content"]) for each in run.episodes(1))
+
+
+def test_a_typed_recipe_takes_the_preset_of_the_algorithm_that_it_ends_up_with(settings):
+    recipe = rlhf.Recipe(**settings | {"rewards": [scaled(1)]})
+    assert (
+        load_recipe(recipe, ["algorithm=rloo"]).algorithm
+        == load_recipe(settings, ["algorithm=rloo"]).algorithm
+    )
+    recipe.algorithm.name, recipe.rewards[0].function = "dapo", (other := scaled(2))
+    assert load_recipe(recipe).algorithm == load_recipe(settings, ["algorithm=dapo"]).algorithm
+    assert load_recipe(recipe).rewards[0].function.value is other
+
+
+def test_files_of_one_name_keep_their_own_folders_and_a_system_column_its_place(settings):
+    row = {"prompt": [{"role": "developer", "content": "d"}, {"role": "user", "content": "u"}], "system": "s"}
+    files = [Path(name, "data/train.jsonl") for name in "ab"]
+    for file in files:
+        file.parent.mkdir(parents=True)
+        write_lines(file, row)
+    table = Table.read([str(each) for each in files], ReadSettings(system_prompt="other"))
+    assert [table.folder(origin) for origin, _ in table.rows] == [each.parent for each in files]
+    assert [each["content"] for each in read_tasks(table)[0][0].messages] == ["s", "d", "u"]
 
 
 class Digits:
@@ -240,7 +266,7 @@ def test_functions_closures_and_classes_are_tools(settings):
         def __call__(self, query: str) -> str:
             return query.upper()
 
-    recipe = load_recipe(settings | {"agent": {"tools": [adder(2), Notes, Search()]}})
+    recipe = load_recipe(settings | {"agent": {"tools": [adder(2), Notes(), Search]}})
     tools = {each.name: each for each in Agent(recipe.agents[0])._play.tools}
     calls = {"add": {"a": 1}, "write": {"text": "x"}, "read": {}, "Search": {"query": "q"}}
     assert [asyncio.run(tools[name].call(given, None, 5))[0] for name, given in calls.items()] == [
@@ -301,6 +327,7 @@ def test_a_trl_script_needs_no_wrapper(settings):
         train(settings, "eval=null", "train.data_epochs=2.5", "train.warmup_ratio=0.3", **changes)
     )
     assert longer.metrics()[-1]["step"] == longer.recipe["train"]["steps"] == 6
+    assert load_recipe("run/recipe.yaml", ["rollout.prompts_per_step=1"]).for_rows(7).train.steps == 18
 
 
 def test_the_notebook_trains_on_ray_plots_and_forks(tmp_path, model_folder, monkeypatch, new_interpreters):

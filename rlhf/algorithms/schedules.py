@@ -8,7 +8,7 @@ from rlhf.recipe.train import TrainSettings
 
 def learning_rate(step: int, settings: TrainSettings) -> float:
     """The rate for `step`, counted from 1. Neither the first step nor the last is wasted on a rate of 0."""
-    warmup = settings.warmup_steps or math.ceil(round(settings.warmup_ratio * settings.steps, 6))
+    warmup = settings.warmup
     if step <= warmup:
         return settings.learning_rate * step / warmup
     progress = (step - 1 - warmup) / (settings.steps - warmup)

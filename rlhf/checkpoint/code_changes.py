@@ -3,6 +3,7 @@
 import ast
 import hashlib
 import inspect
+import re
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
@@ -76,6 +77,12 @@ def _contents(value: Any, module: str | None) -> Iterator[Any]:
         yield from (value.func, *value.args, *value.keywords.values())
     elif inspect.ismethod(value):
         yield from (value.__func__, value.__self__)
+    elif isinstance(value, staticmethod | classmethod):
+        yield value.__func__
+    elif isinstance(value, property):
+        yield value.fget
+    elif isinstance(value, re.Pattern):
+        yield value.pattern
     elif getattr(value, "__module__", None) != module:
         return
     elif inspect.isfunction(value):
@@ -85,6 +92,7 @@ def _contents(value: Any, module: str | None) -> Iterator[Any]:
             with suppress(ValueError):  # it has no value yet
                 yield cell.cell_contents
     elif inspect.isclass(value):
+        yield from value.__bases__
         yield from (each for name, each in vars(value).items() if callable(each) or not name.startswith("_"))
     else:
         yield from (type(value), *getattr(value, "__dict__", {}).values())

@@ -2,12 +2,16 @@
 
 import re
 import zlib
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from rlhf import storage
 from rlhf.masking import masked
+from rlhf.models.record import read_record
 from rlhf.recipe.loading import validate_saved
+from rlhf.recipe.presets import with_preset
+from rlhf.recipe.schema import Recipe
 from rlhf.recipe.secrets import places, without_secrets
 from rlhf.recipe.stored import read_stored
 from rlhf.recipe.yaml_text import dump_yaml
@@ -24,14 +28,14 @@ _SEAL = b"<!-- written by rlhf, %08x -->\n"
 
 def write_card(folder: Path, run: Path, step: int, remark: str = "") -> None:
     """Describes the model in `folder`, which is that step of that run. An edited card stays as it is."""
-    if (stored := read_stored(run)) is None or (
-        (file := folder / CARD_FILE).exists() and not is_unedited(file)
-    ):
+    if (stored := read_stored(run)) is None:
         return
     recipe = validate_saved(stored, run)
-    values = {
-        k: v for k, v in recipe.model_dump(mode="json", exclude_defaults=True).items() if k not in _PRIVATE
-    }
+    if record := read_record(folder):  # so that `rlhf chat` finds it wherever the model goes
+        replace(record, system_prompt=recipe.data.system_prompt).write(folder)
+    if (file := folder / CARD_FILE).exists() and not is_unedited(file):
+        return
+    values = {key: each for key, each in _departures(recipe).items() if key not in _PRIVATE}
     text, is_adapter = dump_yaml(_publishable(values)), (folder / "adapter_config.json").exists()
     facts: dict[str, Any] = {
         "library_name": "peft" if is_adapter else "transformers",
@@ -45,7 +49,7 @@ def write_card(folder: Path, run: Path, step: int, remark: str = "") -> None:
         f"It was trained with rlhf for {step} steps, from the model that the recipe names. {remark}".strip(),
         *_results(run, step),
         "## Recipe",
-        "Defaults are left out, and paths are cut to their last part.",
+        "Most defaults are left out, and paths are cut to their last part.",
         f"{fence}yaml\n{text}{fence}\n\n",
     ]
     card = masked("\n\n".join(paragraphs)).encode()
@@ -56,6 +60,21 @@ def is_unedited(card: Path) -> bool:
     """Whether the file is a card just as `write_card` left it."""
     text, length = card.read_bytes(), len(_SEAL % 0)
     return text[-length:] == _SEAL % zlib.crc32(text[:-length])
+
+
+def _departures(recipe: Recipe) -> dict[str, Any]:
+    """A key that a preset sets is kept even at its usual default."""
+    values, whole = recipe.model_dump(mode="json", exclude_defaults=True), recipe.model_dump(mode="json")
+    implied = with_preset(
+        {"algorithm": {"name": recipe.algorithm.name}, "model": {"lora": whole["model"]["lora"]}}
+    )
+    for section in (each for each in ("algorithm", "rollout", "train", "critic") if whole[each]):
+        values[section] = values.get(section, {}) | {
+            key: whole[section][key] for key in implied.get(section, ())
+        }
+    if recipe.train.data_epochs:
+        values["train"].pop("steps", None)
+    return values
 
 
 def _publishable(values: dict[str, Any]) -> dict[str, Any]:

@@ -30,7 +30,10 @@ class Start:
 
     @property
     def changed_keys(self) -> set[str]:
-        return {each.key for each in self.fork.changes if each.affects_learning} if self.fork else set()
+        if self.fork is None:
+            return set()
+        edited = {"rewards.code"} if self.edited else set()  # any of the code may be a reward's
+        return edited | {each.key for each in self.fork.changes if each.affects_learning}
 
     @property
     def progress(self) -> Progress:
@@ -94,6 +97,12 @@ def find_start(plan: Plan, folder: RunFolder, data_fingerprint: str) -> Start | 
         raise InputError(
             f"{path} is past train.steps={recipe.train.steps}. Raise it, or choose another output_dir."
         )
+    if (
+        fork
+        and checkpoint.progress.step == recipe.train.steps
+        and any(e.affects_learning for e in fork.changes)
+    ):
+        raise InputError(f"{path} is at the last step, so this fork would learn nothing. Raise train.steps.")
     edited = [name for name, now in folder.code.items() if checkpoint.code.get(name, now) != now]
     return Start(checkpoint, fork, edited)
 

@@ -123,14 +123,14 @@ def best_steps(
     for line in lines:
         names = (asked,) if asked else _usual_measures(line) or otherwise
         if names and all(line.get(name) is not None for name in names):
-            merit = fmean(-line[name] if name.endswith("loss") else line[name] for name in names)
+            merit = fmean(-line[name] if name.endswith(("loss", "kl")) else line[name] for name in names)
             by_measure[names].append((merit, int(line["step"])))
     # A resume may change the evaluation sets. Steps that were measured differently are not compared.
     return {names: [step for _, step in heapq.nlargest(count, each)] for names, each in by_measure.items()}
 
 
 def _usual_measures(names: Iterable[str]) -> tuple[str, ...]:
-    """The evaluation sets' rewards, or else their losses."""
+    """The evaluation sets' rewards, or else their losses or what a teacher makes of them."""
     held_out = sorted(name for name in names if name.startswith("eval/"))
     rewards = [name for name in held_out if name.split("/")[2:] == ["reward"]]
-    return tuple(rewards or [name for name in held_out if name.endswith("/loss")])
+    return tuple(rewards or [name for name in held_out if name.endswith(("/loss", "/teacher_logprob"))])

@@ -105,7 +105,7 @@ def _add_export(commands: Any) -> None:
 def _add_chat(commands: Any) -> None:
     chat = commands.add_parser("chat", help="talk to a model in the terminal")
     chat.add_argument("model", help="a hub name, a model's or a run's folder, or a checkpoint")
-    chat.add_argument("--system", metavar="TEXT", help="default: the run's data.system_prompt")
+    chat.add_argument("--system", metavar="TEXT", help="default: the data.system_prompt of its training")
     chat.add_argument("--temperature", type=float, default=0.7, help="0 is greedy; default: 0.7")
     chat.add_argument("--max-new-tokens", type=int, default=512, metavar="N", help="default: 512")
     chat.add_argument("--trust-remote-code", action="store_true", help="run the base model's own code")

@@ -18,7 +18,6 @@ from rlhf.recipe.data import TemplateSettings
 from rlhf.recipe.models import ModelSettings
 from rlhf.recipe.paths import folder_or_hub_name
 from rlhf.recipe.rollout import DEFAULT_CACHE_TOKENS
-from rlhf.recipe.stored import read_stored
 from rlhf.tracking.text import printable
 
 
@@ -29,13 +28,12 @@ def chat(
     if not temperature >= 0 or max_new_tokens < 1:
         raise InputError("--temperature should be 0 or more, and --max-new-tokens at least 1.")
     saved = saved_model(folder_or_hub_name(model, Path.cwd()))
-    trained = (read_stored(saved.run) if saved.step is not None else None) or {}
-    system = trained.get("data", {}).get("system_prompt") if system is None else system
     with loadable(saved, trust_remote_code) as path:
         settings = ModelSettings(path=path, trust_remote_code=trust_remote_code)
         if (record := describe_model(settings).source.record) and "logprobs" not in record.outputs:
             raise InputError(f"{saved} was trained to score text, not to write it. Name a language model.")
         policy = Role(Backbone(settings), RoleSpec("policy", settings, ("logprobs",)), seed=0)
+    system = record.system_prompt if system is None and record else system
     description = policy.backbone.description
     renderer = description.renderer(TemplateSettings())
     if system and renderer.template is None:

@@ -43,6 +43,8 @@ def evaluate(
 ) -> Results:
     """`source` is a recipe, or a run's folder, which stands for its recipe and its latest model."""
     run = os.fspath(source) if isinstance(source, str | os.PathLike) else None
+    if run is not None and Path(run).name == "final" and Path(run).with_name(RECIPE_FILE).is_file():
+        run, model = str(Path(run).parent), model or run
     is_run = run is not None and (Path(run) / RECIPE_FILE).is_file()
     recipe = load_recipe(Path(str(run), RECIPE_FILE) if is_run else source, overrides)
     if output is not None and output.exists() and not (output.is_dir() and not any(output.iterdir())):

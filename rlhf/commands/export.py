@@ -5,6 +5,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
@@ -18,6 +19,7 @@ from rlhf.commands.averaging import Averaging
 from rlhf.errors import InputError
 from rlhf.learning.state_files import state_reader
 from rlhf.models.backbone import Backbone
+from rlhf.models.record import read_record
 from rlhf.models.role import Role, RoleSpec
 from rlhf.models.saving import with_system_errors
 from rlhf.models.source import find_source
@@ -140,3 +142,5 @@ def _write_whole(
     role.backbone.model.to(getattr(torch, dtype))
     folder.mkdir()
     role.save(folder, record.chat_template, record.template_kwargs)
+    if written := read_record(folder):
+        replace(written, system_prompt=record.system_prompt).write(folder)

@@ -52,10 +52,10 @@ class Table:
         expected = {name.lower() for name in (*named, *usual) if name}
         rows, found = list[tuple[str, Row]](), dict[str, dict[str, Any]]()
         sources, folders = source if isinstance(source, list) else [source], dict[str, Path]()
-        for one in sources:
+        for number, one in enumerate(sources, 1):
             for origin, row in islice(read_rows(one, settings, expected, notes), limit and limit - len(rows)):
                 if sources[1:]:  # several files may have one name
-                    folders[origin := f"{Path(one).parent.name}/{origin}"] = folder_of(Path(one))
+                    folders[origin := f"{origin} (part {number})"] = folder_of(Path(one))
                 rows.append((origin, row))
                 _add_names(found, row)
         path = Path(str(sources[0]).removeprefix(PREFIX))

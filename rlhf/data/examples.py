@@ -97,6 +97,8 @@ def load_examples(
                 f"{table.path} has no preference pairs. Give it the columns 'chosen' and 'rejected'"
                 + (", or 'prompt', 'completion' and a 'label' of true or false." if spec.verdicts else ".")
             )
+        if verdicts and columns == [Columns.of(table).prompt]:
+            demonstrations = list(map(_last_reply_only, demonstrations))
         scores = score_column(table) if spec.scored else None
         rows = [_encode(each, group, spec, transcriber, scores) for group, each in enumerate(demonstrations)]
     for row in rows if verdicts else ():
@@ -118,6 +120,13 @@ def load_examples(
     remark = transcriber.renderer.on_markup(row.task for row in kept)
     read = columns[: spec.num_completions]
     return ExampleSet(table.path, Columns.of(table).prompt, read, kept, left_out, remark)
+
+
+def _last_reply_only(demonstration: Demonstration) -> Demonstration:
+    """A conversation's label is for its last reply."""
+    ((*earlier, last),) = demonstration.replies
+    context = [each | {"train": False} if each["role"] == "assistant" else each for each in earlier]
+    return dataclasses.replace(demonstration, replies=[[*context, last]])
 
 
 def _saved_rows(table: Table, renderer: Renderer) -> list[EncodedRow]:

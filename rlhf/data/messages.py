@@ -121,8 +121,10 @@ def with_context(
             f"{origin}: 'history' should be a list of [user, assistant] pairs. Fix or rename it."
         )
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+    if (own := row.get("system")) and messages[0]["role"] != "system":
+        messages = [{"role": "system", "content": own}, *messages]
     messages = with_system(messages, system)
-    opening = [messages.pop(0)] if messages[0]["role"] in _SYSTEM_ROLES else []
+    opening = [messages.pop(0)] if messages[0]["role"] == "system" else []
     for question, reply in history:
         opening += [{"role": "user", "content": question}, {"role": "assistant", "content": reply}]
     return read_messages(opening, origin) + messages

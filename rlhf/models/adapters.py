@@ -23,6 +23,7 @@ from rlhf.recipe.models import LoraSettings
 _ROUTERS = {"gate", "router", "shared_expert_gate", "experts"}
 # State-space mixers read these weights directly, so an adapter on them would never be called.
 _READ_DIRECTLY = {"mixer.out_proj", "mamba.out_proj", "mixer.dt_proj", "mamba.dt_proj"}
+SCALAR_HEADS = ("score", "classifier")  # in `modules_to_save`; a role's own head is always trained and saved
 _PREFIX = "base_model.model."
 _HEAD_KEY = f"{_PREFIX}score.weight"
 
@@ -237,7 +238,7 @@ class Adapters:
 def whole_modules(source: Source, settings: LoraSettings | None = None) -> list[str]:
     """The `modules_to_save` of a saved adapter, or else of the new one that these settings describe."""
     config = source.adapter or settings
-    return [each for each in (config and config.modules_to_save) or () if each not in ("score", "classifier")]
+    return [each for each in (config and config.modules_to_save) or () if each not in SCALAR_HEADS]
 
 
 def _named(model: nn.Module, endings: list[str]) -> list[str]:

@@ -38,6 +38,7 @@ class Record:
     checksums: dict[str, str] = field(default_factory=dict)  # of the weights; early releases have none
     step: int | None = None  # only in a run's final/
     processor_kwargs: dict[str, Any] | None = None  # only for a model with a vision tower
+    system_prompt: str | None = None  # of its training
 
     def write(self, folder: Path) -> None:
         """Writes `rlhf.json` into the model's folder."""

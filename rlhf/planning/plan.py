@@ -29,6 +29,7 @@ from rlhf.recipe.rollout import DEFAULT_CACHE_TOKENS
 from rlhf.recipe.schema import Recipe
 from rlhf.rewards.reward_model import RewardModel
 from rlhf.rewards.scorer import Reward, check_rewards
+from rlhf.tracking.text import excerpt
 from rlhf.user_code import import_extra
 
 
@@ -130,6 +131,7 @@ class Plan:
             ("workers", self.placement),
             *([("weights", f"reach the generators by {self.sync.via}")] * (self.sync.via != "a copy")),
             ("template", "none, prompts are raw text" if self.renderer.template is None else chat),
+            *([("system", excerpt(recipe.data.system_prompt, 90))] if recipe.data.system_prompt else []),
             *(("agent", each) for each in self.agents),
             *([("episodes", f"of up to {self.max_episode_tokens} tokens")] if self.agents else []),
             ("train", self.data),
@@ -139,7 +141,11 @@ class Plan:
             *(("note", note) for note in self.notes),
             *([("reward", " + ".join(rewards))] if rewards else []),
             ("algorithm", recipe.algorithm.name + (f", but with {departures}" if departures else "")),
-            ("rate", f"{train.learning_rate:g}, {train.schedule}"),
+            (
+                "rate",
+                f"{train.learning_rate:g}, {train.schedule}"
+                + f", after a warm-up of {train.warmup} steps" * bool(train.warmup),
+            ),
             ("each step", each_step),
             (
                 "in all",

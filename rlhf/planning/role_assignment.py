@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from rlhf.errors import InputError
-from rlhf.models.adapters import check_plain, check_targets, whole_modules
+from rlhf.models.adapters import SCALAR_HEADS, check_plain, check_targets, whole_modules
 from rlhf.models.description import ModelDescription, build_skeleton, describe_model
 from rlhf.models.loading import check_quantization
 from rlhf.models.role import RoleSpec
@@ -114,9 +114,19 @@ def _check_start(spec: RoleSpec, model: ModelDescription, section: str, made_by:
         )
     if source.adapter is not None:
         check_plain(source)
+        asked = spec.model.lora.modules_to_save if spec.training and spec.model.lora else []
+        if lacking := [
+            e
+            for e in asked
+            if e not in SCALAR_HEADS and not any(f".{own}".endswith(f".{e}") for own in whole_modules(source))
+        ]:
+            raise InputError(
+                f"{section}: '{path}' is an adapter, which goes on with its own layers, and has no whole "
+                f"'{lacking[0]}'. Merge it with `rlhf export --merge` first, or remove modules_to_save."
+            )
     elif spec.training and spec.model.lora:
         for key in ("target_modules", "modules_to_save"):
-            if names := getattr(spec.model.lora, key):
+            if names := [each for each in getattr(spec.model.lora, key) or () if each not in SCALAR_HEADS]:
                 check_targets(build_skeleton(spec.model, model), names, f"{section}.lora.{key}")
 
 

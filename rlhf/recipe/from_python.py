@@ -15,19 +15,23 @@ from rlhf.recipe.section import Section
 from rlhf.user_code import name_of
 
 _DATA = (*DATA_SETS, *(key for key, inner in SHORTHANDS.items() if f"{key}.{inner}" in DATA_SETS))
+_TOOLS = ("agent.tools.#", "agent.#.tools.#")
 
 
 def plain_values(value: Any, key: str = "") -> Any:
     """A copy in which code and rows are `Given`, and shorthands are written out."""
     if _matches(key, _DATA) and _holds_rows(value):
         return expand_shorthand(key, Given(value, "rows"))
-    if callable(value):
+    if callable(value) or (
+        _matches(key, _TOOLS) and not isinstance(value, str | Mapping | int | float | None)
+    ):
         return _code(value, key)
     if isinstance(value, Section):
         fields, stated = type(value).model_fields, value.model_fields_set
         value = {name: each for name, each in value if name in stated or each != fields[name].default}
     if isinstance(value, Mapping):
-        return {name: plain_values(each, f"{key}.{name}".lstrip(".")) for name, each in value.items()}
+        below = {name: f"{key}.{str(name).replace('.', '_')}".lstrip(".") for name in value}
+        return {name: plain_values(each, below[name]) for name, each in value.items()}
     if isinstance(value, list | tuple):
         items = [plain_values(each, f"{key}.{index}") for index, each in enumerate(value)]
         return _numbered(items) if key == "rewards" else expand_shorthand(key, items)

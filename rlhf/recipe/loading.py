@@ -11,6 +11,7 @@ from pydantic_core import ErrorDetails
 
 from rlhf.errors import InputError
 from rlhf.masking import is_secret, remember
+from rlhf.recipe import typed
 from rlhf.recipe.data import ReadSettings
 from rlhf.recipe.from_python import plain_values
 from rlhf.recipe.paths import absolute, expand_shorthand, resolve_paths
@@ -18,7 +19,7 @@ from rlhf.recipe.presets import merge
 from rlhf.recipe.renamed import rename_keys
 from rlhf.recipe.schema import Recipe
 from rlhf.recipe.secrets import Place, places, secrets_in
-from rlhf.recipe.stored import follow_move, has_moved
+from rlhf.recipe.stored import RECIPE_FILE, follow_move, has_moved, read_stored
 from rlhf.recipe.variables import FILLED_IN, REFERENCE, substituted, variables_in
 from rlhf.recipe.yaml_text import MAX_BYTES, parse_yaml
 from rlhf.storage import is_url
@@ -40,7 +41,8 @@ def load_recipe(source: Source, overrides: Iterable[str] = (), as_written: tuple
         values = _read_with_bases(Path(absolute(origin, Path.cwd())), (), as_written)
     elif isinstance(source, Mapping | Recipe):
         origin, name = "The recipe", "run"
-        values = _with_bases(plain_values(source), Path.cwd() / "the recipe", (), as_written)
+        written = source.as_written() if isinstance(source, typed.Recipe) else plain_values(source)
+        values = _with_bases(written, Path.cwd() / "the recipe", (), as_written)
     else:
         raise InputError(f"A recipe should be a file's path, a dictionary or a Recipe, not {source!r:.60}.")
     for override in overrides:
@@ -141,6 +143,14 @@ def _read_with_bases(
         raise InputError(f"Cannot read the recipe {path}{named_by}: {error.strerror}.") from None
     if not isinstance(values, dict):
         raise InputError(f"{path} should hold keys such as 'model:' and 'data:'. `rlhf init` writes one.")
+    train = values.get("train")
+    if (
+        path.name == RECIPE_FILE
+        and isinstance(train, dict)
+        and train.get("data_epochs")
+        and read_stored(path.parent)
+    ):
+        train.pop("steps", None)  # the run has worked them out, and other settings may give others
     return _with_bases(values, path, extended_by, as_written)
 
 
@@ -207,6 +217,8 @@ def _explain(error: ErrorDetails) -> str:
         problem = f"should be a section of keys, not {error['input']!r:.80}."
     else:
         problem = f"{error['msg'].removeprefix('Input ')}, not {error['input']!r:.80}."
+        if key == "train.warmup_steps" and isinstance(error["input"], float):
+            problem += " A share of the steps is 'warmup_ratio'."
         if error["type"] in ("int_type", "float_type", "bool_type") and isinstance(error["input"], str):
             problem += " Write it without quotes, units or commas."
     return f"{key}: {problem}" if key else problem

@@ -25,7 +25,7 @@ from rlhf.storage import as_path
 
 
 class Recipe(Section):
-    """All the settings of a run, validated. It takes the keys and shorthands of a recipe's file."""
+    """All the settings of a run, validated."""
 
     model: ModelSettings
     """The policy that is trained."""
@@ -159,8 +159,12 @@ def _of_agents(recipe: Recipe) -> Iterator[str]:
 
 def _of_roles(recipe: Recipe) -> Iterator[str]:
     algorithm, use = recipe.algorithm, recipe.algorithm.requirements.rewards
+    learns_otherwise = algorithm.distill or algorithm.requirements.critic
     scores_episodes = (
-        use != "optional" or algorithm.dynamic_sampling or (recipe.eval.sets and not algorithm.distill)
+        use != "optional"
+        or not learns_otherwise
+        or algorithm.dynamic_sampling
+        or (recipe.eval.sets and not algorithm.distill)
     )
     has_rewards = recipe.rewards or any(each.may_give_rewards for each in recipe.agents)
     if not has_rewards and not algorithm.is_offline and scores_episodes:

@@ -1,5 +1,6 @@
 """The recipe's `train` section: the optimiser, its batches and checkpoints."""
 
+import math
 from typing import Literal, Self
 
 from pydantic import model_validator
@@ -15,7 +16,7 @@ class TrainSettings(Section):
     steps: Count = 100
     """The length of the run. A step is one batch and all the optimiser updates made from it."""
     data_epochs: Positive | None = None
-    """Instead of `steps`: passes over the training data, rounded up to whole steps."""
+    """Instead of `steps`: passes over the training data, rounded up to whole steps. A step may span two."""
     learning_rate: NonNegative = 3e-5
     """Without LoRA the default is 1e-6. Offline it is 1e-4, or 1e-5 in the stages that have a reference, and
     a tenth of that without LoRA."""
@@ -57,8 +58,8 @@ class TrainSettings(Section):
     keep_best: Whole = 1
     """Checkpoints that are kept beside the newest, for being the best."""
     best_by: Text | None = None
-    """A metric. One that ends in `loss` is best when low. null is the mean of the evaluation sets' rewards,
-    or else of their losses, or else `reward/mean`."""
+    """A metric. One that ends in `loss` or `kl` is best when low. null is the mean of the evaluation sets'
+    rewards, or else of their losses or teacher's log-probabilities, or else `reward/mean`."""
     resume: Text = "auto"
     """`auto`, `never`, or a checkpoint's folder, which with another `output_dir` is
     [forked](recovery.md#forking)."""
@@ -70,6 +71,11 @@ class TrainSettings(Section):
         if self.warmup_steps and self.warmup_ratio:
             raise ValueError("give 'warmup_steps' or 'warmup_ratio', not both.")
         return self
+
+    @property
+    def warmup(self) -> int:
+        """In steps."""
+        return self.warmup_steps or math.ceil(round(self.warmup_ratio * self.steps, 6))
 
     @classmethod
     def _advice_for_unknown(cls, key: str) -> str:

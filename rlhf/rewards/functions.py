@@ -35,6 +35,10 @@ def load_function(settings: RewardSettings) -> RewardFunction:
 
 def _own_function(code: RewardFunction, settings: RewardSettings) -> RewardFunction:
     if not (settings.factory or inspect.isclass(code)):
+        if "Callable" in str(getattr(code, "__annotations__", {}).get("return")):
+            raise InputError(
+                f"'{settings.title}' returns a function. Name it under 'factory', not 'function'."
+            )
         return code
     made = instance_of(code, "reward", **settings.options if settings.factory else {})
     if not callable(made):

@@ -15,7 +15,7 @@ from rlhf.concurrency import loop_hidden
 from rlhf.recipe.rewards import RewardSettings
 from rlhf.rewards.call import Call, Score
 from rlhf.rewards.failures import Exhausted, failure_of, too_late
-from rlhf.rewards.functions import load_function
+from rlhf.rewards.functions import RewardFunction
 from rlhf.user_code import file_of, running
 
 Result = TypeVar("Result")
@@ -28,9 +28,9 @@ class _Late(BaseException):
 class InlineCaller:
     """One call at a time, as in a process of its own. Needs the main thread, where alarms arrive."""
 
-    def __init__(self, settings: RewardSettings) -> None:
+    def __init__(self, settings: RewardSettings, function: RewardFunction) -> None:
         self._settings = settings
-        self._function, self._file = load_function(settings), file_of(settings.code)
+        self._function, self._file = function, file_of(settings.code)
         self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
 
     async def call(self, call: Call) -> list[Score]:

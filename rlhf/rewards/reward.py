@@ -9,7 +9,7 @@ from rlhf.errors import InputError, suggest
 from rlhf.recipe.rewards import RewardSettings
 from rlhf.rewards import conventions, judge
 from rlhf.rewards.binding import Binding
-from rlhf.rewards.functions import load_function
+from rlhf.rewards.functions import RewardFunction, load_function
 from rlhf.rewards.servers import read_key
 from rlhf.rewards.signature import Signature
 
@@ -20,6 +20,7 @@ class Reward:
 
     settings: RewardSettings
     binding: Binding | None  # None for a model
+    function: RewardFunction | None = None
 
     @classmethod
     def load(cls, settings: RewardSettings) -> "Reward":
@@ -27,7 +28,8 @@ class Reward:
         if settings.model:
             return cls(settings, None)
         if not settings.url:
-            return cls(settings, Binding.of(load_function(settings), settings))
+            function = load_function(settings)
+            return cls(settings, Binding.of(function, settings), function)
         read_key(settings)
         convention = conventions.OURS if settings.judge else conventions.OPENRLHF
         convention = conventions.RANKING if settings.rank else convention

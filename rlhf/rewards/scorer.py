@@ -58,7 +58,7 @@ class Scorer:
         self.times = BusyTimes()
         self._rewards, self._models, self._floors = rewards, models, Floors()
         self._weights = {each.settings.title: each.settings.weight for each in rewards}
-        self._callers = {r.settings.title: _caller(r.settings, inline) for r in rewards if r.binding}
+        self._callers = {r.settings.title: _caller(r, inline) for r in rewards if r.binding}
 
     async def call_functions(self, episode: Episode, task: Task, raw_response: str) -> None:
         """Calls the rewards that score one episode at a time."""
@@ -151,13 +151,18 @@ def _after_failure(failure: RewardFailure, settings: RewardSettings, binding: Bi
     return Score(failure=f"{failure}{hint}", is_ours=not isinstance(failure, ReplyFailure))
 
 
-def _caller(settings: RewardSettings, inline: bool) -> InlineCaller | ProcessCaller | ServerCaller:
-    if settings.url:
+def _caller(reward: Reward, inline: bool) -> InlineCaller | ProcessCaller | ServerCaller:
+    if (settings := reward.settings).url:
         return ServerCaller(settings)
     # A function that was given in Python may keep state that its caller reads, or hold a model.
     stays_here = settings.workers is None if isinstance(settings.code, Given) else inline
-    if settings.code and stays_here and threading.current_thread() is threading.main_thread():
-        return InlineCaller(settings)
+    if (
+        settings.code
+        and reward.function
+        and stays_here
+        and threading.current_thread() is threading.main_thread()
+    ):
+        return InlineCaller(settings, reward.function)
     if isinstance(settings.code, Given):
         settings.code.pickled()  # or it would fail at its first call
     return ProcessCaller(settings)

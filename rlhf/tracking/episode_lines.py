@@ -13,7 +13,10 @@ from rlhf import storage
 from rlhf.episode import Episode, Floats, Media, Message, by_group
 from rlhf.images import images_in, read_image
 from rlhf.masking import masked, masked_values
+from rlhf.tracking.text import shortened
 from rlhf.tracking.token_texts import TokenTexts
+
+_ANSWER_LENGTH = 2000  # an answer may be a whole test suite
 
 
 def first_groups(episodes: list[Episode], max_episodes: int, max_tokens: float = math.inf) -> list[Episode]:
@@ -42,7 +45,9 @@ def episode_line(episode: Episode, texts: TokenTexts | None = None) -> str:
         "group": episode.group,
         "sample": episode.sample,
         "reward": episode.reward,
-        "answer": episode.answer,
+        "answer": episode.answer
+        if len(str(episode.answer)) <= _ANSWER_LENGTH
+        else shortened(str(episode.answer), _ANSWER_LENGTH),
         **({"side": episode.side} if episode.side else {}),
         "components": episode.components,
         "source": episode.source,

@@ -32,6 +32,7 @@ class Tracker:
     settings: TrackingSettings
     renderer: Renderer
     callbacks: Sequence[Callback] = ()
+    tensorboard: Callback | None = None
 
     def record_episodes(self, step: int, episodes: list[Episode]) -> None:
         """Sends a step's episodes to the run's folder, W&B and the console."""
@@ -59,6 +60,8 @@ class Tracker:
         """Sends a step's metrics to the run's folder, W&B and the console."""
         self.log.write_metrics(step, metrics)
         self.wandb.log(step, metrics)
+        if self.tensorboard:
+            self.tensorboard({"step": step, **metrics})
         self.display.show_step(step, metrics)
         if step == 1 or step % _STEPS_BETWEEN_SAMPLES == 0:
             self.display.print_sample()

@@ -182,9 +182,12 @@ class Assembly:
         cuts_are_meant = recipe.rollout.ignore_eos and recipe.algorithm.truncated == "keep"
         logged = folder.log.read_metrics()
         health = Health(recipe.guards, is_exact, cuts_are_meant, logged, recipe.train.steps, display.warn)
+        board = None
         if recipe.tracking.tensorboard:
-            callbacks = [self.stack.enter_context(tensorboard_callback(folder.path, step)), *callbacks]
-        return Tracker(display, folder.log, wandb, health, recipe.tracking, self.plan.renderer, callbacks)
+            board = self.stack.enter_context(tensorboard_callback(folder.path, step))
+        return Tracker(
+            display, folder.log, wandb, health, recipe.tracking, self.plan.renderer, callbacks, board
+        )
 
 
 def make_method_context(plan: Plan, roles: Roles, rollouts: Rollouts | None) -> MethodContext:

@@ -128,7 +128,7 @@ class Loop:
                 await self._save_checkpoint()
         try:
             with clock.paused():
-                return bool(metrics and self.tracker.call_back(step, metrics)) or step == train.steps
+                return bool(step and metrics and self.tracker.call_back(step, metrics)) or step == train.steps
         except Exception:  # a mistake in a callback must not cost the steps since the last checkpoint
             await self._save_and_stop()
             raise

@@ -7,6 +7,7 @@ import torch
 import rlhf
 from rlhf.algorithms.methods.distillation import distillation_objective
 from rlhf.algorithms.objective import Minibatch
+from rlhf.checkpoint.saved_models import best_checkpoint
 from rlhf.models.role import RoleSpec
 from rlhf.recipe.algorithm import AlgorithmSettings
 from tests import tiny
@@ -114,6 +115,9 @@ def test_it_learns_with_no_reward_and_the_same_where_rewards_are_only_watched(
     watched = train(recipe, *run, "algorithm.advantage=none")
     assert alone[-1]["distill/kl"] == watched[-1]["distill/kl"] < alone[1]["distill/kl"] / 2
     assert alone[-1]["eval/test/teacher_logprob"] > alone[0]["eval/test/teacher_logprob"]
+    assert alone[-1]["eval/test/unscored"] == 0 and best_checkpoint(tmp_path / "alone")[1] == (
+        "eval/test/teacher_logprob",
+    )
     assert watched[-1]["eval/test/reward"] > watched[0]["eval/test/reward"] + 0.15
 
 
@@ -158,6 +162,9 @@ def test_what_cannot_be_distilled_is_refused(recipe, model_folder, tmp_path):
     tiny.make_tokenizer(tiny.CHARACTERS[::-1]).save_pretrained(tmp_path / "other")
     assert "teacher: " in (message := refusal(recipe, "algorithm=distill", f"teacher={tmp_path}/other"))
     assert "has another tokenizer" in message
+    assert "'rewards' is missing" in refusal(
+        recipe, "algorithm={name: distill, distill: null}", "rewards=[]", "eval=null"
+    )
     assert "'teacher' is missing" in refusal(recipe, "algorithm=distill")
     assert "nothing learns from the teacher" in refusal(recipe, f"teacher={model_folder()}")
     assert "at least 2" in refusal(

@@ -134,6 +134,19 @@ def test_kto_takes_labels_and_refuses_rows_without(settings):
         rlhf.train(settings | {"output_dir": "other"}, ["eval=null"], local=True)
 
 
+def test_the_label_of_a_conversation_is_for_its_last_reply(model_folder):
+    messages = [
+        {"role": role, "content": text} for text, role in zip("abcd", ["user", "assistant"] * 2, strict=True)
+    ]
+    plan = make_plan(
+        load_recipe(
+            {"model": model_folder(), "data": [{"messages": messages, "label": False}], "algorithm": "kto"}
+        )
+    )
+    (episode,) = plan.training.rows[0].episodes
+    assert (plan.renderer.decode(episode.action_ids), episode.side) == ("d", "rejected")
+
+
 def test_a_users_own_loss_takes_the_place_of_dpos(settings):
     def own(chosen, rejected, settings):
         return -torch.nn.functional.logsigmoid(

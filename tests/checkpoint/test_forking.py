@@ -9,6 +9,8 @@ import torch
 from safetensors.torch import load_file
 
 import rlhf
+from rlhf.checkpoint.code_changes import code_fingerprints
+from rlhf.recipe.loading import load_recipe
 from tests.helpers import without_times
 
 
@@ -147,3 +149,37 @@ def test_an_edit_to_a_closure_is_noticed_and_its_state_is_not(settings, capsys):
         [(first, []), (first, []), (made(1), []), (made(1, 2), ["score"])], 1
     ):
         assert warning(settings | {"rewards": [reward]}, capsys, steps) == expected
+
+
+def test_edits_to_inherited_code_and_to_patterns_are_noticed(settings):
+    source = """
+import re
+PATTERN = re.compile("a")
+class Base:
+    @staticmethod
+    def size(text): return 1
+    def __call__(self, response): return self.size(PATTERN.sub("", response))
+class Reward(Base): pass
+"""
+
+    def fingerprint(text):
+        exec(text, scope := {"__name__": "cell"})
+        return code_fingerprints(load_recipe(settings | {"rewards": [scope["Reward"]()]}))["Reward"]
+
+    variants = [
+        source,
+        source.replace('"a"', '"b"'),
+        source.replace("return 1", "return 2"),
+        source.replace('sub(""', 'sub("x"'),
+    ]
+    assert len({*map(fingerprint, variants)}) == 4 and fingerprint(source) == fingerprint(source)
+
+
+def test_a_fork_forgets_episodes_that_other_code_has_scored_and_needs_a_step_to_make(settings):
+    train(
+        settings | {"rewards": [lambda response: len(response)]}, "algorithm.replay=groups", "train.steps=2"
+    )
+    settings |= {"rewards": [lambda response: 100 + len(response)]}
+    with pytest.raises(rlhf.InputError, match="would learn nothing"):
+        fork(settings, "train.steps=2")
+    assert fork(settings, "algorithm.replay=groups").curve("replay/episodes")[3] == 0

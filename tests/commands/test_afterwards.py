@@ -43,7 +43,8 @@ def test_chat_answers_as_the_stock_model_does_with_the_runs_system_prompt(
         messages.append(
             {"role": "assistant", "content": tokenizer.decode(tokens[0, inputs["input_ids"].shape[1] :])}
         )
-    for source in ("run", "run/checkpoints/step-000001"):
+    assert main(["export", str(tmp_path / "run"), str(tmp_path / "merged"), "--merge"]) == 0
+    for source in ("run", "run/checkpoints/step-000001", "merged"):
         monkeypatch.setattr("sys.stdin", io.StringIO("one?\n\ntwo?\n/new\none?\n"))
         capsys.readouterr()
         assert main(["chat", str(tmp_path / source), "--temperature", "0", "--max-new-tokens", "5"]) == 0
@@ -67,12 +68,14 @@ def test_the_best_checkpoint_is_exported_with_its_own_card(recipe, tmp_path, cap
 def test_the_card_can_be_published_and_a_users_edit_stays(settings, tmp_path):
     Path("reward.py").write_text("def score(response, **_): return len(response)")
     settings["rewards"][0]["options"] = {"api_key": "sk-abcdef1234567890", "note": "```\n# injected"}
+    settings["algorithm"]["kl_coef"] = 0
     file = rlhf.train(settings, local=True) / "README.md"
     card = ModelCard.load(file)
     assert card.data.library_name == "peft" and "grpo" in card.data.tags and "sk-abc" not in card.text
     assert str(tmp_path.parent) not in card.text
     recipe = parse_yaml(card.text.split("````yaml\n")[1].split("````")[0], "the card")
     assert recipe["rewards"][0]["function"] == "reward.py:score" and recipe["train"]["learning_rate"] == 0.01
+    assert recipe["algorithm"]["kl_coef"] == 0
     assert f"{rlhf.read_run('run').curve('eval/test/reward')[4]:.3f} at step 4" in card.text
     assert "for 5 steps" in (rlhf.train(settings, ["train.steps=5"], local=True) / "README.md").read_text()
     file.write_text(edited := "Mine.\n" + file.read_text())

@@ -1,5 +1,7 @@
 """`lora.modules_to_save`, against stock peft."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -12,7 +14,9 @@ from tests.helpers import (
     branching_episodes,
     logprobs_of,
     make_learner,
+    policy_batch,
     refusal,
+    relative_error,
     stock_logprobs,
     stock_model,
     stock_twin,
@@ -41,6 +45,22 @@ def test_peft_loads_what_was_trained_and_we_load_what_peft_saves(tmp_path, is_ti
         np.testing.assert_allclose(np.concatenate(logprobs_of(again, episodes)), ours, atol=1e-3)
 
 
+@pytest.mark.parametrize(
+    "module", ["mlp", "down_proj", "post_attention_layernorm", "norm", "embed_tokens", "lm_head"]
+)
+def test_each_has_the_stock_models_gradient(model_folder, tmp_path, module):
+    learner = make_learner(model_folder(), LoraSettings(rank=4, alpha=8, modules_to_save=[module]))
+    twin, episodes = stock_twin(learner, model_folder(), tmp_path), branching_episodes()
+    learner.accumulate_gradient("policy", policy_batch(episodes, correction="none"))
+    sum(-(stock_logprobs(twin, e) * torch.tensor(e.advantages)).sum() for e in episodes).backward()
+    names = {
+        key: re.sub(r"^base_model.model.|(.modules_to_save)?.default", "", key)
+        for key, _ in twin.named_parameters()
+    }
+    expected = {names[key]: each.grad for key, each in twin.named_parameters() if each.requires_grad}
+    assert relative_error(learner.optimizers["policy"].gradients(), expected) < 1e-4
+
+
 def test_a_run_keeps_its_reference_frozen_resumes_and_exports(recipe, model_folder, tmp_path, capsys):
     whole = "model.lora.modules_to_save=[embed_tokens, lm_head]"
     lines = train(recipe, whole, f"output_dir={tmp_path}/unbroken")
@@ -63,8 +83,9 @@ def test_a_run_keeps_its_reference_frozen_resumes_and_exports(recipe, model_fold
     assert not torch.equal(models[0].lm_head.weight, models[2].lm_head.weight)
 
 
-def test_what_cannot_work_is_refused(recipe):
+def test_what_cannot_work_is_refused(recipe, offline):
     whole = "model.lora.modules_to_save=[lm_head]"
     assert "Did you mean 'lm_head'" in refusal(recipe, "model.lora.modules_to_save=[lmhead]")
     assert "leaves no frozen backbone" in refusal(recipe, whole, "reference.placement=backbone")
     assert "vLLM's adapters have no modules_to_save" in refusal(recipe, whole, "rollout.engine=vllm")
+    assert "has no whole 'lm_head'" in refusal(recipe, whole, f"model={offline('sft')}")

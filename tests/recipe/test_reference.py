@@ -147,7 +147,7 @@ def test_the_guide_names_only_keys_and_values_that_exist():
 
 def test_the_recipes_in_the_guide_load(tmp_path):
     examples = re.findall(r"```yaml\n(.*?)```", GUIDE, re.S)
-    assert len(examples) == 3
+    assert len(examples) == 4
     for text in examples:
         (tmp_path / "recipe.yaml").write_text(text)
         load_recipe(tmp_path / "recipe.yaml")

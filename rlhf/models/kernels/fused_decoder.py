@@ -93,7 +93,9 @@ def _is_known(model: Any, differentiable: bool) -> bool:
         return False
     return all(
         all(map(all, _linears_of(layer)))
-        and not (differentiable and layer.input_layernorm.weight.requires_grad)
+        and not (
+            differentiable and any(w.requires_grad for n, w in layer.named_parameters() if "lora_" not in n)
+        )
         for layer in model.base_model.layers
     )
 

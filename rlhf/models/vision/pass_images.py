@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from rlhf.device import to_device
 from rlhf.episode import MediaSpan
+from rlhf.errors import InputError
 from rlhf.models.attention.blocks import Block, attend_in_batches, in_batches
 from rlhf.models.attention.interface import Attend, AttentionLayer
 from rlhf.models.attention.tree import Indices
@@ -50,6 +51,11 @@ class PassImages:
             for span in (each for each in stretch.media if each.start < len(stretch.path)):
                 if len(rows := stretch.rows[max(span.start - first, 0) : max(span.stop - first, 0)]):
                     features = tower.features(span.media, current)
+                    if (own := features.positions.shape[1]) != span.stop - span.start:
+                        raise InputError(
+                            f"One of the run's models makes {own} tokens of an image, and the policy "
+                            f"{span.stop - span.start}. Name models that have the same processor."
+                        )
                     positions[:, rows] = span.start + shift + features.positions[:, -len(rows) :]
                     shown[int(rows[0])] = _Shown(features, rows, stretch.path[: span.stop])
                 shift += tower.shift(span.media)

@@ -36,7 +36,7 @@ function sharedLength(group) {
 function episodeCard(episode, shared, colouring) {
   const fact = (label, value) => element("span", "", `${label} `, element("b", "", value));
   const score = episode.reward === null ? episode.error && "unscored" : number(episode.reward);
-  const reward = !episode.side && score; // the score of a side only says which it is
+  const reward = (!episode.side || episode.components.length) && score; // otherwise it only says which side this is
   const facts = [
     episode.advantage !== null && fact("advantage", number(episode.advantage, 3)),
     episode.greedy_reward !== null && fact("greedy", number(episode.greedy_reward)),
