@@ -15,8 +15,10 @@ from rlhf.errors import InputError, RunError, Unavailable
 from rlhf.masking import masked_console
 
 if TYPE_CHECKING:
+    from rlhf.algorithms.methods.base import Guide, Method, MethodContext, Step
     from rlhf.algorithms.objective import Replies
     from rlhf.algorithms.replay import Replay
+    from rlhf.experience.base import Experience
     from rlhf.recipe.algorithm import AlgorithmSettings
     from rlhf.recipe.loading import Source
     from rlhf.recipe.typed import Recipe
@@ -26,6 +28,8 @@ __version__ = "0.1.0"
 # Imported when asked for, since every reward process imports this package.
 _LATE = {
     "AlgorithmSettings": "rlhf.recipe.algorithm",
+    **dict.fromkeys(("Guide", "Method", "MethodContext", "Step"), "rlhf.algorithms.methods.base"),
+    "Experience": "rlhf.experience.base",
     "Recipe": "rlhf.recipe.typed",
     "Replay": "rlhf.algorithms.replay",
     "Replies": "rlhf.algorithms.objective",
@@ -35,20 +39,26 @@ _LATE = {
 __all__ = [
     "AlgorithmSettings",
     "Episode",
+    "Experience",
+    "Guide",
     "InputError",
     "LimitReached",
+    "Method",
+    "MethodContext",
     "Policy",
     "Recipe",
     "Replay",
     "Replies",
     "Run",
     "RunError",
+    "Step",
     "Task",
     "TokenSequence",
     "Turn",
     "Unavailable",
     "by_group",
     "evaluate",
+    "read_experience",
     "read_run",
     "train",
 ]
@@ -110,3 +120,10 @@ def read_run(run: str | os.PathLike[str]) -> "Run":
     from rlhf.tracking.run_reader import open_run
 
     return open_run(run)
+
+
+def read_experience(model: str | os.PathLike[str]) -> "Experience":
+    """Opens the experience store in a `final/` or an exported model, to advise that model at inference."""
+    from rlhf.experience.method import open_experience
+
+    return open_experience(model)

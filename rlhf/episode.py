@@ -21,6 +21,7 @@ Floats = NDArray[np.float32]
 Message = dict[str, Any]
 Finish = Literal["stop", "length", "turns", "time"]  # all but the first name a limit
 AGENT = "agent"  # the component of a reward that comes from the agent or its environment
+TURNS = "turns"  # in the `notes` of a guided episode: each turn's `observation` and `action`, as text
 FILES, ENVIRONMENT = "files", "environment"  # an episode's artifacts
 Identities = NDArray[Any]  # token ids, widened to int64 where there are media: see `identities`
 _ID_BITS, _MEDIA_BITS = 21, 42

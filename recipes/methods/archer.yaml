@@ -1,5 +1,4 @@
-# With fewer updates and a shorter warm-up than the preset's, to suit 40 steps.
-extends: ppo_in_turns.yaml
-algorithm: {name: archer, critic_updates: 4, policy_updates: 1, turns_per_update: 64}
-critic: {warmup_steps: 10}
+# The guessing game, with a critic of whole turns that learns from replay.
+extends: ppo_guessing.yaml
+algorithm: archer
 output_dir: ../../runs/methods/archer

@@ -5,6 +5,8 @@ three plus four times two minus one  ->  three plus four is two
                                          four minus one is three
 """
 
+import random
+
 import rlhf
 
 NUMBERS = ("zero", "one", "two", "three", "four")
@@ -50,3 +52,16 @@ async def in_turns(task: rlhf.Task, policy: rlhf.Policy) -> float:
         turn = await policy.chat(messages)
         messages.append(turn.message)
     return float(turn.content.split()[-1:] == [task.answer])
+
+
+async def guessing(task: rlhf.Task, policy: rlhf.Policy) -> float:
+    """Twenty questions at its smallest: three guesses at a number, each answered with plus or minus."""
+    secret, hint, messages = random.Random(task.row["seed"]).choice(NUMBERS), "one times one", []
+    for _ in range(LENGTH):
+        messages.append({"role": "user", "content": hint})
+        turn = await policy.chat(messages)
+        messages.append(turn.message)
+        if (guess := turn.content.strip()) == secret or guess not in NUMBERS:
+            return float(guess == secret)
+        hint = "plus one" if NUMBERS.index(guess) < NUMBERS.index(secret) else "minus one"
+    return 0.0

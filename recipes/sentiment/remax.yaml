@@ -10,9 +10,7 @@ eval:
     test: {path: test.jsonl, samples_per_prompt: 2}
 rewards:
   - {model: distilbert/distilbert-base-uncased-finetuned-sst-2-english, label: POSITIVE, id: positive}
-algorithm:
-  name: remax
-  kl_coef: 0.01
+algorithm: remax
 rollout:
   prompts_per_step: 32
   max_new_tokens: 16

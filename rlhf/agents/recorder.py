@@ -2,20 +2,23 @@
 
 import asyncio
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from rlhf.agents.forcing import fitted, forced_opening, with_schema_stated
+from rlhf.agents.guidance import Guidance
 from rlhf.agents.history import Exchange, History
 from rlhf.agents.messages import Observations, as_turn, before_stops
 from rlhf.agents.turn import Question, Turn
+from rlhf.algorithms.methods.base import Guide
 from rlhf.chat import probes
 from rlhf.data.chat import Renderer
 from rlhf.data.messages import with_system
 from rlhf.data.prompts import Prompt
 from rlhf.episode import Episode, Finish, Identities, Message, Reply, Tokens
+from rlhf.errors import InputError
 from rlhf.generation.interface import Replica, Request, Sampling
 from rlhf.recipe.agent import AgentSettings
 
@@ -31,16 +34,19 @@ class Recorder:
     seed: tuple[int, ...]
     max_tokens: int  # of a context with its reply
     system: str | None = None  # for conversations that have no system message
+    guides: Sequence[Guide] = ()
 
     def __post_init__(self) -> None:
         self.raw_response = ""
+        self._guidance = Guidance(self.guides, self.episode, self.renderer.markup) if self.guides else None
         self._requests: list[asyncio.Future[Reply]] = []
         self._conversation: tuple[Observations, History] | None = None
 
     async def answer_once(self, prompt: Prompt, opening: Tokens | None = None) -> None:
         """For a task without an agent. An `opening` begins the reply, and is context."""
-        context = prompt.token_ids if opening is None else np.concatenate([prompt.token_ids, opening])
-        self.episode.inherited = inherited = len(context) - len(prompt.token_ids)
+        asked, observation = self._guided(prompt)
+        context = asked if opening is None else np.concatenate([asked, opening])
+        self.episode.inherited = inherited = len(context) - len(asked)
         sampling = self.sampling
         if inherited:
             sampling = dataclasses.replace(sampling, max_new_tokens=sampling.max_new_tokens - inherited)
@@ -53,6 +59,23 @@ class Recorder:
             spoken, content = whole[: inherited + len(spoken)], None
         content = self.renderer.decode(spoken) if content is None else content
         self.episode.messages = [*prompt.task.messages, {"role": "assistant", "content": content}]
+        if self._guidance:
+            self._guidance.record(observation, self.episode.messages[-1])
+
+    def _guided(self, prompt: Prompt) -> tuple[Identities, str]:
+        if self._guidance is None:
+            return prompt.token_ids, ""
+        messages, observation = self._guidance.shown((task := prompt.task).messages)
+        text = "\n\n".join(each["content"] for each in messages) if self.renderer.template is None else None
+        (tokens,) = self.renderer.encode(
+            [text or self.renderer.render(dataclasses.replace(task, prompt=messages))]
+        )
+        if len(tokens) >= self.max_tokens:
+            raise InputError(
+                f"With its advice and instructions, {task.origin} has {len(tokens)} tokens, and the limit is "
+                f"{self.max_tokens}. Shorten them, or raise rollout.max_episode_tokens."
+            )
+        return tokens, observation
 
     async def ask(self, question: Question, limits: AgentSettings) -> Turn | Finish:
         """Samples and records the agent's next turn, or names the limit that ends the episode."""
@@ -67,7 +90,9 @@ class Recorder:
             History(self.renderer, limits.append_only),
         )
         messages = with_system(observations.shown(question), self.system)
-        exchange = history.prompt(with_schema_stated(messages, question), question.tools)
+        guidance = self._guidance if question.train else None
+        shown, observation = guidance.shown(messages) if guidance else (messages, "")
+        exchange = history.prompt(with_schema_stated(shown, question), question.tools)
         opening = forced_opening(question, self.renderer, exchange.text)
         context = np.concatenate([exchange.context, opening])
         if len(context) >= self.max_tokens:
@@ -94,7 +119,9 @@ class Recorder:
             self.raw_response = (
                 self.renderer.decode(exchange.reply, keep_special=True) if len(opening) else self.raw_response
             )
-            self.episode.messages = [*exchange.messages, turn.message]
+            self.episode.messages = [*(messages if guidance else exchange.messages), turn.message]
+            if guidance:
+                guidance.record(observation, turn.message)
             self.episode.turn_roles |= {} if question.role is None else {index: question.role}
         turn = dataclasses.replace(turn, prompt_tokens=len(context), reply_tokens=len(reply.token_ids))
         return dataclasses.replace(turn, finish=reply.finish, index=index)

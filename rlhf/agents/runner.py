@@ -2,7 +2,7 @@
 
 import asyncio
 import dataclasses
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager, nullcontext
 from functools import partial
 from itertools import count
@@ -10,7 +10,7 @@ from itertools import count
 from rlhf.agents.policy import Outcome
 from rlhf.agents.recorder import Recorder
 from rlhf.agents.turn import Ask, Occasion
-from rlhf.algorithms.methods.base import Branch
+from rlhf.algorithms.methods.base import Branch, Guide
 from rlhf.concurrency import all_of, task_group
 from rlhf.data.chat import Renderer
 from rlhf.data.prompts import Prompt
@@ -71,8 +71,9 @@ class EpisodeRunner:
         greedy_baseline: bool = False,
         revise: Revise | None = None,
         is_evaluation: bool = False,
+        guides: Mapping[int, list[Guide]] | None = None,
     ) -> list[Episode]:
-        """`prompts` are keyed by group id. Episodes come back in that order, whichever finished first.
+        """`prompts` and `guides` are keyed by group id. Episodes come back in the order of the ids.
 
         A greedy baseline is one more member of its group, so it shares the batch and the prompt's tokens.
         With `revise`, scoring waits until all have ended, and covers the episodes that it returns.
@@ -89,7 +90,15 @@ class EpisodeRunner:
         async def play(group: int, way: Sampling, opening: Tokens | None = None) -> Episode:
             prompt = prompts[group]
             occasion = Occasion(self.scorer.step, next(numbers[group]), is_evaluation)
-            new_recorder = partial(self._recorder, prompt.task, group, occasion.sample, way, seed)
+            new_recorder = partial(
+                self._recorder,
+                prompt.task,
+                group,
+                occasion.sample,
+                way,
+                seed,
+                guides[group] if guides else [],
+            )
             if (index := agent_for(self.agents, prompt.task.source)) is None:
                 await (recorder := new_recorder()).answer_once(prompt, opening)
             else:
@@ -115,11 +124,11 @@ class EpisodeRunner:
         return [episode for members in groups for episode in members]
 
     def _recorder(
-        self, task: Task, group: int, sample: int, way: Sampling, seed: tuple[int, ...]
+        self, task: Task, group: int, sample: int, way: Sampling, seed: tuple[int, ...], guides: list[Guide]
     ) -> Recorder:
         episode = Episode(task.id, group, sample, source=task.source, action_limit=way.max_new_tokens)
         episode.answer, limit = task.answer, self.max_episode_tokens
-        return Recorder(episode, self.renderer, self.replica_for, way, seed, limit, task.system)
+        return Recorder(episode, self.renderer, self.replica_for, way, seed, limit, task.system, guides)
 
     async def _play_with_retry(
         self, new_recorder: Callable[[], Recorder], task: Task, index: int, occasion: Occasion

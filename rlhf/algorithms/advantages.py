@@ -104,6 +104,7 @@ def dvpo(episodes: list[Episode], _: Score, settings: AlgorithmSettings) -> list
 ESTIMATORS: dict[str, Estimator] = {
     **dict.fromkeys(GROUP_RULES, group_baseline),
     "grpo_if_scored": grpo_if_scored,
+    "frozen": lambda episodes, *_: [None] * len(episodes),
     "none": lambda episodes, *_: [np.zeros(each.action_count) for each in episodes],
     "reinforce_pp": reinforce_pp,
     "reinforce_pp_baseline": reinforce_pp_baseline,

@@ -21,7 +21,8 @@ from rlhf.torch_state import with_state
 from rlhf.user_code import ending_forks, explain, file_of, load_named
 
 
-def _load(reference: str) -> Callable[..., Any]:
+def load_part(reference: str) -> Callable[..., Any]:
+    """What a recipe names as FILE.py:NAME, or was given from Python."""
     return reference.value if isinstance(reference, Given) else _import(reference)
 
 
@@ -34,14 +35,14 @@ def load_own_parts(settings: AlgorithmSettings) -> None:
     """Imports the user's estimator, loss and replay rule afresh, so that a fault shows before the run."""
     _import.cache_clear()
     for reference in settings.own_parts:
-        _load(reference)
+        load_part(reference)
     replay_rule(settings)
 
 
 def own_estimator(episodes: list[Episode], score: Score, settings: AlgorithmSettings) -> list[Scores | None]:
     """Calls the user's advantage estimator, and checks the shape of its result."""
     with _blamed(settings.advantage):
-        found = list(_load(settings.advantage)(episodes, with_dense_rewards(score, settings), settings))
+        found = list(load_part(settings.advantage)(episodes, with_dense_rewards(score, settings), settings))
         if len(found) != len(episodes):
             raise ValueError(f"it returned {len(found)} advantages for {len(episodes)} episodes")
         return [None if row is None else _per_action(row, e) for e, row in zip(episodes, found, strict=True)]
@@ -63,7 +64,7 @@ def own_loss(
         # Copies, since views of one tensor would share the version by which autograd sees a change in place.
         copies = (torch.ops.aten.split_with_sizes_copy(each, lengths) for each in (new, old, advantages))
         for own in zip(*copies, strict=True):
-            losses = _load(settings.loss)(*own, settings)
+            losses = load_part(settings.loss)(*own, settings)
             if not isinstance(losses, Tensor) or losses.shape != own[0].shape:
                 raise ValueError(f"it should return a tensor with a loss for each action, not {losses!r:.60}")
             if new.requires_grad and not losses.requires_grad:
@@ -75,7 +76,7 @@ def own_loss(
 def own_pair_loss(chosen: Replies, rejected: Replies, settings: AlgorithmSettings) -> Tensor:
     """A user's preference loss sees the pairs of one pass."""
     with _blamed(settings.loss):
-        losses = _load(settings.loss)(chosen, rejected, settings)
+        losses = load_part(settings.loss)(chosen, rejected, settings)
         if not isinstance(losses, Tensor) or losses.shape != chosen.logprobs.shape:
             raise ValueError(f"it should return a tensor with a loss for each pair, not {losses!r:.60}")
         if chosen.logprobs.requires_grad and not losses.requires_grad:
@@ -87,7 +88,7 @@ def replay_rule(settings: AlgorithmSettings) -> type[Replay]:
     """The class of the recipe's replay rule, built in or the user's own."""
     if settings.replay in RULES:
         return RULES[settings.replay]
-    rule: Any = _load(reference := str(settings.replay))
+    rule: Any = load_part(reference := str(settings.replay))
     if not (isinstance(rule, type) and issubclass(rule, Replay)):
         raise InputError(f"algorithm.replay: {reference} is no subclass of rlhf.Replay. Make it one.")
     return type(rule.__name__, (_Checked, rule), {"reference": reference})

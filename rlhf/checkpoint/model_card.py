@@ -1,5 +1,6 @@
 """A model's README.md, with the recipe that trained it and its results. It is written to be published."""
 
+import json
 import re
 import zlib
 from dataclasses import replace
@@ -32,7 +33,9 @@ def write_card(folder: Path, run: Path, step: int, remark: str = "") -> None:
         return
     recipe = validate_saved(stored, run)
     if record := read_record(folder):  # so that `rlhf chat` finds it wherever the model goes
-        replace(record, system_prompt=recipe.data.system_prompt).write(folder)
+        states = (json.loads(file.read_bytes()) for file in folder.glob("guide.*.state.json"))
+        texts = filter(None, [recipe.data.system_prompt, *(each.get("instruction") for each in states)])
+        replace(record, system_prompt="\n\n".join(texts) or None).write(folder)
     if (file := folder / CARD_FILE).exists() and not is_unedited(file):
         return
     values = {key: each for key, each in _departures(recipe).items() if key not in _PRIVATE}

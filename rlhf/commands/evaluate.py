@@ -86,7 +86,11 @@ def _for_evaluation(recipe: Recipe, path: str) -> Recipe:
     adapted = model.model_copy(update={"lora": model.lora or LoraSettings()})  # a new adapter adds nothing
     rollout = recipe.rollout.model_copy(update={"max_staleness": 0})
     changes: dict[str, Any] = unused | {"model": adapted, "rollout": rollout, "cluster": cluster}
-    changes |= {"algorithm": AlgorithmSettings(name="grpo"), "reference": ReferenceSettings()}
+    guiding = {key: getattr(recipe.algorithm, key) for key in ("inspo", "methods", "options")}
+    changes |= {
+        "algorithm": AlgorithmSettings(name="grpo").model_copy(update=guiding),
+        "reference": ReferenceSettings(),
+    }
     return recipe.model_copy(update=changes)
 
 

@@ -12,6 +12,7 @@ from typing import Literal
 import torch
 
 from rlhf.checkpoint.checkpoints import Checkpoint, is_checkpoint, read_checkpoint
+from rlhf.checkpoint.method_files import copy_guides
 from rlhf.checkpoint.model_card import write_card
 from rlhf.checkpoint.resuming import check_starting_points
 from rlhf.checkpoint.saved_models import SavedModel, saved_model
@@ -69,6 +70,7 @@ def export(
             raise InputError("An adapter stays in float32. Add --merge, or leave out --dtype.")
         else:
             _copy_adapter(source, result, destination)
+        copy_guides(Path(saved.path), result)
         if saved.step is not None:
             remark = f"These results are from before it was averaged with {average} of the starting weights."
             write_card(result, saved.run, saved.step, remark if average else "")

@@ -22,7 +22,7 @@ from rlhf.learning.loss_accumulator import LossAccumulator, Readings
 from rlhf.learning.microbatches import dummy_episode, split_by_tokens
 from rlhf.learning.optimizer import Offload
 from rlhf.learning.saving import StateSaver
-from rlhf.learning.state_files import state_reader
+from rlhf.learning.state_files import state_file, state_reader, write_state
 from rlhf.models.attention.sequence_parallel import SequenceParallel
 from rlhf.models.attention.tree_attention import TreeAttention
 from rlhf.models.backbone import Backbone
@@ -111,6 +111,7 @@ class Learner:
             self.backbone.split_passes(self._parallel)
         if train.activation_checkpointing and trained:
             self.backbone.checkpoint_activations()
+        self._averages = {name: role.average for name, role in self.roles.items() if role.average}
         self._saver = StateSaver(self.optimizers, self._backend.rank)
         self._sender = Sender(self.backbone.device)
         self._meters = {name: Meter(self.backbone.device) for name in self.roles}
@@ -307,6 +308,11 @@ class Learner:
         """Stops sending to a generator that was lost."""
         self._sender.drop(names)
 
+    async def follow(self, bucket: Weights) -> float:
+        """Moves the role that is a moving average towards these weights of the policy's."""
+        (average,) = self._averages.values()
+        return average.follow(bucket.tensors())
+
     def starting_points(self) -> dict[str, str]:
         """A fingerprint of the weights that each role had when it was loaded."""
         return {name: role.start_fingerprint for name, role in self.roles.items()}
@@ -315,6 +321,8 @@ class Learner:
         """Saves each trained role's weights and optimiser state. True if `finish_saving` has to follow."""
         self.wake()
         in_background = self._saver.start(folder)
+        for role, average in self._averages.items() if self._backend.is_rank_zero else ():
+            write_state(state_file(folder, role, None), role, average.fragments)
         self._give_cache_back()
         return in_background
 
@@ -325,9 +333,10 @@ class Learner:
     def load_state(self, folder: Path, new_roles: Collection[str] = ()) -> None:
         """Restores what `save_state` wrote. The roles that a fork has added stay as they are."""
         self.wake()
-        for role in (each for each in self.optimizers if each not in new_roles):
-            with state_reader(folder, role, self._backend.rank or 0) as read:
-                self.optimizers[role].restore(read)
+        for role, state in (self.optimizers | self._averages).items():
+            if role not in new_roles:
+                with state_reader(folder, role, self._backend.rank or 0) as read:
+                    state.restore(read)
         self._give_cache_back()
 
     def save_model(

@@ -82,6 +82,34 @@ class Adapters:
         set_peft_model_state_dict(self._peft, saved, adapter_name=name)
         return name
 
+    @torch.no_grad()
+    def widened(self, name: str) -> tuple[str, dict[str, float]]:
+        """A twin with the same effect, twice the rank and a scale of 1. Also the scale of each layer."""
+        assert self._peft is not None
+        if others := [
+            key
+            for key in self.parameters(name)
+            if not re.search(r"\.lora_[AB]\.weight$", key) or ".experts" in key
+        ]:
+            raise InputError(
+                f"A moving reference follows only linear layers, unlike {others[0]}. "
+                "Set algorithm.reference_decay=1."
+            )
+        layers = {
+            key: e for key, e in self._model.named_modules() if isinstance(e, LoraLayer) and name in e.lora_A
+        }
+        rank, scales = (
+            2 * max(e.r[name] for e in layers.values()),
+            {key: e.scaling[name] for key, e in layers.items()},
+        )
+        twin = self._add(LoraConfig(r=rank, lora_alpha=rank, target_modules=list(layers)), seed=0)
+        narrow, wide = self.parameters(name), self.parameters(twin)
+        for layer, scale in scales.items():
+            down, up = narrow[f"{layer}.lora_A.weight"], narrow[f"{layer}.lora_B.weight"]
+            wide[f"{layer}.lora_A.weight"][: len(down)] = down
+            wide[f"{layer}.lora_B.weight"][:, : len(down)] = scale * up
+        return twin, scales
+
     def _claim(self, modules: list[str]) -> list[str]:
         """PEFT would train copies of them. No other role shares this backbone, so they change in place."""
         self._whole += (found := _named(self._model, modules))

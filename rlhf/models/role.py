@@ -14,11 +14,13 @@ from rlhf.algorithms.objective import Forward, Head
 from rlhf.device import to_device
 from rlhf.episode import Episode, Output
 from rlhf.errors import InputError
+from rlhf.models.adapters import tower_names
 from rlhf.models.attention.decoder import States
 from rlhf.models.attention.tree import Indices
 from rlhf.models.backbone import Backbone
 from rlhf.models.experts import ROUTES
 from rlhf.models.flops import PassShape, TrainingFlops
+from rlhf.models.moving_average import MovingAverage
 from rlhf.models.record import RECORD_FILE, Record
 from rlhf.models.saving import persistent_buffers, save_whole
 from rlhf.models.shards import full_shape, gathered
@@ -47,6 +49,7 @@ class RoleSpec:
     head_from: ModelSettings | None = None  # if the scalar head starts elsewhere than the rest
     head: Head = field(default_factory=Head)
     top_k: int | None = None  # for the output `top_tokens`
+    decay: float = 1.0  # below 1, a frozen role follows the policy as a moving average
 
     @property
     def predicts_tokens(self) -> bool:
@@ -66,8 +69,10 @@ class Role:
         if self._adapter is not None and lora is None:
             backbone.adapters.merge(self._adapter)
             self._adapter = None
-        elif self._adapter is None and lora is not None and spec.training:
+        elif self._adapter is None and lora is not None and (spec.training or spec.decay < 1):
             self._adapter = backbone.adapters.create(lora, seed)
+
+        self.average = self._moving_average() if spec.decay < 1 else None
 
         self.trainable: dict[str, nn.Parameter] = {}  # what the optimiser changes
         if spec.training and self._adapter is not None:
@@ -85,6 +90,21 @@ class Role:
         self.start_fingerprint = "".join([*backbone.fingerprints.values(), fingerprint(loaded)])
         if spec.training and self.scalar_head is not None:
             self.trainable[HEAD] = self.scalar_head
+
+    def _moving_average(self) -> MovingAverage:
+        backbone, scales = self.backbone, dict[str, float]()
+        weights: dict[str, Tensor] = {
+            **dict(backbone.model.named_parameters()),
+            **persistent_buffers(backbone.model),
+        }
+        if self._adapter is not None:
+            self._adapter, scales = backbone.adapters.widened(self._adapter)
+            weights = dict(backbone.adapters.parameters(self._adapter))
+        frozen = tower_names(backbone.model)
+        followed = {
+            name: each for name, each in weights.items() if each.is_floating_point() and name not in frozen
+        }
+        return MovingAverage(followed, self.spec.decay, scales, backbone.device)
 
     def _start_head(self, source: Source, seed: int) -> nn.Parameter:
         if (width := self.spec.head.width) > 1:

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from rlhf.agents.agent import Agent, check_agents, gives_rewards
+from rlhf.algorithms.methods.choice import own_methods
 from rlhf.algorithms.own_parts import load_own_parts
 from rlhf.data.chat import Renderer
 from rlhf.data.examples import ExampleSet
@@ -14,6 +15,7 @@ from rlhf.data.repeats import describe_sets
 from rlhf.data.rows import collector_paused
 from rlhf.episode import AGENT
 from rlhf.errors import InputError
+from rlhf.experience.embedder import describe_embedder
 from rlhf.generation.interface import EngineSpec, VllmNeeds
 from rlhf.models.description import ModelDescription, describe_model
 from rlhf.models.loading import default_device
@@ -27,10 +29,13 @@ from rlhf.planning.workloads import DataLoader, Workload
 from rlhf.recipe.data import TemplateSettings
 from rlhf.recipe.rollout import DEFAULT_CACHE_TOKENS
 from rlhf.recipe.schema import Recipe
+from rlhf.rewards.json_server import read_key
 from rlhf.rewards.reward_model import RewardModel
 from rlhf.rewards.scorer import Reward, check_rewards
 from rlhf.tracking.text import excerpt
 from rlhf.user_code import import_extra
+
+_REQUEST_TOKENS = 2048  # the room for what a method asks of the policy as its writer
 
 
 @dataclass(frozen=True)
@@ -95,7 +100,9 @@ class Plan:
 
     @property
     def _longest_turn(self) -> int:
-        return max(each.prompts.longest + each.sampling.max_new_tokens for each in self.workloads)
+        longest = max(each.prompts.longest + each.sampling.max_new_tokens for each in self.workloads)
+        writing = _REQUEST_TOKENS + self.recipe.writer.max_new_tokens if self.recipe.needs_writer else 0
+        return max(longest + self.recipe.guide_tokens, writing)
 
     def _room_for_agents(self) -> int:
         """vLLM starts only if its cache holds one whole episode, and a model's context may be far larger.
@@ -181,6 +188,10 @@ def make_plan(recipe: Recipe, local: bool = False) -> Plan:
     """Resolves a recipe into a plan, and raises for every fault that shows without loading weights."""
     recipe = recipe.model_copy(update={"cluster": None}) if local else recipe
     load_own_parts(recipe.algorithm)
+    own_methods(recipe.algorithm)
+    read_key(recipe.writer.api_key_env, "The writer")
+    if recipe.experience:
+        describe_embedder(recipe.experience.embedder)
     if recipe.tracking.tensorboard:
         import_extra("tensorboard", "tracking.tensorboard")
     rewards = [Reward.load(settings) for settings in recipe.rewards]

@@ -35,7 +35,8 @@ def main_role(recipe: Recipe) -> RoleSpec:
 
 def _reference(recipe: Recipe, _: list[RewardModel]) -> Iterator[RoleRequest]:
     if recipe.algorithm.has_reference:
-        spec = RoleSpec(REFERENCE, _start_of(recipe.reference, recipe.model), ("logprobs",))
+        start, decay = _start_of(recipe.reference, recipe.model), recipe.algorithm.reference_decay
+        spec = RoleSpec(REFERENCE, start, ("logprobs",), decay=decay)
         yield RoleRequest(spec, REFERENCE, recipe.reference.placement)
 
 

@@ -186,7 +186,7 @@ class DataLoader:
         return read_tasks(table, source, needs_prompt, self._chats, can_continue=not agents)
 
     def _prompts(self, table: Table, tasks: list[Task], columns: Columns, sampling: Sampling) -> PromptSet:
-        limits = self._limits.of_prompts(sampling.max_new_tokens)
+        limits = self._limits.of_prompts(sampling.max_new_tokens + self.recipe.guide_tokens)
         return encode_prompts(table.path, tasks, columns, self.renderer, limits)
 
     def _sampling(self) -> Sampling:

@@ -8,8 +8,11 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 from rlhf.errors import suggest
 from rlhf.recipe.methods import (
     BranchSettings,
+    DegenerateSettings,
     DistillSettings,
+    InspoSettings,
     KtoSettings,
+    OrealSettings,
     OrpoSettings,
     ProcessSettings,
     ReweightSettings,
@@ -17,7 +20,7 @@ from rlhf.recipe.methods import (
 )
 from rlhf.recipe.presets import PRESETS
 from rlhf.recipe.requirements import ADVANTAGES, OFFLINE_STAGES, Requirements, requirements_of
-from rlhf.recipe.section import Count, Decay, NonNegative, OrGiven, Positive, Section, Share, Whole
+from rlhf.recipe.section import Code, Count, Decay, NonNegative, OrGiven, Positive, Section, Share, Whole
 from rlhf.user_code import check_reference, is_reference
 
 Advantage = Literal[*ADVANTAGES]  # type: ignore[valid-type]
@@ -75,6 +78,8 @@ class AlgorithmSettings(Section):
     """For `oreal`: a reply is right if it scores above this."""
     negative_weight: NonNegative = 0.5
     """For `oreal`: the weight of the wrong replies' loss."""
+    oreal: OrealSettings = OrealSettings()
+    """For `oreal`."""
     critic_updates: Count = 50
     """For `archer`: the critic's updates in a step."""
     policy_updates: Count = 3
@@ -115,6 +120,9 @@ class AlgorithmSettings(Section):
     """Whether the target counts per `token` or per `episode`."""
     kl_horizon: Count = 10000
     """In episodes. A longer one adapts `kl_coef` more slowly."""
+    reference_decay: Share = 1.0
+    """Below 1, the reference is a [moving average](algorithms.md#a-moving-reference) of the policy, which
+    keeps this share of itself at each step."""
 
     truncated: Literal["keep", "zero", "mask"] = "keep"
     """An episode that ends at a limit is scored as it stands (`keep`), scores 0 (`zero`), or carries no loss
@@ -145,6 +153,12 @@ class AlgorithmSettings(Section):
     """Adds replies that begin as a sampled one did: see [CURE](methods.md#cure)."""
     process: ProcessSettings | None = None
     """Adds [rewards for the lines](methods.md#process-rewards) of a reply."""
+    degenerate: DegenerateSettings | None = None
+    """Gives a fixed reward to [degenerate replies](methods.md#t1)."""
+    inspo: InspoSettings | None = None
+    """[Evolves system instructions](methods.md#inspo) beside the weights."""
+    methods: list[Code] = []
+    """[Your own methods](extending.md#a-method), each as `FILE.py:CLASS`. They act after built-in ones."""
     distill: DistillSettings | None = None
     """Adds the reverse KL to the `teacher`: see [Distillation](distillation.md)."""
     text_mix: TextMixSettings | None = None
@@ -219,9 +233,13 @@ class AlgorithmSettings(Section):
 
     @model_validator(mode="after")
     def _check_parts(self) -> Self:
+        for reference in self.methods:
+            check_reference(reference, what="CLASS")
         preset = PRESETS[self.name]["algorithm"]
         for key in sorted(unused_keys(self)):
-            if getattr(self, key) not in (type(self).model_fields[key].default, preset.get(key)):
+            value = getattr(self, key)
+            as_written = value.model_dump(exclude_defaults=True) if isinstance(value, Section) else value
+            if value != type(self).model_fields[key].default and as_written != preset.get(key):
                 parts = f" with advantage {self.advantage}, loss {self.loss} and kl_coef {self.kl_coef:g}"
                 parts = "" if self.is_offline else parts
                 raise ValueError(f"'{key}' has no effect in {self.name}{parts}. Remove it.")
@@ -273,7 +291,11 @@ class AlgorithmSettings(Section):
 
     @property
     def own_parts(self) -> list[str]:
-        return [part for part in (self.advantage, self.loss, self.replay) if part and is_reference(part)]
+        return [
+            part
+            for part in (self.advantage, self.loss, self.replay, *self.methods)
+            if part and is_reference(part)
+        ]
 
 
 def unused_keys(settings: AlgorithmSettings) -> set[str]:
@@ -281,13 +303,16 @@ def unused_keys(settings: AlgorithmSettings) -> set[str]:
     needs, loss, replay = settings.requirements, settings.loss, settings.replay
     if settings.is_offline:
         by_loss = ("label_smoothing",) if is_reference(loss) else ("loss", "options")
-        return set(type(settings).model_fields) - ({"name", *needs.keys} - {*by_loss})
+        return set(type(settings).model_fields) - (
+            {"name", *needs.keys, *["reference_decay"] * needs.reference} - {*by_loss}
+        )
     own_loss = is_reference(loss)
     in_use = {
-        ("whiten", "replay_prioritized"): not needs.own_updates,
+        ("replay_prioritized",): not needs.own_updates,
         ("overlong_penalty", "malformed_penalty", "tool_bonus", "reward_clip"): needs.shapes_scores,
         ("truncated",): needs.shapes_scores or (settings.truncated == "mask" and not needs.own_updates),
-        ("kl_target",): settings.kl_coef > 0,
+        ("degenerate",): needs.shapes_scores,
+        ("kl_target", "reference_decay"): settings.kl_coef > 0,
         ("clip_low", "clip_high", "dual_clip"): loss in ("clip", "gspo") or own_loss,
         ("weight_min", "weight_max"): loss == "cispo" or own_loss,
         ("ratio_per",): loss == "clip",
@@ -315,8 +340,10 @@ def conflicts(settings: AlgorithmSettings) -> Iterator[str]:
         yield "oreal's scores are only right or wrong. Use 'kl_in: loss'."
     if advantage == "remax" and (settings.branch or settings.drop_confident):
         yield "remax's greedy baseline cannot be branched or dropped. Use another advantage."
-    if advantage == "none" and not (settings.distill or settings.text_mix):
-        yield "the advantage 'none' leaves nothing to learn from. Use another, or add 'distill'."
+    if settings.reference_decay < 1 and settings.is_anchored:
+        yield "the text mix's anchor needs a fixed reference. Set 'reference_decay: 1'."
+    if settings.name == "inspo" and settings.inspo is None:
+        yield "inspo needs its first instructions, as in 'inspo: {instructions: [Be brief.]}'."
     if advantage in ("none", "grpo_if_scored") and settings.kl_in == "reward" and settings.kl_coef:
         yield f"the advantage '{advantage}' may have no reward to put the KL term in. Use 'kl_in: loss'."
     if advantage == "archer" and settings.kl_coef:

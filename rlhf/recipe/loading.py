@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from rlhf.errors import InputError
 from rlhf.masking import is_secret, remember
 from rlhf.recipe import typed
 from rlhf.recipe.data import ReadSettings
+from rlhf.recipe.former_presets import as_started, has_changed
 from rlhf.recipe.from_python import plain_values
 from rlhf.recipe.paths import absolute, expand_shorthand, resolve_paths
 from rlhf.recipe.presets import merge
@@ -22,7 +24,7 @@ from rlhf.recipe.secrets import Place, places, secrets_in
 from rlhf.recipe.stored import RECIPE_FILE, follow_move, has_moved, read_stored
 from rlhf.recipe.variables import FILLED_IN, REFERENCE, substituted, variables_in
 from rlhf.recipe.yaml_text import MAX_BYTES, parse_yaml
-from rlhf.storage import is_url
+from rlhf.storage import as_path, is_url
 
 Source = str | os.PathLike[str] | Mapping[str, Any] | Recipe
 _UNION_MEMBER = re.compile(r"constrained-str$|list\[")  # pydantic adds these to a key
@@ -57,6 +59,7 @@ def load_recipe(source: Source, overrides: Iterable[str] = (), as_written: tuple
     resolve_paths(values, Path.cwd(), as_written)
     if isinstance(values.get("agent"), dict):
         values["agent"] = [values["agent"]]
+    values = as_started(values, _stored_before(values)) if has_changed(values) else values
     remember(secrets_in(values))
     try:
         return _with_variables(values)
@@ -64,10 +67,22 @@ def load_recipe(source: Source, overrides: Iterable[str] = (), as_written: tuple
         raise InputError(f"{origin}: " + "\n".join(map(_explain, error.errors()))) from None
 
 
+def _stored_before(values: dict[str, Any]) -> dict[str, Any]:
+    """The recipe of the run in `output_dir`, or else of the one that is forked."""
+    train = values["train"] if isinstance(values.get("train"), dict) else {}
+    for text, levels in ((values["output_dir"], 0), (train.get("resume"), 2)):
+        if isinstance(text, str) and text not in ("auto", "never"):
+            with suppress(InputError, OSError, IndexError):  # the run itself reports these
+                folder = as_path(substituted(text, "output_dir"))
+                if stored := read_stored([folder, *folder.parents][levels]):
+                    return stored
+    return {}
+
+
 def validate_saved(values: dict[str, Any], origin: Path) -> Recipe:
     """A recipe that a run has saved. Keys that were added since then get their defaults."""
     try:
-        return Recipe.model_validate(values)
+        return Recipe.model_validate(as_started(values, values))
     except ValidationError as error:
         problem = _explain(error.errors()[0])
         raise InputError(f"The recipe that is saved in {origin} is damaged. Restore it. {problem}") from None

@@ -1,10 +1,10 @@
 """The sections under `algorithm` that each switch on one method."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
-from rlhf.recipe.section import Count, DataSource, NonNegative, Positive, Section, Share
+from rlhf.recipe.section import Count, DataSource, NonNegative, Positive, Section, Share, Text, Whole
 
 
 class ProcessSettings(Section):
@@ -100,3 +100,40 @@ class OrpoSettings(Section):
 
     prompt_loss: bool = True
     """Its SFT term covers the prompt too, as in TRL. false covers only the chosen reply."""
+
+
+class OrealSettings(Section):
+    """The recipe's settings for OREAL's scorer of tokens."""
+
+    min_weight: Share = 0.0
+    """A token's weight while the scorer is unsure, or wrong. It rises to 1 as the scorer becomes sure."""
+
+
+class DegenerateSettings(Section):
+    """The recipe's settings for replies that are cut off, undecodable or repetitive, as T1 treats them."""
+
+    reward: float = -1.0
+    """Replaces their reward in training."""
+    span: Count = 20
+    """A reply is repetitive if so many tokens in a row occur `repeats` times."""
+    repeats: Annotated[int, Field(ge=2)] = 4
+    """How often that span must occur."""
+
+
+class InspoSettings(Section):
+    """The recipe's settings for a population of system instructions that evolves during training."""
+
+    instructions: Annotated[list[Text], Field(min_length=1)]
+    """The first population. A group's instruction is added to its system message."""
+    temperature: Positive = 0.2
+    """Of the softmax over their weights, from which each group draws one."""
+    rate: Share = 0.1
+    """How far a weight moves towards the step's mean reward under that instruction."""
+    evolve_every: Whole = 15
+    """Steps between two rounds of dropping the worse half, and asking the `writer` for more. 0 never does."""
+    proposals: Count = 6
+    """Rewrites of one survivor in a round."""
+    test_tasks: Count = 32
+    """The training tasks on which they and their parent are compared."""
+    max_population: Count = 7
+    """No more are admitted at this size."""

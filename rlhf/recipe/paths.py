@@ -96,6 +96,7 @@ _AGENT_KEYS = {
 CODE_KEYS: dict[str, Callable[[str, Path], str]] = {
     "rewards.*.function": _code,
     "rewards.*.factory": _code,
+    "algorithm.methods.#": _code,
     **{f"algorithm.{part}": _if_own for part in ("advantage", "loss", "replay")},
     **{f"{agent}.{key}": how for agent in ("agent", "agent.#") for key, how in _AGENT_KEYS.items()},
 }
@@ -112,6 +113,7 @@ PATH_KEYS: dict[str, Callable[[str, Path], str]] = {
     "model.path": folder_or_hub_name,
     "reference.path": folder_or_hub_name,
     "critic.path": folder_or_hub_name,
+    "experience.embedder": folder_or_hub_name,
     "teacher.path": folder_or_hub_name,
     "rewards.*.model": folder_or_hub_name,
     "train.resume": _unless("auto", "never", resolve=_path_or_url),
@@ -122,6 +124,7 @@ SHORTHANDS = {
     "reference": "path",
     "critic": "path",
     "teacher": "path",
+    "experience": "name",
     "data": "train",
     "data.mix.*": "path",
     "eval.sets.*": "path",

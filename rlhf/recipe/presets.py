@@ -35,12 +35,13 @@ ONLINE: dict[str, dict[str, Any]] = {
     ),
     "cispo": _online(8, advantage="grpo", loss="cispo"),
     "reinforce_pp": _online(1, advantage="reinforce_pp", whiten=True, kl_in="reward", kl_coef=0.01),
-    "remax": _online(1, advantage="remax", loss="reinforce", kl_in="advantage", kl_coef=0.05),
+    "remax": _online(1, advantage="remax", loss="reinforce", kl_in="advantage", kl_coef=0.01),
     "ppo": _online(1, advantage="gae", whiten=True, dual_clip=3.0, kl_in="reward", kl_coef=0.01),
     "dvpo": _online(
         1, advantage="dvpo", whiten=True, kl_in="reward", kl_coef=0.2, kl_target=6.0, kl_target_per="episode"
     ),
     "distill": _online(4, advantage="grpo_if_scored", distill={}),
+    "frozen": _online(1, advantage="frozen"),
     "loop": merge(
         _online(
             6,
@@ -87,16 +88,27 @@ METHODS: dict[str, dict[str, Any]] = {
     | {"critic": {"value_clip": 0.2}},
     "hl_gauss": ONLINE["ppo"] | {"critic": {"loss": "hl_gauss"}},
     "process_ppo": _variant("ppo", process={}),
-    "oreal": _online(16, advantage="oreal", loss="reinforce", kl_coef=0.01)
-    | {"critic": {"warmup_steps": 10}},
+    "oreal": _online(16, advantage="oreal", loss="reinforce", kl_coef=0.01, oreal={"min_weight": 0.5}),
     "archer": _online(
         1, advantage="archer", loss="reinforce", aggregation="seq_mean_token_sum", gamma=0.95, replay="turns"
     )
     | {"critic": {"warmup_steps": 20}},
     "cure": _variant("dapo", branch={}) | {"rollout": {"samples_per_prompt": 4}},
     "esrl": _variant("ppo", drop_confident=0.3),
+    "t1": merge(
+        _variant(
+            "rloo",
+            aggregation="token_mean",
+            kl_coef=0.001,
+            reference_decay=0.99,
+            entropy_coef=0.001,
+            degenerate={},
+        ),
+        {"rollout": {"samples_per_prompt": 64, "temperature": 1.2}},
+    ),
+    "inspo": ONLINE["grpo"],
     "text_mix": _variant("grpo", text_mix={}),
-    "gere": _variant("grpo", text_mix={"anchor_weight": 100.0}),
+    "gere": _variant("grpo", text_mix={"anchor_weight": 1.0}),
     "recap": _variant("grpo", kl_coef=0.0, reweight={}),
 }
 ONLINE |= METHODS
@@ -112,14 +124,16 @@ OFFLINE: dict[str, dict[str, Any]] = {
     "orpo": _offline(1e-4),
     "kto": _offline(1e-5),
     "alol": _offline(1e-5),
-    "dqo": _offline(1e-5, beta=0.03, lam=1.0),
-    "direct_advantage": _offline(1e-5, beta=0.02),
+    "dqo": _offline(1e-5, beta=0.3, lam=1.0),
+    "direct_advantage": _offline(1e-5, beta=0.2),
 }
 PRESETS = ONLINE | OFFLINE
 
 
 def with_preset(values: dict[str, Any]) -> dict[str, Any]:
     """A recipe as it is written, over the defaults that its algorithm and its other keys imply."""
+    if values.get("experience") and "algorithm" not in values:
+        values = values | {"algorithm": {"name": "frozen"}}
     algorithm, model, rollout = (
         section if isinstance(section := values.get(name), dict) else {}
         for name in ("algorithm", "model", "rollout")

@@ -52,6 +52,7 @@ ADVANTAGES = {
     "dr_grpo": _GROUP,
     "rloo": _GROUP,
     "grpo_if_scored": Requirements(rewards="optional"),
+    "frozen": Requirements(shapes_scores=False),
     "none": Requirements(rewards="optional", shapes_scores=False),
     "reinforce_pp": Requirements(("gamma", *_DENSE)),
     "reinforce_pp_baseline": replace(_GROUP, keys=("gamma", *_DENSE)),
@@ -61,7 +62,7 @@ ADVANTAGES = {
         ("gamma", "lam", "final_value"), critic="frozen", rewards="optional", shapes_scores=False
     ),
     "macro_gae": Requirements(("gamma", "lam", "macro_tokens", "macro_pooling", *_DENSE), critic="ppo"),
-    "oreal": replace(_OREAL, critic="custom"),
+    "oreal": replace(_OREAL, keys=(*_OREAL.keys, "oreal"), critic="custom"),
     "oreal_unweighted": _OREAL,
     "archer": Requirements(
         ("gamma", "critic_updates", "policy_updates", "turns_per_update"),

@@ -29,6 +29,30 @@ _KINDS_OF_KEY = {
 }
 
 
+def check_server_url(url: str | None, info: ValidationInfo) -> str | None:
+    """Validates the address of a server."""
+    if url is not None and not variables_in(url):
+        parts = urlsplit(url)
+        has_secret = "@" in parts.netloc or any(map(_SECRET_NAME.fullmatch, parse_qs(parts.query)))
+        if has_secret and info.context != FILLED_IN:
+            raise ValueError(
+                "a password or key here would be saved with the run. Use 'api_key_env', or ${env:NAME}."
+            )
+        if re.search(r",\s*https?://", url):
+            raise ValueError("give one address. Put several servers behind a load balancer.")
+        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+            raise ValueError("should have the form http://HOST:PORT/PATH, or https://.")
+    return url
+
+
+def check_key_variable(name: str | None) -> str | None:
+    """Validates an `api_key_env`."""
+    # Strict, and the value is not repeated, since it may be the key itself.
+    if name is not None and not re.fullmatch(r"[A-Z_][A-Z0-9_]*", name):
+        raise ValueError("should be a variable's name in capitals, as in JUDGE_KEY, and not the key.")
+    return name
+
+
 class LengthRewardSettings(Section):
     """The range of lengths that the `length` reward scores 1."""
 
@@ -118,26 +142,12 @@ class RewardSettings(Section):
     @field_validator("url")
     @classmethod
     def _check_url(cls, url: str | None, info: ValidationInfo) -> str | None:
-        if url is not None and not variables_in(url):
-            parts = urlsplit(url)
-            has_secret = "@" in parts.netloc or any(map(_SECRET_NAME.fullmatch, parse_qs(parts.query)))
-            if has_secret and info.context != FILLED_IN:
-                raise ValueError(
-                    "a password or key here would be saved with the run. Use 'api_key_env', or ${env:NAME}."
-                )
-            if re.search(r",\s*https?://", url):
-                raise ValueError("give one address. Put several servers behind a load balancer.")
-            if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
-                raise ValueError("should have the form http://HOST:PORT/PATH, or https://.")
-        return url
+        return check_server_url(url, info)
 
     @field_validator("api_key_env")
     @classmethod
     def _check_variable(cls, name: str | None) -> str | None:
-        # Strict, and the value is not repeated, since it may be the key itself.
-        if name is not None and not re.fullmatch(r"[A-Z_][A-Z0-9_]*", name):
-            raise ValueError("should be a variable's name in capitals, as in JUDGE_KEY, and not the key.")
-        return name
+        return check_key_variable(name)
 
     @model_validator(mode="after")
     def _check_kind(self) -> Self:

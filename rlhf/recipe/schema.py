@@ -13,6 +13,7 @@ from rlhf.recipe.agent import AgentSettings
 from rlhf.recipe.algorithm import AlgorithmSettings
 from rlhf.recipe.cluster import ClusterSettings
 from rlhf.recipe.data import DataSettings, EvalSettings
+from rlhf.recipe.experience import ExperienceSettings, WriterSettings
 from rlhf.recipe.from_python import plain_values
 from rlhf.recipe.models import CriticSettings, ModelSettings, ReferenceSettings, TeacherSettings
 from rlhf.recipe.monitoring import GuardSettings, RecoverySettings, TrackingSettings
@@ -22,6 +23,8 @@ from rlhf.recipe.rollout import RolloutSettings
 from rlhf.recipe.section import Section, Text
 from rlhf.recipe.train import TrainSettings
 from rlhf.storage import as_path
+
+_OWN_GUIDE_TOKENS, _MARKER_TOKENS = 128, 16
 
 
 class Recipe(Section):
@@ -44,6 +47,11 @@ class Recipe(Section):
     """The value model. The algorithms that have one get it unasked."""
     agent: list[AgentSettings] | None = None
     """What plays an episode of several turns: one section, or a list of them."""
+    experience: ExperienceSettings | None = None
+    """A [store of earlier episodes](experience.md) that advises the policy. Without an `algorithm`, the
+    weights stay frozen."""
+    writer: WriterSettings = WriterSettings()
+    """The model that writes `reme`'s lessons and `inspo`'s instructions. By default it is the policy."""
     eval: EvalSettings = EvalSettings()
     """Every set is evaluated before the first step, after the last, and in between. Its replies are saved."""
     rollout: RolloutSettings = RolloutSettings()
@@ -134,13 +142,26 @@ class Recipe(Section):
         return min(most, self.rollout.max_episode_tokens or most) if turns > 1 else most
 
     @property
+    def guide_tokens(self) -> int:
+        """The room that a prompt leaves for advice and instructions."""
+        room = [self.experience.max_tokens] if self.experience else []
+        room += [2 * self.writer.max_new_tokens] * bool(self.algorithm.inspo)
+        room += [_OWN_GUIDE_TOKENS] * bool(self.algorithm.methods)
+        return sum(each + _MARKER_TOKENS for each in room)
+
+    @property
+    def needs_writer(self) -> bool:
+        has_lessons = self.experience is not None and self.experience.name == "reme"
+        return bool(has_lessons or self.algorithm.inspo or self.algorithm.methods)
+
+    @property
     def output_path(self) -> Path:
         return as_path(self.output_dir)
 
 
 def conflicts(recipe: Recipe) -> Iterator[str]:
     """Each is given with its fix."""
-    for check in (_of_agents, _of_roles, _of_critic, _of_batches, _of_staleness, _of_reweighting):
+    for check in (_of_agents, _of_roles, _of_guides, _of_critic, _of_batches, _of_staleness, _of_reweighting):
         yield from check(recipe)
 
 
@@ -159,7 +180,8 @@ def _of_agents(recipe: Recipe) -> Iterator[str]:
 
 def _of_roles(recipe: Recipe) -> Iterator[str]:
     algorithm, use = recipe.algorithm, recipe.algorithm.requirements.rewards
-    learns_otherwise = algorithm.distill or algorithm.requirements.critic
+    remembers = recipe.experience or algorithm.inspo
+    learns_otherwise = (algorithm.distill or algorithm.requirements.critic) and not remembers
     scores_episodes = (
         use != "optional"
         or not learns_otherwise
@@ -177,8 +199,25 @@ def _of_roles(recipe: Recipe) -> Iterator[str]:
         yield "nothing learns from the teacher. Remove it, or set algorithm=distill or algorithm.distill={}."
     if recipe.reference.path is not None and not algorithm.has_reference:
         yield "nothing is compared with the reference. Remove it, or set algorithm.kl_coef."
+    if algorithm.reference_decay < 1 and algorithm.has_reference:
+        lora = recipe.model.lora
+        if recipe.reference.path or recipe.reference.revision:
+            yield "a moving reference starts as the policy. Remove 'reference.path', or 'reference_decay'."
+        if recipe.model.train_tower or (lora and (lora.experts or lora.modules_to_save)):
+            yield "a moving reference cannot follow train_tower, experts or modules_to_save. Remove them."
     if recipe.reference.path is not None and algorithm.is_anchored:
         yield "the text mix's anchor holds the policy to its own start. Remove reference.path."
+
+
+def _of_guides(recipe: Recipe) -> Iterator[str]:
+    algorithm, experience = recipe.algorithm, recipe.experience
+    if experience and algorithm.is_offline:
+        yield f"{algorithm.name} plays no episodes to remember. Remove 'experience'."
+    learners = algorithm.distill, algorithm.text_mix, algorithm.inspo, algorithm.methods, experience
+    if algorithm.advantage in ("none", "frozen") and not any(learners):
+        yield f"the advantage '{algorithm.advantage}' learns nothing. Add a teacher or 'experience'."
+    if recipe.writer != WriterSettings() and not recipe.needs_writer:
+        yield "nothing asks the writer for a text. Remove 'writer'."
 
 
 def _of_critic(recipe: Recipe) -> Iterator[str]:

@@ -10,7 +10,7 @@ from rlhf.recipe.rewards import RewardSettings
 from rlhf.rewards import conventions, judge
 from rlhf.rewards.binding import Binding
 from rlhf.rewards.functions import RewardFunction, load_function
-from rlhf.rewards.servers import read_key
+from rlhf.rewards.servers import server_of
 from rlhf.rewards.signature import Signature
 
 
@@ -30,7 +30,7 @@ class Reward:
         if not settings.url:
             function = load_function(settings)
             return cls(settings, Binding.of(function, settings), function)
-        read_key(settings)
+        server_of(settings)
         convention = conventions.OURS if settings.judge else conventions.OPENRLHF
         convention = conventions.RANKING if settings.rank else convention
         names = judge.fields_of(settings) if settings.judge else tuple(convention.given)

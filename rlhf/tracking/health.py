@@ -75,7 +75,8 @@ class Health:
         elif (at_first := self._at_first(_GAP)) and gap > max(_GAP_GROWTH * at_first, _NEARING * most):
             yield "gap", f"{differ}, up from {at_first:.2g}. Lower train.learning_rate, or use float32."
 
-        if metrics.get("reward/constant_group_share") == 1 and "distill/loss" not in metrics:
+        learns_otherwise = "distill/loss" in metrics or "experience/records" in metrics
+        if metrics.get("reward/constant_group_share") == 1 and not learns_otherwise:
             advice = "Read episodes/: the task may be too hard or too easy, or the reward broken."
             yield "constant", f"rewards are constant within every group, so nothing is learnt. {advice}"
 

@@ -3,19 +3,21 @@
 import gc
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
+from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
 
 from rlhf.agents.runner import EpisodeRunner, PlayWith
 from rlhf.agents.worker import AgentWorker
-from rlhf.algorithms.methods.base import MethodContext
+from rlhf.algorithms.methods.base import Guide, MethodContext
 from rlhf.algorithms.methods.choice import offline_method, online_methods
 from rlhf.algorithms.window import StalenessWindow
 from rlhf.checkpoint.checkpoints import Position, Progress
 from rlhf.checkpoint.lock import check_visible
+from rlhf.checkpoint.method_files import load_methods
 from rlhf.checkpoint.resuming import Start
 from rlhf.checkpoint.run_folder import RunFolder
 from rlhf.cluster.faults import RestartBudget
@@ -26,6 +28,7 @@ from rlhf.cluster.weight_links import WeightLinks
 from rlhf.cluster.weight_sync import WeightSync
 from rlhf.data.examples import ExampleSet
 from rlhf.episode import AGENT, Context, Episode, Floats, Output, Reply
+from rlhf.experience.method import ExperienceMethod
 from rlhf.learning.learner import Learner
 from rlhf.masking import known_secrets
 from rlhf.planning.plan import Plan
@@ -47,6 +50,7 @@ from rlhf.training.saving import Checkpointer
 from rlhf.training.stage import Stage
 from rlhf.training.stopping import StopSignal
 from rlhf.training.stream import Stream
+from rlhf.training.writer import Writer
 
 _EPISODES_PER_CALL = 4096  # a call has a deadline, and a method may read a whole file
 _ROWS = 256
@@ -122,7 +126,13 @@ class Assembly:
         self.stack.push_async_callback(weight_sync.close)
         scoring_batch = roles.scoring_batch(plan)
         rollouts = Rollouts(router, runner, weight_sync, roles.colocation, recipe.seed, scoring_batch)
-        rollouts.methods = online_methods(make_method_context(plan, roles, rollouts))
+        writer = Writer(recipe.writer, plan, rollouts, self.display.warn)
+        self.stack.push_async_callback(writer.close)
+        context = replace(make_method_context(plan, roles, rollouts), write=writer.write)
+        rollouts.methods = online_methods(context)
+        rollouts.methods += [ExperienceMethod(context, recipe.experience)] if recipe.experience else []
+        if (folder := Path(recipe.model.path)).is_absolute():
+            load_methods([each for each in rollouts.methods if each.is_part_of_model], folder)
         return rollouts
 
     def weight_sync(self, roles: Roles) -> WeightSync:
@@ -203,6 +213,13 @@ def make_method_context(plan: Plan, roles: Roles, rollouts: Rollouts | None) -> 
         assert rollouts is not None and isinstance(plan.training, Workload)
         return await rollouts.reply_to(plan.training.sampling, contexts, random)
 
+    async def play(indices: list[int], guide: Guide, random: np.random.Generator) -> list[Episode]:
+        assert rollouts is not None and isinstance(plan.training, Workload)
+        return await rollouts.for_trial(plan.training, indices, guide, random)
+
+    def count_tokens(text: str) -> int:
+        return len(plan.renderer.encode([text], opening=False)[0])
+
     @cache
     def text_of(token: int) -> str:
         return plan.renderer.decode(np.array([token]))
@@ -210,8 +227,13 @@ def make_method_context(plan: Plan, roles: Roles, rollouts: Rollouts | None) -> 
     texts = [row.episodes[0] for row in plan.mixed_texts.rows] if plan.mixed_texts else []
     weights = {AGENT: 1.0} | {each.title: each.weight for each in plan.recipe.rewards}
     algorithm, max_length = plan.recipe.algorithm, plan.recipe.max_actions
-    return MethodContext(
-        algorithm, max_length, read, reply_to, text_of, texts, weights, plan.assignment.context_length
+    context = MethodContext(algorithm, max_length, read, reply_to, text_of, texts, weights)
+    return replace(
+        context,
+        context_length=plan.assignment.context_length,
+        tasks=plan.training.tasks,
+        play=play,
+        count_tokens=count_tokens,
     )
 
 

@@ -19,6 +19,7 @@ import time
 from contextlib import nullcontext
 
 from rlhf.checkpoint.checkpoints import Progress
+from rlhf.checkpoint.method_files import save_methods
 from rlhf.checkpoint.model_card import write_card
 from rlhf.checkpoint.run_folder import RunFolder
 from rlhf.errors import Unhealthy
@@ -75,6 +76,9 @@ class Loop:
         )
         with self.folder.new_final(self.progress.step, self.tracker.display.warn) as path:
             await self.roles.main.save_model(path, self.plan.renderer)
+            save_methods(
+                [e for e in self.rollouts.methods if e.is_part_of_model] if self.rollouts else [], path
+            )
             write_card(path, self.folder.path, self.progress.step)
 
     async def _save_and_stop(self) -> None:

@@ -19,7 +19,7 @@ from rlhf.rewards.scorer import Scorer
 from rlhf.tracking.metrics import Metrics, reward_metrics
 from rlhf.training.remote_role import RemoteRole
 from rlhf.training.stage import Batch
-from rlhf.training.updates import objective_metrics, step_metrics, update_metrics
+from rlhf.training.updates import move_reference, objective_metrics, step_metrics, update_metrics
 
 
 @dataclass
@@ -56,7 +56,7 @@ class OfflineStage:
             updates = [await role.update(minibatch, step)] if minibatch.examples else []
             counts = step_metrics(role.learning_rate(step), [minibatch], updates)
             metrics = counts | update_metrics(role.spec.name, updates) | metrics
-        return metrics
+        return metrics | await move_reference(self.roles)
 
     async def evaluate(self) -> Metrics:
         metrics = Metrics()

@@ -1,6 +1,5 @@
 """The stage that learns from its own samples: roll out, replay, annotate, compute advantages, update."""
 
-import json
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import partial
@@ -19,6 +18,7 @@ from rlhf.algorithms.objective import Objective
 from rlhf.algorithms.own_parts import replay_rule
 from rlhf.algorithms.schedules import at_step
 from rlhf.algorithms.shaping import shaped_score
+from rlhf.checkpoint.method_files import load_methods, save_methods
 from rlhf.checkpoint.replay_files import read_replay, write_replay
 from rlhf.episode import Context, Episode
 from rlhf.recipe.algorithm import AlgorithmSettings
@@ -35,12 +35,12 @@ from rlhf.training.updates import (
     critic_metrics,
     drift_metrics,
     fill_old_logprobs,
+    move_reference,
     update_critic,
     update_policy,
 )
 
 _SHUFFLING = 3  # a random stream apart from those of the rollouts
-_METHODS_FILE = "methods.json"
 
 
 @dataclass
@@ -82,20 +82,15 @@ class OnlineStage:
         self.stream.curriculum.save(folder)
         if self.algorithm.replay:
             write_replay(self.replay, folder)
-        if states := {each.name: each.state for each in self.methods if each.state}:
-            (folder / _METHODS_FILE).write_text(json.dumps(states))
+        save_methods(self.methods, folder)
 
     def load(self, folder: Path, changed: Collection[str]) -> None:
         self.stream.curriculum.load(folder)
         # A stored episode has its reward, and log-probabilities at the temperature of its time.
-        if any(each.startswith(("rewards.", "agent", "rollout.temperature")) for each in changed):
-            return
-        if self.algorithm.replay and "algorithm.replay" not in changed:
+        outdated = any(each.startswith(("rewards.", "agent", "rollout.temperature")) for each in changed)
+        if self.algorithm.replay and not outdated and "algorithm.replay" not in changed:
             read_replay(self.replay, folder)
-        if (folder / _METHODS_FILE).exists():  # a file that is lost has failed the checkpoint's own check
-            states = json.loads((folder / _METHODS_FILE).read_text())
-            for method in self.methods:
-                method.state = states.get(method.name, {})
+        load_methods([each for each in self.methods if each.is_part_of_model or not outdated], folder)
 
     async def learn(self, episodes: list[Episode], step: int) -> Metrics:
         algorithm = at_step(self.algorithm, step).model_copy(update=self.state)
@@ -117,6 +112,7 @@ class OnlineStage:
             await update_policy(self.roles[POLICY], of_policy, episodes, self.methods, now, policy_step)
         )
 
+        now.metrics.update(await move_reference(self.roles))
         if algorithm.kl_target is not None:
             now.metrics["policy/kl_coef"] = algorithm.kl_coef
             self.state = {"kl_coef": adapted_kl_coef(episodes, algorithm)}
@@ -137,6 +133,7 @@ class OnlineStage:
         self.replay.buffer.expire(step.number)
         fresh = [episode for episode in episodes if can_be_estimated(episode, algorithm)]
         for method in self.methods:
+            await method.learn_from([each for each in fresh if each.reward is not None], step)
             method.before_advantages(fresh, step)
         batch = self.replay.before_advantages(fresh, step.number, random)
         await self._annotate(batch)

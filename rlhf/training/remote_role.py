@@ -1,5 +1,7 @@
 """One role, as the controller calls it: a batch is split over its workers, and the results are joined."""
 
+import math
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,6 +22,7 @@ from rlhf.models.role import RoleSpec
 from rlhf.rewards.classifier import Classifier
 
 Value = TypeVar("Value")
+_BUCKET_BYTES = 2**28
 _Annotation = Literal["old_logprobs", "reference_logprobs", "values"]
 
 
@@ -62,6 +65,18 @@ class RemoteRole:
         shares, rate = self._partition(minibatch), self.learning_rate(step)
         updates = await _call(self, shares, Learner.update, self.spec.name, learning_rate=rate)
         return _gather(minibatch, shares, updates)
+
+    async def follow(self, policy: "RemoteRole") -> float:
+        """Moves this role's average towards the policy, and returns the norm that its rank could not hold."""
+        name, lost = policy.spec.name, 0.0
+        size = sys.maxsize if policy.spec.model.lora else _BUCKET_BYTES  # an adapter's factors go together
+        buckets = await policy.workers.call(Learner.buckets, name, size)
+        for index in range(len(buckets)):
+            made = (one.hold(Learner.weights, name, 0, buckets, index) for one in policy.workers.members)
+            bucket = (await policy.colocation.call_learners(made))[0]
+            taken = (one.receive(Learner.follow, bucket) for one in self.workers.members)
+            lost += (await self.colocation.call_learners(taken))[0]
+        return math.sqrt(lost)
 
     async def save_model(self, folder: Path, renderer: Renderer) -> None:
         """Writes the adapter or the whole model, as stock libraries load it."""

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from rlhf.agents.runner import EpisodeRunner
-from rlhf.algorithms.methods.base import Branch, Method
+from rlhf.algorithms.methods.base import Branch, Guide, Method
 from rlhf.cluster.colocation import ColocationScheduler
 from rlhf.cluster.router import Router
 from rlhf.cluster.weight_sync import WeightSync
@@ -22,7 +22,7 @@ from rlhf.generation.interface import Request, Sampling
 from rlhf.planning.workloads import Workload
 
 # Keeps the random streams apart.
-_TRAINING, _EVALUATION, _SELECTION, _PROBE, _REVISION = 1, 2, 4, 5, 6
+_TRAINING, _EVALUATION, _SELECTION, _PROBE, _REVISION, _GUIDING, _TRIAL = 1, 2, 4, 5, 6, 7, 8
 _PROBE_TOKENS = 16
 _PARTING_SECONDS = 15
 
@@ -61,7 +61,9 @@ class Rollouts:
 
         how = workload.samples_per_prompt, workload.sampling, (self.seed, _TRAINING, step), greedy_baseline
         async with self._generating():
-            episodes = await self.runner.run(prompts, *how, revise if revising else None)
+            episodes = await self.runner.run(
+                prompts, *how, revise if revising else None, guides=self._guides(prompts)
+            )
         for method in self.methods:
             method.after_scoring(episodes)
         return episodes
@@ -85,9 +87,28 @@ class Rollouts:
         """Every evaluation makes the same random draws, so only the policy can change its score."""
         prompts, seed = dict(enumerate(workload.prompts.prompts)), (self.seed, _EVALUATION, 0)
         async with self._generating():
+            how = workload.samples_per_prompt, workload.sampling, seed
             return await self.runner.run(
-                prompts, workload.samples_per_prompt, workload.sampling, seed, is_evaluation=True
+                prompts, *how, is_evaluation=True, guides=self._guides(prompts, True)
             )
+
+    async def for_trial(
+        self, workload: Workload, indices: list[int], guide: Guide, random: np.random.Generator
+    ) -> list[Episode]:
+        """One episode for each of those training tasks, under one guide, to compare it with others."""
+        prompts = {index: workload.prompts.prompts[index] for index in indices}
+        how = 1, workload.sampling, (self.seed, _TRIAL, int(random.integers(2**63)))
+        async with self._generating():
+            return await self.runner.run(prompts, *how, guides={index: [guide] for index in prompts})
+
+    def _guides(self, prompts: dict[int, Prompt], is_evaluation: bool = False) -> dict[int, list[Guide]]:
+        guides = {}
+        for group, prompt in prompts.items() if self.methods else ():
+            random = np.random.default_rng([self.seed, _GUIDING, is_evaluation, group])
+            guides[group] = [
+                g for each in self.methods if (g := each.guide(prompt.task, is_evaluation, random))
+            ]
+        return guides
 
     async def for_selection(
         self, workload: Workload, prompts: dict[int, Prompt], samples: int

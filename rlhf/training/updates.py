@@ -11,7 +11,7 @@ from rlhf.algorithms.objective import Minibatch
 from rlhf.algorithms.returns import moments
 from rlhf.episode import Episode
 from rlhf.learning.learner import Update
-from rlhf.recipe.requirements import CRITIC, POLICY
+from rlhf.recipe.requirements import CRITIC, POLICY, REFERENCE
 from rlhf.tracking.metrics import Metrics
 from rlhf.training.remote_role import RemoteRole
 
@@ -43,6 +43,13 @@ async def update_policy(
                 episode.old_logprobs = logprobs
     rate = policy.learning_rate(number) if number > 0 else 0.0
     return step_metrics(rate, minibatches, updates) | update_metrics(POLICY, updates)
+
+
+async def move_reference(roles: dict[str, RemoteRole]) -> Metrics:
+    """After a step's updates, if the reference is a moving average."""
+    if REFERENCE not in roles or roles[REFERENCE].spec.decay == 1:
+        return {}
+    return {"reference/discarded_norm": await roles[REFERENCE].follow(roles[POLICY])}
 
 
 async def fill_old_logprobs(policy: RemoteRole, episodes: list[Episode]) -> None:

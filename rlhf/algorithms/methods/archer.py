@@ -15,6 +15,7 @@ from rlhf.algorithms.methods.base import Method, Step, Updates
 from rlhf.algorithms.methods.excerpts import as_episode, excerpt
 from rlhf.algorithms.minibatches import policy_objective
 from rlhf.algorithms.objective import CriticDesign, Forward, Head, Loss, Objective
+from rlhf.algorithms.returns import whiten
 from rlhf.device import to_device
 from rlhf.episode import Context, Episode, Output, Reply
 from rlhf.errors import InputError
@@ -97,8 +98,9 @@ class TurnCritic(Method):
         drawn = await self._draw(step.settings.policy_updates, step)
         turns = [as_episode(episode, fresh) for episode, _, fresh in drawn]
         values, outputs = [await self.context.read(CRITIC, turns, name) for name in ("values", "head_after")]
-        for turn, value, after in zip(turns, values, outputs, strict=True):
-            turn.advantages = np.full(turn.action_count, after[-1, Q].min() - value[0], np.float32)
+        gains = np.array([after[-1, Q].min() - value[0] for value, after in zip(values, outputs, strict=True)])
+        for turn, gain in zip(turns, whiten([gains])[0] if turns and step.settings.whiten else gains, strict=True):
+            turn.advantages = np.full(turn.action_count, gain, np.float32)
         batches = _in_batches(turns, step.settings.turns_per_update)
         objectives = (policy_objective(each, step.settings, self.context.max_length) for each in batches)
         return [[each] for each in objectives if each]

@@ -1,14 +1,14 @@
 """The hooks of a method, and what it is given.
 
-    sample ─> before_scoring ─> score ─> after_scoring ─> before_advantages ─> advantages ─> after_advantages
-                                                                                                   │
-    after_step <─ the policy's updates, each with extra_objectives <─ policy_updates <─ critic_updates
+  guide ─> sample ─> before_scoring ─> score ─> after_scoring ─> learn_from ─> before_advantages
+                                                                                        │ advantages
+  after_step <─ updates, each with extra_objectives <─ policy_updates <─ critic_updates <─ after_advantages
 
 A method that only estimates advantages, or only has a loss, needs none of this: it is an entry in
 `ESTIMATORS`, `SURROGATES` or `CRITICS`.
 """
 
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -17,12 +17,26 @@ from numpy.random import Generator
 
 from rlhf.algorithms.buffer import ReplayBuffer
 from rlhf.algorithms.objective import Objective
-from rlhf.episode import Context, Episode, Floats, Output, Reply
+from rlhf.episode import Context, Episode, Floats, Output, Reply, Task
 from rlhf.recipe.algorithm import AlgorithmSettings
 
 Updates = list[list[Objective]]  # each inner list is summed into one optimiser update
 # From an episode and how many of its actions to keep as context, to a new member of its group.
 Branch = Callable[[Episode, int], Coroutine[Any, Any, Episode]]
+
+
+@dataclass(frozen=True)
+class Guide:
+    """Text that a method adds to the prompts of one group. It carries no loss, and rewards do not see it."""
+
+    instruction: str = ""  # joins the system message
+    # From the task's text, the latest observation and the turn's number, to the text before that observation.
+    advice: Callable[[str, str, int], str] | None = None
+    notes: dict[str, Any] = field(default_factory=dict)  # become part of each episode's `notes`
+
+
+async def _unavailable(*_: object) -> Any:
+    raise NotImplementedError("this run samples nothing")
 
 
 @dataclass(frozen=True)
@@ -37,6 +51,12 @@ class MethodContext:
     texts: list[Episode] = field(default_factory=list)  # of `algorithm.text_mix`
     reward_weights: dict[str, float] = field(default_factory=dict)  # by component
     context_length: int | None = None  # of the models that read the policy's tokens
+    tasks: Sequence[Task] = ()  # of training
+    # The writer's answer to each request, or None where it failed.
+    write: Callable[[list[str], Generator], Awaitable[list[str | None]]] = _unavailable
+    # One scored episode for each of those `tasks`, by its index, under this guide alone.
+    play: Callable[[list[int], Guide, Generator], Awaitable[list[Episode]]] = _unavailable
+    count_tokens: Callable[[str], int] = len
 
 
 @dataclass(frozen=True)
@@ -57,10 +77,22 @@ class Method:
 
     name: ClassVar[str]  # of its state in a checkpoint
     needs_whole_batch: ClassVar[bool] = False  # `before_scoring` is called only if this is set
+    is_part_of_model: ClassVar[bool] = False  # its files also go into `final/`, and are read from the model
 
     def __init__(self, context: MethodContext) -> None:
         self.context = context
         self.state: dict[str, Any] = {}  # saved in checkpoints, as JSON
+
+    def files(self) -> dict[str, bytes]:
+        """What a checkpoint holds beside `state`, by the ending of each file's name."""
+        return {}
+
+    def restore(self, files: dict[str, bytes]) -> None:
+        """Takes back what `files` gave. `state` has been restored already."""
+
+    def guide(self, task: Task, is_evaluation: bool, random: Generator) -> Guide | None:
+        """Called once for each group, before it is played. It must not change the method's state."""
+        return None
 
     async def before_scoring(
         self, episodes: list[Episode], branch: Branch, random: Generator
@@ -70,6 +102,9 @@ class Method:
 
     def after_scoring(self, episodes: list[Episode]) -> None:
         """May change the rewards. It is given whole groups."""
+
+    async def learn_from(self, episodes: list[Episode], step: Step) -> None:
+        """Sees the step's scored episodes while the generators can still be asked for more."""
 
     def before_advantages(self, episodes: list[Episode], step: Step) -> None:
         """Sees the step's scored episodes, before any are replayed beside them."""

@@ -13,13 +13,13 @@ from rlhf.recipe.algorithm import AlgorithmSettings
 from rlhf.recipe.models import CriticSettings
 
 
-def token_weights(episode: Episode, is_right: bool) -> Scores:
+def token_weights(episode: Episode, is_right: bool, least: float = 0.0) -> Scores:
     """How sure the scorer is by each token that the reply ends as it did. Without a scorer, 1."""
     if episode.values is None:
         return np.ones(episode.action_count)
     running_mean = episode.values.cumsum(dtype=float) / np.arange(1, len(episode.values) + 1)
     lean = np.tanh(running_mean / 2)  # 2 * sigmoid - 1
-    return np.maximum(lean if is_right else -lean, 0)
+    return least + (1 - least) * np.maximum(lean if is_right else -lean, 0)
 
 
 def oreal(episodes: list[Episode], score: Score, settings: AlgorithmSettings) -> list[Scores | None]:
@@ -36,7 +36,7 @@ def oreal(episodes: list[Episode], score: Score, settings: AlgorithmSettings) ->
         episode.notes["is_right"] = is_right = bool(lead > 0)
         # The loss is a mean over both sides' tokens, and each side should count its own.
         factor = (1 if is_right else settings.negative_weight) * sum(tokens.values()) / tokens[is_right]
-        found[episode] = factor * lead * token_weights(episode, is_right)
+        found[episode] = factor * lead * token_weights(episode, is_right, settings.oreal.min_weight)
     return [found.get(episode) for episode in episodes]
 
 

@@ -73,6 +73,7 @@ def _gather(runs: list[Run]) -> dict[str, Any]:
             {
                 "name": run.name,
                 "facts": run.facts,
+                "instructions": run.instructions,
                 "curves": curves(run.series, points),
                 "times": times(run.series),
                 "episodes": sample_episodes(run.log.episode_files(), _EPISODE_BYTES // len(runs)),

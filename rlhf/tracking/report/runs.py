@@ -31,6 +31,7 @@ class Run:
     series: dict[str, Series]
     log: RunLog
     settings: dict[str, str]  # by dotted key
+    instructions: list[dict[str, Any]]  # INSPO's, at the newest checkpoint
 
 
 def open_runs(locations: list[str]) -> list[Run]:
@@ -65,7 +66,14 @@ def _open(location: str, name: str) -> Run:
             raise InputError(f"{location} is not a run: it has no metrics.jsonl. {_advice(folder)}")
         series = _read_series(folder / "metrics.jsonl")
         settings = _settings(folder)
-        return Run(printable(name), _facts(folder, settings, series), series, RunLog(folder), settings)
+        return Run(
+            printable(name),
+            _facts(folder, settings, series),
+            series,
+            RunLog(folder),
+            settings,
+            _instructions(folder),
+        )
     except InputError:
         raise
     except Exception as error:  # each object store has errors of its own
@@ -119,6 +127,19 @@ def _facts(folder: Path, settings: dict[str, str], series: dict[str, Series]) ->
         fork = json.loads((folder / FORK_FILE).read_bytes())
         facts.append(printable(f"forked from {Path(fork['from']).parent.parent.name} at step {fork['step']}"))
     return facts
+
+
+def _instructions(folder: Path) -> list[dict[str, Any]]:
+    with suppress(OSError, ValueError, KeyError, TypeError):  # most runs have none
+        population = json.loads(max(folder.glob("checkpoints/step-*/guide.inspo.state.json")).read_bytes())[
+            "population"
+        ]
+        numbers = ("id", "weight", "chance")
+        return [
+            {"text": shortened(e["text"], 2000), **{key: finite(e.get(key)) for key in numbers}}
+            for e in population
+        ]
+    return []
 
 
 def differences(runs: list[Run]) -> list[list[str]]:

@@ -28,3 +28,4 @@ showTimes();
 startEpisodes();
 startEvaluations();
 showRecipes();
+showInstructions();

@@ -1,0 +1,30 @@
+"""T1 (arXiv 2501.11651) gives a fixed reward to replies that are cut off, undecodable or repetitive."""
+
+from collections import Counter
+
+from rlhf.algorithms.methods.base import Method
+from rlhf.episode import Episode
+from rlhf.recipe.methods import DegenerateSettings
+
+
+def is_degenerate(episode: Episode, settings: DegenerateSettings) -> bool:
+    """Bytes that make no character are decoded as U+FFFD."""
+    ids, own = episode.action_ids, episode.messages[-2 * len(episode.turn_ends) + 1 :]
+    spans = Counter(
+        ids[start : start + settings.span].tobytes() for start in range(len(ids) - settings.span + 1)
+    )
+    is_garbled = any("\ufffd" in (each.get("content") or "") for each in own if each["role"] == "assistant")
+    return episode.finish != "stop" or is_garbled or max(spans.values(), default=0) >= settings.repeats
+
+
+class Degenerate(Method):
+    """Replaces those replies' rewards. Their components stay as they were scored."""
+
+    name = "degenerate"
+
+    def after_scoring(self, episodes: list[Episode]) -> None:
+        settings = self.context.settings.degenerate
+        assert settings is not None
+        for episode in episodes:
+            if episode.reward is not None and episode.action_count and is_degenerate(episode, settings):
+                episode.reward, episode.turn_rewards = settings.reward, {}

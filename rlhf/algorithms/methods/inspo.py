@@ -1,0 +1,108 @@
+"""INSPO (arXiv 2512.01945): a population of system instructions evolves while the weights are trained."""
+
+import math
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+from numpy.random import Generator
+
+from rlhf.algorithms.methods.base import Guide, Method, MethodContext, Step
+from rlhf.episode import TURNS, Episode, Task
+
+Member = dict[str, Any]  # its `id`, its `text`, and its `weight`, which is None until it has been used
+_FAILURES, _FAILURE_LENGTH = 4, 600
+_REQUEST = """An assistant was given this instruction:
+
+{instruction}
+
+These attempts scored badly:
+
+{failures}
+
+Write a better instruction for the assistant. Answer with the instruction alone."""
+
+
+def chances(population: list[Member], temperature: float) -> np.ndarray:
+    """A softmax over the weights. One that has none yet counts as the best, so that it is soon tried."""
+    best = max((each["weight"] for each in population if each["weight"] is not None), default=0.0)
+    odds = np.exp(
+        [0.0 if each["weight"] is None else (each["weight"] - best) / temperature for each in population]
+    )
+    return odds / odds.sum()
+
+
+def _ranked(population: list[Member]) -> list[Member]:
+    return sorted(population, key=lambda each: math.inf if each["weight"] is None else -each["weight"])
+
+
+class Inspo(Method):
+    """Each group shares one instruction. Evaluation, and the saved model, have the best."""
+
+    name, is_part_of_model = "inspo", True
+
+    def __init__(self, context: MethodContext) -> None:
+        super().__init__(context)
+        assert context.settings.inspo is not None
+        self._settings = context.settings.inspo
+        population = [
+            {"id": n, "text": text, "weight": None}
+            for n, text in enumerate(dict.fromkeys(self._settings.instructions))
+        ]
+        self.state = {
+            "population": population,
+            "made": len(population),
+            "failures": [],
+            "instruction": population[0]["text"],
+        }
+
+    def guide(self, task: Task, is_evaluation: bool, random: Generator) -> Guide:
+        if is_evaluation:
+            return Guide(self.state["instruction"])
+        population = self.state["population"]
+        drawn = population[random.choice(len(population), p=chances(population, self._settings.temperature))]
+        return Guide(drawn["text"], notes={self.name: drawn["id"]})
+
+    async def learn_from(self, episodes: list[Episode], step: Step) -> None:
+        settings, state = self._settings, self.state
+        for member in state["population"]:
+            if rewards := [e.reward or 0.0 for e in episodes if e.notes.get(self.name) == member["id"]]:
+                earlier = fmean(rewards) if member["weight"] is None else member["weight"]
+                member["weight"] = earlier + settings.rate * (fmean(rewards) - earlier)
+        worst = sorted(episodes, key=lambda each: each.reward or 0.0)[:_FAILURES]
+        state["failures"] = [_written_out(each) for each in worst] or state["failures"]
+        if settings.evolve_every and step.number % settings.evolve_every == 0:
+            state["population"] = _ranked(state["population"])[: math.ceil(len(state["population"]) / 2)]
+            state["population"] += await self._offspring(step.random)
+        state["instruction"] = _ranked(state["population"])[0]["text"]
+        for member, chance in zip(
+            state["population"], chances(state["population"], settings.temperature), strict=True
+        ):
+            member["chance"] = step.metrics[f"inspo/chance/{member['id']}"] = float(chance)
+
+    async def _offspring(self, random: Generator) -> list[Member]:
+        """The rewrites of one survivor that do at least as well as it, on the same tasks and draws."""
+        settings, context, population = self._settings, self.context, self.state["population"]
+        parent = population[random.choice(len(population), p=chances(population, settings.temperature))]
+        request = _REQUEST.format(instruction=parent["text"], failures="\n\n".join(self.state["failures"]))
+        written = [
+            (each or "").strip() for each in await context.write([request] * settings.proposals, random)
+        ]
+        texts = [e for e in dict.fromkeys(written) if e and e not in [each["text"] for each in population]]
+        tasks = random.permutation(len(context.tasks))[: settings.test_tasks].tolist()
+        seed, scores = int(random.integers(2**63)), {}
+        for text in [parent["text"], *texts] if texts else ():
+            played = await context.play(tasks, Guide(text), np.random.default_rng(seed))
+            rewards = [each.evaluated_reward for each in played if each.evaluated_reward is not None]
+            scores[text] = fmean(rewards) if rewards else math.nan
+        admitted = sorted((e for e in texts if scores[e] >= scores[parent["text"]]), key=lambda e: -scores[e])
+        admitted, first = admitted[: max(settings.max_population - len(population), 0)], self.state["made"]
+        self.state["made"] += len(admitted)
+        return [{"id": n, "text": text, "weight": parent["weight"]} for n, text in enumerate(admitted, first)]
+
+
+def _written_out(episode: Episode) -> str:
+    turns = "\n".join(
+        f"User: {each['observation']}\nAssistant: {each['action']}" for each in episode.notes[TURNS]
+    )
+    return f"{turns[-_FAILURE_LENGTH:]}\nScore: {episode.reward:g}"

@@ -1,0 +1,58 @@
+"""The methods' state in a checkpoint, and in a saved model that of those which guide the policy.
+
+methods.json              by name, the `state` of the methods that only train
+method.NAME.ENDING        their `files`
+guide.NAME.state.json     the same two, of a method that is part of the model
+guide.NAME.ENDING
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+from rlhf.algorithms.methods.base import Method
+from rlhf.errors import InputError, describe
+
+_STATES, _STATE = "methods.json", "state.json"
+
+
+def save_methods(methods: list[Method], folder: Path) -> None:
+    """Writes the state and the files of each."""
+    if states := {each.name: each.state for each in methods if each.state and not each.is_part_of_model}:
+        (folder / _STATES).write_text(json.dumps(states))
+    for method in methods:
+        own = {_STATE: json.dumps(method.state).encode()} if method.is_part_of_model else {}
+        for ending, data in (own | method.files()).items():
+            (folder / f"{_prefix(method)}{ending}").write_bytes(data)
+
+
+def load_methods(methods: list[Method], folder: Path) -> None:
+    """Restores those that the folder holds. A checkpoint that has lost a file has failed its own check."""
+    for method in methods:
+        try:
+            files = read_files(folder, _prefix(method))
+            if _STATE in files and method.is_part_of_model:
+                method.state = json.loads(files.pop(_STATE))
+            elif (folder / _STATES).exists():
+                method.state = json.loads((folder / _STATES).read_text()).get(method.name, method.state)
+            if files:
+                method.restore(files)
+        except (ValueError, KeyError, TypeError, EOFError) as error:
+            raise InputError(
+                f"The files of {method.name} in {folder} are damaged ({describe(error)}). Restore them."
+            ) from None
+
+
+def read_files(folder: Path, prefix: str) -> dict[str, bytes]:
+    """The files whose names begin so, by their endings."""
+    return {file.name.removeprefix(prefix): file.read_bytes() for file in sorted(folder.glob(f"{prefix}*"))}
+
+
+def copy_guides(source: Path, destination: Path) -> None:
+    """From a checkpoint or a saved model, to a model that was made of it."""
+    for file in source.glob("guide.*"):
+        shutil.copyfile(file, destination / file.name)
+
+
+def _prefix(method: Method) -> str:
+    return f"{'guide' if method.is_part_of_model else 'method'}.{method.name}."

@@ -1,0 +1,85 @@
+"""What the presets share: a store, advice that fits in its room, and their files."""
+
+from collections.abc import Awaitable, Callable
+from typing import ClassVar
+
+from rlhf.agents.guidance import with_advice
+from rlhf.episode import TURNS, Episode, Message
+from rlhf.experience.embedder import Embedder
+from rlhf.experience.store import ExperienceStore, Record
+from rlhf.recipe.experience import ExperienceSettings
+
+Write = Callable[[list[str]], Awaitable[list[str | None]]]
+Shown = dict[Episode, list[Record]]  # what each episode was advised with, as far as it is still there
+_TEXT_LENGTH = 800
+
+
+class Experience:
+    """A store with one preset's rules. It gives advice in training, and at inference."""
+
+    advises_every_turn: ClassVar[bool] = False
+
+    def __init__(self, settings: ExperienceSettings, count_tokens: Callable[[str], int]) -> None:
+        self._settings, self._count_tokens = settings, count_tokens
+        self.store = ExperienceStore(Embedder(settings.embedder), settings.retriever == "random")
+
+    def advice(self, task: str, observation: str | None = None) -> str:
+        """The text to put before the task, or before a later observation. An empty store gives none."""
+        if observation is not None and not self.advises_every_turn:
+            return ""
+        return self.advise(task, task if observation is None else observation, False)[0]
+
+    def advised(self, messages: list[Message]) -> list[Message]:
+        """The conversation with the advice that training would have added. Its first question is the task."""
+        shown, task = list(messages), None
+        for place, message in enumerate(messages):
+            is_answered = [each["role"] for each in messages[place + 1 : place + 2]] in ([], ["assistant"])
+            if message["role"] in ("user", "tool") and is_answered:
+                advice = (
+                    self.advice(message["content"]) if task is None else self.advice(task, message["content"])
+                )
+                shown[place], task = (
+                    with_advice(message, advice),
+                    message["content"] if task is None else task,
+                )
+        return shown
+
+    def advise(self, task: str, observation: str, is_training: bool) -> tuple[str, list[Record]]:
+        """The advice, and the records in it. The least similar are left out until the rest fit."""
+        found = self._retrieve(task, observation, is_training)
+        while found and self._count_tokens(text := self._written_out(found)) > self._settings.max_tokens:
+            found.pop()
+        return (text, found) if found else ("", [])
+
+    def _retrieve(self, task: str, observation: str, is_training: bool) -> list[Record]:
+        return self.store.retrieve((task,), self._settings.count)
+
+    def _written_out(self, records: list[Record]) -> str:
+        raise NotImplementedError
+
+    async def learn(self, shown: Shown, step: int, write: Write) -> None:
+        """Writes, updates and prunes, for the scored episodes of one step."""
+        raise NotImplementedError
+
+    def files(self) -> dict[str, bytes]:
+        """What is saved of it."""
+        return self.store.files()
+
+    def restore(self, files: dict[str, bytes]) -> None:
+        """Takes back what `files` gave."""
+        self.store.restore(files)
+
+    def _is_success(self, episode: Episode) -> bool:
+        return episode.reward is not None and episode.reward > self._settings.success_above
+
+
+def task_of(episode: Episode) -> str:
+    """The text that its first turn answered."""
+    return str(episode.notes[TURNS][0]["observation"])
+
+
+def brief(text: str, length: int = _TEXT_LENGTH) -> str:
+    """A long text loses its middle, so that one record cannot take all the room."""
+    return (
+        text.strip() if len(text) <= length else f"{text[: length // 2]} ... {text[-length // 2 :]}".strip()
+    )

@@ -1,0 +1,57 @@
+"""Turns a text into a vector of length 1, with a sentence-transformers model in stock transformers."""
+
+import json
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import AutoConfig, AutoModel, AutoTokenizer
+
+from rlhf.episode import Floats
+from rlhf.errors import InputError, describe
+from rlhf.models.source import Location
+
+_MAX_TOKENS, _CACHED_TEXTS = 512, 4096
+
+
+def describe_embedder(path: str) -> Any:
+    """Its configuration, without loading its weights."""
+    try:
+        return AutoConfig.from_pretrained(path)
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"experience.embedder: cannot load '{path}' ({describe(error):.200}). Check the name."
+        ) from None
+
+
+class Embedder:
+    """Each text is embedded alone, so that its vector does not depend on what came with it."""
+
+    def __init__(self, path: str) -> None:
+        config = describe_embedder(path)
+        self.path, self.width = path, int(config.hidden_size)
+        self.model = AutoModel.from_pretrained(path, dtype=torch.float32).eval()
+        self._tokenizer = AutoTokenizer.from_pretrained(path)
+        self._length = min(
+            _MAX_TOKENS,
+            self._tokenizer.model_max_length,
+            getattr(config, "max_position_embeddings", _MAX_TOKENS),
+        )
+        pooling = Location(path, "main").find("1_Pooling/config.json")
+        self._takes_first = bool(
+            pooling and json.loads(Path(pooling).read_bytes()).get("pooling_mode_cls_token")
+        )
+        self.embed = lru_cache(_CACHED_TEXTS)(self._embed)
+
+    def pooled(self, text: str, model: Any) -> torch.Tensor:
+        """One vector for the text, from this model or a trained copy of it."""
+        clean = text.encode(errors="replace").decode() or " "
+        inputs = self._tokenizer(clean, truncation=True, max_length=self._length, return_tensors="pt")
+        hidden = model(**inputs).last_hidden_state[0]
+        return torch.nn.functional.normalize(hidden[0] if self._takes_first else hidden.mean(0), dim=0)
+
+    @torch.no_grad()
+    def _embed(self, text: str) -> Floats:
+        return np.asarray(self.pooled(text, self.model), np.float32)

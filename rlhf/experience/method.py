@@ -1,0 +1,89 @@
+"""Joins an experience store to a run through the hooks of a method, and opens one that was saved."""
+
+import json
+import os
+from pathlib import Path
+
+from numpy.random import Generator
+from transformers import AutoTokenizer
+
+from rlhf.algorithms.methods.base import Guide, Method, MethodContext, Step
+from rlhf.episode import TURNS, Episode, Task
+from rlhf.errors import InputError
+from rlhf.experience.base import Experience, task_of
+from rlhf.experience.memento import Memento
+from rlhf.experience.reme import Reme
+from rlhf.experience.rememberer import Rememberer
+from rlhf.recipe.experience import ExperienceSettings
+
+PRESETS: dict[str, type[Experience]] = {"rememberer": Rememberer, "memento": Memento, "reme": Reme}
+_SETTINGS = "settings.json"
+
+
+class ExperienceMethod(Method):
+    """The store changes only when a step learns, so evaluation reads it and never writes."""
+
+    name, is_part_of_model = "experience", True
+
+    def __init__(self, context: MethodContext, settings: ExperienceSettings) -> None:
+        super().__init__(context)
+        self._settings, self._experience = settings, PRESETS[settings.name](settings, context.count_tokens)
+
+    def guide(self, task: Task, is_evaluation: bool, random: Generator) -> Guide:
+        given, first_ids = dict[tuple[str, str], str](), dict[str, list[int]]()
+
+        def advice(task: str, observation: str, turn: int) -> str:
+            """It is looked up once for the group, which then shares its tokens."""
+            if turn and not self._experience.advises_every_turn:
+                return ""
+            if (task, observation) not in given:
+                given[task, observation], records = self._experience.advise(
+                    task, observation, not is_evaluation
+                )
+                first_ids.setdefault(task, [each.id for each in records])
+            return given[task, observation]
+
+        return Guide(advice=advice, notes={self.name: first_ids})
+
+    async def learn_from(self, episodes: list[Episode], step: Step) -> None:
+        store = self._experience.store
+        ids = {
+            each: each.notes[self.name].get(task_of(each), []) for each in episodes if each.notes.get(TURNS)
+        }
+        found = store.with_ids({number for each in ids.values() for number in each})
+        shown = {
+            episode: [found[number] for number in own if number in found] for episode, own in ids.items()
+        }
+        await self._experience.learn(shown, step.number, lambda texts: self.context.write(texts, step.random))
+        step.metrics["experience/records"] = len(store.records)
+        step.metrics["experience/advised_share"] = sum(map(bool, ids.values())) / max(len(ids), 1)
+
+    def files(self) -> dict[str, bytes]:
+        return self._experience.files() | {_SETTINGS: self._settings.model_dump_json().encode()}
+
+    def restore(self, files: dict[str, bytes]) -> None:
+        if (name := json.loads(files[_SETTINGS])["name"]) != self._settings.name:
+            raise InputError(
+                f"The saved experience is that of {name}, which {self._settings.name} cannot use. "
+                "Keep experience.name, or start from a model that has no guide.experience.* files."
+            )
+        self._experience.restore(files)
+
+
+def open_experience(model: str | os.PathLike[str]) -> Experience:
+    """The store that was saved with a model."""
+    prefix = f"guide.{ExperienceMethod.name}."
+    files = {file.name.removeprefix(prefix): file.read_bytes() for file in Path(model).glob(f"{prefix}*")}
+    if _SETTINGS not in files or not Path(model, "tokenizer_config.json").exists():
+        raise InputError(
+            f"{model} holds no model with experience. Name the final/ or an export of such a run."
+        )
+    settings, tokenizer = (
+        ExperienceSettings.model_validate_json(files[_SETTINGS]),
+        AutoTokenizer.from_pretrained(model),
+    )
+    experience = PRESETS[settings.name](
+        settings, lambda text: len(tokenizer.encode(text, add_special_tokens=False))
+    )
+    experience.restore(files)
+    return experience

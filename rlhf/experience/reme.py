@@ -1,0 +1,87 @@
+"""ReMe (arXiv 2512.10696): a model draws lessons from episodes, and those that do not help are dropped."""
+
+import json
+import re
+from collections.abc import Callable
+
+from rlhf.episode import TURNS, Episode, by_group
+from rlhf.experience.base import Experience, Shown, Write, brief, task_of
+from rlhf.experience.store import Record
+from rlhf.recipe.experience import ExperienceSettings
+
+_LEAST_GRADE, _MOST_SIMILAR, _TRIALS, _LEAST_VALUE = 0.5, 0.5, 5, 0.5
+_MAX_RETRIES, _RETRIES = 1024, "retries.json"
+_LESSON = re.compile(r"When\W*:[ *]*(.+?)\s+\W*Lesson\W*:[ *]*(.+)", re.DOTALL | re.IGNORECASE)
+_DRAWING = """{attempts}
+
+Draw one lesson from this for similar tasks. Answer in two lines:
+When: the kind of task that it applies to
+Lesson: what to do"""
+_GRADING = """When: {when}
+Lesson: {lesson}
+
+How useful and specific is this lesson? Answer with a number from 0 to 10."""
+
+
+class Reme(Experience):
+    """A record is a lesson, keyed by when it applies. Its value is the share of successes after it."""
+
+    def __init__(self, settings: ExperienceSettings, count_tokens: Callable[[str], int]) -> None:
+        super().__init__(settings, count_tokens)
+        self._retries: dict[str, tuple[str, str]] = {}  # by task: a failure's lesson, for its next try alone
+
+    def _retrieve(self, task: str, observation: str, is_training: bool) -> list[Record]:
+        own = (
+            [Record(0, self._retries[task][:1], self._retries[task][1])]
+            if is_training and task in self._retries
+            else []
+        )
+        return own + super()._retrieve(task, observation, is_training)
+
+    def _written_out(self, records: list[Record]) -> str:
+        """The nearest comes last, next to the task."""
+        lessons = [f"When: {brief(each.key[0])}\nLesson: {brief(each.text)}" for each in reversed(records)]
+        return "\n\n".join(["Lessons from earlier tasks:", *lessons, "Now:"])
+
+    async def learn(self, shown: Shown, step: int, write: Write) -> None:
+        for episode, lessons in shown.items():
+            for record in lessons:
+                record.update(self._is_success(episode))
+        self.store.prune(lambda each: each.count >= _TRIALS and each.value < _LEAST_VALUE)
+        groups = by_group(list(shown))
+        answers = await write([_DRAWING.format(attempts=self._attempts(group)) for group in groups])
+        drawn = [
+            (g, m[1].strip(), m[2].strip())
+            for g, a in zip(groups, answers, strict=True)
+            if (m := _LESSON.search(a or ""))
+        ]
+        grades = await write([_GRADING.format(when=when, lesson=lesson) for _, when, lesson in drawn])
+        for group in groups:
+            self._retries.pop(task_of(group[0]), None)
+        for (group, when, lesson), grade in zip(drawn, grades, strict=True):
+            if not (number := re.search(r"\d+(\.\d+)?", grade or "")) or float(number[0]) / 10 < _LEAST_GRADE:
+                continue
+            if not any(map(self._is_success, group)):
+                self._retries[task_of(group[0])] = when, lesson
+            elif self.store.similarities((when,)).max(initial=-1) <= _MOST_SIMILAR:
+                self.store.write((when,), lesson)
+        self._retries = dict(list(self._retries.items())[-_MAX_RETRIES:])
+
+    def _attempts(self, group: list[Episode]) -> str:
+        """The group's best, and beside a success a failure to contrast it with."""
+        best, worst = (pick(group, key=lambda each: each.reward or 0.0) for pick in (max, min))
+        texts = []
+        for episode in [best, worst] if self._is_success(best) and not self._is_success(worst) else [best]:
+            turns = "\n".join(
+                f"User: {e['observation']}\nAssistant: {e['action']}" for e in episode.notes[TURNS]
+            )
+            outcome = "succeeded" if self._is_success(episode) else "failed"
+            texts.append(f"This attempt {outcome}:\n{brief(turns, 2400)}")
+        return "\n\n".join(texts)
+
+    def files(self) -> dict[str, bytes]:
+        return super().files() | {_RETRIES: json.dumps(self._retries).encode()}
+
+    def restore(self, files: dict[str, bytes]) -> None:
+        super().restore(files)
+        self._retries = {task: tuple(each) for task, each in json.loads(files[_RETRIES]).items()}

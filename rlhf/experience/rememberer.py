@@ -1,0 +1,91 @@
+"""REMEMBERER (arXiv 2306.07929): the value of each action in each state, learnt as in Q-learning."""
+
+from collections import defaultdict
+
+import numpy as np
+
+from rlhf.algorithms.methods.archer import turn_reward
+from rlhf.episode import TURNS, Episode
+from rlhf.experience.base import Experience, Shown, Write, brief, task_of
+from rlhf.experience.store import Key, Record
+
+
+class Rememberer(Experience):
+    """A record is one action in one state, which is a task and an observation."""
+
+    advises_every_turn = True
+
+    def _retrieve(self, task: str, observation: str, is_training: bool) -> list[Record]:
+        """Of each of the nearest states, its best action and those that were worth nothing."""
+        settings, states = self._settings, defaultdict[Key, list[Record]](list)
+        nearest = self.store.retrieve((task, observation), len(self.store.records))
+        wanted = list(dict.fromkeys(each.key for each in nearest))[: settings.count]
+        for record in (each for each in self.store.records if each.key in wanted):
+            states[record.key].append(record)
+        best = [max(states[key], key=lambda each: each.value) for key in wanted]
+        return [each for each in best if each.value > 0] + [
+            e for key in wanted for e in states[key] if e.value <= 0
+        ]
+
+    def _written_out(self, records: list[Record]) -> str:
+        """The nearest state comes last, next to the observation."""
+        paragraphs = []
+        for key in reversed(dict.fromkeys(each.key for each in records)):
+            own = sorted((each for each in records if each.key == key), key=lambda each: each.value)
+            lines = [
+                f"{'Good' if e.value > 0 else 'Bad'} reply (value {e.value:.2g}): {brief(e.text)}"
+                for e in own
+            ]
+            paragraphs.append("\n".join([*map(brief, dict.fromkeys(key)), *lines]))
+        return "\n\n".join(["What you have learnt in similar situations:", *paragraphs, "Now:"])
+
+    async def learn(self, shown: Shown, step: int, write: Write) -> None:
+        for episode in shown:
+            keys = [(task_of(episode), each["observation"]) for each in episode.notes[TURNS]]
+            for turn in reversed(range(len(keys))):
+                target = self._target(episode, keys, turn)
+                if record := self._record(keys[turn], episode.notes[TURNS][turn]["action"]):
+                    record.update(target)
+                    record.fields["reward"] += (
+                        turn_reward(episode, turn) - record.fields["reward"]
+                    ) / record.count
+                    self._drop_worst_action(record.key)
+
+    def _target(self, episode: Episode, keys: list[tuple[str, str]], turn: int) -> float:
+        gamma, end = self._settings.gamma, min(turn + (self._settings.lookahead or len(keys)), len(keys))
+        target = sum(gamma ** (later - turn) * turn_reward(episode, later) for later in range(turn, end))
+        if end < len(keys) and self.store.records:  # an unknown state has the values of the nearest
+            known = self._actions(keys[end]) or self._actions(
+                self.store.best(self.store.similarities(keys[end]), 1)[0].key
+            )
+            target += gamma ** (end - turn) * max(each.value for each in known)
+        return float(target)
+
+    def _actions(self, key: Key) -> list[Record]:
+        return [each for each in self.store.records if each.key == key]
+
+    def _record(self, key: Key, action: str) -> Record | None:
+        """None for a new state that a full store has no use for."""
+        if not (actions := self._actions(key)) and not self._make_room(key):
+            return None
+        return next((each for each in actions if each.text == action), None) or self.store.write(
+            key, action, reward=0.0
+        )
+
+    def _drop_worst_action(self, key: Key) -> None:
+        if len(actions := self._actions(key)) > self._settings.max_actions:
+            worst = min(reversed(actions), key=lambda each: each.fields["reward"])
+            self.store.prune(lambda each: each is worst)
+
+    def _make_room(self, newcomer: Key) -> bool:
+        places = {each.key: place for place, each in enumerate(self.store.records)}
+        if len(places) < self._settings.max_states:
+            return True
+        vectors, keys = self.store.vectors[list(places.values())], list(places)
+        pairs = np.triu(vectors @ vectors.T + 2, 1) - 2  # each pair once, and no state with itself
+        if self.store.similarities(newcomer).max() >= pairs.max():
+            return False
+        closest = [keys[each] for each in np.unravel_index(pairs.argmax(), pairs.shape)]
+        evicted = min(reversed(closest), key=lambda key: sum(each.count for each in self._actions(key)))
+        self.store.prune(lambda each: each.key == evicted)
+        return True

@@ -1,0 +1,113 @@
+"""The experience store: records that are written, retrieved by similarity, updated and pruned."""
+
+import io
+import json
+import zlib
+from bisect import bisect_left
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from rlhf.episode import Floats
+from rlhf.experience.embedder import Embedder
+
+Key = tuple[str, ...]  # the similarity of two keys is the mean over their parts
+_DECIMALS = 5  # equal keys must tie, however their products were rounded
+
+
+@dataclass(eq=False)
+class Record:
+    """One thing that was learnt: when it applies, what it says, and what it has been worth."""
+
+    id: int
+    key: Key
+    text: str
+    value: float = 0.0
+    count: int = 0
+    fields: dict[str, Any] = field(default_factory=dict)  # a preset's own, as JSON
+
+    def update(self, target: float) -> None:
+        """Makes `value` the mean of all its targets."""
+        self.count += 1
+        self.value += (target - self.value) / self.count
+
+
+class ExperienceStore:
+    """Its records are in the order in which they were written. All its keys have as many parts."""
+
+    def __init__(self, embedder: Embedder, is_random: bool = False) -> None:
+        """With `is_random`, retrieval ignores similarity."""
+        self.embedder, self.records, self._is_random = embedder, list[Record](), is_random
+        self._vectors, self._written = np.empty((0, 0), np.float32), 0  # with room to grow
+
+    @property
+    def vectors(self) -> Floats:
+        return self._vectors[: len(self.records)]
+
+    def write(self, key: Key, text: str, **fields: Any) -> Record:
+        """Adds a record that has no value yet."""
+        vector, size = self._vector(key), len(self.records)
+        if size == len(self._vectors):
+            self._vectors = np.resize(self._vectors, (max(2 * size, 64), len(vector)))
+        self._vectors[size], self._written = vector, self._written + 1
+        self.records.append(Record(self._written, key, text, fields=fields))
+        return self.records[-1]
+
+    def similarities(self, key: Key) -> Floats:
+        """The cosine with each record's key."""
+        return (
+            (self.vectors @ self._vector(key)).round(_DECIMALS) if self.records else np.empty(0, np.float32)
+        )
+
+    def retrieve(self, key: Key, count: int) -> list[Record]:
+        """The most similar first, and of equals the older."""
+        if self._is_random:
+            seed = zlib.crc32(ascii(key).encode())
+            return self.best(np.random.default_rng([seed, self._written]).random(len(self.records)), count)
+        return self.best(self.similarities(key), count)
+
+    def best(self, scores: np.ndarray, count: int) -> list[Record]:
+        """The records with the highest scores, without sorting them all."""
+        bar = np.partition(scores, -count)[-count] if count < len(scores) else -np.inf
+        places = np.flatnonzero(scores >= bar)
+        return [self.records[each] for each in places[np.argsort(-scores[places], kind="stable")[:count]]]
+
+    def with_ids(self, ids: set[int]) -> dict[int, Record]:
+        """Those of these records that have not been pruned."""
+        places = (bisect_left(self.records, number, key=lambda each: each.id) for number in ids)
+        found = (self.records[place] for place in places if place < len(self.records))
+        return {each.id: each for each in found if each.id in ids}
+
+    def prune(self, is_dropped: Callable[[Record], bool]) -> None:
+        """Removes those records."""
+        kept = [place for place, each in enumerate(self.records) if not is_dropped(each)]
+        if len(kept) < len(self.records):
+            self._vectors, self.records = self._vectors[kept], [self.records[each] for each in kept]
+
+    def files(self) -> dict[str, bytes]:
+        """All that it holds, as JSON and one NumPy array."""
+        np.save(array := io.BytesIO(), self.vectors, allow_pickle=False)
+        contents = {
+            "embedder": self.embedder.path,
+            "written": self._written,
+            "records": list(map(vars, self.records)),
+        }
+        return {"records.json": json.dumps(contents).encode(), "vectors.npy": array.getvalue()}
+
+    def restore(self, files: dict[str, bytes]) -> None:
+        """Takes back what `files` gave. Keys that another embedder has embedded are embedded again."""
+        contents = json.loads(files["records.json"])
+        self.records = [Record(**each | {"key": tuple(each["key"])}) for each in contents["records"]]
+        self._vectors, self._written = (
+            np.load(io.BytesIO(files["vectors.npy"]), allow_pickle=False),
+            contents["written"],
+        )
+        if len(self._vectors) != len(self.records):
+            raise ValueError("the vectors are not those of the records")
+        if self.records and contents["embedder"] != self.embedder.path:
+            self._vectors = np.stack([self._vector(each.key) for each in self.records])
+
+    def _vector(self, key: Key) -> Floats:
+        return np.concatenate([self.embedder.embed(part) for part in key]) / np.float32(len(key) ** 0.5)
