@@ -4,6 +4,7 @@ PINS := -c constraints.txt
 .PHONY: install quickstart pipeline agent test test-cluster test-faults test-vllm lint benchmark benchmark-roles benchmark-sparse benchmark-planner
 .PHONY: reference benchmark-sync benchmark-streaming benchmark-soak benchmark-controller benchmark-prompts
 .PHONY: test-clients benchmark-episodes vision benchmark-families test-quick test-gpu-sim roofline gpu-wheels
+.PHONY: benchmark-suite benchmark-lookup
 .PHONY: gpu-check benchmark-quickstart benchmark-turns benchmark-scaling methods benchmark-methods
 
 install: .venv/installed
@@ -46,6 +47,10 @@ runs/methods/success_model/final: | .venv/installed
 
 benchmark-methods: methods
 	OMP_NUM_THREADS=1 .venv/bin/python -m benchmarks.methods $(ARGS)
+
+benchmark-suite: .venv/installed
+	.venv/bin/python recipes/suite/tasks.py
+	OMP_NUM_THREADS=1 .venv/bin/python -m benchmarks.suite $(ARGS)
 
 # The models are tiny, so more processes help and more threads do not.
 test: .venv/installed
@@ -121,7 +126,7 @@ benchmark-sparse: .venv/installed
 	OMP_NUM_THREADS=1 .venv/bin/python -m benchmarks.sparse $(ARGS)
 
 benchmark-planner benchmark-streaming benchmark-soak benchmark-controller benchmark-prompts \
-		benchmark-turns benchmark-scaling benchmark-episodes benchmark-sync: .venv/installed
+		benchmark-turns benchmark-scaling benchmark-episodes benchmark-sync benchmark-lookup: .venv/installed
 	.venv/bin/python -m benchmarks.$(@:benchmark-%=%) $(ARGS)
 
 # PyPI's torchvision is built for CUDA, and fails to import beside a CPU build of torch. All that fails is the

@@ -21,11 +21,22 @@ from rlhf.tracking.console import Display
 RECIPES = Path(__file__).parents[1] / "recipes/methods"
 # Each baseline is followed by its methods. A recipe's name may be followed by overrides.
 RUNS = (
-    *("ppo", "ma_rlhf", "hl_gauss", "process_ppo", "esrl"),
-    *("ppo_in_turns", "archer"),
-    *("grpo", "oreal", "cure"),
-    *("brevity", "text_mix", "gere", "gere algorithm.text_mix.anchor_weight=1", "recap"),
-    *("sft", "alol", "dqo", "dqo algorithm.beta=0.03", "direct_advantage"),
+    *("ppo", "ma_rlhf", "hl_gauss", "process_ppo", "esrl", "remax", "reinforce_pp"),
+    *("ppo_guessing", "archer"),
+    *(
+        "grpo",
+        "rloo",
+        "dr_grpo",
+        "dapo",
+        "gspo",
+        "cispo",
+        "oreal",
+        "oreal rollout.samples_per_prompt=16",
+        "cure",
+        "t1",
+    ),
+    *("brevity", "text_mix", "gere", "recap"),
+    *("sft", "alol", "dqo", "direct_advantage"),
 )
 AVERAGES = {"brevity, --average 0.2": False, "brevity, --average 0.2 --adaptive": True}
 SUCCESSES = "sft, on the right samples only"
@@ -86,9 +97,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--runs", nargs="+", default=RUNS)
+    parser.add_argument("--processes", type=int, default=min(os.cpu_count() or 1, 4))
     arguments = parser.parse_args()
     print_row("Recipe", "Before", "After", "By seed", "Loss on stories", is_header=True)
-    with ProcessPoolExecutor(min(os.cpu_count() or 1, 4), get_context("spawn")) as pool:
+    with ProcessPoolExecutor(arguments.processes, get_context("spawn")) as pool:
         pending = [[pool.submit(run, name, seed) for seed in arguments.seeds] for name in arguments.runs]
         for futures in pending:
             by_seed = [each.result() for each in futures]

@@ -2,7 +2,8 @@
 
 import difflib
 import socket
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 from rlhf.masking import masked
 
@@ -65,3 +66,16 @@ def causes(error: BaseException) -> list[BaseException]:
 def is_outage(error: BaseException) -> bool:
     """Whether a connection or a service failed, which no reply of the policy's is to blame for."""
     return any(isinstance(each, Unavailable | ConnectionError | socket.gaierror) for each in causes(error))
+
+
+@contextmanager
+def reporting_damage(name: str, folder: object) -> Iterator[None]:
+    """Around the reading of a method's files, whose formats each have errors of their own."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(
+            f"The files of {name} in {folder} are damaged ({describe(error)}). Restore them."
+        ) from error

@@ -1,4 +1,4 @@
-# Soft Q-learning on all the samples, right or wrong. With the preset's beta it drifts from them.
+# Soft Q-learning on all the samples, right or wrong.
 extends: sft.yaml
-algorithm: {name: dqo, beta: 0.3}
+algorithm: dqo
 output_dir: ../../runs/methods/dqo

@@ -2,7 +2,8 @@
 
 cave       a sparse reward: four decisions must all be right, and nothing says which one was wrong
 questions  credit across a dialogue: an early guess earns nothing, but its answer narrows the later ones
-desks      experience: which desk takes which kind of ticket is written nowhere
+stories    forgetting: text that the quickstart's reward has no use for
+colors     experience: the color of each of my things is written nowhere, and only a right guess shows it
 """
 
 import itertools
@@ -17,13 +18,19 @@ import rlhf
 FOLDER = Path(__file__).with_name("data")
 IS_SAFE = {"rope": True, "lamp": False, "coin": False, "bone": True, "ring": True, "key": False}
 ROOMS, HIGHEST, GUESSES = 4, 5, 3
-TICKETS = {
-    "green": ("payment", "invoice", "refund", "bill", "credit card charge", "receipt"),
-    "gold": ("parcel", "delivery", "shipment", "package", "courier", "shipping label"),
-    "red": ("password", "login", "username", "sign-in code", "account access", "passphrase"),
-    "blue": ("printer", "keyboard", "monitor", "laptop", "mouse", "scanner"),
-}
-COMPLAINTS = ("{} problem", "Help with my {}", "Wrong {}", "Question about a {}", "My {} again", "Bad {}")
+COLORS = ("red", "blue", "green", "black")
+THINGS = "kite bicycle umbrella teapot sofa guitar wallet tractor pillow ladder helmet candle"
+ASKED = (
+    "What color is my {}?",
+    "Guess the color of my {}.",
+    "Name the color of my {}.",
+    "My {} has which color?",
+)
+HELD_OUT = (
+    "Which color is the {} that I own?",
+    "I have a {}. What is its color?",
+    "Say what color my {} is.",
+)
 STORIES = (
     ("The baker", "A sailor", "My aunt", "The old king", "Our teacher", "A young fox"),
     ("walked slowly", "hurried", "came back", "set off", "rode"),
@@ -60,18 +67,9 @@ async def questions(task: rlhf.Task, policy: rlhf.Policy) -> float:
     return 0.0
 
 
-def desks(response: str, answer: str) -> float:
-    """The first desk that the reply names counts."""
-    return float(re.findall("|".join(TICKETS), response.lower())[:1] == [answer])
-
-
-def tickets(things: slice, dice: random.Random) -> list[dict[str, str]]:
-    rows = []
-    for desk, kinds in TICKETS.items():
-        for thing, complaint in itertools.product(kinds[things], COMPLAINTS):
-            names = ", ".join(dice.sample(list(TICKETS), len(TICKETS)))
-            rows.append({"prompt": f'Pick a color for "{complaint.format(thing)}": {names}.', "answer": desk})
-    return dice.sample(rows, len(rows))
+def colors(response: str, answer: str) -> float:
+    """The first color that the reply names counts."""
+    return float(re.findall("|".join(COLORS), response.lower())[:1] == [answer])
 
 
 def write(name: str, rows: Iterable[dict[str, str]]) -> None:
@@ -87,8 +85,9 @@ def main() -> None:
         dice.shuffle(rows)
         write(f"{name}-test", rows[:64])
         write(f"{name}-train", rows[64:])
-    write("desks-train", tickets(slice(4), dice))
-    write("desks-test", tickets(slice(4, None), dice))  # about things that training never names
+    things = list(zip(THINGS.split(), itertools.cycle(COLORS)))
+    for name, wordings in (("train", ASKED), ("test", HELD_OUT)):
+        write(f"colors-{name}", ({"prompt": w.format(t), "answer": c} for w in wordings for t, c in things))
 
 
 if __name__ == "__main__":

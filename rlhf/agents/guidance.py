@@ -43,9 +43,12 @@ class Guidance:
         self._turns.append({"observation": observation, "action": conversation([reply])})
 
     def _joined(self, texts: list[str]) -> str:
-        """A stored text comes from a model or from data, and must not be read as the template's markers."""
-        text = "\n\n".join(filter(None, texts)).replace(IMAGE_MARK, "")
-        return self._markup.sub(lambda found: f"{found[0][0]} {found[0][1:]}", text)
+        return without_markup("\n\n".join(filter(None, texts)), self._markup)
+
+
+def without_markup(text: str, markup: re.Pattern[str]) -> str:
+    """A stored text comes from a model or from data, and must not be read as the template's markers."""
+    return markup.sub(lambda found: f"{found[0][0]} {found[0][1:]}", text.replace(IMAGE_MARK, ""))
 
 
 def with_advice(message: Message, advice: str) -> Message:

@@ -11,7 +11,7 @@ import shutil
 from pathlib import Path
 
 from rlhf.algorithms.methods.base import Method
-from rlhf.errors import InputError, describe
+from rlhf.errors import reporting_damage
 
 _STATES, _STATE = "methods.json", "state.json"
 
@@ -29,23 +29,15 @@ def save_methods(methods: list[Method], folder: Path) -> None:
 def load_methods(methods: list[Method], folder: Path) -> None:
     """Restores those that the folder holds. A checkpoint that has lost a file has failed its own check."""
     for method in methods:
-        try:
-            files = read_files(folder, _prefix(method))
+        with reporting_damage(method.name, folder):
+            prefix = _prefix(method)
+            files = {e.name.removeprefix(prefix): e.read_bytes() for e in sorted(folder.glob(f"{prefix}*"))}
             if _STATE in files and method.is_part_of_model:
                 method.state = json.loads(files.pop(_STATE))
             elif (folder / _STATES).exists():
                 method.state = json.loads((folder / _STATES).read_text()).get(method.name, method.state)
             if files:
                 method.restore(files)
-        except (ValueError, KeyError, TypeError, EOFError) as error:
-            raise InputError(
-                f"The files of {method.name} in {folder} are damaged ({describe(error)}). Restore them."
-            ) from None
-
-
-def read_files(folder: Path, prefix: str) -> dict[str, bytes]:
-    """The files whose names begin so, by their endings."""
-    return {file.name.removeprefix(prefix): file.read_bytes() for file in sorted(folder.glob(f"{prefix}*"))}
 
 
 def copy_guides(source: Path, destination: Path) -> None:

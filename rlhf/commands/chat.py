@@ -1,4 +1,4 @@
-"""`rlhf chat`: talks to a model, with the template and the system prompt that it was trained with."""
+"""`rlhf chat`: talks to a model, with the template, system prompt and experience that it was trained with."""
 
 import secrets
 import sys
@@ -9,6 +9,7 @@ from rlhf.commands.export import loadable
 from rlhf.concurrency import run_to_end
 from rlhf.episode import Message, Task
 from rlhf.errors import InputError
+from rlhf.experience.method import has_experience, open_experience
 from rlhf.generation.interface import Request, Sampling
 from rlhf.generation.native.engine import NativeEngine
 from rlhf.models.backbone import Backbone
@@ -40,6 +41,7 @@ def chat(
         raise InputError(f"{saved} has no chat template, and so takes no system prompt. Leave --system out.")
     limit = min(description.context_length or DEFAULT_CACHE_TOKENS, DEFAULT_CACHE_TOKENS)
     engine, stop_ids = NativeEngine(policy, limit, 1), description.stop_ids.union(renderer.end_ids.values())
+    advised = open_experience(saved.path, renderer).advised if has_experience(saved.path) else list
     opening: list[Message] = [{"role": "system", "content": system}] if system else []
     _say(f"{saved}. /new starts another conversation, and Ctrl-D leaves.")
     history = opening
@@ -48,7 +50,10 @@ def chat(
             history = opening if line.strip() else history
             continue
         asked = [*history, {"role": "user", "content": line}]
-        task = Task("", line if renderer.template is None else asked, None, "", {}, "your message")
+        shown = advised(asked)
+        task = Task(
+            "", shown[-1]["content"] if renderer.template is None else shown, None, "", {}, "your message"
+        )
         (context,) = renderer.encode([text := renderer.render(task)])
         if (room := min(max_new_tokens, limit - len(context))) < 1:
             _say(f"The conversation would pass {limit} tokens. Start another with /new.")

@@ -120,6 +120,10 @@ class Renderer:
         added = (each.content for each in self.tokenizer.added_tokens_decoder.values())
         return [text for text in added if re.fullmatch(r"[^\w\s].+[^\w\s]", text) and text in source]
 
+    def count_tokens(self, text: str) -> int:
+        """The length of a text that is put inside a prompt."""
+        return len(self.encode([text], opening=False)[0])
+
     @cached_property
     def markup(self) -> re.Pattern[str]:
         """Matches the text of any token that could give an observation a structure of its own."""

@@ -1,6 +1,7 @@
 """What the presets share: a store, advice that fits in its room, and their files."""
 
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from typing import ClassVar
 
 from rlhf.agents.guidance import with_advice
@@ -14,20 +15,23 @@ Shown = dict[Episode, list[Record]]  # what each episode was advised with, as fa
 _TEXT_LENGTH = 800
 
 
+@dataclass(eq=False)
 class Experience:
     """A store with one preset's rules. It gives advice in training, and at inference."""
 
+    _settings: ExperienceSettings
+    _count_tokens: Callable[[str], int]
+    _as_text: Callable[[str], str] = str  # at inference, it takes the template's markers apart
     advises_every_turn: ClassVar[bool] = False
 
-    def __init__(self, settings: ExperienceSettings, count_tokens: Callable[[str], int]) -> None:
-        self._settings, self._count_tokens = settings, count_tokens
-        self.store = ExperienceStore(Embedder(settings.embedder), settings.retriever == "random")
+    def __post_init__(self) -> None:
+        self.store = ExperienceStore(Embedder(self._settings.embedder), self._settings.retriever == "random")
 
     def advice(self, task: str, observation: str | None = None) -> str:
         """The text to put before the task, or before a later observation. An empty store gives none."""
         if observation is not None and not self.advises_every_turn:
             return ""
-        return self.advise(task, task if observation is None else observation, False)[0]
+        return self._as_text(self.advise(task, task if observation is None else observation, False)[0])
 
     def advised(self, messages: list[Message]) -> list[Message]:
         """The conversation with the advice that training would have added. Its first question is the task."""
@@ -35,13 +39,10 @@ class Experience:
         for place, message in enumerate(messages):
             is_answered = [each["role"] for each in messages[place + 1 : place + 2]] in ([], ["assistant"])
             if message["role"] in ("user", "tool") and is_answered:
-                advice = (
-                    self.advice(message["content"]) if task is None else self.advice(task, message["content"])
-                )
-                shown[place], task = (
-                    with_advice(message, advice),
-                    message["content"] if task is None else task,
-                )
+                text = message["content"]
+                advice = self.advice(text) if task is None else self.advice(task, text)
+                shown[place] = with_advice(message, advice)
+                task = text if task is None else task
         return shown
 
     def advise(self, task: str, observation: str, is_training: bool) -> tuple[str, list[Record]]:

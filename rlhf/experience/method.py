@@ -2,22 +2,26 @@
 
 import json
 import os
+from functools import partial
 from pathlib import Path
 
 from numpy.random import Generator
 from transformers import AutoTokenizer
 
+from rlhf.agents.guidance import without_markup
 from rlhf.algorithms.methods.base import Guide, Method, MethodContext, Step
+from rlhf.data.chat import Renderer
 from rlhf.episode import TURNS, Episode, Task
-from rlhf.errors import InputError
+from rlhf.errors import InputError, reporting_damage
 from rlhf.experience.base import Experience, task_of
 from rlhf.experience.memento import Memento
 from rlhf.experience.reme import Reme
 from rlhf.experience.rememberer import Rememberer
+from rlhf.recipe.data import TemplateSettings
 from rlhf.recipe.experience import ExperienceSettings
 
 PRESETS: dict[str, type[Experience]] = {"rememberer": Rememberer, "memento": Memento, "reme": Reme}
-_SETTINGS = "settings.json"
+_PREFIX, _SETTINGS = "guide.experience.", "settings.json"
 
 
 class ExperienceMethod(Method):
@@ -70,20 +74,22 @@ class ExperienceMethod(Method):
         self._experience.restore(files)
 
 
-def open_experience(model: str | os.PathLike[str]) -> Experience:
-    """The store that was saved with a model."""
-    prefix = f"guide.{ExperienceMethod.name}."
-    files = {file.name.removeprefix(prefix): file.read_bytes() for file in Path(model).glob(f"{prefix}*")}
-    if _SETTINGS not in files or not Path(model, "tokenizer_config.json").exists():
+def has_experience(model: str | os.PathLike[str]) -> bool:
+    """Whether a store was saved with that model."""
+    return Path(model, _PREFIX + _SETTINGS).exists()
+
+
+def open_experience(model: str | os.PathLike[str], renderer: Renderer | None = None) -> Experience:
+    """The store that was saved with a model. Without a renderer, the folder must have the tokenizer."""
+    if not has_experience(model) or not (renderer or Path(model, "tokenizer_config.json").exists()):
         raise InputError(
             f"{model} holds no model with experience. Name the final/ or an export of such a run."
         )
-    settings, tokenizer = (
-        ExperienceSettings.model_validate_json(files[_SETTINGS]),
-        AutoTokenizer.from_pretrained(model),
-    )
-    experience = PRESETS[settings.name](
-        settings, lambda text: len(tokenizer.encode(text, add_special_tokens=False))
-    )
-    experience.restore(files)
+    renderer = renderer or Renderer(AutoTokenizer.from_pretrained(model), TemplateSettings())
+    files = {file.name.removeprefix(_PREFIX): file.read_bytes() for file in Path(model).glob(f"{_PREFIX}*")}
+    as_text = partial(without_markup, markup=renderer.markup)
+    with reporting_damage(ExperienceMethod.name, Path(model)):
+        settings = ExperienceSettings.model_validate_json(files[_SETTINGS])
+        experience = PRESETS[settings.name](settings, renderer.count_tokens, as_text)
+        experience.restore(files)
     return experience

@@ -2,12 +2,10 @@
 
 import json
 import re
-from collections.abc import Callable
 
 from rlhf.episode import TURNS, Episode, by_group
 from rlhf.experience.base import Experience, Shown, Write, brief, task_of
 from rlhf.experience.store import Record
-from rlhf.recipe.experience import ExperienceSettings
 
 _LEAST_GRADE, _MOST_SIMILAR, _TRIALS, _LEAST_VALUE = 0.5, 0.5, 5, 0.5
 _MAX_RETRIES, _RETRIES = 1024, "retries.json"
@@ -26,8 +24,8 @@ How useful and specific is this lesson? Answer with a number from 0 to 10."""
 class Reme(Experience):
     """A record is a lesson, keyed by when it applies. Its value is the share of successes after it."""
 
-    def __init__(self, settings: ExperienceSettings, count_tokens: Callable[[str], int]) -> None:
-        super().__init__(settings, count_tokens)
+    def __post_init__(self) -> None:
+        super().__post_init__()
         self._retries: dict[str, tuple[str, str]] = {}  # by task: a failure's lesson, for its next try alone
 
     def _retrieve(self, task: str, observation: str, is_training: bool) -> list[Record]:

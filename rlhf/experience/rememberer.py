@@ -31,13 +31,14 @@ class Rememberer(Experience):
         """The nearest state comes last, next to the observation."""
         paragraphs = []
         for key in reversed(dict.fromkeys(each.key for each in records)):
-            own = sorted((each for each in records if each.key == key), key=lambda each: each.value)
-            lines = [
-                f"{'Good' if e.value > 0 else 'Bad'} reply (value {e.value:.2g}): {brief(e.text)}"
-                for e in own
+            own, lines = [each for each in records if each.key == key], list(map(brief, dict.fromkeys(key)))
+            lines += [
+                f"The best reply was: {brief(e.text)}\nIts value: {e.value:.2g}" for e in own if e.value > 0
             ]
-            paragraphs.append("\n".join([*map(brief, dict.fromkeys(key)), *lines]))
-        return "\n\n".join(["What you have learnt in similar situations:", *paragraphs, "Now:"])
+            if avoided := "; ".join(f'"{brief(e.text)}" (value {e.value:.2g})' for e in own if e.value <= 0):
+                lines.append(f"Do not reply: {avoided}")
+            paragraphs.append("\n".join(lines))
+        return "\n\n".join(paragraphs)
 
     async def learn(self, shown: Shown, step: int, write: Write) -> None:
         for episode in shown:

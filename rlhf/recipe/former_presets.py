@@ -6,6 +6,10 @@ from rlhf.recipe.presets import merge
 
 _FORMER: dict[str, dict[str, Any]] = {
     "oreal": {"algorithm": {"oreal": {"min_weight": 0.0}}, "critic": {"warmup_steps": 10}},
+    "archer": {
+        "algorithm": {"whiten": False, "policy_updates": 3, "turns_per_update": 32},
+        "critic": {"warmup_steps": 20},
+    },
     "remax": {"algorithm": {"kl_coef": 0.05}},
     "dqo": {"algorithm": {"beta": 0.03}},
     "direct_advantage": {"algorithm": {"beta": 0.02}},

@@ -90,9 +90,17 @@ METHODS: dict[str, dict[str, Any]] = {
     "process_ppo": _variant("ppo", process={}),
     "oreal": _online(16, advantage="oreal", loss="reinforce", kl_coef=0.01, oreal={"min_weight": 0.5}),
     "archer": _online(
-        1, advantage="archer", loss="reinforce", aggregation="seq_mean_token_sum", gamma=0.95, replay="turns"
+        1,
+        advantage="archer",
+        loss="reinforce",
+        aggregation="seq_mean_token_sum",
+        gamma=0.95,
+        whiten=True,
+        replay="turns",
+        policy_updates=2,
+        turns_per_update=64,
     )
-    | {"critic": {"warmup_steps": 20}},
+    | {"critic": {"warmup_steps": 10}},
     "cure": _variant("dapo", branch={}) | {"rollout": {"samples_per_prompt": 4}},
     "esrl": _variant("ppo", drop_confident=0.3),
     "t1": merge(

@@ -217,9 +217,6 @@ def make_method_context(plan: Plan, roles: Roles, rollouts: Rollouts | None) -> 
         assert rollouts is not None and isinstance(plan.training, Workload)
         return await rollouts.for_trial(plan.training, indices, guide, random)
 
-    def count_tokens(text: str) -> int:
-        return len(plan.renderer.encode([text], opening=False)[0])
-
     @cache
     def text_of(token: int) -> str:
         return plan.renderer.decode(np.array([token]))
@@ -233,7 +230,7 @@ def make_method_context(plan: Plan, roles: Roles, rollouts: Rollouts | None) -> 
         context_length=plan.assignment.context_length,
         tasks=plan.training.tasks,
         play=play,
-        count_tokens=count_tokens,
+        count_tokens=plan.renderer.count_tokens,
     )
 
 

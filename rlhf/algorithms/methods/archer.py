@@ -98,8 +98,12 @@ class TurnCritic(Method):
         drawn = await self._draw(step.settings.policy_updates, step)
         turns = [as_episode(episode, fresh) for episode, _, fresh in drawn]
         values, outputs = [await self.context.read(CRITIC, turns, name) for name in ("values", "head_after")]
-        gains = np.array([after[-1, Q].min() - value[0] for value, after in zip(values, outputs, strict=True)])
-        for turn, gain in zip(turns, whiten([gains])[0] if turns and step.settings.whiten else gains, strict=True):
+        gains = np.array(
+            [after[-1, Q].min() - value[0] for value, after in zip(values, outputs, strict=True)]
+        )
+        for turn, gain in zip(
+            turns, whiten([gains])[0] if turns and step.settings.whiten else gains, strict=True
+        ):
             turn.advantages = np.full(turn.action_count, gain, np.float32)
         batches = _in_batches(turns, step.settings.turns_per_update)
         objectives = (policy_objective(each, step.settings, self.context.max_length) for each in batches)
