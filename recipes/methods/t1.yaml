@@ -1,5 +1,5 @@
 # Many hot samples of few prompts, near a reference that follows the policy.
 extends: grpo.yaml
 algorithm: t1
-rollout: {prompts_per_step: 1, samples_per_prompt: 64}
+rollout: {prompts_per_step: 4, samples_per_prompt: 64}
 output_dir: ../../runs/methods/t1

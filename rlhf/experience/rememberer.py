@@ -18,7 +18,7 @@ class Rememberer(Experience):
     def _retrieve(self, task: str, observation: str, is_training: bool) -> list[Record]:
         """Of each of the nearest states, its best action and those that were worth nothing."""
         settings, states = self._settings, defaultdict[Key, list[Record]](list)
-        nearest = self.store.retrieve((task, observation), len(self.store.records))
+        nearest = self.store.retrieve((task, observation), settings.count * settings.max_actions)
         wanted = list(dict.fromkeys(each.key for each in nearest))[: settings.count]
         for record in (each for each in self.store.records if each.key in wanted):
             states[record.key].append(record)

@@ -119,6 +119,7 @@ class Plan:
         episodes = rollout.episodes_per_step
         updates = train.epochs * math.ceil(episodes / (train.minibatch_episodes or episodes))
         updates = recipe.algorithm.policy_updates if recipe.algorithm.requirements.own_updates else updates
+        updates *= recipe.algorithm.requirements.changes_weights
         passes = train.steps * rollout.prompts_per_step / len(self.data)
         rewards = [AGENT] * any(each.gives_rewards for each in recipe.agents)
         rewards += [f"{reward.settings.weight:g} x {reward.settings.title}" for reward in self.rewards]
@@ -129,6 +130,8 @@ class Plan:
                 f"{rollout.prompts_per_step} prompts x {rollout.samples_per_prompt} samples = "
                 f"{episodes} episodes of up to {recipe.max_actions} new tokens"
             ) + ", and their branches" * bool(recipe.algorithm.branch)
+        rate = f"{train.learning_rate:g}, {train.schedule}"
+        rate += f", after a warm-up of {train.warmup} steps" * bool(train.warmup)
         at_least = "at least " if recipe.algorithm.dynamic_sampling else ""
         chat = self.renderer.format if self.agents else "chat"
         rows = [
@@ -148,11 +151,8 @@ class Plan:
             *(("note", note) for note in self.notes),
             *([("reward", " + ".join(rewards))] if rewards else []),
             ("algorithm", recipe.algorithm.name + (f", but with {departures}" if departures else "")),
-            (
-                "rate",
-                f"{train.learning_rate:g}, {train.schedule}"
-                + f", after a warm-up of {train.warmup} steps" * bool(train.warmup),
-            ),
+            *([("experience", f"{e.name}, retriever {e.retriever}")] if (e := recipe.experience) else []),
+            ("rate", rate if updates else "none, the weights stay frozen"),
             ("each step", each_step),
             (
                 "in all",

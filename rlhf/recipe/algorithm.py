@@ -340,6 +340,8 @@ def conflicts(settings: AlgorithmSettings) -> Iterator[str]:
         yield "oreal's scores are only right or wrong. Use 'kl_in: loss'."
     if advantage == "remax" and (settings.branch or settings.drop_confident):
         yield "remax's greedy baseline cannot be branched or dropped. Use another advantage."
+    if advantage == "frozen" and (settings.distill or settings.text_mix or settings.kl_coef):
+        yield "the advantage 'frozen' changes no weights. Use 'none', or remove the other losses."
     if settings.reference_decay < 1 and settings.is_anchored:
         yield "the text mix's anchor needs a fixed reference. Set 'reference_decay: 1'."
     if settings.name == "inspo" and settings.inspo is None:

@@ -41,6 +41,7 @@ class Requirements:
     replays: bool = False  # episodes of earlier steps can join its groups
     greedy_baseline: bool = False  # each prompt also gets a greedy episode
     own_updates: bool = False  # it draws its mini-batches itself, `policy_updates` of them
+    changes_weights: bool = True
     data: DataSpec = DataSpec(num_completions=1)
 
 
@@ -52,7 +53,7 @@ ADVANTAGES = {
     "dr_grpo": _GROUP,
     "rloo": _GROUP,
     "grpo_if_scored": Requirements(rewards="optional"),
-    "frozen": Requirements(shapes_scores=False),
+    "frozen": Requirements(shapes_scores=False, changes_weights=False),
     "none": Requirements(rewards="optional", shapes_scores=False),
     "reinforce_pp": Requirements(("gamma", *_DENSE)),
     "reinforce_pp_baseline": replace(_GROUP, keys=("gamma", *_DENSE)),

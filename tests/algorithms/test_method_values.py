@@ -14,9 +14,11 @@ from rlhf.algorithms.critics import critic_objective
 from rlhf.algorithms.methods import alol, archer, averaging, dqo, gere, hl_gauss, macro_actions, recap
 from rlhf.algorithms.methods.base import MethodContext, Step
 from rlhf.algorithms.methods.branching import Branching, uncertain_places
+from rlhf.algorithms.methods.degenerate import Degenerate
 from rlhf.algorithms.methods.direct_advantage import DirectAdvantage
 from rlhf.algorithms.methods.esrl import DropConfident, confidence
 from rlhf.algorithms.methods.excerpts import line_ends
+from rlhf.algorithms.methods.inspo import Inspo, chances
 from rlhf.algorithms.methods.process_rewards import ProcessRewards, line_rewards
 from rlhf.algorithms.methods.supervised import success_loss
 from rlhf.algorithms.methods.text_mix import TextMix
@@ -24,6 +26,7 @@ from rlhf.algorithms.minibatches import policy_objective
 from rlhf.algorithms.objective import Forward
 from rlhf.algorithms.replay import TurnReplay
 from rlhf.algorithms.shaping import shaped_score
+from rlhf.episode import TURNS
 from rlhf.errors import RunError
 from rlhf.recipe.algorithm import AlgorithmSettings
 from rlhf.recipe.methods import ProcessSettings, ReweightSettings
@@ -155,7 +158,7 @@ def test_oreal():
     right, wrong = reply([2, 3], 1.0, values=[log3, -3 * log3]), reply([2], 0.0, values=[-log3])
     others = [reply([3], 0.0, values=[0]), reply([4], 0.0, values=[0])]
     others += [reply([2], 1.0, group=1, values=[0]) for _ in range(2)]
-    settings = preset("oreal", kl_coef=0.0)
+    settings = preset("oreal", kl_coef=0.0, oreal={"min_weight": 0.0})
     assign_advantages([right, wrong, *others], settings, 8)
     assert [each.advantages for each in others] == [None] * 4
     # The leads are 2 and -2/3. The weights are 1/2 and 0 on the right reply, and 1/2 on the wrong one.
@@ -165,6 +168,60 @@ def test_oreal():
         critic_objective([right, wrong], settings, CriticSettings()), "values", [0, 2 * log3], [log3]
     )
     assert loss == approx((-math.log(3 / 4) - math.log(1 / 4)) / 2)
+
+
+def test_oreals_unsure_scorer_leaves_half_of_each_weight():
+    episodes = [reply([2, 3], 1.0, values=[math.log(3), -9]), reply([2], 0.0, values=[0])]
+    assign_advantages(episodes, settings := preset("oreal", kl_coef=0.0), 8)
+    assert minimised(policy_objective(episodes, settings, 8), "logprobs", [-1, -1], [-1])[1] == approx(
+        [-0.75, -0.5, 0.5]
+    )
+
+
+def test_t1_punishes_replies_that_are_cut_garbled_or_repetitive():
+    looping, almost = reply([2, 3] * 13, 1.0), reply([2, 3] * 12 + [2], 1.0)  # a span 4 times, and 3
+    cut, garbled = episode_of([2], reply_of([3], "length"), reward=1.0), reply([2], 1.0)
+    garbled.messages = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "\ufffd"}]
+    almost.messages = [{"role": "user", "content": "\ufffd"}, {"role": "assistant", "content": "a"}]
+    Degenerate(tools_for(preset("t1"))).after_scoring(episodes := [looping, almost, cut, garbled])
+    assert [each.reward for each in episodes] == [-1, 1, -1, -1]
+
+
+def test_inspos_weights_and_chances():
+    method = Inspo(tools_for(settings := preset("inspo", inspo={"instructions": ["a", "b", "c"]})))
+    a, b, c = method.state["population"]
+    a["weight"], b["weight"] = 0.6, 0.4
+    assert chances([a, b], 0.2) == approx([0.731, 0.269], abs=1e-3)
+    run(method.learn_from([instructed(0, 1.0), instructed(2, 0.0), instructed(2, 0.5)], step_of(settings)))
+    assert [each["weight"] for each in (a, b, c)] == approx([0.64, 0.4, 0.25])
+
+
+def instructed(number, reward):
+    episode = reply([2], reward)
+    episode.notes = {"inspo": number, TURNS: [{"observation": "why", "action": f"scores {reward}"}]}
+    return episode
+
+
+def test_inspo_admits_the_best_rewrites_that_match_their_parent():
+    scores, trials = {"a": 0.5, "worse": 0.4, "same": 0.5, "better": 0.6, "best": 0.7}, []
+
+    async def write(requests, _):
+        assert len(requests) == 6 and "scores 0.0" in requests[0]
+        return ["worse", "same", "better", None, "best", " best\n"]
+
+    async def play(tasks, guide, random):
+        trials.append((*tasks, random.random()))
+        return [reply([2], scores[guide.instruction])]
+
+    settings = preset("inspo", inspo={"instructions": ["a", "b"], "evolve_every": 1, "max_population": 3})
+    method = Inspo(tools_for(settings, tasks=range(50), write=write, play=play))
+    run(method.learn_from([instructed(0, 0.5), instructed(1, 0.0)], step_of(settings)))
+    assert [(e["id"], e["text"], e["weight"]) for e in method.state["population"]] == [
+        (0, "a", 0.5),
+        (2, "best", 0.5),
+        (3, "better", 0.5),
+    ]
+    assert (len(trials), len(set(trials)), len(trials[0])) == (5, 1, 32 + 1)
 
 
 def test_oreal_without_a_scorer_weighs_every_token_alike():
@@ -180,7 +237,9 @@ def archer_with_one_episode(read=None):
     episode = reply([4, 5], 1.0)
     episode.add_turn(np.array([2, 3, 4, 5, 6], np.int32), reply_of([2]))
     episode.turn_rewards = {0: 0.25}
-    step = step_of(preset("archer", critic_updates=2, policy_updates=1, turns_per_update=8, gamma=0.5))
+    step = step_of(
+        preset("archer", critic_updates=2, policy_updates=1, turns_per_update=8, gamma=0.5, whiten=False)
+    )
     TurnReplay(step.buffer).before_advantages([episode], 1, step.random)
 
     async def reply_to(contexts, _):
@@ -265,7 +324,7 @@ def test_gere():
     )
     _, anchor = run(gere.Gere(tools).extra_objectives(step_of(settings)))
     loss, gradient = minimised(anchor, "hidden", now)
-    assert loss == approx(0.05 * 100 * (0.5 + 0.25 + 0.5) / 3)
+    assert loss == approx(0.05 * (0.5 + 0.25 + 0.5) / 3)
     assert gradient == approx(np.array([1, 1, 0, -1, 0]) * 5 / 3)
     assert minimised(anchor, "hidden", start)[0] == 0
 

@@ -246,6 +246,19 @@ def test_methods_and_own_parts_give_the_same_run_on_ray(recipe, tmp_path):
     assert_same_run(tmp_path / "run", tmp_path / "local")
 
 
+def test_experience_instructions_and_a_moving_reference_give_the_same_run_on_ray(recipe, tmp_path):
+    model = tiny.save_model("llama", tmp_path / "long", max_position_embeddings=4096)
+    settings = [
+        f"experience={{name: memento, embedder: {tiny.save_classifier(tmp_path / 'embedder', 'bert')}}}",
+        "algorithm={reference_decay: 0.5, inspo: {instructions: [a, b], evolve_every: 2, proposals: 1}}",
+        *(f"model.path={model}", "writer.max_new_tokens=4", "train.steps=2", "eval=null"),
+    ]
+    result = run_command(rlhf_command("train", recipe, *settings))
+    assert result.returncode == 0, result.stdout + result.stderr
+    rlhf.train(recipe, [*settings, f"output_dir={tmp_path}/local"], local=True)
+    assert_same_run(tmp_path / "run", tmp_path / "local")
+
+
 def test_a_temporary_folder_with_an_accent_does_not_stop_ray(recipe):
     with tempfile.TemporaryDirectory(prefix="é ", dir="/tmp") as folder:
         command = rlhf_command("train", recipe, "train.steps=1", "eval=null")

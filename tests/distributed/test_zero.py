@@ -71,7 +71,17 @@ def build(_, specs, train, zero):
 
 
 def twins(
-    ranks, folder, zero, hydra=False, lora=True, dtype="auto", heads=(), wide=None, kept_whole=64, **train
+    ranks,
+    folder,
+    zero,
+    hydra=False,
+    lora=True,
+    dtype="auto",
+    heads=(),
+    wide=None,
+    kept_whole=64,
+    decay=1.0,
+    **train,
 ):
     """The same roles on one rank of plain torch, and on all of `ranks`."""
     # A larger epsilon keeps Adam from magnifying the rounding of gradients near 0.
@@ -84,7 +94,10 @@ def twins(
     specs = [RoleSpec("policy", model, ("logprobs", *heads), train, head=wide or Head())]
     if hydra:
         critic = train.model_copy(update={"max_grad_norm": 0.3, "learning_rate": 0.003})
-        specs += [RoleSpec("critic", model, ("values",), critic), RoleSpec("reference", model, ("logprobs",))]
+        specs += [
+            RoleSpec("critic", model, ("values",), critic),
+            RoleSpec("reference", model, ("logprobs",), decay=decay),
+        ]
     # As in a real model, only vectors are kept whole, and gradients leave during the backward pass.
     scaled_down = {"stage3_param_persistence_threshold": kept_whole, "reduce_bucket_size": 2000}
     zero = LearnerSettings(**zero, deepspeed={"zero_optimization": scaled_down})
@@ -492,3 +505,32 @@ def test_written_text_and_a_head_with_targets_are_the_same(ranks, model_folder, 
     after = weights(many["policy"])["score.weight"]
     torch.testing.assert_close(after, weights(one["policy"])["score.weight"], atol=1e-4, rtol=0)
     torch.testing.assert_close(after[4:], before[4:].lerp(after[:4], 0.1), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_moving_adapter_is_the_same(ranks, model_folder, stage):
+    found, batch = [], policy_batch(episodes := branching_episodes(), correction="none")
+    for side in twins(ranks, model_folder(), {"zero_stage": stage}, hydra=True, decay=0.5):
+        for step in (1, 2, 3):
+            run(side["policy"].update(batch, step))
+            run(side["reference"].follow(side["policy"]))
+        found.append(np.concatenate(run(side["reference"].forward_only(episodes, "logprobs"))))
+    np.testing.assert_allclose(*found, atol=1e-3)
+
+
+def test_moving_whole_weights_are_the_same_under_zero_3(ranks, model_folder):
+    train, model, episodes = TrainSettings(), model_settings(model_folder(), None), branching_episodes()
+    trained = RoleSpec("policy", model, ("logprobs",), train)
+    policy = RemoteRole(LocalGroup(build(None, [trained], train, None)), trained)
+    moving = RoleSpec("reference", model, ("logprobs",), decay=0.0)
+    reference = RemoteRole(run(ranks.attach(build, [moving], train, LearnerSettings(zero_stage=3))), moving)
+    sent = run(policy.workers.call(Learner.buckets, "policy", 4096))
+    for index in range(len(sent)):
+        bucket = run(policy.workers.call(Learner.weights, "policy", 0, sent, index))
+
+        async def on_all(bucket=bucket):
+            await asyncio.gather(*(each.call(Learner.follow, bucket) for each in reference.workers.members))
+
+        run(on_all())
+    found = (np.concatenate(run(each.forward_only(episodes, "logprobs"))) for each in (policy, reference))
+    np.testing.assert_allclose(*found, atol=1e-4)

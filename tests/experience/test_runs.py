@@ -241,6 +241,7 @@ def test_a_users_method_guides_learns_and_is_saved_with_the_model(recipe, tmp_pa
         (["algorithm.methods=[parts.py:Echo]"], "no subclass of rlhf.Method"),
         (["algorithm.methods=[parts.py:Nameless]"], "a 'name' of its own"),
         (["algorithm=frozen"], "learns nothing"),
+        ([store("memento"), "algorithm={name: frozen, kl_coef: 0.1}"], "changes no weights"),
         (["algorithm=inspo"], "needs its first instructions"),
         (["experience={name: memento, embedder: ./nowhere}"], "embedder"),
         ([store("reme", "retriever: learned")], "only memento"),

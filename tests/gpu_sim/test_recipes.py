@@ -90,6 +90,11 @@ def test_ppo(run, placement):
     assert_within_budget(last, "ppo")
 
 
+@pytest.mark.parametrize("tuning", [[], [WHOLE]], ids=["lora", "whole"])
+def test_a_moving_reference(run, tuning):
+    assert run("algorithm.reference_decay=0.5", *tuning)[-1]["reference/discarded_norm"] < 1e-3
+
+
 def test_an_agent(run, tmp_path):
     (tmp_path / "game.py").write_text(COUNTING)
     agent = f"agent.environment={tmp_path}/game.py:Counting"

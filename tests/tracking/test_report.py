@@ -172,6 +172,20 @@ def test_only_runs_are_read_and_only_reports_replaced(tmp_path):
         write_report([run], tmp_path / "other.html")
 
 
+def test_instructions_are_shown_with_their_weights(browser, tmp_path):
+    run = make_run(tmp_path / "run", [0.5], with_episodes=False)
+    population = [
+        {"id": 0, "text": "Be brief.", "weight": None, "chance": 0.25},
+        {"id": 3, "text": HOSTILE, "weight": 0.5, "chance": 0.75},
+    ]
+    (checkpoint := tmp_path / "run/checkpoints/step-000001").mkdir(parents=True)
+    (checkpoint / "guide.inspo.state.json").write_text(json.dumps({"population": population}))
+    write_report([run], tmp_path / "report.html")
+    browser.open(tmp_path / "report.html")
+    assert browser.all("#population td")[:4] == [HOSTILE, "0.5", "0.75", "Be brief."]
+    assert browser.problems == []
+
+
 def test_the_report_needs_no_model_library():
     program = "import sys, rlhf.tracking.report; print({'torch', 'transformers', 'wandb'} & {*sys.modules})"
     assert run_command([sys.executable, "-c", program]).stdout == "set()\n"

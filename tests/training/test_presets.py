@@ -8,7 +8,7 @@ from rlhf.generation.generator import Generator
 from rlhf.recipe.presets import METHODS, ONLINE
 from tests.helpers import assert_same_run, episodes_of, train
 
-TESTED_ELSEWHERE = ("grpo", "rloo", "dvpo", "loop", "arpo", "spear", "distill", *METHODS)
+TESTED_ELSEWHERE = ("grpo", "rloo", "dvpo", "loop", "arpo", "spear", "distill", "frozen", *METHODS)
 VARIANTS = {name: [f"algorithm={name}"] for name in ONLINE if name not in TESTED_ELSEWHERE} | {
     "remax": ["algorithm=remax", "algorithm.kl_coef=0.005"],
     "joint": ["algorithm=ppo", "critic.placement=joint", "critic.joint_weight=0.2"],

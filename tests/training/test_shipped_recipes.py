@@ -1,5 +1,6 @@
 """Every recipe for a CPU runs two steps, in a copy of recipes/ and with tiny models for those of the hub."""
 
+import re
 import runpy
 import shutil
 import sys
@@ -9,11 +10,15 @@ import pytest
 
 from rlhf.cli import main
 from rlhf.recipe.loading import load_recipe
+from rlhf.recipe.presets import PRESETS
 from tests import tiny
 from tests.helpers import need, read_lines, train
 
 RECIPES = Path(__file__).parents[2] / "recipes"
-HUB_MODELS = ("Qwen/Qwen3-1.7B", "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2")
+HUB_MODELS = (
+    *("Qwen/Qwen3-1.7B", "distilbert/distilgpt2"),
+    *("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"),
+)
 CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 # A model that has had two steps solves nothing, and some recipes need right and wrong replies.
 BY_CHANCE = """
@@ -21,8 +26,14 @@ def score(response, episode):
     lines = [0.5 for line in response.split("\\n") if line.strip()]
     return {"score": int(episode.action_ids.sum()) % 2, "lines": lines}
 """
+LUCKY = "return float(is_alive)", "return float(ord(turn.content[:1] or 'a') % 2)"
 SHORT = "train.steps=2", "tracking.wandb=disabled", "rollout.prompts_per_step=2"
+BRIEFLY = {
+    "archer": ["critic.warmup_steps=1", "algorithm={critic_updates: 2, turns_per_update: 4}"],
+    "t1": ["rollout.samples_per_prompt=4"],
+}
 SAMPLE = "sample methods/grpo.yaml --local --limit 4 -o methods/data/"
+NAMED = re.compile(r"^algorithm:\s*\{?(?:name: )?(\w+)", re.MULTILINE)
 MADE_FIRST = ("pretrain", "value_model", "success_model")
 # Scripts, commands and recipes, each after what it needs.
 CHAINS = {
@@ -30,6 +41,7 @@ CHAINS = {
         "quickstart.yaml output_dir=../runs/quickstart",
         "arithmetic/make_pairs.py ../runs/quickstart",
         *("arithmetic/value_model.yaml", "arithmetic/dvpo.yaml"),
+        *("arithmetic/teacher.yaml", "arithmetic/distill.yaml"),
     ],
     "sentiment": ["sentiment/remax.yaml", "sentiment/ppo.yaml"],
     "apps": ["apps/make_calls.py", "apps/sft.yaml", "apps/loop.yaml algorithm.min_advantage=0"],
@@ -49,6 +61,11 @@ CHAINS = {
             f"pipeline/{name}.yaml"
             for name in ("sft", "reward_model", "hydra_ppo", "dpo", "value_model", "dvpo")
         ),
+        *(f"pipeline/{name}.yaml" for name in ("hydra_sft", "ipo", "simpo", "orpo", "kto")),
+    ],
+    "suite": [
+        "suite/tasks.py",
+        *(f"suite/{each.name}" for each in sorted(RECIPES.glob("suite/*.yaml"))),
     ],
     "methods": [
         *("methods/make_start.py", "methods/pretrain.yaml", f"{SAMPLE}samples.jsonl"),
@@ -72,13 +89,13 @@ def copy(tmp_path, monkeypatch, model_folder):
             file.read_text()
             .replace(CLASSIFIER, str(classifier))
             .replace("HuggingFaceTB/SmolVLM-256M-Instruct", str(model_folder("smolvlm")))
-            .replace("warmup_steps: 10", "warmup_steps: 1")
         )
         for name in HUB_MODELS:
             text = text.replace(name, str(model))
-        file.write_text(text + "critic: {warmup_steps: 1}\n" * (file.stem == "oreal"))
+        file.write_text(text)
     for name in ("arithmetic/reward.py", "methods/chains.py"):
         (folder / name).write_text((folder / name).read_text() + BY_CHANCE)
+    (folder / "suite/tasks.py").write_text((folder / "suite/tasks.py").read_text().replace(*LUCKY))
     monkeypatch.chdir(folder)
     monkeypatch.setattr(sys, "path", [*sys.path])
     return folder
@@ -89,6 +106,11 @@ def test_no_recipe_is_left_out():
         str(each.relative_to(RECIPES)) for each in RECIPES.rglob("*.yaml") if each.parent.name != "cluster"
     }
     assert shipped <= {line.split()[0] for chain in CHAINS.values() for line in chain}
+
+
+def test_every_preset_has_a_recipe():
+    names = {each for file in RECIPES.rglob("*.yaml") for each in NAMED.findall(file.read_text())}
+    assert PRESETS.keys() - names == {"frozen"}  # which `experience` implies
 
 
 @pytest.mark.parametrize("chain", CHAINS)
@@ -102,8 +124,11 @@ def test_each_recipe_runs_two_steps(copy, monkeypatch, chain):
             for file in copy.glob("methods/data/*.jsonl"):
                 file.write_text("".join(file.read_text().splitlines(keepends=True)[:64]))
         elif first.endswith(".yaml"):
-            few = [f"eval.sets.{name}.limit=2" for name in load_recipe(first).eval.sets]
+            recipe = load_recipe(first)
+            few = [f"eval.sets.{name}.limit=2" for name in recipe.eval.sets]
+            few += BRIEFLY.get(recipe.algorithm.name, [])
+            few += [f"experience.embedder={copy.with_name('classifier')}"] if recipe.experience else []
             lines = [line for line in train(first, *SHORT, *few, *rest) if line["step"]]
-            assert [line["train/updates"] > 0 for line in lines][1:] == [True], first
+            assert [line["train/updates"] > 0 for line in lines][1:] == [not recipe.experience], first
         else:
             assert main([first, *rest]) == 0 and read_lines(Path(rest[rest.index("-o") + 1]))
