@@ -28,7 +28,7 @@ RUNS = (
     *("grpo", "text_mix", "gere", "recap"),
     *("memento", f"memento {AT_RANDOM}", "rememberer", f"rememberer {AT_RANDOM}"),
     *("reme", f"reme {SCRIPTED}", f"reme {SCRIPTED} {AT_RANDOM}"),
-    "inspo",
+    *("inspo", "inspo_frozen"),
 )
 FORGETTING = ("grpo", "text_mix", "gere", "recap")
 

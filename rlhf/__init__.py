@@ -122,8 +122,8 @@ def read_run(run: str | os.PathLike[str]) -> "Run":
     return open_run(run)
 
 
-def read_experience(model: str | os.PathLike[str]) -> "Experience":
+def read_experience(model: str | os.PathLike[str], *, embedder: str | None = None) -> "Experience":
     """Opens the experience store in a `final/` or an exported model, to advise that model at inference."""
     from rlhf.experience.method import open_experience
 
-    return open_experience(model)
+    return open_experience(model, embedder=embedder)

@@ -2,7 +2,7 @@
 
 cave       a sparse reward: four decisions must all be right, and nothing says which one was wrong
 questions  credit across a dialogue: an early guess earns nothing, but its answer narrows the later ones
-stories    forgetting: text that the quickstart's reward has no use for
+stories    forgetting: long replies, for which the quickstart's reward has no use
 colors     experience: the color of each of my things is written nowhere, and only a right guess shows it
 """
 
@@ -80,7 +80,9 @@ def main() -> None:
     FOLDER.mkdir(exist_ok=True)
     dice = random.Random(0)
     caves = [{"prompt": " ".join(each)} for each in itertools.product(IS_SAFE, repeat=ROOMS)]
-    stories = [{"text": " ".join(each)} for each in itertools.product(*STORIES)]
+    stories = [
+        {"prompt": "Tell a story.", "completion": " ".join(each)} for each in itertools.product(*STORIES)
+    ]
     for name, rows in (("cave", caves), ("stories", stories)):
         dice.shuffle(rows)
         write(f"{name}-test", rows[:64])

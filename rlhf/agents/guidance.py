@@ -25,25 +25,26 @@ class Guidance:
         place = max((n for n, each in enumerate(messages) if each["role"] != "assistant"), default=None)
         if not self._guides or place is None:
             return messages, ""
-        observation = str(messages[place].get("content") or "").replace(IMAGE_MARK, "")
+        observation = text_of(messages[place])
         self._task = observation if self._task is None else self._task
         if self._advised.get(place, (None,))[0] != messages[place]:
             texts = [
                 each.advice(self._task, observation, len(self._turns)) for each in self._guides if each.advice
             ]
-            self._advised[place] = messages[place], self._joined(texts)
+            self._advised[place] = messages[place], without_markup(_joined(texts), self._markup)
         shown = list(messages)
         for position, (message, text) in self._advised.items():
             if text and shown[position : position + 1] == [message]:
                 shown[position] = with_advice(message, text)
-        return with_instruction(shown, self._joined([each.instruction for each in self._guides])), observation
+        return with_instruction(shown, _joined([each.instruction for each in self._guides])), observation
 
     def record(self, observation: str, reply: Message) -> None:
         """Notes a turn, for the methods to learn from."""
         self._turns.append({"observation": observation, "action": conversation([reply])})
 
-    def _joined(self, texts: list[str]) -> str:
-        return without_markup("\n\n".join(filter(None, texts)), self._markup)
+
+def _joined(texts: list[str]) -> str:
+    return "\n\n".join(filter(None, texts))
 
 
 def without_markup(text: str, markup: re.Pattern[str]) -> str:
@@ -51,9 +52,18 @@ def without_markup(text: str, markup: re.Pattern[str]) -> str:
     return markup.sub(lambda found: f"{found[0][0]} {found[0][1:]}", text.replace(IMAGE_MARK, ""))
 
 
+def text_of(message: Message) -> str:
+    """Without its images. Its content may be a list of parts, as OpenAI's API has them."""
+    content = message.get("content") or ""
+    text = content if isinstance(content, str) else "".join(each.get("text", "") for each in content)
+    return text.replace(IMAGE_MARK, "")
+
+
 def with_advice(message: Message, advice: str) -> Message:
     """The message with the advice before it."""
-    return message | {"content": f"{advice}\n\n{message.get('content') or ''}"} if advice else message
+    content, opening = message.get("content") or "", f"{advice}\n\n"
+    joined = opening + content if isinstance(content, str) else [{"type": "text", "text": opening}, *content]
+    return message | {"content": joined} if advice else message
 
 
 def with_instruction(messages: list[Message], instruction: str) -> list[Message]:

@@ -45,10 +45,11 @@ def own_estimator(episodes: list[Episode], score: Score, settings: AlgorithmSett
         found = list(load_part(settings.advantage)(episodes, with_dense_rewards(score, settings), settings))
         if len(found) != len(episodes):
             raise ValueError(f"it returned {len(found)} advantages for {len(episodes)} episodes")
-        return [None if row is None else _per_action(row, e) for e, row in zip(episodes, found, strict=True)]
+        return [None if row is None else per_action(row, e) for e, row in zip(episodes, found, strict=True)]
 
 
-def _per_action(advantage: Any, episode: Episode) -> Scores:
+def per_action(advantage: Any, episode: Episode) -> Scores:
+    """A user's advantage as one finite number for each action."""
     row, count = np.asarray(advantage, float), episode.action_count
     if row.shape not in ((), (count,)) or not np.isfinite(row).all():
         raise ValueError(f"an advantage should be a finite number or {count} of them, not {advantage!r:.60}")
@@ -113,7 +114,7 @@ class _Checked(Replay):
                     "after_advantages should return copies, as draw() gives, and no fresh episode"
                 )
             for episode in extra:
-                episode.advantages = _per_action(episode.advantages, episode).astype(np.float32)
+                episode.advantages = per_action(episode.advantages, episode).astype(np.float32)
             return extra
 
 

@@ -32,12 +32,20 @@ def load_methods(methods: list[Method], folder: Path) -> None:
         with reporting_damage(method.name, folder):
             prefix = _prefix(method)
             files = {e.name.removeprefix(prefix): e.read_bytes() for e in sorted(folder.glob(f"{prefix}*"))}
-            if _STATE in files and method.is_part_of_model:
-                method.state = json.loads(files.pop(_STATE))
-            elif (folder / _STATES).exists():
-                method.state = json.loads((folder / _STATES).read_text()).get(method.name, method.state)
-            if files:
+            if method.is_part_of_model:
+                state = json.loads(files.pop(_STATE, b"null"))
+            else:
+                file = folder / _STATES
+                state = json.loads(file.read_text()).get(method.name) if file.exists() else None
+            if state is not None or files:
+                method.state = method.state if state is None else state
                 method.restore(files)
+
+
+def unused_guides(methods: list[Method], folder: Path) -> list[str]:
+    """The methods that were saved with a model, and are not among these."""
+    saved = {file.name.split(".")[1] for file in folder.glob(f"guide.*.{_STATE}")}
+    return sorted(saved - {each.name for each in methods})
 
 
 def copy_guides(source: Path, destination: Path) -> None:

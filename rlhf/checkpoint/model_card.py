@@ -33,7 +33,7 @@ def write_card(folder: Path, run: Path, step: int, remark: str = "") -> None:
         return
     recipe = validate_saved(stored, run)
     if record := read_record(folder):  # so that `rlhf chat` finds it wherever the model goes
-        states = (json.loads(file.read_bytes()) for file in folder.glob("guide.*.state.json"))
+        states = (json.loads(file.read_bytes()) for file in folder.glob("guide.inspo.state.json"))
         texts = filter(None, [recipe.data.system_prompt, *(each.get("instruction") for each in states)])
         replace(record, system_prompt="\n\n".join(texts) or None).write(folder)
     if (file := folder / CARD_FILE).exists() and not is_unedited(file):

@@ -34,11 +34,11 @@ def chat(
         if (record := describe_model(settings).source.record) and "logprobs" not in record.outputs:
             raise InputError(f"{saved} was trained to score text, not to write it. Name a language model.")
         policy = Role(Backbone(settings), RoleSpec("policy", settings, ("logprobs",)), seed=0)
-    system = record.system_prompt if system is None and record else system
     description = policy.backbone.description
     renderer = description.renderer(TemplateSettings())
     if system and renderer.template is None:
         raise InputError(f"{saved} has no chat template, and so takes no system prompt. Leave --system out.")
+    system = record.system_prompt if system is None and record else system
     limit = min(description.context_length or DEFAULT_CACHE_TOKENS, DEFAULT_CACHE_TOKENS)
     engine, stop_ids = NativeEngine(policy, limit, 1), description.stop_ids.union(renderer.end_ids.values())
     advised = open_experience(saved.path, renderer).advised if has_experience(saved.path) else list
@@ -52,7 +52,12 @@ def chat(
         asked = [*history, {"role": "user", "content": line}]
         shown = advised(asked)
         task = Task(
-            "", shown[-1]["content"] if renderer.template is None else shown, None, "", {}, "your message"
+            "",
+            shown if renderer.template else "\n\n".join(each["content"] for each in shown),
+            None,
+            "",
+            {},
+            "your message",
         )
         (context,) = renderer.encode([text := renderer.render(task)])
         if (room := min(max_new_tokens, limit - len(context))) < 1:

@@ -18,6 +18,7 @@ from rlhf.planning.role_table import ROLES
 from rlhf.planning.workloads import Workload
 from rlhf.recipe.agent import agent_for
 from rlhf.recipe.algorithm import AlgorithmSettings
+from rlhf.recipe.experience import WriterSettings
 from rlhf.recipe.loading import Source, load_recipe
 from rlhf.recipe.models import LoraSettings, ReferenceSettings
 from rlhf.recipe.paths import folder_or_hub_name
@@ -90,6 +91,7 @@ def _for_evaluation(recipe: Recipe, path: str) -> Recipe:
     changes |= {
         "algorithm": AlgorithmSettings(name="grpo").model_copy(update=guiding),
         "reference": ReferenceSettings(),
+        "writer": WriterSettings(max_new_tokens=recipe.writer.max_new_tokens),
     }
     return recipe.model_copy(update=changes)
 

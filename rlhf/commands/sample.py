@@ -24,8 +24,10 @@ def sample(recipe: Recipe, file: Path, greedy: bool, limit: int | None, local: b
         raise InputError(f"{recipe.algorithm.name} samples nothing. Add algorithm=grpo, and rewards.")
     if limit is not None and limit < 1:
         raise InputError("--limit should be at least 1.")
-    # Of the methods, only branching makes data. The others would leave episodes unscored.
-    plain = {"drop_confident": 0.0, "process": None, "branch": None if greedy else recipe.algorithm.branch}
+    # Of the methods, only branching makes data. The others would leave episodes unscored, or change a score.
+    plain = {"drop_confident": 0.0, "process": None, "degenerate": None} | (
+        {"branch": None} if greedy else {}
+    )
     recipe = recipe.model_copy(update={"algorithm": recipe.algorithm.model_copy(update=plain)})
     plan, display = make_plan(recipe, local), Display()
     workload = plan.training

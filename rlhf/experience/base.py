@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import ClassVar
 
-from rlhf.agents.guidance import with_advice
+from rlhf.agents.guidance import text_of, with_advice
 from rlhf.episode import TURNS, Episode, Message
 from rlhf.experience.embedder import Embedder
 from rlhf.experience.store import ExperienceStore, Record
@@ -22,6 +22,7 @@ class Experience:
     _settings: ExperienceSettings
     _count_tokens: Callable[[str], int]
     _as_text: Callable[[str], str] = str  # at inference, it takes the template's markers apart
+    has_turns: bool = False  # some of its episodes had several
     advises_every_turn: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
@@ -34,15 +35,18 @@ class Experience:
         return self._as_text(self.advise(task, task if observation is None else observation, False)[0])
 
     def advised(self, messages: list[Message]) -> list[Message]:
-        """The conversation with the advice that training would have added. Its first question is the task."""
-        shown, task = list(messages), None
-        for place, message in enumerate(messages):
-            is_answered = [each["role"] for each in messages[place + 1 : place + 2]] in ([], ["assistant"])
-            if message["role"] in ("user", "tool") and is_answered:
-                text = message["content"]
-                advice = self.advice(text) if task is None else self.advice(task, text)
-                shown[place] = with_advice(message, advice)
-                task = text if task is None else task
+        """The conversation with the advice that training would have added.
+
+        The task is its last question, or its first if the store was made by episodes of several turns.
+        """
+        asking = [n for n, each in enumerate(messages) if each["role"] in ("user", "tool")]
+        places = [n for n in asking if n + 1 not in asking][0 if self.has_turns else -1 :]
+        shown = list(messages)
+        for place in places:
+            observation = None if place == places[0] else text_of(messages[place])
+            shown[place] = with_advice(
+                messages[place], self.advice(text_of(messages[places[0]]), observation)
+            )
         return shown
 
     def advise(self, task: str, observation: str, is_training: bool) -> tuple[str, list[Record]]:

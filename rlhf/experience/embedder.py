@@ -22,7 +22,8 @@ def describe_embedder(path: str) -> Any:
         return AutoConfig.from_pretrained(path)
     except (OSError, ValueError) as error:
         raise InputError(
-            f"experience.embedder: cannot load '{path}' ({describe(error):.200}). Check the name."
+            f"The embedder '{path}' cannot be loaded ({describe(error):.200}). Name another as "
+            "experience.embedder, or as `embedder` of read_experience."
         ) from None
 
 

@@ -17,10 +17,11 @@ class Memento(Experience):
         self._learned = LearnedRetriever(self.store.embedder) if is_learned else None
 
     def _retrieve(self, task: str, observation: str, is_training: bool) -> list[Record]:
+        """Of one task's cases the successes come first, or its first failures would hide them for good."""
         count = self._settings.count
         if self._learned is None or not self._learned.is_trained:
-            return self.store.retrieve((task,), count)
-        candidates = self.store.retrieve((task,), _CANDIDATES * count)
+            return self.store.retrieve((task,), count, by_value=True)
+        candidates = self.store.retrieve((task,), _CANDIDATES * count, by_value=True)
         chances = self._learned.chances(list(map(_case, candidates)), task)
         return [candidates[each] for each in (-chances).argsort(kind="stable")[:count]]
 

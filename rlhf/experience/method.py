@@ -59,6 +59,8 @@ class ExperienceMethod(Method):
             episode: [found[number] for number in own if number in found] for episode, own in ids.items()
         }
         await self._experience.learn(shown, step.number, lambda texts: self.context.write(texts, step.random))
+        if any(len(each.turn_ends) > 1 for each in episodes):
+            self.state["has_turns"] = True
         step.metrics["experience/records"] = len(store.records)
         step.metrics["experience/advised_share"] = sum(map(bool, ids.values())) / max(len(ids), 1)
 
@@ -79,7 +81,9 @@ def has_experience(model: str | os.PathLike[str]) -> bool:
     return Path(model, _PREFIX + _SETTINGS).exists()
 
 
-def open_experience(model: str | os.PathLike[str], renderer: Renderer | None = None) -> Experience:
+def open_experience(
+    model: str | os.PathLike[str], renderer: Renderer | None = None, embedder: str | None = None
+) -> Experience:
     """The store that was saved with a model. Without a renderer, the folder must have the tokenizer."""
     if not has_experience(model) or not (renderer or Path(model, "tokenizer_config.json").exists()):
         raise InputError(
@@ -90,6 +94,8 @@ def open_experience(model: str | os.PathLike[str], renderer: Renderer | None = N
     as_text = partial(without_markup, markup=renderer.markup)
     with reporting_damage(ExperienceMethod.name, Path(model)):
         settings = ExperienceSettings.model_validate_json(files[_SETTINGS])
-        experience = PRESETS[settings.name](settings, renderer.count_tokens, as_text)
+        settings = settings.model_copy(update={"embedder": embedder or settings.embedder})
+        has_turns = json.loads(files["state.json"]).get("has_turns", False)
+        experience = PRESETS[settings.name](settings, renderer.count_tokens, as_text, has_turns)
         experience.restore(files)
     return experience

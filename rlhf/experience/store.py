@@ -61,18 +61,19 @@ class ExperienceStore:
             (self.vectors @ self._vector(key)).round(_DECIMALS) if self.records else np.empty(0, np.float32)
         )
 
-    def retrieve(self, key: Key, count: int) -> list[Record]:
-        """The most similar first, and of equals the older."""
+    def retrieve(self, key: Key, count: int, by_value: bool = False) -> list[Record]:
+        """The most similar first, and of equals the older, or with `by_value` the more valuable."""
         if self._is_random:
             seed = zlib.crc32(ascii(key).encode())
             return self.best(np.random.default_rng([seed, self._written]).random(len(self.records)), count)
-        return self.best(self.similarities(key), count)
+        return self.best(self.similarities(key), count, by_value)
 
-    def best(self, scores: np.ndarray, count: int) -> list[Record]:
+    def best(self, scores: np.ndarray, count: int, by_value: bool = False) -> list[Record]:
         """The records with the highest scores, without sorting them all."""
         bar = np.partition(scores, -count)[-count] if count < len(scores) else -np.inf
-        places = np.flatnonzero(scores >= bar)
-        return [self.records[each] for each in places[np.argsort(-scores[places], kind="stable")[:count]]]
+        places = np.flatnonzero(scores >= bar).tolist()
+        places.sort(key=lambda each: (-scores[each], -self.records[each].value * by_value))
+        return [self.records[each] for each in places[:count]]
 
     def with_ids(self, ids: set[int]) -> dict[int, Record]:
         """Those of these records that have not been pruned."""

@@ -1,6 +1,7 @@
 """Everything that can be read and checked before any weights load. `rlhf check` stops here."""
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -13,7 +14,7 @@ from rlhf.data.examples import ExampleSet
 from rlhf.data.prompts import PromptMix, PromptSet
 from rlhf.data.repeats import describe_sets
 from rlhf.data.rows import collector_paused
-from rlhf.episode import AGENT
+from rlhf.episode import AGENT, Task
 from rlhf.errors import InputError
 from rlhf.experience.embedder import describe_embedder
 from rlhf.generation.interface import EngineSpec, VllmNeeds
@@ -184,6 +185,17 @@ def _model_defaults(recipe: Recipe, model: ModelDescription) -> dict[str, Any]:
     }
 
 
+def _check_system_messages(renderer: Renderer) -> None:
+    messages = [{"role": "system", "content": "An instruction."}, {"role": "user", "content": "A task."}]
+    with suppress(InputError):
+        if "An instruction." in renderer.render(Task("", messages, None, "", {}, "")):
+            return
+    raise InputError(
+        "The chat template takes no system message, which is where an instruction goes. "
+        "Set data.chat_template to one that does."
+    )
+
+
 def make_plan(recipe: Recipe, local: bool = False) -> Plan:
     """Resolves a recipe into a plan, and raises for every fault that shows without loading weights."""
     recipe = recipe.model_copy(update={"cluster": None}) if local else recipe
@@ -206,6 +218,8 @@ def make_plan(recipe: Recipe, local: bool = False) -> Plan:
             f"The chat template of '{recipe.model.path}' cannot be used with tools, since {why}. "
             "Set data.chat_template to another, or give the tokenizer a response_template."
         )
+    if recipe.algorithm.inspo and renderer.template is not None:
+        _check_system_messages(renderer)
     reward_models = [
         RewardModel.describe(settings, recipe.model, policy_chats=renderer.template is not None)
         for settings in recipe.rewards

@@ -145,7 +145,10 @@ class Recipe(Section):
     def guide_tokens(self) -> int:
         """The room that a prompt leaves for advice and instructions."""
         room = [self.experience.max_tokens] if self.experience else []
-        room += [2 * self.writer.max_new_tokens] * bool(self.algorithm.inspo)
+        if inspo := self.algorithm.inspo:  # a token has at least two bytes, on average
+            room.append(
+                max(2 * self.writer.max_new_tokens, *(len(e.encode()) // 2 for e in inspo.instructions))
+            )
         room += [_OWN_GUIDE_TOKENS] * bool(self.algorithm.methods)
         return sum(each + _MARKER_TOKENS for each in room)
 

@@ -2,12 +2,12 @@
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from rlhf.chat.thoughts import Thought
 from rlhf.data.chat import Renderer
-from rlhf.episode import Episode, Message, Task, Tokens
+from rlhf.episode import TURNS, Episode, Message, Task, Tokens
 from rlhf.rewards.failures import RewardFailure
 
 
@@ -103,6 +103,8 @@ class Attempt:
         """With its special tokens, and the start of `whole_text`."""
         if self.run.renderer is None or not self.episode.sequences:
             return "".join(f"{each.get('content') or ''}\n" for each in self.task.messages)
+        if TURNS in self.episode.notes:
+            return self._without_guides(self.run.renderer, len(self.turns))
         last = self.episode.sequences[-1]
         length = last.action_mask.argmax() - self.episode.inherited
         return self.run.renderer.decode(last.token_ids[:length], keep_special=True)
@@ -111,5 +113,12 @@ class Attempt:
     def whole_text(self) -> str:
         if self.run.renderer is None or not self.episode.sequences:
             return self.templated_prompt + self.raw_response
+        if TURNS in self.episode.notes:
+            return self._without_guides(self.run.renderer, 1) + self.raw_response
         # In one piece, since some tokenizers drop the space that a text starts with.
         return self.run.renderer.decode(self.episode.sequences[-1].token_ids, keep_special=True)
+
+    def _without_guides(self, renderer: Renderer, dropped: int) -> str:
+        """The conversation before its last messages. Its tokens hold advice, which may hold an answer."""
+        earlier = self.episode.messages[:-dropped]
+        return renderer.render(replace(self.task, prompt=earlier) if renderer.template else self.task)

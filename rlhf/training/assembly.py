@@ -17,7 +17,7 @@ from rlhf.algorithms.methods.choice import offline_method, online_methods
 from rlhf.algorithms.window import StalenessWindow
 from rlhf.checkpoint.checkpoints import Position, Progress
 from rlhf.checkpoint.lock import check_visible
-from rlhf.checkpoint.method_files import load_methods
+from rlhf.checkpoint.method_files import load_methods, unused_guides
 from rlhf.checkpoint.resuming import Start
 from rlhf.checkpoint.run_folder import RunFolder
 from rlhf.cluster.faults import RestartBudget
@@ -133,6 +133,8 @@ class Assembly:
         rollouts.methods += [ExperienceMethod(context, recipe.experience)] if recipe.experience else []
         if (folder := Path(recipe.model.path)).is_absolute():
             load_methods([each for each in rollouts.methods if each.is_part_of_model], folder)
+            for name in unused_guides(rollouts.methods, folder):
+                self.display.warn(f"The model was saved with its {name}, which this recipe does not use.")
         return rollouts
 
     def weight_sync(self, roles: Roles) -> WeightSync:

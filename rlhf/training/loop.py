@@ -97,7 +97,7 @@ class Loop:
         self.tracker.display.phase("learning")
         with clock.phase("update"):
             generating, learned = await asyncio.gather(
-                self.roles.generators_usage(), self.stage.learn(batch.kept, step)
+                self.roles.generators_usage(), self.stage.learn(batch.kept, step, batch.episodes)
             )
             metrics = batch.metrics | learned
         with clock.phase("transfer"):

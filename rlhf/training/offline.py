@@ -1,7 +1,7 @@
 """The stages that learn from replies in a file: SFT, DPO, reward and value models, and offline RL."""
 
 import asyncio
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -50,7 +50,7 @@ class OfflineStage:
         self.position = Position(self.position.rows_used + self.rows_per_step)
         return Batch(episodes, episodes, self.position, reward_metrics(episodes) if self.scorer else {})
 
-    async def learn(self, episodes: list[Episode], step: int) -> Metrics:
+    async def learn(self, episodes: list[Episode], step: int, made: Sequence[Episode] = ()) -> Metrics:
         metrics = Metrics()
         for role, minibatch in await self._minibatches(episodes):
             updates = [await role.update(minibatch, step)] if minibatch.examples else []

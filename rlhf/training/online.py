@@ -1,6 +1,6 @@
 """The stage that learns from its own samples: roll out, replay, annotate, compute advantages, update."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -92,9 +92,11 @@ class OnlineStage:
             read_replay(self.replay, folder)
         load_methods([each for each in self.methods if each.is_part_of_model or not outdated], folder)
 
-    async def learn(self, episodes: list[Episode], step: int) -> Metrics:
+    async def learn(self, episodes: list[Episode], step: int, made: Sequence[Episode] = ()) -> Metrics:
         algorithm = at_step(self.algorithm, step).model_copy(update=self.state)
         now = Step(step, algorithm, np.random.default_rng([self.seed, _SHUFFLING, step]), self.replay.buffer)
+        for method in self.methods:
+            await method.learn_from([each for each in made or episodes if each.reward is not None], now)
         batch, replayed = await self._compute_advantages(episodes, now)
         trained = with_enough_advantage(batch, algorithm.min_advantage)
         parts = split_for_updates(trained, self.train.epochs, self.train.minibatch_episodes, now.random)
@@ -133,7 +135,6 @@ class OnlineStage:
         self.replay.buffer.expire(step.number)
         fresh = [episode for episode in episodes if can_be_estimated(episode, algorithm)]
         for method in self.methods:
-            await method.learn_from([each for each in fresh if each.reward is not None], step)
             method.before_advantages(fresh, step)
         batch = self.replay.before_advantages(fresh, step.number, random)
         await self._annotate(batch)

@@ -1,6 +1,6 @@
 """What the loop needs of an algorithm: where a step's episodes come from, and how it learns from them."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -28,8 +28,8 @@ class Stage(Protocol):
     async def collect(self, step: int) -> Batch:
         """Changes no weights, so it may be abandoned."""
 
-    async def learn(self, episodes: list[Episode], step: int) -> Metrics:
-        """Makes the step's updates from its episodes."""
+    async def learn(self, episodes: list[Episode], step: int, made: Sequence[Episode] = ()) -> Metrics:
+        """Makes the step's updates from its episodes. `made` also has those that the filter dropped."""
 
     async def evaluate(self) -> Metrics:
         """What it can say about held-out data without sampling."""

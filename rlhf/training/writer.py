@@ -6,6 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from rlhf.agents.guidance import without_markup
+from rlhf.chat.thoughts import Thought
 from rlhf.concurrency import all_of
 from rlhf.episode import Context, Task
 from rlhf.planning.plan import Plan
@@ -38,7 +40,11 @@ class Writer:
             self._warn(
                 f"{len(failures)} of the writer's {len(answers)} texts are left out: it {failures[0]}."
             )
-        return [each if isinstance(each, str) else None for each in answers]
+        return [self._answer_in(each) if isinstance(each, str) else None for each in answers]
+
+    def _answer_in(self, text: str) -> str:
+        """Without the reasoning before it, and safe to put into a prompt."""
+        return without_markup(text[len(Thought().opening_of(text)) :], self._plan.renderer.markup).strip()
 
     async def close(self) -> None:
         """Ends its connections."""

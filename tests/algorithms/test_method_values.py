@@ -183,8 +183,11 @@ def test_t1_punishes_replies_that_are_cut_garbled_or_repetitive():
     cut, garbled = episode_of([2], reply_of([3], "length"), reward=1.0), reply([2], 1.0)
     garbled.messages = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "\ufffd"}]
     almost.messages = [{"role": "user", "content": "\ufffd"}, {"role": "assistant", "content": "a"}]
-    Degenerate(tools_for(preset("t1"))).after_scoring(episodes := [looping, almost, cut, garbled])
-    assert [each.reward for each in episodes] == [-1, 1, -1, -1]
+    calls = reply([2] * 20, 1.0)
+    for _ in range(4):
+        calls.add_turn(np.array([3], np.int32), reply_of([2] * 20))
+    Degenerate(tools_for(preset("t1"))).after_scoring(episodes := [looping, almost, cut, garbled, calls])
+    assert [each.reward for each in episodes] == [-1, 1, -1, -1, 1]
 
 
 def test_inspos_weights_and_chances():
@@ -325,7 +328,7 @@ def test_gere():
     _, anchor = run(gere.Gere(tools).extra_objectives(step_of(settings)))
     loss, gradient = minimised(anchor, "hidden", now)
     assert loss == approx(0.05 * (0.5 + 0.25 + 0.5) / 3)
-    assert gradient == approx(np.array([1, 1, 0, -1, 0]) * 5 / 3)
+    assert gradient == approx(np.array([1, 1, 0, -1, 0]) * 0.05 / 3)
     assert minimised(anchor, "hidden", start)[0] == 0
 
 

@@ -114,6 +114,21 @@ def test_memento_shows_failures_apart_and_fits_its_room(make):
     assert narrow.advice(CAT) == f'Failed replies: "Stones" to "{CAT}"'
 
 
+def test_a_tasks_early_failures_do_not_hide_its_success(make):
+    learn(memento := make("memento"), *(played(0, CAT, str(n)) for n in range(9)), played(1, CAT, "Fish"))
+    assert "Fish" in memento.advice(CAT)
+
+
+def test_the_last_question_of_a_conversation_is_the_task(make):
+    learn(memento := make("memento", retrieve=1), played(1, CAT, "Fish"), played(1, TAX, "Form 7"))
+    asked = {"role": "user", "content": [{"type": "text", "text": KITTEN}]}
+    shots = [{"role": "user", "content": TAX}, {"role": "assistant", "content": "Form 7"}]
+    *earlier, last = memento.advised([*shots, asked])
+    assert (
+        earlier == shots and "Fish" in last["content"][0]["text"] and last["content"][1:] == asked["content"]
+    )
+
+
 def test_the_retrievers_loss():
     logits = torch.tensor([[0.0, math.log(4)]])  # a chance of 0.8
     assert retriever_loss(logits, torch.tensor([1]), 1.0) == approx(0.223, abs=1e-3)

@@ -16,6 +16,7 @@ from tests import tiny
 from tests.helpers import (
     assert_same_run,
     episodes_of,
+    read_lines,
     refusal,
     rlhf_command,
     run_command,
@@ -46,6 +47,24 @@ class Coach(rlhf.Method):
 
 class Nameless(rlhf.Method):
     pass
+
+class Faulty(rlhf.Method):
+    name = "faulty"
+
+    def guide(self, task, is_evaluation, random):
+        return rlhf.Guide(advice="text") if self.context.settings.options["fault"] == "guide" else None
+
+    async def after_advantages(self, batch, replayed, step):
+        batch[0].advantages *= float("nan") if step.settings.options["fault"] == "nan" else 1
+        self.state = {1: 2}
+
+class Hasty(rlhf.Method):
+    name = "hasty"
+
+    def learn_from(self, episodes, step): ...
+
+class Impostor(rlhf.Method):
+    name = "experience"
 
 class Echo:
     def reset(self, seed):
@@ -147,9 +166,35 @@ def test_an_agent_is_advised_at_every_turn_and_its_turns_still_extend_each_other
     last = train(recipe, store("rememberer", "retrieve: 1"), *agent, "train.steps=2")[-1]
     assert {each.count("go on") for each in prompts[24:]} == {0, 2}  # the advice names its state
     assert last["policy/logprob_gap"] < 1e-4
+    talk = [{"role": r, "content": c} for r, c in (("user", "room 1"), ("assistant", "a"), ("user", "go on"))]
+    assert [a != b for a, b in zip(rlhf.read_experience("run/final").advised(talk), talk, strict=True)] == [
+        1,
+        0,
+        1,
+    ]
     for episode in episodes_of(recipe, 2):
         assert len(episode["sequences"]) == 1
         assert [each["content"][:5] for each in episode["messages"][::2]] == ["room ", "go on"]
+
+
+def test_a_reward_that_reads_the_whole_text_gets_it_without_guides(recipe):
+    recipe.with_name("reward.py").write_text(
+        "def score(queries, prompts, labels):\n"
+        "    for query, prompt in zip(queries, prompts):\n"
+        "        assert query.startswith(prompt) and len(query) > len(prompt) < 30, query\n"
+        "        assert 'what is' in prompt and 'repl' not in query and 'seen' not in query, query\n"
+        "    return [1.0] * len(queries)"
+    )
+    last = train(recipe, store("memento"), "algorithm.methods=[parts.py:Coach]", "train.steps=2")[-1]
+    assert (last["reward/unscored"], last["experience/advised_share"]) == (0, 1)
+
+
+def test_groups_that_dynamic_sampling_passes_over_are_remembered(recipe):
+    recipe.with_name("reward.py").write_text(
+        "def score(episode): return episode.sample * (episode.group % 2)"
+    )
+    last = train(recipe, store("memento"), "algorithm=dapo", "train.steps=1")[-1]
+    assert last["experience/records"] == 4 * last["rollout/prompts"] > last["train/episodes"]
 
 
 def test_frozen_weights_stay_and_evaluation_writes_nothing(recipe, tmp_path):
@@ -163,7 +208,7 @@ def test_frozen_weights_stay_and_evaluation_writes_nothing(recipe, tmp_path):
     assert not any(each.any() for name, each in adapter.items() if "lora_B" in name)
 
 
-def test_the_store_goes_with_the_model(recipe, tmp_path, prompts, monkeypatch):
+def test_the_store_goes_with_the_model(recipe, tmp_path, prompts, monkeypatch, capsys):
     last = train(recipe, store("memento"), "train.steps=2")[-1]
     in_training, tokenizer = set(prompts[-6:]), tiny.make_tokenizer()
     assert main(["export", "run", "merged", "--merge"]) == 0
@@ -177,15 +222,25 @@ def test_the_store_goes_with_the_model(recipe, tmp_path, prompts, monkeypatch):
     assert main(["chat", "run", "--max-new-tokens", "2"]) == 0 and prompts[0] in in_training
     assert rlhf.evaluate("run", local=True)["test"]["reward"] == pytest.approx(last["eval/test/reward"])
 
+    prompts.clear()
+    rlhf.evaluate("run", model="run/checkpoints/step-000002", local=True)
+    assert set(prompts) == in_training
+    rlhf.evaluate(recipe, model="merged", local=True)
+    assert "saved with its experience" in capsys.readouterr().out
+
     more = train(recipe, store("memento"), "model.path=merged", "output_dir=more", "train.steps=1")
     assert more[-1]["experience/records"] == 36
     with pytest.raises(rlhf.InputError, match="which reme cannot use"):
         train(recipe, store("reme"), "model.path=merged", "output_dir=other")
     with pytest.raises(rlhf.InputError, match="no model with experience"):
         rlhf.read_experience("embedder")
+    (tmp_path / "embedder").rename("moved")
+    with pytest.raises(rlhf.InputError, match="cannot be loaded"):
+        rlhf.read_experience("merged")
+    assert rlhf.read_experience("merged", embedder="moved").advice("what")
     (tmp_path / "merged/guide.experience.vectors.npy").write_bytes(b"")
     with pytest.raises(rlhf.InputError, match="damaged"):
-        rlhf.read_experience("merged")
+        rlhf.read_experience("merged", embedder="moved")
 
 
 def test_a_stored_text_cannot_end_a_turn(recipe, prompts):
@@ -224,6 +279,33 @@ def test_inspo_follows_its_formulas(recipe, tmp_path, prompts):
     assert all("good" in each for each in prompts[-6:])
     assert "good" in (tmp_path / "run/final/rlhf.json").read_text()
 
+    fork = "algorithm=inspo", "train.resume=run/checkpoints/step-000006", "train.steps=7", "output_dir=fork"
+    train(recipe, *fork, "algorithm.inspo.instructions=[ends with <end>]")
+    assert "ends with <end>" in prompts[-1] and "good" not in prompts[-1]
+
+
+def test_an_instruction_reaches_a_model_without_a_template(recipe, prompts, monkeypatch):
+    train(recipe, "algorithm.inspo.instructions=[count]", "data.chat_template=false", "train.steps=1")
+    in_training = prompts[-1]
+    monkeypatch.setattr("sys.stdin", io.StringIO("what is 9 + 0?"))
+    assert main(["chat", "run", "--max-new-tokens", "2"]) == 0
+    assert prompts[-1] == in_training and "count" in in_training
+
+
+def test_sampled_data_has_the_scores_of_the_rewards_and_not_t1s(recipe, tmp_path):
+    recipe.with_name("reward.py").write_text("def score(): return 1")
+    assert main(["sample", str(recipe), "--local", "-o", "out.jsonl", "--limit", "2", "algorithm=t1"]) == 0
+    assert {each["reward"] for each in read_lines(tmp_path / "out.jsonl")} == {1}
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [("guide", "a function as advice"), ("nan", "finite number"), ("state", "plain JSON")],
+)
+def test_a_fault_in_a_users_method_is_named(recipe, fault, message):
+    with pytest.raises(rlhf.InputError, match=f"parts.py:Faulty failed.*{message}"):
+        train(recipe, f"algorithm={{methods: [parts.py:Faulty], options: {{fault: {fault}}}}}")
+
 
 def test_a_users_method_guides_learns_and_is_saved_with_the_model(recipe, tmp_path, prompts):
     lines = train(recipe, "algorithm.methods=[parts.py:Coach]", "train.steps=2")
@@ -240,6 +322,9 @@ def test_a_users_method_guides_learns_and_is_saved_with_the_model(recipe, tmp_pa
     [
         (["algorithm.methods=[parts.py:Echo]"], "no subclass of rlhf.Method"),
         (["algorithm.methods=[parts.py:Nameless]"], "a 'name' of its own"),
+        (["algorithm.methods=[parts.py:Impostor]"], "a 'name' of its own"),
+        (["algorithm.methods=[parts.py:Hasty]"], "`async def learn_from`"),
+        (["algorithm.inspo={instructions: [a]}", "data.chat_template=no_system.jinja"], "no system message"),
         (["algorithm=frozen"], "learns nothing"),
         ([store("memento"), "algorithm={name: frozen, kl_coef: 0.1}"], "changes no weights"),
         (["algorithm=inspo"], "needs its first instructions"),
@@ -253,4 +338,5 @@ def test_a_users_method_guides_learns_and_is_saved_with_the_model(recipe, tmp_pa
     ],
 )
 def test_what_cannot_work_is_refused(recipe, overrides, message):
+    recipe.with_name("no_system.jinja").write_text("{{ messages[-1].content }}")
     assert message in refusal(recipe, *overrides)

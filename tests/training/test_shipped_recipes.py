@@ -129,6 +129,7 @@ def test_each_recipe_runs_two_steps(copy, monkeypatch, chain):
             few += BRIEFLY.get(recipe.algorithm.name, [])
             few += [f"experience.embedder={copy.with_name('classifier')}"] if recipe.experience else []
             lines = [line for line in train(first, *SHORT, *few, *rest) if line["step"]]
-            assert [line["train/updates"] > 0 for line in lines][1:] == [not recipe.experience], first
+            trains = recipe.algorithm.requirements.changes_weights
+            assert [line["train/updates"] > 0 for line in lines][1:] == [trains], first
         else:
             assert main([first, *rest]) == 0 and read_lines(Path(rest[rest.index("-o") + 1]))

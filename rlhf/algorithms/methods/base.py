@@ -104,7 +104,7 @@ class Method:
         """May change the rewards. It is given whole groups."""
 
     async def learn_from(self, episodes: list[Episode], step: Step) -> None:
-        """Sees the step's scored episodes while the generators can still be asked for more."""
+        """Sees all of the step's scored episodes, also those that are not trained on."""
 
     def before_advantages(self, episodes: list[Episode], step: Step) -> None:
         """Sees the step's scored episodes, before any are replayed beside them."""

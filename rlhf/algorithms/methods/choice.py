@@ -1,7 +1,5 @@
 """Which methods a recipe asks for."""
 
-import re
-
 from rlhf.algorithms.methods.alol import LeftoverLunch
 from rlhf.algorithms.methods.archer import TurnCritic
 from rlhf.algorithms.methods.base import Method, MethodContext, OfflineMethod
@@ -15,13 +13,12 @@ from rlhf.algorithms.methods.esrl import DropConfident
 from rlhf.algorithms.methods.gere import Gere
 from rlhf.algorithms.methods.inspo import Inspo
 from rlhf.algorithms.methods.kto import Kto
+from rlhf.algorithms.methods.own_method import checked_method
 from rlhf.algorithms.methods.preferences import Orpo, Preferences
 from rlhf.algorithms.methods.process_rewards import ProcessRewards
 from rlhf.algorithms.methods.recap import Reweighting
 from rlhf.algorithms.methods.supervised import Supervised
 from rlhf.algorithms.methods.text_mix import TextMix
-from rlhf.algorithms.own_parts import load_part
-from rlhf.errors import InputError
 from rlhf.recipe.algorithm import AlgorithmSettings
 
 _OFFLINE: dict[str, type[OfflineMethod]] = {
@@ -36,7 +33,10 @@ _OFFLINE: dict[str, type[OfflineMethod]] = {
 
 def online_methods(context: MethodContext) -> list[Method]:
     """In the order in which they act."""
-    settings = context.settings
+    return [method(context) for method in _built_in(context.settings) + own_methods(context.settings)]
+
+
+def _built_in(settings: AlgorithmSettings) -> list[type[Method]]:
     asked: dict[type[Method], object] = {
         Branching: settings.branch,
         DropConfident: settings.drop_confident,
@@ -49,8 +49,7 @@ def online_methods(context: MethodContext) -> list[Method]:
         TurnCritic: settings.advantage == "archer",
         Gere if settings.is_anchored else TextMix: settings.text_mix,
     }
-    built_in = [method(context) for method, is_asked in asked.items() if is_asked]
-    return built_in + [method(context) for method in own_methods(settings)]
+    return [method for method, is_asked in asked.items() if is_asked]
 
 
 def offline_method(context: MethodContext) -> OfflineMethod:
@@ -60,13 +59,9 @@ def offline_method(context: MethodContext) -> OfflineMethod:
 
 def own_methods(settings: AlgorithmSettings) -> list[type[Method]]:
     """The classes of the user's methods. Each has a name of its own, under which its state is saved."""
-    methods: dict[str, type[Method]] = {}
+    taken = {"experience", *(each.name for each in _built_in(settings))}
+    methods = []
     for reference in settings.methods:
-        if not (isinstance(method := load_part(reference), type) and issubclass(method, Method)):
-            raise InputError(f"algorithm.methods: {reference} is no subclass of rlhf.Method. Make it one.")
-        if not re.fullmatch(r"\w+", name := str(getattr(method, "name", ""))) or name in methods:
-            raise InputError(
-                f"algorithm.methods: give {reference} a 'name' of its own, in letters and digits."
-            )
-        methods[name] = method
-    return list(methods.values())
+        methods.append(checked_method(reference, taken))
+        taken.add(methods[-1].name)
+    return methods

@@ -2,18 +2,22 @@
 
 from collections import Counter
 
+import numpy as np
+
 from rlhf.algorithms.methods.base import Method
 from rlhf.episode import Episode
 from rlhf.recipe.methods import DegenerateSettings
 
 
 def is_degenerate(episode: Episode, settings: DegenerateSettings) -> bool:
-    """Bytes that make no character are decoded as U+FFFD."""
-    ids, own = episode.action_ids, episode.messages[-2 * len(episode.turn_ends) + 1 :]
+    """Each turn is judged alone, since an agent's calls begin alike. Undecodable bytes have become U+FFFD."""
+    own = [each for each in episode.messages if each["role"] == "assistant"][-len(episode.turn_ends) :]
+    is_garbled = any("\ufffd" in (each.get("content") or "") for each in own)
     spans = Counter(
-        ids[start : start + settings.span].tobytes() for start in range(len(ids) - settings.span + 1)
+        (turn, ids[start : start + settings.span].tobytes())
+        for turn, ids in enumerate(np.split(episode.action_ids, episode.turn_ends[:-1]))
+        for start in range(len(ids) - settings.span + 1)
     )
-    is_garbled = any("\ufffd" in (each.get("content") or "") for each in own if each["role"] == "assistant")
     return episode.finish != "stop" or is_garbled or max(spans.values(), default=0) >= settings.repeats
 
 
@@ -25,6 +29,6 @@ class Degenerate(Method):
     def after_scoring(self, episodes: list[Episode]) -> None:
         settings = self.context.settings.degenerate
         assert settings is not None
-        for episode in episodes:
+        for episode in {*episodes, *(each.baseline for each in episodes if each.baseline)}:
             if episode.reward is not None and episode.action_count and is_degenerate(episode, settings):
                 episode.reward, episode.turn_rewards = settings.reward, {}

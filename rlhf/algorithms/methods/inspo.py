@@ -45,16 +45,18 @@ class Inspo(Method):
         super().__init__(context)
         assert context.settings.inspo is not None
         self._settings = context.settings.inspo
-        population = [
-            {"id": n, "text": text, "weight": None}
-            for n, text in enumerate(dict.fromkeys(self._settings.instructions))
-        ]
-        self.state = {
-            "population": population,
-            "made": len(population),
-            "failures": [],
-            "instruction": population[0]["text"],
-        }
+        self._start()
+
+    def _start(self) -> None:
+        seeds = list(dict.fromkeys(self._settings.instructions))
+        population = [{"id": n, "text": text, "weight": None} for n, text in enumerate(seeds)]
+        self.state = {"seeds": seeds, "population": population, "made": len(seeds), "failures": []}
+        self.state["instruction"] = seeds[0]
+
+    def restore(self, files: dict[str, bytes]) -> None:
+        """A recipe with other first instructions starts a new population."""
+        if set(self.state["seeds"]) != set(self._settings.instructions):
+            self._start()
 
     def guide(self, task: Task, is_evaluation: bool, random: Generator) -> Guide:
         if is_evaluation:
