@@ -1,8 +1,6 @@
 """Each published method beside its baseline, on the recipes of recipes/methods/."""
 
-import argparse
 import json
-import os
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stdout
@@ -13,7 +11,7 @@ from pathlib import Path
 from statistics import fmean
 
 import rlhf
-from benchmarks.sides import print_row
+from benchmarks.sides import parse_runs, print_row
 from rlhf.commands.evaluate import evaluate
 from rlhf.commands.export import export
 from rlhf.tracking.console import Display
@@ -94,11 +92,7 @@ def run(name: str, seed: int) -> dict[str, Result]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--runs", nargs="+", default=RUNS)
-    parser.add_argument("--processes", type=int, default=min(os.cpu_count() or 1, 4))
-    arguments = parser.parse_args()
+    arguments = parse_runs(__doc__, RUNS)
     print_row("Recipe", "Before", "After", "By seed", "Loss on stories", is_header=True)
     with ProcessPoolExecutor(arguments.processes, get_context("spawn")) as pool:
         pending = [[pool.submit(run, name, seed) for seed in arguments.seeds] for name in arguments.runs]

@@ -1,6 +1,8 @@
 """Runs rlhf or TRL in processes of their own, and reads what their steps cost."""
 
+import argparse
 import json
+import os
 import statistics
 import sys
 import tempfile
@@ -90,3 +92,12 @@ def print_row(*cells: object, is_header: bool = False) -> None:
     print("| " + " | ".join(map(str, cells)) + " |", flush=True)
     if is_header:
         print_row(*["---"] * len(cells))
+
+
+def parse_runs(description: str | None, runs: Sequence[str]) -> argparse.Namespace:
+    """The command line of a benchmark that trains several recipes with several seeds."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--runs", nargs="+", default=runs)
+    parser.add_argument("--processes", type=int, default=min(os.cpu_count() or 1, 4))
+    return parser.parse_args()

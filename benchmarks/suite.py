@@ -1,8 +1,6 @@
 """The recipes of recipes/suite/ on real models, each beside its baseline. A row is a mean over seeds."""
 
-import argparse
 import json
-import os
 import re
 import tempfile
 import threading
@@ -16,7 +14,7 @@ from pathlib import Path
 from statistics import fmean
 
 import rlhf
-from benchmarks.sides import print_row
+from benchmarks.sides import parse_runs, print_row
 
 RECIPES = Path(__file__).parents[1] / "recipes/suite"
 SCRIPTED = "scripted"  # in place of an override: lessons come from `scripted_lesson`
@@ -78,17 +76,13 @@ def run(line: str, seed: int) -> tuple[list[float], dict[str, float]]:
         lines = list(map(json.loads, final.with_name("metrics.jsonl").read_text().splitlines()))
         others = {key: each for key, each in lines[-1].items() if re.match("inspo/|experience/rec", key)}
         if name in FORGETTING:
-            start = json.loads((final / "adapter_config.json").read_text())["base_model_name_or_path"]
+            start = rlhf.read_run(final).recipe["model"]["path"]
             others["rise in the loss on stories"] = story_loss(final) - story_loss(start)
         return [each["eval/test/reward"] for each in lines if "eval/test/reward" in each], others
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--runs", nargs="+", default=RUNS)
-    parser.add_argument("--processes", type=int, default=min(os.cpu_count() or 1, 4))
-    arguments = parser.parse_args()
+    arguments = parse_runs(__doc__, RUNS)
     print_row("Recipe", "Each evaluation", "At the end, by seed", "Others", is_header=True)
     with ProcessPoolExecutor(arguments.processes, get_context("spawn")) as pool:
         pending = {

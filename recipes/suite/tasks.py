@@ -1,6 +1,6 @@
 """Small tasks for a real model. Run this file to write their data.
 
-cave       a sparse reward: four decisions must all be right, and nothing says which one was wrong
+cave       a sparse reward: six decisions must all be right, and nothing says which one was wrong
 questions  credit across a dialogue: an early guess earns nothing, but its answer narrows the later ones
 stories    forgetting: long replies, for which the quickstart's reward has no use
 colors     experience: the color of each of my things is written nowhere, and only a right guess shows it
@@ -16,8 +16,7 @@ from pathlib import Path
 import rlhf
 
 FOLDER = Path(__file__).with_name("data")
-IS_SAFE = {"rope": True, "lamp": False, "coin": False, "bone": True, "ring": True, "key": False}
-ROOMS, HIGHEST, GUESSES = 4, 5, 3
+ROOMS, HIGHEST, GUESSES = 6, 5, 3
 COLORS = ("red", "blue", "green", "black")
 THINGS = "kite bicycle umbrella teapot sofa guitar wallet tractor pillow ladder helmet candle"
 ASKED = (
@@ -39,15 +38,27 @@ STORIES = (
 )
 
 
-async def cave(task: rlhf.Task, policy: rlhf.Policy) -> float:
-    """Any reply but a yes leaves the thing where it is."""
-    messages, is_alive = [{"role": "system", "content": "You explore a cave. Answer Yes or No."}], True
-    for thing in str(task.prompt).split():
-        messages.append({"role": "user", "content": f"Will you take the {thing}?"})
-        turn = await policy.chat(messages)
-        messages.append(turn.message)
-        is_alive &= turn.content.strip().lower().startswith("yes") == IS_SAFE[thing]
-    return float(is_alive)
+class Cave:
+    """In each room one of two doors is safe. The first room is shown as an example."""
+
+    def reset(self, seed: int) -> list[dict[str, str]]:
+        self.dice, self.rooms, self.is_alive = random.Random(seed), 0, True
+        return [
+            {"role": "system", "content": "Name the safe door."},
+            {"role": "user", "content": "Safe: white. Trap: gold."},
+            {"role": "assistant", "content": "white"},
+            {"role": "user", "content": self._enter()},
+        ]
+
+    def step(self, action: str) -> tuple[str, float, bool]:
+        self.is_alive &= action.strip().lower() == self.safe
+        is_out = self.rooms == ROOMS
+        return self._enter(), float(is_out and self.is_alive), is_out
+
+    def _enter(self) -> str:
+        self.rooms += 1
+        self.safe, trap = self.dice.sample(COLORS, 2)
+        return " ".join(self.dice.sample([f"Safe: {self.safe}.", f"Trap: {trap}."], 2))
 
 
 async def questions(task: rlhf.Task, policy: rlhf.Policy) -> float:
@@ -78,15 +89,10 @@ def write(name: str, rows: Iterable[dict[str, str]]) -> None:
 
 def main() -> None:
     FOLDER.mkdir(exist_ok=True)
-    dice = random.Random(0)
-    caves = [{"prompt": " ".join(each)} for each in itertools.product(IS_SAFE, repeat=ROOMS)]
-    stories = [
-        {"prompt": "Tell a story.", "completion": " ".join(each)} for each in itertools.product(*STORIES)
-    ]
-    for name, rows in (("cave", caves), ("stories", stories)):
-        dice.shuffle(rows)
-        write(f"{name}-test", rows[:64])
-        write(f"{name}-train", rows[64:])
+    stories = [{"prompt": "Tell a story.", "completion": " ".join(e)} for e in itertools.product(*STORIES)]
+    random.Random(0).shuffle(stories)
+    write("stories-test", stories[:64])
+    write("stories-train", stories[64:])
     things = list(zip(THINGS.split(), itertools.cycle(COLORS)))
     for name, wordings in (("train", ASKED), ("test", HELD_OUT)):
         write(f"colors-{name}", ({"prompt": w.format(t), "answer": c} for w in wordings for t, c in things))

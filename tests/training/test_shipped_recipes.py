@@ -26,10 +26,11 @@ def score(response, episode):
     lines = [0.5 for line in response.split("\\n") if line.strip()]
     return {"score": int(episode.action_ids.sum()) % 2, "lines": lines}
 """
-LUCKY = "return float(is_alive)", "return float(ord(turn.content[:1] or 'a') % 2)"
+LUCKY = "float(is_out and self.is_alive)", "float(is_out and ord(action[:1] or 'a') % 2)"
 SHORT = "train.steps=2", "tracking.wandb=disabled", "rollout.prompts_per_step=2"
 BRIEFLY = {
     "archer": ["critic.warmup_steps=1", "algorithm={critic_updates: 2, turns_per_update: 4}"],
+    **{name: ["train.minibatch_episodes=8"] for name in ("gspo", "cispo")},
     "t1": ["rollout.samples_per_prompt=4"],
 }
 SAMPLE = "sample methods/grpo.yaml --local --limit 4 -o methods/data/"
