@@ -42,6 +42,8 @@ runs/methods/success_model/final: | .venv/installed
 	$(SAMPLE) -o recipes/methods/data/samples.jsonl --limit 512
 	$(SAMPLE) -o recipes/methods/data/branches.jsonl --limit 512 rollout.samples_per_prompt=2 \
 		algorithm.branch.at=lines algorithm.branch.count=2
+	.venv/bin/rlhf sample recipes/methods/ppo_guessing.yaml --local -o recipes/methods/data/guesses.jsonl --limit 8192
+	.venv/bin/rlhf train recipes/methods/guess_values.yaml --local
 	.venv/bin/rlhf train recipes/methods/value_model.yaml --local
 	.venv/bin/rlhf train recipes/methods/success_model.yaml --local
 

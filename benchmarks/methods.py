@@ -20,7 +20,7 @@ RECIPES = Path(__file__).parents[1] / "recipes/methods"
 # Each baseline is followed by its methods. A recipe's name may be followed by overrides.
 RUNS = (
     *("ppo", "ma_rlhf", "hl_gauss", "process_ppo", "esrl", "remax", "reinforce_pp"),
-    *("ppo_guessing", "archer"),
+    *("ppo_guessing", "archer", "dvpo"),
     *(
         "grpo",
         "rloo",

@@ -35,7 +35,7 @@ BRIEFLY = {
 }
 SAMPLE = "sample methods/grpo.yaml --local --limit 4 -o methods/data/"
 NAMED = re.compile(r"^algorithm:\s*\{?(?:name: )?(\w+)", re.MULTILINE)
-MADE_FIRST = ("pretrain", "value_model", "success_model")
+MADE_FIRST = ("pretrain", "guess_values", "value_model", "success_model")
 # Scripts, commands and recipes, each after what it needs.
 CHAINS = {
     "arithmetic": [
@@ -71,7 +71,8 @@ CHAINS = {
     "methods": [
         *("methods/make_start.py", "methods/pretrain.yaml", f"{SAMPLE}samples.jsonl"),
         f"{SAMPLE}branches.jsonl algorithm.branch.at=lines",
-        *("methods/value_model.yaml", "methods/success_model.yaml"),
+        "sample methods/ppo_guessing.yaml --local --limit 4 -o methods/data/guesses.jsonl",
+        *("methods/guess_values.yaml", "methods/value_model.yaml", "methods/success_model.yaml"),
         *(f"methods/{e.name}" for e in sorted(RECIPES.glob("methods/*.yaml")) if e.stem not in MADE_FIRST),
     ],
 }
