@@ -21,7 +21,7 @@ SCRIPTED = "scripted"  # in place of an override: lessons come from `scripted_le
 AT_RANDOM = "experience.retriever=random"
 # A recipe's name may be followed by overrides.
 RUNS = (
-    *("loop", "arpo", "spear"),
+    *("loop", "arpo", "arpo algorithm.replay=null", "spear"),
     *("ppo", "archer"),
     *("grpo", "text_mix", "gere", "recap"),
     *("memento", f"memento {AT_RANDOM}", "rememberer", f"rememberer {AT_RANDOM}"),

@@ -2,7 +2,7 @@
 
 cave       a sparse reward: six decisions must all be right, and nothing says which one was wrong
 questions  credit across a dialogue: an early guess earns nothing, but its answer narrows the later ones
-stories    forgetting: long replies, for which the quickstart's reward has no use
+stories    forgetting: long replies, for which a reward for brevity has no use
 colors     experience: the color of each of my things is written nowhere, and only a right guess shows it
 """
 
@@ -76,6 +76,10 @@ async def questions(task: rlhf.Task, policy: rlhf.Policy) -> float:
             return 1.0
         hint = "Higher." if int(guess[0]) < secret else "Lower."
     return 0.0
+
+
+def brevity(response_tokens: int) -> float:
+    return 1 - response_tokens / 16
 
 
 def colors(response: str, answer: str) -> float:
