@@ -57,9 +57,10 @@ class ExperienceStore:
 
     def similarities(self, key: Key) -> Floats:
         """The cosine with each record's key."""
-        return (
-            (self.vectors @ self._vector(key)).round(_DECIMALS) if self.records else np.empty(0, np.float32)
-        )
+        if not self.records:
+            return np.empty(0, np.float32)
+        # A product would run on BLAS's threads, which then spin and slow down the embedder's.
+        return np.einsum("ij,j->i", self.vectors, self._vector(key)).round(_DECIMALS)
 
     def retrieve(self, key: Key, count: int, by_value: bool = False) -> list[Record]:
         """The most similar first, and of equals the older, or with `by_value` the more valuable."""
