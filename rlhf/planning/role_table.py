@@ -50,7 +50,7 @@ def _critic(recipe: Recipe, _: list[RewardModel]) -> Iterator[RoleRequest]:
     if (critic := recipe.critic) is None or critic.placement == "joint":
         return
     model, needs = _start_of(critic, recipe.model), recipe.algorithm.requirements
-    if needs.critic == "frozen":
+    if needs.has_frozen_critic:
         spec = RoleSpec(CRITIC, model, OFFLINE_STAGES[needs.critic_from].outputs)
         yield RoleRequest(spec, CRITIC, critic.placement, needs.critic_from)
         return

@@ -44,6 +44,10 @@ class Requirements:
     changes_weights: bool = True
     data: DataSpec = DataSpec(num_completions=1)
 
+    @property
+    def has_frozen_critic(self) -> bool:
+        return self.critic == "frozen"
+
 
 _DENSE = ("process", "reweight")
 _GROUP = Requirements(_DENSE, compares_samples=True, replays=True)

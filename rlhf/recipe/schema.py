@@ -233,7 +233,7 @@ def _of_critic(recipe: Recipe) -> Iterator[str]:
     knows_steps = recipe.train.data_epochs is None or "steps" in recipe.train.model_fields_set
     if knows_steps and critic.warmup_steps >= recipe.train.steps:
         yield "critic.warmup_steps leaves no step for the policy. Lower it, or raise train.steps."
-    if needs.critic == "frozen":
+    if needs.has_frozen_critic:
         if critic.path is None:
             yield f"{user} needs a value model. Set critic.path to a {needs.critic_from} run's final/."
         is_tuned = critic.warmup_steps or critic.learning_rate is not None or critic.max_grad_norm != 1

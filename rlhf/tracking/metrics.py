@@ -87,7 +87,8 @@ def evaluation_metrics(name: str, episodes: list[Episode]) -> Metrics:
     for source, own in _by_source(counted).items():
         by_task[f"source/{source}/reward"] = rewards_by_task(own)
     per_task = {f"eval/{name}/{key}": [fmean(row) for row in rows if row] for key, rows in by_task.items()}
-    unscored = {f"eval/{name}/unscored": sum(each.error is not None for each in episodes)}
+    has_rewards = any(each.reward is not None or each.error for each in episodes)  # distillation needs none
+    unscored = {f"eval/{name}/unscored": sum(has_rewards and each.reward is None for each in episodes)}
     return _means(per_task) | _length_metrics(f"eval/{name}", episodes) | unscored
 
 

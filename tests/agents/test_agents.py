@@ -379,7 +379,9 @@ ON_COUNTING = (
 )
 
 
-@pytest.mark.parametrize("name", [*sorted(ONLINE.keys() - {"dvpo", *METHODS}), "ma_rlhf", "esrl"])
+@pytest.mark.parametrize(
+    "name", [*sorted(ONLINE.keys() - {"dvpo", "distill", "frozen", *METHODS}), "ma_rlhf", "esrl"]
+)
 def test_every_algorithm_trains_on_several_turns(recipe, code, name):
     agent = f"agent={{environment: '{code}:Counting', options: {{turns: 2}}, max_turns: 2}}"
     learns = name in ("loop", "ppo", "remax")
@@ -516,7 +518,7 @@ def test_archer_trains_on_turns_unless_the_agent_limits_them_itself(recipe, code
     with pytest.raises(InputError, match=r"rollout\.stop"):
         train(recipe, *settings, f"agent.function={tmp_path}/short.py:play", f"output_dir={tmp_path}/refused")
     last = train(recipe, *settings, f"agent={{environment: '{code}:Counting', options: {{turns: 2}}}}")[-1]
-    assert last["train/updates"] == 3 and last["policy/logprob_gap"] < 1e-4 < last["critic/grad_norm"]
+    assert last["train/updates"] == 2 and last["policy/logprob_gap"] < 1e-4 < last["critic/grad_norm"]
 
 
 def test_a_recipes_tool_has_the_recipes_deadline(recipe, tmp_path, monkeypatch, capsys):

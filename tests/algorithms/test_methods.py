@@ -243,6 +243,7 @@ def test_an_offline_method_learns_from_saved_episodes(recipe, tmp_path, samples,
         )
         settings.append(f"critic={tmp_path}/helper/final")
     settings += [f"algorithm={name}", "eval.sets.test.samples_per_prompt=32", f"eval.sets.seen={samples}"]
+    settings += ["algorithm.beta=0.03"] * (name != "alol")  # these rewards differ by about a tenth
     lines = train(recipe, *settings, "train.steps=20", f"output_dir={tmp_path}/whole")
     assert lines[-1]["eval/test/reward"] > lines[0]["eval/test/reward"] + 0.05
     assert any(key.startswith("eval/seen/") and key.endswith("loss") for key in lines[-1])
