@@ -4,7 +4,7 @@ PINS := -c constraints.txt
 .PHONY: install quickstart pipeline agent test test-cluster test-faults test-vllm lint benchmark benchmark-roles benchmark-sparse benchmark-planner
 .PHONY: reference benchmark-sync benchmark-streaming benchmark-soak benchmark-controller benchmark-prompts
 .PHONY: test-clients benchmark-episodes vision benchmark-families test-quick test-gpu-sim roofline gpu-wheels
-.PHONY: benchmark-suite benchmark-lookup
+.PHONY: test-runs benchmark-suite benchmark-lookup
 .PHONY: gpu-check benchmark-quickstart benchmark-turns benchmark-scaling methods benchmark-methods
 
 install: .venv/installed
@@ -54,9 +54,17 @@ benchmark-suite: .venv/installed
 	.venv/bin/python recipes/suite/tasks.py
 	OMP_NUM_THREADS=1 .venv/bin/python -m benchmarks.suite $(ARGS)
 
+# The slowest whole runs: on Ray, with W&B, and of every recipe and method.
+RUNS := $(addprefix tests/,cluster test_python_api.py tracking/test_wandb.py training/test_shipped_recipes.py \
+	algorithms/test_methods.py experience/test_runs.py)
 # The models are tiny, so more processes help and more threads do not.
+PYTEST := OMP_NUM_THREADS=1 .venv/bin/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+
 test: .venv/installed
-	OMP_NUM_THREADS=1 .venv/bin/pytest --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
+	$(PYTEST) $(addprefix --ignore=,$(RUNS)) $(ARGS)
+
+test-runs: .venv/installed
+	$(PYTEST) $(RUNS) $(ARGS)
 
 # Formulas, readers, recipes, the token tree, the layout, and a few whole runs in one process.
 QUICK := $(addprefix tests/,test_layout.py data planning recipe/test_recipe.py recipe/test_reference.py \
@@ -67,7 +75,7 @@ test-quick:
 
 # The GPU's code on a simulated CUDA device, with our Triton kernels in the interpreter.
 test-gpu-sim: .venv/installed
-	OMP_NUM_THREADS=1 .venv/bin/pytest tests/gpu_sim --numprocesses auto --maxprocesses 4 --dist worksteal $(ARGS)
+	$(PYTEST) tests/gpu_sim $(ARGS)
 
 # DeepSpeed ranks, and a Ray cluster of two hosts. The hosts are network namespaces, which need root.
 test-cluster: .venv/installed

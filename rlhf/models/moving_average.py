@@ -39,11 +39,8 @@ class MovingAverage:
     @torch.no_grad()
     def follow(self, policy: Mapping[str, Tensor]) -> float:
         """Moves towards these of the policy's weights. Returns the squared norm that had to be discarded."""
-        theirs = {
-            name: each.to(self._device, torch.float32)
-            for name, each in policy.items()
-            if name in self._weights
-        }
+        names = sorted(policy.keys() & self._weights.keys())  # ranks must gather them in one order
+        theirs = {name: policy[name].to(self._device, torch.float32) for name in names}
         for name in (each for each in theirs if each not in self._averages):
             with gathered([weight := self._weights[name]]):
                 self._averages[name] = weight.detach().to(self._device, torch.float32, copy=True)
@@ -55,7 +52,7 @@ class MovingAverage:
             lost += rest
         for name in () if self._scales else theirs:
             own[name].lerp_(theirs[name], 1 - decay)
-        self._publish(list(theirs))
+        self._publish(names)
         return float(lost)
 
     def fragments(self) -> Iterator[Fragment]:

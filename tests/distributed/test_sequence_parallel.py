@@ -77,7 +77,9 @@ def test_dpo_on_whole_weights(groups, recipe, pairs, workers, split, stage):
 def test_distillation_on_the_top_tokens_with_whole_modules(groups, model_folder, split, stage):
     lora = LoraSettings(rank=4, alpha=8, modules_to_save=["lm_head", "norm"])
     zero, episodes = {"zero_stage": stage, "sequence_parallel": split}, branching_episodes()
-    one, many = twins(groups[4], model_folder("qwen2_moe"), zero, lora=lora, learning_rate=1e-3)
+    one, many = twins(
+        groups[4], model_folder("qwen2_moe"), zero, lora=lora, learning_rate=1e-3, max_grad_norm=0.01
+    )
     expected, actual = (run(side["policy"].read(episodes, "top_tokens")) for side in (one, many))
     np.testing.assert_allclose(np.concatenate(actual), np.concatenate(expected), atol=1e-3)
     for episode, top in zip(episodes, expected, strict=True):

@@ -514,7 +514,7 @@ def test_a_moving_adapter_is_the_same(ranks, model_folder, stage):
         for step in (1, 2, 3):
             run(side["policy"].update(batch, step))
             run(side["reference"].follow(side["policy"]))
-        found.append(np.concatenate(run(side["reference"].forward_only(episodes, "logprobs"))))
+        found.append(np.concatenate(run(side["reference"].read(episodes, "logprobs"))))
     np.testing.assert_allclose(*found, atol=1e-3)
 
 
@@ -532,5 +532,5 @@ def test_moving_whole_weights_are_the_same_under_zero_3(ranks, model_folder):
             await asyncio.gather(*(each.call(Learner.follow, bucket) for each in reference.workers.members))
 
         run(on_all())
-    found = (np.concatenate(run(each.forward_only(episodes, "logprobs"))) for each in (policy, reference))
+    found = (np.concatenate(run(each.read(episodes, "logprobs"))) for each in (policy, reference))
     np.testing.assert_allclose(*found, atol=1e-4)
