@@ -4,7 +4,7 @@ PINS := -c constraints.txt
 .PHONY: install quickstart pipeline agent test test-cluster test-faults test-vllm lint benchmark benchmark-roles benchmark-sparse benchmark-planner
 .PHONY: reference benchmark-sync benchmark-streaming benchmark-soak benchmark-controller benchmark-prompts
 .PHONY: test-clients benchmark-episodes vision benchmark-families test-quick test-gpu-sim roofline gpu-wheels
-.PHONY: test-runs benchmark-suite benchmark-lookup
+.PHONY: test-runs benchmark-suite benchmark-lookup benchmark-jobs
 .PHONY: gpu-check benchmark-quickstart benchmark-turns benchmark-scaling methods benchmark-methods
 
 install: .venv/installed
@@ -108,11 +108,8 @@ reference: .venv/installed
 benchmark: .venv-benchmark/installed
 	.venv-benchmark/bin/python -m benchmarks.step $(ARGS)
 
-benchmark-quickstart: .venv-benchmark/installed
-	.venv-benchmark/bin/python -m benchmarks.quickstart
-
-benchmark-families: .venv-benchmark/installed
-	.venv-benchmark/bin/python -m benchmarks.families $(ARGS)
+benchmark-jobs benchmark-quickstart benchmark-families: .venv-benchmark/installed
+	.venv-benchmark/bin/python -m benchmarks.$(@:benchmark-%=%) $(ARGS)
 
 # Installs nothing: it takes .venv if there is one, and otherwise PYTHON. On a CPU: ARGS=--tiny
 gpu-check:

@@ -1,6 +1,6 @@
-"""From the start of `rlhf train` to the end of its first step, on a large file of prompts.
+"""From the start of `rlhf train` to the end of its first step, on a large file.
 
-python -m benchmarks.prompts [--rows 100000 1000000] [--layout plain|verl]
+python -m benchmarks.prompts [--rows 100000 1000000] [--layout plain|verl|sft]
 """
 
 import argparse
@@ -26,12 +26,15 @@ _WORDS = "the farmer sells twelve apples each day and buys three times as many p
 
 
 def make_rows(count: int, layout: str) -> Iterator[dict[str, Any]]:
-    """Questions of about 240 characters, as in GSM8K."""
+    """Questions of about 240 characters and worked answers of about 290, as in GSM8K."""
     generator = random.Random(0)
     for index in range(count):
         question = f"Problem {index}: {' '.join(generator.choices(_WORDS, k=42))}?"
         if layout == "plain":
             yield {"question": question, "answer": str(index)}
+        elif layout == "sft":
+            reply = {"role": "assistant", "content": " ".join(generator.choices(_WORDS, k=52))}
+            yield {"messages": [{"role": "user", "content": question}, reply]}
         else:
             yield {
                 "data_source": "sums",
@@ -44,7 +47,7 @@ def make_rows(count: int, layout: str) -> Iterator[dict[str, Any]]:
 
 def write_data(folder: Path, count: int, layout: str) -> Path:
     rows = make_rows(count, layout)
-    if layout == "plain":
+    if layout != "verl":
         with (path := folder / "train.jsonl").open("w") as file:
             file.writelines(json.dumps(row) + "\n" for row in rows)
         return path
@@ -70,6 +73,8 @@ def measure(count: int, layout: str) -> tuple[float, float, float]:
             "tracking": {"wandb": "disabled"},
             "output_dir": "run",
         }
+        if layout == "sft":
+            recipe |= {"algorithm": "sft", "rewards": [], "rollout": {"prompts_per_step": 2}}
         (folder / "recipe.yaml").write_text(json.dumps(recipe))
         command = [sys.executable, "-m", "rlhf", "train", str(folder / "recipe.yaml"), "--local"]
         metrics, start, peak, cpu = folder / "run/metrics.jsonl", time.perf_counter(), 0, 0.0
@@ -86,7 +91,9 @@ def measure(count: int, layout: str) -> tuple[float, float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, nargs="+", default=[100_000, 1_000_000])
-    parser.add_argument("--layout", choices=("plain", "verl"), default="plain", help="JSON Lines, or parquet")
+    parser.add_argument(
+        "--layout", choices=("plain", "verl", "sft"), default="plain", help="verl's is parquet"
+    )
     arguments, baseline = parser.parse_args(), 0.0
     print(
         f"{os.cpu_count()} cores\n{'rows':>10} {'seconds':>8} {'CPU seconds':>12} {'GiB':>6} {'for data':>9}"

@@ -1,4 +1,4 @@
-"""Peak memory and step time of SFT and of six ways to do RLHF, on one model and the same tokens.
+"""Peak memory and step time of SFT and of seven ways to do RLHF, on one model and the same tokens.
 
 Each runs alone in one process, in one-copy mode, so that only the roles differ.
 """
@@ -46,6 +46,11 @@ def methods(folder: Path) -> dict[str, dict[str, Any]]:
             **reward("reward_model/final", "separate"),
         },
         "Hydra-PPO": {"algorithm": "ppo", **reward("reward_model/final")},
+        "Hydra-PPO after hydra_sft": {
+            "algorithm": "ppo",
+            "model": {"path": str(folder / "hydra_sft/final")},
+            **reward("hydra_sft/final"),
+        },
         "DVPO, full weights": {"algorithm": "dvpo", **FULL, "critic": str(folder / "merged_value")},
         "ReMax, full weights": {"algorithm": "remax", **FULL, **reward("merged_reward")},
         "GRPO, LoRA, one group": {"algorithm": "grpo", "rollout": one_group, **reward("reward_model/final")},
@@ -84,8 +89,9 @@ def prepare(folder: Path, model: str, steps: int) -> None:
     shapes.write_rows(
         folder / "pairs.jsonl", [{"prompt": p, "chosen": c, "rejected": r} for p, c, r in pairs]
     )
+    settings = {"data": {"train": str(folder / "pairs.jsonl")}, "rollout": {"prompts_per_step": 1}}
+    train(folder, "hydra_sft", model, 1, {"algorithm": "hydra_sft", **settings})
     for kind in ("reward", "value"):
-        settings = {"data": {"train": str(folder / "pairs.jsonl")}, "rollout": {"prompts_per_step": 1}}
         train(folder, f"{kind}_model", model, 1, {"algorithm": f"{kind}_model", **settings})
         rlhf(folder, "export", folder / f"{kind}_model", folder / f"merged_{kind}", "--merge")
 

@@ -54,7 +54,7 @@ def random_texts(model: str, tokens: int, count: int, seed: int = 0) -> list[str
     return found
 
 
-def write_rows(file: Path, rows: list[dict[str, str]]) -> None:
+def write_rows(file: Path, rows: list[dict[str, Any]]) -> None:
     file.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 

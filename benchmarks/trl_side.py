@@ -1,4 +1,4 @@
-"""Runs a GRPO recipe with TRL's GRPOTrainer, and writes a metrics.jsonl with the keys that rlhf writes."""
+"""Runs a GRPO, SFT or DPO recipe with TRL, and writes a metrics.jsonl with the keys that rlhf writes."""
 
 import argparse
 import inspect
@@ -13,7 +13,7 @@ from datasets import Dataset
 from peft import LoraConfig
 from PIL import Image
 from transformers import AutoProcessor, AutoTokenizer, TrainerCallback
-from trl import GRPOConfig, GRPOTrainer
+from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
 from rlhf.recipe.loading import load_recipe
 from rlhf.recipe.schema import Recipe
@@ -50,36 +50,35 @@ def reward_of(recipe: Recipe) -> Callable[..., list[float]]:
     return reward
 
 
-def config_of(recipe: Recipe, microbatch: int, output: Path) -> GRPOConfig:
-    rollout, train, on_gpu = recipe.rollout, recipe.train, torch.cuda.is_available()
-    return GRPOConfig(
-        output_dir=str(output),
-        model_init_kwargs={"dtype": "bfloat16" if on_gpu else "float32"},
-        use_cpu=not on_gpu,
-        bf16=on_gpu,
-        gradient_checkpointing=False,
-        per_device_train_batch_size=microbatch,
-        gradient_accumulation_steps=rollout.episodes_per_step // microbatch,
-        num_generations=rollout.samples_per_prompt,
-        max_completion_length=rollout.max_new_tokens,
-        generation_kwargs={"min_new_tokens": rollout.max_new_tokens} if rollout.ignore_eos else None,
-        beta=recipe.algorithm.kl_coef,
-        loss_type="grpo",
-        learning_rate=train.learning_rate,
-        lr_scheduler_type=train.schedule,
-        adam_beta1=train.adam_beta1,
-        max_steps=train.steps,
-        seed=recipe.seed,
-        logging_steps=1,
-        save_strategy="no",
-        report_to="none",
-    )
+def shared_settings(recipe: Recipe, microbatch: int, output: Path) -> dict[str, Any]:
+    train, on_gpu = recipe.train, torch.cuda.is_available()
+    return {
+        "output_dir": str(output),
+        "model_init_kwargs": {"dtype": "bfloat16" if on_gpu else "float32"},
+        "use_cpu": not on_gpu,
+        "bf16": on_gpu,
+        "gradient_checkpointing": False,
+        "per_device_train_batch_size": microbatch,
+        "gradient_accumulation_steps": recipe.rollout.episodes_per_step // microbatch,
+        "learning_rate": train.learning_rate,
+        "lr_scheduler_type": train.schedule,
+        "adam_beta1": train.adam_beta1,
+        "max_steps": train.steps,
+        "seed": recipe.seed,
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": "none",
+    }
 
 
-def train(recipe: Recipe, microbatch: int, output: Path) -> None:
-    rows = [
-        {"answer": ""} | json.loads(line) for line in Path(str(recipe.data.train)).read_text().splitlines()
-    ]
+def lora_of(recipe: Recipe, frozen: str | None = None) -> LoraConfig:
+    lora = recipe.model.lora
+    assert lora is not None
+    return LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules="all-linear", exclude_modules=frozen)
+
+
+def grpo_trainer(recipe: Recipe, rows: list[dict[str, Any]], settings: dict[str, Any]) -> Any:
+    rollout, rows = recipe.rollout, [{"answer": ""} | row for row in rows]
     for row in rows if recipe.data.chat_template else ():
         row["prompt"] = [{"role": "user", "content": row["prompt"]}]
     processor, frozen = None, None
@@ -89,19 +88,41 @@ def train(recipe: Recipe, microbatch: int, output: Path) -> None:
             recipe.model.path, padding_side="left", **recipe.model.processor_kwargs
         )
         frozen = ".*(vision_model|connector).*"
-    timer, lora = StepTimer(), recipe.model.lora
-    assert lora is not None
-    trainer = GRPOTrainer(
+    config = GRPOConfig(
+        **settings,
+        num_generations=rollout.samples_per_prompt,
+        max_completion_length=rollout.max_new_tokens,
+        generation_kwargs={"min_new_tokens": rollout.max_new_tokens} if rollout.ignore_eos else None,
+        beta=recipe.algorithm.kl_coef,
+        loss_type="grpo",
+        shuffle_dataset=recipe.data.shuffle,
+    )
+    return GRPOTrainer(
         model=recipe.model.path,
         reward_funcs=reward_of(recipe),
-        args=config_of(recipe, microbatch, output),
+        args=config,
         train_dataset=Dataset.from_list(rows),
-        peft_config=LoraConfig(
-            r=lora.rank, lora_alpha=lora.alpha, target_modules="all-linear", exclude_modules=frozen
-        ),
+        peft_config=lora_of(recipe, frozen),
         processing_class=processor,
-        callbacks=[timer],
     )
+
+
+def offline_trainer(recipe: Recipe, rows: list[dict[str, Any]], settings: dict[str, Any]) -> Any:
+    """It takes the rows in the file's order, and cuts none."""
+    trainer, config = (SFTTrainer, SFTConfig) if recipe.algorithm.name == "sft" else (DPOTrainer, DPOConfig)
+    return trainer(
+        model=recipe.model.path,
+        args=config(**settings, max_length=None, train_sampling_strategy="sequential"),
+        train_dataset=Dataset.from_list(rows),
+        peft_config=lora_of(recipe),
+    )
+
+
+def train(recipe: Recipe, microbatch: int, output: Path) -> None:
+    rows = list(map(json.loads, Path(str(recipe.data.train)).read_text().splitlines()))
+    make = offline_trainer if recipe.algorithm.is_offline else grpo_trainer
+    trainer, timer = make(recipe, rows, shared_settings(recipe, microbatch, output)), StepTimer()
+    trainer.add_callback(timer)
     trainer.train()
     trainer.save_model(str(output / "final"))
     with (output / "metrics.jsonl").open("w") as file:
@@ -109,7 +130,8 @@ def train(recipe: Recipe, microbatch: int, output: Path) -> None:
             line = {
                 "step": step,
                 "time/step": timer.ends[step] - timer.ends[step - 1],
-                "rollout/response_tokens": log["completions/mean_length"],
+                "rollout/response_tokens": log.get("completions/mean_length"),
+                f"{recipe.algorithm.name}/loss": log["loss"],
                 "policy/grad_norm": log["grad_norm"],
                 "gpu_bytes": torch.cuda.max_memory_allocated() if torch.cuda.is_available() else 0,
             }

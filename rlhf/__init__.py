@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from rlhf.agents.policy import Policy
 from rlhf.agents.turn import LimitReached, Turn
+from rlhf.collector import collector_paused
 from rlhf.episode import Episode, Task, TokenSequence, by_group
 from rlhf.errors import InputError, RunError, Unavailable
 from rlhf.masking import masked_console
@@ -91,7 +92,8 @@ def train(
         raise InputError("A callback is called between two steps, and is not awaited. Remove its 'async'.")
     # Huge pages spare torch most of its page faults. It reads this once, at its first allocation.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1" if sys.platform == "linux" else "0")
-    from rlhf.training import launch  # takes seconds, so a mistake in the recipe is reported first
+    with collector_paused():
+        from rlhf.training import launch  # takes seconds, so a mistake in the recipe is reported first
 
     with masked_console():
         return launch.train(settings, local, listed)

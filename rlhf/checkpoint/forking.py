@@ -25,7 +25,7 @@ class Fork:
     has_other_data: bool
 
     @classmethod
-    def of(cls, checkpoint: Checkpoint, plan: Plan, data_fingerprint: str) -> "Fork":
+    def of(cls, checkpoint: Checkpoint, plan: Plan) -> "Fork":
         """Refuses the changes under which the saved weights would mean something else."""
         earlier = validate_saved(checkpoint.recipe, checkpoint.path)
         found = [
@@ -39,7 +39,7 @@ class Fork:
                 "Restore them, or export that checkpoint and name it as the model of a new run."
             )
             raise InputError("\n  ".join([heading, *obstacles]))
-        return cls(found, checkpoint.data_fingerprint != data_fingerprint)
+        return cls(found, not plan.has_data_of(checkpoint.data_fingerprint))
 
     def has_changed(self, *beginnings: str) -> bool:
         """Whether a key that begins in one of these ways has."""

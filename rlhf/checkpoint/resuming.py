@@ -58,7 +58,7 @@ class Start:
         check_starting_points(self.checkpoint, starting_points)
 
 
-def find_start(plan: Plan, folder: RunFolder, data_fingerprint: str) -> Start | None:
+def find_start(plan: Plan, folder: RunFolder) -> Start | None:
     """Where the run goes on, or None to start afresh."""
     earlier, saved = folder.earlier_recipe(), complete_checkpoints(folder.checkpoints)
     has_trained = bool(saved) or any(line["step"] > 0 for line in folder.log.read_metrics())
@@ -88,10 +88,10 @@ def find_start(plan: Plan, folder: RunFolder, data_fingerprint: str) -> Start | 
     if path is None:
         return None
     checkpoint = read_checkpoint(path)
-    fork = None if saved else Fork.of(checkpoint, plan, data_fingerprint)
+    fork = None if saved else Fork.of(checkpoint, plan)
     if fork is None:
         _refuse_changes(checkpoint.recipe, plan, path)
-    if fork is None and checkpoint.data_fingerprint != data_fingerprint:
+    if fork is None and not plan.has_data_of(checkpoint.data_fingerprint):
         raise InputError(f"The training data has changed since {path}. Restore it, {_ways_out(path)}")
     if checkpoint.progress.step > recipe.train.steps:
         raise InputError(

@@ -1,16 +1,19 @@
 """A file's replies as the episodes that an offline stage trains on."""
 
 import dataclasses
-import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from rlhf.data.chat import Renderer
 from rlhf.data.columns import Table
+from rlhf.data.example_lengths import measure_doubtful
 from rlhf.data.layouts import SWIFT_REJECTED, Columns
 from rlhf.data.limits import Limits
 from rlhf.data.messages import is_trained
 from rlhf.data.replies import Demonstration, read_demonstrations, read_verdict, reply_columns
+from rlhf.data.sampled_rows import fingerprint_of, sample_stride
 from rlhf.data.scored import (
     check_tokenizer,
     holds_saved_episodes,
@@ -20,18 +23,35 @@ from rlhf.data.scored import (
     score_column,
 )
 from rlhf.data.transcripts import Transcriber
-from rlhf.episode import Episode, Task
+from rlhf.episode import Episode, Identities, Task
 from rlhf.errors import InputError
 from rlhf.recipe.data import ReadSettings
 from rlhf.recipe.requirements import DataSpec
 
+_SAMPLED = "sampled:"  # opens the fingerprint of a set that is tokenised as it is used
 
-@dataclass(frozen=True, slots=True)
+
 class EncodedRow:
-    """One row of offline data, as the episodes that are trained on."""
+    """One row of offline data, as the episodes that are trained on. They may be made when first used."""
 
-    task: Task
-    episodes: list[Episode]
+    __slots__ = ("_episodes", "task")
+
+    def __init__(self, task: Task, episodes: list[Episode] | Callable[[], list[Episode]]) -> None:
+        self.task, self._episodes = task, episodes
+
+    @property
+    def is_encoded(self) -> bool:
+        return not callable(self._episodes)
+
+    @property
+    def episodes(self) -> list[Episode]:
+        if callable(self._episodes):
+            self._episodes = self._episodes()
+        return self._episodes
+
+    @property
+    def inputs(self) -> list[Identities]:
+        return [tokens for episode in self.episodes for tokens in episode.inputs]
 
     def as_group(self, group: int) -> list[Episode]:
         """Copies, since a step writes its annotations on them."""
@@ -47,7 +67,7 @@ class ExampleSet:
     columns: list[str]
     rows: list[EncodedRow]
     left_out: dict[str, int]  # by reason
-    remark: str = ""
+    renderer: Renderer
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -56,23 +76,36 @@ class ExampleSet:
     def tasks(self) -> list[Task]:
         return [row.task for row in self.rows]
 
+    @property
+    def sample(self) -> list[EncodedRow]:
+        """For statistics. All of a small set."""
+        return self.rows[:: sample_stride(len(self))]
+
+    @property
+    def encoded(self) -> list[EncodedRow]:
+        """The rows that have been tokenised so far, which include the largest."""
+        return [row for row in self.rows if row.is_encoded]
+
     def __str__(self) -> str:
-        kind = "pairs" if len(self.rows[0].episodes) == 2 else "replies"
-        longest = max(len(tokens) for row in self.rows for each in row.episodes for tokens in each.inputs)
+        kind, encoded = "pairs" if len(self.rows[0].episodes) == 2 else "replies", self.encoded
+        longest = max(len(tokens) for row in encoded for tokens in row.inputs)
         columns = " and ".join(f"'{column}'" for column in self.columns)
         if self.prompt_column not in (None, *self.columns):
             columns += f", prompt from '{self.prompt_column}'"
         left_out = "".join(f"; {count} left out as {why}" for why, count in self.left_out.items() if count)
-        size = f"{len(self)} {kind} of up to {longest} tokens"
-        return f"{self.path.name}: {size} from {columns}{left_out}{self.remark}"
+        size = f"{len(self)} {kind} of up to {'about ' * (len(encoded) < len(self))}{longest} tokens"
+        markup = self.renderer.on_markup(row.task for row in self.sample)
+        return f"{self.path.name}: {size} from {columns}{left_out}{markup}"
 
-    def fingerprint(self) -> str:
-        """A hash of the rows, by which a resume notices changed data."""
-        digest = hashlib.blake2b(digest_size=16)
-        for row in self.rows:
-            tokens = b"".join(each.tobytes() for episode in row.episodes for each in episode.inputs)
-            digest.update(row.task.id.encode() + tokens)
-        return digest.hexdigest()
+    def fingerprint(self, like: str = _SAMPLED) -> str:
+        """A hash of the rows, by which a resume notices changed data.
+
+        `like` is one to compare it with. That of an earlier release covers the tokens of every row.
+        """
+        is_sampled = _SAMPLED in like and sample_stride(len(self)) > 1
+        rows, others = (self.sample, self.tasks) if is_sampled else (self.rows, [])
+        tokens = ((row.task, b"".join(each.tobytes() for each in row.inputs)) for row in rows)
+        return _SAMPLED * is_sampled + fingerprint_of(tokens, others, self.renderer)
 
 
 def load_examples(
@@ -100,7 +133,11 @@ def load_examples(
         if verdicts and columns == [Columns.of(table).prompt]:
             demonstrations = list(map(_last_reply_only, demonstrations))
         scores = score_column(table) if spec.scored else None
-        rows = [_encode(each, group, spec, transcriber, scores) for group, each in enumerate(demonstrations)]
+        encode = partial(_encode, spec=spec, transcriber=transcriber, scores=scores)
+        if scores or verdicts:  # each row's label is checked below
+            rows = [EncodedRow(each.task, encode(each, group)) for group, each in enumerate(demonstrations)]
+        else:
+            rows = _rows_on_demand(demonstrations, encode, transcriber.renderer, limits)
     for row in rows if verdicts else ():
         row.episodes[0].side = (
             "chosen" if read_verdict(row.task.row, row.task.origin, verdicts) else "rejected"
@@ -108,18 +145,43 @@ def load_examples(
     for row in rows if spec.chances else ():
         if not 0 <= (row.episodes[0].reward or 0) <= 1:
             raise InputError(f"{row.task.origin}: this stage needs scores from 0 to 1. Rescale them.")
-    distinct = [row for row in rows if not _is_tie(row.episodes)]
+    distinct = [row for row in rows if not (row.is_encoded and _is_tie(row.episodes))]
     if not distinct:
         raise InputError(
             f"In every row of {table.path}, chosen and rejected are the same. Check the columns."
         )
-    inputs = [[tokens for episode in row.episodes for tokens in episode.inputs] for row in distinct]
+    inputs = [row.inputs if row.is_encoded else [] for row in distinct]
     kept = [distinct[index] for index in limits.select([row.task for row in distinct], inputs, "example")]
     left_out |= {"ties": len(rows) - len(distinct), "too long": len(distinct) - len(kept)}
     left_out["unscored"] = size - len(table.rows)
-    remark = transcriber.renderer.on_markup(row.task for row in kept)
     read = columns[: spec.num_completions]
-    return ExampleSet(table.path, Columns.of(table).prompt, read, kept, left_out, remark)
+    return ExampleSet(table.path, Columns.of(table).prompt, read, kept, left_out, transcriber.renderer)
+
+
+def _rows_on_demand(
+    demonstrations: list[Demonstration],
+    encode: Callable[[Demonstration, int], list[Episode]],
+    renderer: Renderer,
+    limits: Limits,
+) -> list[EncodedRow]:
+    """Tokenises the rows that may have to be left out. In a large set, the others wait for their step."""
+    encoded: dict[int, EncodedRow] = {}
+
+    def measure(index: int) -> int:
+        encoded[index] = row = EncodedRow(demonstrations[index].task, encode(demonstrations[index], index))
+        return max(map(len, row.inputs))
+
+    def encode_later(index: int) -> list[Episode]:
+        row = EncodedRow(demonstrations[index].task, encode(demonstrations[index], index))
+        limits.select([row.task], [row.inputs], "example")
+        return row.episodes
+
+    closer = None if renderer.template is None else renderer.format.marks.thought.closer
+    measure_doubtful(demonstrations, measure, limits.tokens, closer)
+    return [
+        encoded.get(index) or EncodedRow(each.task, partial(encode_later, index))
+        for index, each in enumerate(demonstrations)
+    ]
 
 
 def _last_reply_only(demonstration: Demonstration) -> Demonstration:
@@ -141,7 +203,7 @@ def _saved_rows(table: Table, renderer: Renderer) -> list[EncodedRow]:
 
 def _encode(
     demonstration: Demonstration, group: int, spec: DataSpec, transcriber: Transcriber, scores: str | None
-) -> EncodedRow:
+) -> list[Episode]:
     task, episodes = demonstration.task, []
     if demonstration.is_bare_text and transcriber.renderer.template is not None:
         raise InputError(
@@ -169,7 +231,7 @@ def _encode(
                 f"{task.origin}: only one side has reasoning, and the template's prompt allows none, so the "
                 "sides would follow different prompts. Turn its reasoning on in data.template_kwargs."
             )
-    return EncodedRow(task, episodes)
+    return episodes
 
 
 def _is_tie(episodes: list[Episode]) -> bool:

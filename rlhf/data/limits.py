@@ -20,7 +20,9 @@ class Limits:
 
     def select(self, tasks: list[Task], inputs: list[list[Tokens]], what: str) -> list[int]:
         """The indices of the tasks whose inputs all fit."""
-        fitting = self.fitting(tasks, np.array([max(map(len, each)) for each in inputs], float), what)
+        fitting = self.fitting(
+            tasks, np.array([max(map(len, each), default=0) for each in inputs], float), what
+        )
         for task, each in zip(tasks, inputs, strict=True):
             for tokens in each:
                 self.check_vocabulary(task, tokens)

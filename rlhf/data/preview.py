@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from rlhf.collector import collector_paused
 from rlhf.data.columns import IMAGE_COLUMNS, PAIR_COLUMNS, Table
 from rlhf.data.layouts import Columns, read_tasks
 from rlhf.data.messages import read_tools
 from rlhf.data.repeats import describe_repeats, task_keys
 from rlhf.data.replies import read_demonstrations
-from rlhf.data.rows import Row, collector_paused
+from rlhf.data.rows import Row
 from rlhf.episode import Task
 from rlhf.errors import InputError
 from rlhf.images import BadImage, images_in, read_image

@@ -1,6 +1,5 @@
 """A file's tasks as prompts that fit the model. In a large set, most are tokenised when first used."""
 
-import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,10 +11,9 @@ from rlhf.data.chat import Renderer
 from rlhf.data.layouts import Columns
 from rlhf.data.lengths import measure_prompts
 from rlhf.data.limits import Limits
+from rlhf.data.sampled_rows import fingerprint_of, sample_stride
 from rlhf.episode import Task, Tokens
 from rlhf.errors import InputError
-
-SAMPLE = 2048  # prompts, spread over the set, that are tokenised at once
 
 
 class Prompt:
@@ -54,26 +52,21 @@ class PromptSet:
     @property
     def sample(self) -> list[Prompt]:
         """For statistics. All of a small set."""
-        return self.prompts[:: _stride(len(self))]
+        return self.prompts[:: sample_stride(len(self))]
 
     def __str__(self) -> str:
         if not any(prompt.task.prompt for prompt in self.prompts):
             return f"{self.path.name}: {len(self)} tasks for an agent"
-        size = f"{'up to' if len(self) <= SAMPLE else 'no more than'} {self.longest} tokens"
+        size = f"{'up to' if sample_stride(len(self)) == 1 else 'no more than'} {self.longest} tokens"
         dropped = f"; {self.dropped} left out as too long" if self.dropped else ""
         markup = self.renderer.on_markup(each.task for each in self.sample)
         return f"{self.path.name}: {len(self)} prompts of {size} {self.columns}{dropped}{markup}"
 
     def fingerprint(self) -> str:
         """A hash of the prompts, by which a resume notices changed data."""
-        digest, renderer = hashlib.blake2b(digest_size=16), self.renderer
-        for prompt in self.sample:
-            digest.update(prompt.task.id.encode() + prompt.token_ids.tobytes())
-        if len(self) > SAMPLE:  # for the others' tokens, what they follow from
-            digest.update("".join([prompt.task.id for prompt in self.prompts]).encode())
-            vocabulary = sorted(renderer.tokenizer.get_vocab().items())
-            digest.update(ascii((renderer.template, renderer.template_kwargs, vocabulary)).encode())
-        return digest.hexdigest()
+        sample = ((prompt.task, prompt.token_ids.tobytes()) for prompt in self.sample)
+        others = [prompt.task for prompt in self.prompts] if sample_stride(len(self)) > 1 else []
+        return fingerprint_of(sample, others, self.renderer)
 
 
 @dataclass(frozen=True)
@@ -115,7 +108,7 @@ def encode_prompts(
     path: Path, tasks: list[Task], columns: Columns, renderer: Renderer, limits: Limits
 ) -> PromptSet:
     """Makes a prompt set of the tasks that fit the length limits."""
-    lengths, sample = measure_prompts(tasks, renderer, limits, _stride(len(tasks)))
+    lengths, sample = measure_prompts(tasks, renderer, limits, sample_stride(len(tasks)))
     fitting = limits.fitting(tasks, lengths, "prompt")
     longest = int(np.max(lengths[fitting]))
 
@@ -131,7 +124,3 @@ def encode_prompts(
 
     prompts = [Prompt(tasks[index], sample.get(index, encode)) for index in fitting]
     return PromptSet(path, columns, prompts, len(tasks) - len(prompts), longest, renderer)
-
-
-def _stride(count: int) -> int:
-    return -(-count // SAMPLE)

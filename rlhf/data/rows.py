@@ -1,10 +1,9 @@
 """What the readers of all formats share."""
 
 import ast
-import gc
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any
 
 from rlhf.errors import InputError
@@ -14,7 +13,6 @@ Rows = Iterator[tuple[str, Row]]  # each with the place where a person would loo
 
 MAX_ROW_SIZE = 2**24  # characters of text, or bytes of Arrow
 _MAX_LITERAL_SIGNS = 300_000  # Python's parser takes about 400 bytes for each
-_MANY_OBJECTS = 10**6
 
 
 def too_large(origin: str) -> InputError:
@@ -22,20 +20,6 @@ def too_large(origin: str) -> InputError:
     return InputError(
         f"{origin} is over {MAX_ROW_SIZE // 2**20} MiB, the limit for one row. Shorten or remove it."
     )
-
-
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    """Rows hold no cycles, and the garbage collector would search them again and again as they pile up."""
-    was_running = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if gc.get_count()[0] > _MANY_OBJECTS:
-            gc.freeze()  # or each later collection would hold up training for seconds
-        if was_running:
-            gc.enable()
 
 
 def plain_name(column: str) -> str:

@@ -134,6 +134,13 @@ def generator_on_learner(learner: Learner, spec: EngineSpec) -> Generator:
     return _native(learner.roles[spec.policy.name], spec, owns_weights=False)
 
 
+def generator_beside(learner: Learner, spec: EngineSpec) -> Generator:
+    """For one process on a CPU: it has its own adapter, and reads the frozen weights of the learner."""
+    policy = Role(Backbone(spec.policy.model), spec.policy, seed=0)
+    policy.backbone.share_frozen_weights(learner.backbone)
+    return _native(policy, spec, owns_weights=True)
+
+
 def _native(policy: Role, spec: EngineSpec, owns_weights: bool) -> Generator:
     automatic = AutomaticCache(spec.longest_episode, spec.shares_devices and not spec.alternates)
     cache_tokens = spec.rollout.cache_tokens or automatic

@@ -183,14 +183,22 @@ class Learner:
 
     def forward_only(self, role: str, episodes: list[Episode], output: Output) -> list[Floats]:
         """One output of the role for each episode, without a gradient."""
+        return [found for (found,) in self.read_together(role, episodes, (output,))]
+
+    def read_together(
+        self, role: str, episodes: list[Episode], outputs: tuple[Output, ...]
+    ) -> list[tuple[Floats, ...]]:
+        """As `forward_only`, for several outputs of the same passes."""
         examples: list[Example] = [(episode,) for episode in episodes]
         with self._call(role):
             while True:
                 with unless_out_of_memory():
-                    readings = Readings(output)
-                    for microbatch in self._microbatches(examples, frozenset({output}), self._temperature):
-                        readings.add(self._forward(role, *microbatch))
-                    return readings.of(episodes)
+                    readings = list(map(Readings, outputs))
+                    for microbatch in self._microbatches(examples, frozenset(outputs), self._temperature):
+                        forward = self._forward(role, *microbatch)
+                        for each in readings:
+                            each.add(forward)
+                    return list(zip(*(each.of(episodes) for each in readings), strict=True))
                 self.budget.halve(examples, self._can_retry())
 
     def measure(self, role: str, minibatch: Minibatch) -> Update:

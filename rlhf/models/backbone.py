@@ -6,6 +6,8 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
+from torch import nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
@@ -125,6 +127,21 @@ class Backbone:
         if (key := tuple(layers)) not in self._joined:
             self._joined[key] = JoinedLinears(layers)
         return self._joined[key]
+
+    def share_frozen_weights(self, other: "Backbone") -> None:
+        """Gives up its copy of each base weight that neither backbone trains, and reads the other's."""
+        theirs = other._frozen_weights()
+        for name, weight in self._frozen_weights().items():
+            if name in theirs and torch.equal(weight, theirs[name]):
+                weight.data = theirs[name].data
+
+    def _frozen_weights(self) -> dict[str, nn.Parameter]:
+        """By the names that they have without adapters. Quantized ones have state of their own."""
+        return {
+            name.replace(".base_layer", ""): weight
+            for name, weight in self.model.named_parameters()
+            if type(weight) is nn.Parameter and not weight.requires_grad and "lora_" not in name
+        }
 
     @property
     def uses_tree(self) -> bool:

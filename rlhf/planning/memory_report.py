@@ -68,9 +68,14 @@ def _vllm(spec: EngineSpec, gpu_bytes: float | None, is_refilled: bool) -> list[
 def _native_weights(plan: Plan, on_gpu: bool) -> list[Part]:
     model, sizes = plan.assignment.main.model, plan.learner_memory[0].sizes
     weights = sizes.weight_bytes(model, on_gpu) + 4 * sizes.adapter
+    own = 4 * sizes.adapter if model.lora and not model.quantization else weights  # the rest is the learner's
+    fix = "rollout.one_copy: true, or a pool of its own"
+    parts = [Part(GENERATOR, "weights", weights, weights, fix, if_local=(own, own))]
     if value_bytes(model, on_gpu) == 4 and model.fast_paths and not (on_gpu or model.quantization):
-        weights += 4 * (sizes.linear + is_amd() * sizes.vocabulary * sizes.width)  # the packed copy
-    return [Part(GENERATOR, "weights", weights, weights, "rollout.one_copy: true, or a pool of its own")]
+        head = 4 * is_amd() * sizes.vocabulary * sizes.width
+        packed = 4 * sizes.linear + head  # a learner in the same process reuses its memory
+        parts.append(Part(GENERATOR, "packed layers", packed, packed, fix, if_local=(packed, head)))
+    return parts
 
 
 def _native_cache(plan: Plan, group: str, free_gpu_bytes: float | None) -> Part:
@@ -126,6 +131,10 @@ def peaks(plan: Plan, parts: list[Part], on_gpu: bool, local: bool = False) -> l
             copies[name] = 1 if on_gpu else math.ceil(resources.workers / nodes)
     overhead = len(copies) * CONTEXT_BYTES if on_gpu else _PROCESS_BYTES
     overhead += 0 if on_gpu or local else _RAY_BYTES + _PROCESS_BYTES * sum(copies.values())
+    if local:
+        parts = [
+            replace(e, generating=e.if_local[0], learning=e.if_local[1]) if e.if_local else e for e in parts
+        ]
     if plan.recipe.rollout.max_staleness:  # both phases go on at once
         most = [max(each.generating, each.learning) for each in parts]
         parts = [replace(each, generating=n, learning=n) for each, n in zip(parts, most, strict=True)]

@@ -9,11 +9,11 @@ from typing import Any
 from rlhf.agents.agent import Agent, check_agents, gives_rewards
 from rlhf.algorithms.methods.choice import own_methods
 from rlhf.algorithms.own_parts import load_own_parts
+from rlhf.collector import collector_paused
 from rlhf.data.chat import Renderer
 from rlhf.data.examples import ExampleSet
 from rlhf.data.prompts import PromptMix, PromptSet
 from rlhf.data.repeats import describe_sets
-from rlhf.data.rows import collector_paused
 from rlhf.episode import AGENT, Task
 from rlhf.errors import InputError
 from rlhf.experience.embedder import describe_embedder
@@ -66,6 +66,14 @@ class Plan:
     def data_fingerprint(self) -> str:
         """A hash of all that is trained on."""
         return "".join(each.fingerprint() for each in (self.data, self.mixed_texts) if each is not None)
+
+    def has_data_of(self, stored: str) -> bool:
+        """Whether a checkpoint with that fingerprint was trained on this data."""
+        parts = [each for each in (self.data, self.mixed_texts) if each is not None]
+        return stored == "".join(
+            each.fingerprint(like=stored) if isinstance(each, ExampleSet) else each.fingerprint()
+            for each in parts
+        )
 
     @property
     def workloads(self) -> list[Workload]:

@@ -1,16 +1,18 @@
 """Which roles a recipe needs, and which of them share a backbone and so a worker group."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from rlhf.errors import InputError
 from rlhf.models.adapters import SCALAR_HEADS, check_plain, check_targets, whole_modules
 from rlhf.models.description import ModelDescription, build_skeleton, describe_model
 from rlhf.models.loading import check_quantization
 from rlhf.models.role import RoleSpec
-from rlhf.models.source import find_source
+from rlhf.models.source import Location, find_source
 from rlhf.models.traits import Traits
 from rlhf.planning.role_table import ROLES, main_role, reward_role, section_of
 from rlhf.recipe.models import ModelSettings
+from rlhf.recipe.requirements import REFERENCE
 from rlhf.recipe.schema import Recipe
 from rlhf.rewards.reward_model import RewardModel
 
@@ -33,6 +35,17 @@ class RoleAssignment:
     def backbones(self) -> dict[str, list[RoleSpec]]:
         """The roles on each backbone, by the name of the first."""
         return {specs[0].name: specs for specs in (self.shared, *([each] for each in self.separate))}
+
+    @cached_property
+    def reward_on_reference(self) -> str | None:
+        """The reward role that is only another head on the reference, as after `hydra_sft`."""
+        frozen = {
+            spec.name: Location(spec.model.path, spec.model.revision or "main")
+            for spec in self.shared
+            if spec.training is None and spec.decay == 1
+        }
+        rewards = [name for name in frozen if section_of(name) == "reward" and REFERENCE in frozen]
+        return next((name for name in rewards if frozen[name].same_as(frozen[REFERENCE])), None)
 
     def __str__(self) -> str:
         together = ", ".join(spec.name for spec in self.shared) + " on one backbone" * bool(self.shared[1:])

@@ -32,6 +32,7 @@ class ModelCaller:
 
     encode: Callable[[Task, Episode], tuple[Tokens, list[MediaSpan]]]  # raises RewardFailure
     scores: Callable[[list[Episode]], Awaitable[list[float]]]  # of their transcripts
+    is_reference: bool = False  # it is given the sampled tokens too, and sets their `reference_logprobs`
 
 
 class Scorer:
@@ -128,12 +129,14 @@ class Scorer:
                 episode.error = f"the reward '{title}' {failure}"
                 episode.reply_failed = isinstance(failure, ReplyFailure)
             else:
-                readings[episode] = Episode(
-                    episode.task, episode.group, episode.sample, transcript=transcript, transcript_media=media
-                )
+                reading = readings[episode] = Episode(episode.task, episode.group, episode.sample)
+                reading.transcript, reading.transcript_media = transcript, media
+                reading.sequences = episode.sequences if model.is_reference else []
         with self.times.busy("time/reward", f"time/reward/{title}"):
             scores = await model.scores(list(readings.values())) if readings else []
         for episode, score in zip(readings, scores, strict=True):
+            if model.is_reference:
+                episode.reference_logprobs = readings[episode].reference_logprobs
             if math.isfinite(score):
                 episode.components[title] = score
             else:

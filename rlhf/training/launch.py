@@ -39,10 +39,9 @@ def train(recipe: Recipe, local: bool, callbacks: Sequence[Callback] = ()) -> Pa
     if (trial := sweep_trial()) and not recipe.output_dir.endswith(trial):  # all trials have the same recipe
         recipe = recipe.with_output(f"{recipe.output_dir}/{trial}")
     plan, display = make_plan(recipe, local), Display()
-    fingerprint = plan.data_fingerprint()
-    folder, stop = RunFolder(recipe.for_rows(len(plan.data)), fingerprint), StopSignal()
+    folder, stop = RunFolder(recipe.for_rows(len(plan.data)), plan.data_fingerprint()), StopSignal()
     with folder.lock.held(), _explaining_a_full_disk(folder):
-        start = find_start(plan, folder, fingerprint)
+        start = find_start(plan, folder)
         display.say("\n".join([*plan.describe(), _describe_start(folder, start)]))
         if not folder.is_finished:
             # Ray installs a SIGTERM handler of its own when it starts, so ours comes after.
@@ -79,10 +78,9 @@ def runtime_for(plan: Plan, local: bool, display: Display) -> AbstractContextMan
 def check(recipe: Recipe) -> None:
     """All that `train` does before it loads weights, writing nothing."""
     plan = make_plan(recipe)
-    fingerprint = plan.data_fingerprint()
-    folder = RunFolder(recipe.for_rows(len(plan.data)), fingerprint)
+    folder = RunFolder(recipe.for_rows(len(plan.data)), plan.data_fingerprint())
     try:
-        start = _describe_start(folder, find_start(plan, folder, fingerprint))
+        start = _describe_start(folder, find_start(plan, folder))
     except InputError as refusal:  # the recipe itself is sound
         start = f"start      refused: {refusal}"
     Display().say("\n".join([*plan.describe(), start, "", *describe_memory(plan)]))

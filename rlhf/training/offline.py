@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -45,12 +46,25 @@ class OfflineStage:
         if not self._rows:
             if not (rows := await self._select(self.examples)):
                 raise InputError(self.method.if_none_selected)
-            self._rows, self._odds = rows, self.method.odds([row.episodes for row in rows])
+            self._rows = rows
+            self._odds = self.method.odds([row.episodes for row in rows]) if self.method.selects else None
         episodes = await self._episodes(self._next_rows(self.position.rows_used))
         self.position = Position(self.position.rows_used + self.rows_per_step)
         return Batch(episodes, episodes, self.position, reward_metrics(episodes) if self.scorer else {})
 
     async def learn(self, episodes: list[Episode], step: int, made: Sequence[Episode] = ()) -> Metrics:
+        metrics, _ = await asyncio.gather(self._update(episodes, step), self._encode_next_rows())
+        return metrics
+
+    async def _encode_next_rows(self) -> None:
+        """A large set is tokenised a step ahead, while the learners work."""
+        for row in self._next_rows(self.position.rows_used).values():
+            if not row.is_encoded:
+                await asyncio.sleep(0)
+                with suppress(InputError):  # the step that takes the row raises it
+                    row.as_group(0)
+
+    async def _update(self, episodes: list[Episode], step: int) -> Metrics:
         metrics = Metrics()
         for role, minibatch in await self._minibatches(episodes):
             updates = [await role.update(minibatch, step)] if minibatch.examples else []
@@ -77,9 +91,9 @@ class OfflineStage:
         pass
 
     async def _select(self, examples: ExampleSet) -> list[EncodedRow]:
-        groups = [row.episodes for row in examples.rows]
-        if (selected := await self.method.select(groups)) is groups:
+        if not self.method.selects:
             return examples.rows
+        selected = await self.method.select([row.episodes for row in examples.rows])
         tasks = {task.id: task for task in examples.tasks}
         return [EncodedRow(tasks[group[0].task], group) for group in selected]
 

@@ -149,7 +149,9 @@ class OnlineStage:
 
     async def _annotate(self, episodes: list[Episode]) -> None:
         if self.algorithm.kl_coef > 0:
-            await self.roles[REFERENCE].annotate(episodes, "logprobs", "reference_logprobs")
+            reference = self.roles[REFERENCE]  # a reward model on its weights has read most episodes already
+            lacking = [e for e in episodes if e.reference_logprobs is None or reference.spec.decay < 1]
+            await reference.annotate(lacking, "logprobs", "reference_logprobs")
         if self.algorithm.needs_old_logprobs_early:
             await fill_old_logprobs(self.roles[POLICY], episodes)
         if self.critic is not None:

@@ -55,6 +55,18 @@ class RemoteRole:
         """A reward model's score for each episode."""
         return [float(score[0]) for score in await self.read(episodes, "score")]
 
+    async def scores_and_reference(self, episodes: list[Episode]) -> list[float]:
+        """As `scores`, for a reward model on the reference's weights. It sets `reference_logprobs` too."""
+        acting = [each for each in episodes if each.action_count]
+        idle = [each for each in episodes if not each.action_count]
+        scores = dict(zip(idle, await self.scores(idle), strict=True))
+        both = await _for_each(
+            acting, self, Learner.read_together, self.spec.name, outputs=("score", "logprobs")
+        )
+        for episode, (score, logprobs) in zip(acting, both, strict=True):
+            scores[episode], episode.reference_logprobs = float(score[0]), logprobs
+        return [scores[each] for each in episodes]
+
     async def measure(self, minibatch: Minibatch) -> Update:
         """The mini-batch's losses, without an update."""
         shares = self._partition(minibatch)

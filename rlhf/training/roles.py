@@ -15,9 +15,8 @@ from rlhf.cluster.group import Runtime, WorkerGroup
 from rlhf.cluster.local import LocalRuntime
 from rlhf.cluster.supervisor import WorkerSupervisor
 from rlhf.concurrency import task_group
-from rlhf.episode import Episode
 from rlhf.errors import RunError
-from rlhf.generation.generator import Generator, generator_on_learner, load_generator
+from rlhf.generation.generator import Generator, generator_beside, generator_on_learner, load_generator
 from rlhf.learning.backends import make_backend
 from rlhf.learning.learner import Learner
 from rlhf.models.token_budget import GpuSharing
@@ -62,14 +61,13 @@ class Roles:
 
     def reward_callers(self, plan: Plan) -> dict[str, ModelCaller]:
         """How to call each reward model, by its title."""
-        scores: dict[str, Callable[[list[Episode]], Awaitable[list[float]]]] = {
-            **{name: role.scores for name, role in self.by_name.items()},
-            **{name: classifier.scores for name, classifier in self.classifiers.items()},
-        }
-        return {
-            each.settings.title: ModelCaller(each.encode, scores[reward_role(each)])
-            for each in plan.reward_models
-        }
+        scorers: dict[str, RemoteRole | RemoteClassifier] = {**self.by_name, **self.classifiers}
+        callers = {}
+        for each in plan.reward_models:
+            is_reference = (name := reward_role(each)) == plan.assignment.reward_on_reference
+            scores = self.by_name[name].scores_and_reference if is_reference else scorers[name].scores
+            callers[each.settings.title] = ModelCaller(each.encode, scores, is_reference)
+        return callers
 
     def scoring_batch(self, plan: Plan) -> int | None:
         """How many episodes are scored together. None is all, for models that share the generators' GPUs."""
@@ -145,12 +143,22 @@ async def start_roles(
     temperature = 1.0 if recipe.algorithm.is_offline else recipe.rollout.temperature
     by_pool = {resources.pool: ColocationScheduler() for resources in placement.resources.values()}
     schedulers = {name: by_pool[resources.pool] for name, resources in placement.resources.items()}
-    colocation, learners, classifiers = schedulers.get(GENERATOR, ColocationScheduler()), {}, {}
+    colocation, main = schedulers.get(GENERATOR, ColocationScheduler()), assignment.main.name
+    learners: dict[str, asyncio.Task[WorkerGroup[Learner]]] = {}
+    classifiers: dict[str, asyncio.Task[WorkerGroup[Classifier]]] = {}
     sharing = {
         name: _gpu_sharing(placement, name, isinstance(runtime, LocalRuntime)) for name in placement.resources
     }
+
+    async def start_generators() -> WorkerGroup[Generator]:
+        if plan.sync.form == "in_place" and not placement.has_gpus(GENERATOR):
+            return await (await learners[main]).attach(generator_beside, plan.engine_spec)
+        return await runtime.start(
+            GENERATOR, placement.resources[GENERATOR], load_generator, plan.engine_spec
+        )
+
     async with task_group() as starting:
-        own = starting.create_task(_start_generators(plan, runtime, restart_budget, stack, colocation))
+        own = starting.create_task(_supervised(start_generators, plan, restart_budget, stack, colocation))
         if placement.engine == "vllm" and placement.is_colocated:
             await own  # it measures the memory that is free, so it goes first
             await colocation.to_learn()
@@ -183,7 +191,7 @@ async def start_roles(
         for name, specs in assignment.backbones.items()
         for spec in specs
     }
-    generators, main = own.result(), assignment.main.name
+    generators = own.result()
     if plan.generates and not generators:
         attached = await roles[main].workers.attach(generator_on_learner, plan.engine_spec)
         generators = [WorkerSupervisor(attached)]
@@ -220,17 +228,16 @@ def supervise(
     return supervisors
 
 
-async def _start_generators(
+async def _supervised(
+    start_generators: Callable[[], Awaitable[WorkerGroup[Generator]]],
     plan: Plan,
-    runtime: Runtime,
     restart_budget: RestartBudget,
     stack: AsyncExitStack,
     colocation: ColocationScheduler,
 ) -> list[WorkerSupervisor[Generator]]:
     if GENERATOR not in plan.placement.resources:
         return []
-    resources = plan.placement.resources[GENERATOR]
-    workers = await runtime.start(GENERATOR, resources, load_generator, plan.engine_spec)
+    workers = await start_generators()
     # Colocated vLLM measures free memory at start-up, so it cannot restart alone.
     goes_first = plan.placement.engine == "vllm" and plan.placement.is_colocated
     generators = supervise(workers, None if goes_first else restart_budget, stack)

@@ -6,7 +6,6 @@ import pyarrow.parquet
 import pytest
 
 from rlhf.cli import main
-from rlhf.data import prompts as prompt_sets
 from rlhf.data.chat import Renderer
 from rlhf.data.columns import Table
 from rlhf.data.layouts import read_tasks
@@ -163,7 +162,7 @@ def test_a_prompt_that_is_already_templated_is_pointed_out(tmp_path):
 @pytest.fixture
 def large(tmp_path, monkeypatch):
     """Writes a set that counts as large: only its first and its longest row are tokenised at once."""
-    monkeypatch.setattr(prompt_sets, "SAMPLE", 1)
+    monkeypatch.setattr("rlhf.data.sampled_rows.SAMPLE", 1)
     monkeypatch.setattr("rlhf.data.lengths._BATCH", 1)
     return lambda *texts: write_lines(tmp_path / "rows.jsonl", *({"prompt": text} for text in texts))
 

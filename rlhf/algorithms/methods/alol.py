@@ -29,6 +29,7 @@ def alol_loss(forward: Forward, settings: AlgorithmSettings) -> Loss:
 class LeftoverLunch(OfflineMethod):
     """A-LoL: offline RL on the replies that a frozen critic finds better than expected."""
 
+    selects = True
     if_none_selected = "No reply scores above the critic's value of its prompt. Check the critic and rewards."
 
     async def select(self, groups: list[list[Episode]]) -> list[list[Episode]]:

@@ -135,6 +135,7 @@ class Method:
 class OfflineMethod:
     """For a run that learns from a file. A group is the episodes of one row, or what `select` made."""
 
+    selects: ClassVar[bool] = False  # `select` and `odds` are called only if this is set, and read every row
     if_none_selected: ClassVar[str] = ""  # the cause and the fix
 
     def __init__(self, context: MethodContext) -> None:

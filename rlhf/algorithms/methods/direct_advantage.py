@@ -26,6 +26,7 @@ def line_loss(forward: Forward, beta: float) -> Loss:
 class DirectAdvantage(OfflineMethod):
     """Offline RL on the advantage that a success model gives each line of a reply."""
 
+    selects = True
     if_none_selected = (
         "No text in the data is followed by several lines that differ in value by algorithm.min_spread. "
         "Make the data with `rlhf sample` and algorithm.branch.at=lines."

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import pickle
 import socket
 from collections.abc import Callable
 from datetime import timedelta
@@ -9,6 +10,8 @@ from importlib import metadata
 from typing import Any
 
 import psutil
+
+from rlhf.collector import collector_paused
 
 _MUST_MATCH = ("torch", "transformers", "peft")
 
@@ -25,7 +28,7 @@ class Host:
         """Answers as long as the actor is responsive."""
 
     async def prepare(self, environment: dict[str, str], threads: int) -> tuple[str, dict[str, str]]:
-        """Returns this node's address and its library versions."""
+        """Sets the actor's environment, and returns this node's address and its library versions."""
         import ray
 
         self._address = ray.util.get_node_ip_address()
@@ -34,9 +37,7 @@ class Host:
         for interface, addresses in psutil.net_if_addrs().items():
             if any(each.address == self._address for each in addresses):
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-        import torch
-
-        torch.set_num_threads(threads)
+        self._threads = threads
         return self._address, library_versions()
 
     async def listen(self) -> tuple[str, int]:
@@ -47,17 +48,25 @@ class Host:
 
     async def join(self, meeting_point: tuple[str, int], rank: int, size: int, seconds: float) -> None:
         """Joins the group's `torch.distributed` process group."""
-        import torch
-        from torch import distributed
+        with collector_paused():
+            import torch
+            from torch import distributed
 
         timeout, own = timedelta(seconds=seconds), self._listener.detach() if rank == 0 else None
         store = distributed.TCPStore(*meeting_point, size, rank == 0, timeout, master_listen_fd=own)
         backend = "nccl" if torch.cuda.is_available() else "gloo"
         distributed.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
 
-    async def build(self, role: Callable[[], Any]) -> None:
-        """Builds the role that this actor hosts."""
+    async def build(self, pickled_role: bytes) -> None:
+        """Builds the role that this actor hosts. Unpickling it imports its libraries."""
+        with collector_paused():
+            import torch
+
+            role = pickle.loads(pickled_role)
+        # Learner and generator load at the same time, and threads that outnumber the cores wait by spinning.
+        torch.set_num_threads(max(1, self._threads // 2))
         self._roles = [role()]
+        torch.set_num_threads(self._threads)
 
     async def attach(self, index: int, build: Callable[..., Any], *args: Any, **kwargs: Any) -> int:
         self._roles.append(build(self._roles[index], *args, **kwargs))

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 import ray
+from ray import cloudpickle
 
 from rlhf.cluster.bundles import assign_bundles
 from rlhf.cluster.faults import NodeLost
@@ -117,7 +118,8 @@ class RayRuntime:
             self.say(f"{name:<10} runs on {', '.join(sorted(nodes))}")
         if resources.collective:
             await self._connect(group)
-        await group.wait([each.handle.build.remote(role) for each in actors], "loading")
+        pickled = cloudpickle.dumps(role)
+        await group.wait([each.handle.build.remote(pickled) for each in actors], "loading")
         self._pings |= dict.fromkeys(actors if resources.is_async else (), (None, 0))
         return group
 

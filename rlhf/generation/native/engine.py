@@ -178,6 +178,9 @@ class NativeEngine:
 
     async def sleep(self, keep_weights: bool = True) -> None:
         self._empty_cache()
+        for layers in self._copies:
+            if isinstance(layers, PackedLinears):
+                layers.release()
         torch.cuda.empty_cache()
 
     async def wake(self) -> None:

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from rlhf.data.examples import ExampleSet
+from rlhf.data.examples import EncodedRow, ExampleSet
 from rlhf.learning.zero.config import BUCKET_VALUES
 from rlhf.models.role import RoleSpec
 from rlhf.models.sizes import Sizes, value_bytes
@@ -31,6 +31,7 @@ class Part:
     fix: str  # the setting that shrinks it
     passing: bool = False  # held only while its own group runs, and groups run one after the other
     on_host: float = 0  # bytes that leave a GPU for the host's memory, for some or all of the time
+    if_local: tuple[float, float] | None = None  # in each phase, if it is less with --local on a CPU
 
 
 @dataclass(frozen=True)
@@ -50,13 +51,16 @@ class Tokens:
             )
             groups = [length + rollout.samples_per_prompt * rollout.max_new_tokens for length in prompts]
         else:
-            groups = [sum(len(each.inputs[0]) for each in row.as_group(0)) for row in training.rows]
-            longest = max(groups)
+            groups, longest = list(map(_row_tokens, training.sample)), max(map(_row_tokens, training.encoded))
         return cls(int(longest), rollout.prompts_per_step * sum(groups) // len(groups))
 
     def in_pass(self, budget: int, workers: int, sequence_parallel: int = 1) -> int:
         """The tokens in one worker's largest pass."""
         return max(min(budget, self.in_step // workers), math.ceil(self.longest / sequence_parallel))
+
+
+def _row_tokens(row: EncodedRow) -> int:
+    return sum(len(each.inputs[0]) for each in row.episodes)
 
 
 @dataclass(frozen=True)
