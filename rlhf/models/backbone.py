@@ -14,7 +14,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from rlhf.episode import Identities, MediaSpan
 from rlhf.errors import InputError
 from rlhf.models.adapters import Adapters, tower_names
-from rlhf.models.allocator import keep_freed_memory
+from rlhf.models.allocator import keep_freed_memory, return_freed_memory
 from rlhf.models.attention.decoder import States, row_states
 from rlhf.models.attention.flex_attention import FlexTreeAttention, flex_is_exact
 from rlhf.models.attention.sequence_parallel import SequenceParallel
@@ -134,6 +134,7 @@ class Backbone:
         for name, weight in self._frozen_weights().items():
             if name in theirs and torch.equal(weight, theirs[name]):
                 weight.data = theirs[name].data
+        return_freed_memory()
 
     def _frozen_weights(self) -> dict[str, nn.Parameter]:
         """By the names that they have without adapters. Quantized ones have state of their own."""

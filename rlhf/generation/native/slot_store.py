@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from rlhf.device import to_device
+from rlhf.models.allocator import outside_heap
 from rlhf.models.attention.interface import AttentionLayer
 
 
@@ -28,7 +29,7 @@ class SlotStore:
 
     def _tensor(self, name: str, rows: Tensor) -> Tensor:
         if name not in self.tensors:
-            self.tensors[name] = rows.new_empty(self.capacity, *rows.shape[1:])
+            self.tensors[name] = outside_heap(rows, self.capacity, *rows.shape[1:])
         return self.tensors[name]
 
 
