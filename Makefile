@@ -4,7 +4,7 @@ PINS := -c constraints.txt
 .PHONY: install quickstart pipeline agent test test-cluster test-faults test-vllm lint benchmark benchmark-roles benchmark-sparse benchmark-planner
 .PHONY: reference benchmark-sync benchmark-streaming benchmark-soak benchmark-controller benchmark-prompts
 .PHONY: test-clients benchmark-episodes vision benchmark-families test-quick test-gpu-sim roofline gpu-wheels
-.PHONY: test-runs benchmark-suite benchmark-lookup benchmark-jobs
+.PHONY: test-runs benchmark-suite benchmark-lookup benchmark-jobs benchmark-release
 .PHONY: gpu-check benchmark-quickstart benchmark-turns benchmark-scaling methods benchmark-methods
 
 install: .venv/installed
@@ -133,7 +133,7 @@ benchmark-sparse: .venv/installed
 	OMP_NUM_THREADS=1 .venv/bin/python -m benchmarks.sparse $(ARGS)
 
 benchmark-planner benchmark-streaming benchmark-soak benchmark-controller benchmark-prompts \
-		benchmark-turns benchmark-scaling benchmark-episodes benchmark-sync benchmark-lookup: .venv/installed
+		benchmark-turns benchmark-scaling benchmark-episodes benchmark-sync benchmark-lookup benchmark-release: .venv/installed
 	.venv/bin/python -m benchmarks.$(@:benchmark-%=%) $(ARGS)
 
 # PyPI's torchvision is built for CUDA, and fails to import beside a CPU build of torch. All that fails is the

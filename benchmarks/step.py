@@ -24,9 +24,8 @@ def compare(scratch: Path, model: str, shape: Shape, steps: int, trl_steps: int)
         scratch, grpo_recipe(scratch, model, replace(shape, prompts=1), 1), sizes
     )
     ours = run_rlhf(scratch, grpo_recipe(scratch, model, shape, 1 + steps)).having_sampled(tokens)
-    trl = run_trl(scratch, grpo_recipe(scratch, model, shape, 1 + trl_steps), [size])[0].having_sampled(
-        tokens
-    )
+    (trl,) = run_trl(scratch, grpo_recipe(scratch, model, shape, 1 + trl_steps), [size])
+    trl.having_sampled(tokens)
     local = run_rlhf(scratch, grpo_recipe(scratch, model, shape, 2), "--local").having_sampled(tokens)
     lean = run_rlhf(scratch, grpo_recipe(scratch, model, shape, 1), *_LEAN).having_sampled(tokens)
     rate = floor.best_flops_per_second()

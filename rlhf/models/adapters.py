@@ -29,7 +29,7 @@ _HEAD_KEY = f"{_PREFIX}score.weight"
 
 
 class Adapters:
-    """Adding one changes the model in place and freezes the rest of it. Their weights are fp32."""
+    """A model's fp32 LoRA adapters. Adding one changes the model in place and freezes the rest of it."""
 
     def __init__(self, model: PreTrainedModel, base: Location, with_tower: bool = False) -> None:
         self._model, self._base = model, base
@@ -98,10 +98,8 @@ class Adapters:
         layers = {
             key: e for key, e in self._model.named_modules() if isinstance(e, LoraLayer) and name in e.lora_A
         }
-        rank, scales = (
-            2 * max(e.r[name] for e in layers.values()),
-            {key: e.scaling[name] for key, e in layers.items()},
-        )
+        rank = 2 * max(layer.r[name] for layer in layers.values())
+        scales = {key: layer.scaling[name] for key, layer in layers.items()}
         twin = self._add(LoraConfig(r=rank, lora_alpha=rank, target_modules=list(layers)), seed=0)
         narrow, wide = self.parameters(name), self.parameters(twin)
         for layer, scale in scales.items():

@@ -39,7 +39,7 @@ from rlhf.recipe.models import ModelSettings
 
 
 class Backbone:
-    """The model stays in eval mode throughout, which turns off every kind of dropout."""
+    """A loaded model with its head and adapters. It stays in eval mode, which turns off all dropout."""
 
     def __init__(
         self, settings: ModelSettings, predicts_tokens: bool = True, shard: Shard | None = None

@@ -11,9 +11,8 @@ from rlhf.recipe.train import TrainSettings
 
 Outputs = TypeVar("Outputs")
 MOMENTS = ("exp_avg", "exp_avg_sq")
-Fragment = tuple[
-    str, int | None, Tensor
-]  # a key, where its flat values start or None for all, and the values
+# A key, where its flat values start or None for all, and the values.
+Fragment = tuple[str, int | None, Tensor]
 ReadState = Callable[[str, int, int], Tensor]  # a key's flat values, from a start to a stop
 
 
@@ -45,7 +44,7 @@ class RoleOptimizer(Protocol):
 
 
 class Backend(Protocol):
-    """All ranks of a group make the same calls, in the same order."""
+    """Runs a model's passes and optimisers. All ranks of a group make the same calls, in the same order."""
 
     is_rank_zero: bool  # the rank that speaks for all
     rank: int | None  # among those that share the optimiser's state

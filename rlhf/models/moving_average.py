@@ -26,7 +26,7 @@ def truncated(ups: Tensor, downs: Tensor, rank: int) -> tuple[Tensor, Tensor, Te
 
 
 class MovingAverage:
-    """Whole weights are averaged one by one, on the host. Of an adapter, each layer's change is."""
+    """Averages whole weights one by one on the host, or for an adapter the change that each layer makes."""
 
     def __init__(
         self, weights: Mapping[str, Tensor], decay: float, scales: Mapping[str, float], device: torch.device

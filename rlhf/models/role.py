@@ -189,9 +189,9 @@ class Role:
             return read(hidden, to_device(pairs[which] % span, device), temperature)
 
         found = states.compute(pairs // span, at).index_select(0, to_device(repeats, device))
-        return {"logprobs": found} if found.ndim == 1 else dict(zip(_OF_TOKENS, found.T, strict=True)), len(
-            pairs
-        )
+        if found.ndim == 1:
+            return {"logprobs": found}, len(pairs)
+        return dict(zip(_OF_TOKENS, found.T, strict=True)), len(pairs)
 
     def _read_listed(self, states: States, episodes: list[Episode], temperature: float) -> Tensor:
         """Episodes that list no tokens may share the pass, for another loss."""

@@ -103,10 +103,9 @@ class Sizes:
 
     def weight_bytes(self, settings: ModelSettings, on_gpu: bool) -> float:
         """The memory of its weights, in their dtype or quantized."""
-        each = value_bytes(settings, on_gpu)
-        return (self.weights - self.linear) * each + self.linear * _QUANTIZED_BYTES.get(
-            settings.quantization or "", each
-        )
+        plain = value_bytes(settings, on_gpu)
+        in_linear = _QUANTIZED_BYTES.get(settings.quantization or "", plain)
+        return (self.weights - self.linear) * plain + self.linear * in_linear
 
     def pass_bytes(
         self, tokens: int, specs: list[RoleSpec], checkpointing: bool, is_sharded: bool, on_gpu: bool

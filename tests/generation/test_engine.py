@@ -10,6 +10,8 @@ from rlhf.generation.interface import Request, Sampling
 from rlhf.generation.native import cached_attention, scheduler
 from rlhf.generation.native.cache_size import running_within
 from rlhf.generation.native.sampling import pick_tokens
+from rlhf.models.backbone import Backbone
+from rlhf.models.role import Role
 from rlhf.models.sizes import Sizes
 from tests import tiny
 from tests.helpers import (
@@ -23,6 +25,7 @@ from tests.helpers import (
     make_learner,
     mixed_requests,
     model_settings,
+    perturb,
     stock_logprobs,
     stock_model,
     transfer,
@@ -249,3 +252,23 @@ def test_base_weights_survive_many_transfers_and_only_the_adapter_moves(model_fo
     assert (
         len(buckets) > 1 and max(sum(each.nbytes for each in bucket.values()) for bucket in buckets) <= 2000
     )
+
+
+@pytest.mark.parametrize("lora", [True, False])
+def test_a_generator_beside_a_learner_shares_only_what_neither_trains(model_folder, lora):
+    learner = make_learner(model_folder(), lora=lora)
+    role = Role(Backbone((spec := learner.roles["policy"].spec).model), spec, seed=0)
+    role.backbone.share_frozen_weights(learner.backbone)
+    theirs = {weight.data_ptr() for weight in learner.backbone.model.parameters()}
+    for weight in role.backbone.model.parameters():
+        assert (weight.data_ptr() in theirs) != weight.requires_grad
+
+
+def test_an_engine_that_has_slept_samples_as_before(model_folder):
+    learner, engine = make_learner(model_folder()), make_engine(model_folder())
+    perturb(learner, seed=1)
+    transfer(learner, engine, version=1)
+    before = generate(engine, mixed_requests())
+    asyncio.run(engine.sleep())
+    assert sum(each._weight is not None for each in engine._copies) == 1  # the frozen head's
+    assert_same_replies(generate(engine, mixed_requests()), before)

@@ -211,6 +211,27 @@ def test_hydra_sft_leaves_one_model_that_is_policy_reference_and_reward(recipe, 
     assert train(recipe, *settings)[1]["critic/value"] > 0  # the critic begins with the reward's head
 
 
+@pytest.mark.parametrize("tuning", ["model.lora=null", "model.lora.rank=4"])
+def test_one_pass_gives_reference_and_reward_after_hydra_sft(recipe, offline, tmp_path, monkeypatch, tuning):
+    folder, reads, read = offline("hydra_sft", tuning), [], Learner.read_together
+    monkeypatch.setattr(Learner, "read_together", lambda *a, **k: reads.append(a[1]) or read(*a, **k))
+    settings = [f"model={folder}", "algorithm=ppo", f"rewards=[{{model: {folder}}}]", "train.steps=3"]
+    together = train(recipe, *settings)
+    assert "reference" not in reads
+    apart = train(recipe, *settings, "reference.placement=separate", f"output_dir={tmp_path / 'apart'}")
+    assert reads.count("reference") == 3
+    assert apart[-1]["policy/kl"] > 1e-3
+    for key in ("policy/kl", "reward/mean", "policy/grad_norm"):
+        assert together[-1][key] == pytest.approx(apart[-1][key], rel=1e-2)
+
+
+def test_a_reference_with_other_weights_than_the_reward_is_read_apart(recipe, offline):
+    folder = offline("hydra_sft", "model.lora.rank=4")
+    settings = ["algorithm=ppo", f"rewards=[{{model: {folder}}}]"]
+    for others in ([], [f"model={folder}", "algorithm.reference_decay=0.9"]):
+        assert make_plan(load_recipe(recipe, [*settings, *others])).assignment.reward_on_reference is None
+
+
 def test_roles_that_cannot_work_are_refused(recipe, tmp_path, model_folder, offline):
     other_base = offline("reward_model", f"model={model_folder('qwen3')}", "train.steps=1")
     foreign = tiny.save_model("llama", tmp_path / "foreign")

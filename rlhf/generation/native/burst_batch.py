@@ -24,7 +24,7 @@ BURST_TOKENS = 16
 
 
 class BurstBatch(TreeBatch):
-    """Makes the host wait once for each burst, and never for a prompt."""
+    """Decodes in bursts on a GPU. The host waits once for each burst, and never for a prompt."""
 
     pass_tokens, lookahead = 8192, BURST_TOKENS
     _store: AddressedStore

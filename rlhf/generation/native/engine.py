@@ -76,8 +76,9 @@ class NativeEngine:
         self._asked_cache, self._cache_tokens, self._max_running = cache_tokens, 0, max_running
         self._replies: dict[Sample, asyncio.Future[Reply]] = {}
         self._loop: asyncio.Task[None] | None = None
-        self._version, self._loaded, self._pause = 0, set[str](), 0.0
-        self._is_loading, self.tokenizer = False, backbone.description.tokenizer
+        self._version, self._pause = 0, 0.0
+        self._loaded, self._is_loading = set[str](), False
+        self.tokenizer = backbone.description.tokenizer
         self._torch_state = workers_state()
         self._copies: list[PackedLinears | JoinedLinears] = []  # of weights, made again for each version
         policy.activate()
@@ -240,9 +241,8 @@ class NativeEngine:
 def _choose_batch(backbone: Backbone, max_running: int, keeps_routes: bool) -> Batch:
     if backbone.uses_tree and backbone.tree_pass.mixing is None:
         is_fast_gpu = backbone.fast_paths and backbone.device.type == "cuda" and not keeps_routes
-        return (BurstBatch if is_fast_gpu and kernel_is_exact(backbone.model) else TreeBatch)(
-            backbone, max_running
-        )
+        kind = BurstBatch if is_fast_gpu and kernel_is_exact(backbone.model) else TreeBatch
+        return kind(backbone, max_running)
     if backbone.uses_tree and (hybrid := HybridBatch(backbone)).is_exact():
         return hybrid
     return RowBatch(backbone, max_running)

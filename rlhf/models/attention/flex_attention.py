@@ -28,7 +28,7 @@ _FEWEST_TILES = 2  # the compiler would treat one as a case of its own
 
 
 class FlexTreeAttention:
-    """The model runs on `tree`, which is padded to whole tiles, so that no layer has to pad."""
+    """Tree attention on a GPU. The model runs on `tree`, which is padded to whole tiles for all layers."""
 
     def __init__(self, tree: TokenTree, device: torch.device) -> None:
         self.tree = pad_tree(tree, max(len(tree.end) + -len(tree.end) % TILE, _FEWEST_TILES * TILE))

@@ -36,7 +36,7 @@ def matmul(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
 
 
 def sum_of_matmuls(wide: list[Factors], low_rank: Factors | None, bias: Tensor | None = None) -> Tensor:
-    """Each pair is the inputs and the weight of a `product`.
+    """Each pair is the inputs and the weight of a `matmul`.
 
     A GPU adds to an existing result for nothing while it makes a wide product, so there the low rank goes
     first.
