@@ -41,7 +41,7 @@ def load_own_parts(settings: AlgorithmSettings) -> None:
 
 def own_estimator(episodes: list[Episode], score: Score, settings: AlgorithmSettings) -> list[Scores | None]:
     """Calls the user's advantage estimator, and checks the shape of its result."""
-    with _blamed(settings.advantage):
+    with _running_part(settings.advantage):
         found = list(load_part(settings.advantage)(episodes, with_dense_rewards(score, settings), settings))
         if len(found) != len(episodes):
             raise ValueError(f"it returned {len(found)} advantages for {len(episodes)} episodes")
@@ -59,9 +59,9 @@ def per_action(advantage: Any, episode: Episode) -> Scores:
 def own_loss(
     new: Tensor, old: Tensor, advantages: Tensor, episodes: Segments, settings: AlgorithmSettings
 ) -> tuple[Tensor, Tensor]:
-    """A user's loss sees one episode at a time."""
+    """Calls the user's policy loss on one episode at a time, and checks its result."""
     found, lengths = [], episodes.lengths.tolist()
-    with _blamed(settings.loss):
+    with _running_part(settings.loss):
         # Copies, since views of one tensor would share the version by which autograd sees a change in place.
         copies = (torch.ops.aten.split_with_sizes_copy(each, lengths) for each in (new, old, advantages))
         for own in zip(*copies, strict=True):
@@ -75,8 +75,8 @@ def own_loss(
 
 
 def own_pair_loss(chosen: Replies, rejected: Replies, settings: AlgorithmSettings) -> Tensor:
-    """A user's preference loss sees the pairs of one pass."""
-    with _blamed(settings.loss):
+    """Calls the user's preference loss on the pairs of one pass, and checks its result."""
+    with _running_part(settings.loss):
         losses = load_part(settings.loss)(chosen, rejected, settings)
         if not isinstance(losses, Tensor) or losses.shape != chosen.logprobs.shape:
             raise ValueError(f"it should return a tensor with a loss for each pair, not {losses!r:.60}")
@@ -96,18 +96,18 @@ def replay_rule(settings: AlgorithmSettings) -> type[Replay]:
 
 
 class _Checked(Replay):
-    """Goes before a user's rule among the bases of a class."""
+    """A mixin that checks what the hooks of a user's replay rule return."""
 
     reference: str
 
     def before_advantages(self, fresh: list[Episode], step: int, random: Generator) -> list[Episode]:
-        with _blamed(self.reference):
+        with _running_part(self.reference):
             return _scored(super().before_advantages(fresh, step, random))
 
     def after_advantages(
         self, fresh: list[Episode], score: Score, step: int, random: Generator
     ) -> list[Episode]:
-        with _blamed(self.reference):
+        with _running_part(self.reference):
             extra = _scored(super().after_advantages(fresh, score, step, random))
             if {*extra} & {*fresh}:
                 raise ValueError(
@@ -127,11 +127,22 @@ def _scored(episodes: Any) -> list[Episode]:
 
 
 @contextmanager
-def _blamed(reference: str) -> Iterator[None]:
+def _running_part(reference: str) -> Iterator[None]:
+    """Keeps a user's forks and torch settings apart from training, and reports its failure."""
+    with reporting_failure(reference), ending_forks(), with_state({}):
+        yield
+
+
+@contextmanager
+def reporting_failure(reference: str, calls_workers: bool = False) -> Iterator[None]:
+    """Turns an exception in a user's code into an InputError that names the code.
+
+    A lack of memory is not the user's mistake. Nor are our own errors, if the code calls the run's workers.
+    """
     try:
-        with ending_forks(), with_state({}):
-            yield
-    except (MemoryError, torch.OutOfMemoryError):
-        raise
+        yield
     except Exception as error:
+        is_out_of_memory = isinstance(error, MemoryError) or "MemoryError" in type(error).__name__
+        if is_out_of_memory or (calls_workers and type(error).__module__.startswith("rlhf.")):
+            raise
         raise InputError(f"{reference} failed: {explain(error, file_of(reference))}. Fix it.") from error

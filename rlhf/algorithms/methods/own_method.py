@@ -2,8 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from inspect import iscoroutinefunction, isfunction
 from typing import Any
@@ -12,16 +11,15 @@ import numpy as np
 from numpy.random import Generator
 
 from rlhf.algorithms.methods.base import Guide, Method, Step
-from rlhf.algorithms.own_parts import load_part, per_action
+from rlhf.algorithms.own_parts import load_part, per_action, reporting_failure
 from rlhf.episode import Episode, Task
 from rlhf.errors import InputError
-from rlhf.user_code import explain, file_of
 
 _HOOKS = {name: each for name, each in vars(Method).items() if isfunction(each)}
 
 
 def checked_method(reference: str, taken_names: Collection[str]) -> type[Method]:
-    """A subclass of the class that the recipe names."""
+    """Loads the class that the recipe names, and returns a subclass whose hooks are checked."""
     if not (isinstance(method := load_part(reference), type) and issubclass(method, Method)):
         raise InputError(f"algorithm.methods: {reference} is no subclass of rlhf.Method. Make it one.")
     if not re.fullmatch(r"\w+", name := str(getattr(method, "name", ""))) or name in taken_names:
@@ -30,11 +28,12 @@ def checked_method(reference: str, taken_names: Collection[str]) -> type[Method]
         if iscoroutinefunction(getattr(method, name)) != (is_async := iscoroutinefunction(hook)):
             raise InputError(f"algorithm.methods: write {reference} with `{'async ' * is_async}def {name}`.")
     checked = type(method.__name__, (_Checked, method), {"reference": reference})
-    return type(method.__name__, (checked,), {e: _blaming(getattr(checked, e), reference) for e in _HOOKS})
+    hooks = {name: _reporting(getattr(checked, name), reference) for name in _HOOKS}
+    return type(method.__name__, (checked,), hooks)
 
 
 class _Checked(Method):
-    """Goes before a user's method among the bases of a class."""
+    """A mixin that checks what the hooks of a user's method return and change."""
 
     reference: str
 
@@ -43,7 +42,7 @@ class _Checked(Method):
             case None | Guide(instruction=str(), advice=None):
                 return guide
             case Guide(instruction=str(), advice=advice) if callable(advice):
-                return replace(guide, advice=_blaming(advice, self.reference))
+                return replace(guide, advice=_reporting(advice, self.reference))
         raise ValueError(f"a Guide has a text as instruction and a function as advice, unlike {guide!r:.80}")
 
     def after_scoring(self, episodes: list[Episode]) -> None:
@@ -64,20 +63,11 @@ class _Checked(Method):
             )
 
 
-def _blaming(hook: Callable[..., Any], reference: str) -> Callable[..., Any]:
-    async def awaiting(*arguments: Any) -> Any:
-        with _blamed(reference):
-            return await hook(*arguments)
+def _reporting(hook: Callable[..., Any], reference: str) -> Callable[..., Any]:
+    """Wraps a hook, async or not, so that its failure names the user's method."""
 
-    return awaiting if iscoroutinefunction(hook) else _blamed(reference)(hook)
+    async def awaiting(*arguments: Any, **named: Any) -> Any:
+        with reporting_failure(reference, calls_workers=True):
+            return await hook(*arguments, **named)
 
-
-@contextmanager
-def _blamed(reference: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        # A hook may wait for the run's workers, whose failures are not the user's.
-        if type(error).__module__.startswith("rlhf.") or "MemoryError" in type(error).__name__:
-            raise
-        raise InputError(f"{reference} failed: {explain(error, file_of(reference))}. Fix it.") from error
+    return awaiting if iscoroutinefunction(hook) else reporting_failure(reference, calls_workers=True)(hook)
