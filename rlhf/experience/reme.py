@@ -3,12 +3,18 @@
 import json
 import re
 
-from rlhf.episode import TURNS, Episode, by_group
+from rlhf.algorithms.methods.excerpts import dialogue_text
+from rlhf.episode import Episode, by_group
 from rlhf.experience.base import Experience, Shown, Write, brief, task_of
 from rlhf.experience.store import Record
 
-_LEAST_GRADE, _MOST_SIMILAR, _TRIALS, _LEAST_VALUE = 0.5, 0.5, 5, 0.5
-_MAX_RETRIES, _RETRIES = 1024, "retries.json"
+_MIN_GRADE = 0.5  # the writer's, on a scale from 0 to 1
+_MAX_SIMILARITY = 0.5  # of a new lesson's key to any stored one
+_MIN_USES = 5  # of a lesson, before it can be pruned
+_MIN_VALUE = 0.5
+_ATTEMPT_LENGTH = 2400  # in characters
+_MAX_RETRIES = 1024
+_RETRIES_FILE = "retries.json"
 _LESSON = re.compile(r"When\W*:[ *]*(.+?)\s+\W*Lesson\W*:[ *]*(.+)", re.DOTALL | re.IGNORECASE)
 _DRAWING = """{attempts}
 
@@ -45,7 +51,7 @@ class Reme(Experience):
         for episode, lessons in shown.items():
             for record in lessons:
                 record.update(self._is_success(episode))
-        self.store.prune(lambda each: each.count >= _TRIALS and each.value < _LEAST_VALUE)
+        self.store.prune(lambda each: each.count >= _MIN_USES and each.value < _MIN_VALUE)
         groups = by_group(list(shown))
         answers = await write([_DRAWING.format(attempts=self._attempts(group)) for group in groups])
         drawn = [
@@ -57,11 +63,11 @@ class Reme(Experience):
         for group in groups:
             self._retries.pop(task_of(group[0]), None)
         for (group, when, lesson), grade in zip(drawn, grades, strict=True):
-            if not (number := re.search(r"\d+(\.\d+)?", grade or "")) or float(number[0]) / 10 < _LEAST_GRADE:
+            if not (number := re.search(r"\d+(\.\d+)?", grade or "")) or float(number[0]) / 10 < _MIN_GRADE:
                 continue
             if not any(map(self._is_success, group)):
                 self._retries[task_of(group[0])] = when, lesson
-            elif self.store.similarities((when,)).max(initial=-1) <= _MOST_SIMILAR:
+            elif self.store.similarities((when,)).max(initial=-1) <= _MAX_SIMILARITY:
                 self.store.write((when,), lesson)
         self._retries = dict(list(self._retries.items())[-_MAX_RETRIES:])
 
@@ -70,16 +76,13 @@ class Reme(Experience):
         best, worst = (pick(group, key=lambda each: each.reward or 0.0) for pick in (max, min))
         texts = []
         for episode in [best, worst] if self._is_success(best) and not self._is_success(worst) else [best]:
-            turns = "\n".join(
-                f"User: {e['observation']}\nAssistant: {e['action']}" for e in episode.notes[TURNS]
-            )
             outcome = "succeeded" if self._is_success(episode) else "failed"
-            texts.append(f"This attempt {outcome}:\n{brief(turns, 2400)}")
+            texts.append(f"This attempt {outcome}:\n{brief(dialogue_text(episode), _ATTEMPT_LENGTH)}")
         return "\n\n".join(texts)
 
     def files(self) -> dict[str, bytes]:
-        return super().files() | {_RETRIES: json.dumps(self._retries).encode()}
+        return super().files() | {_RETRIES_FILE: json.dumps(self._retries).encode()}
 
     def restore(self, files: dict[str, bytes]) -> None:
         super().restore(files)
-        self._retries = {task: tuple(each) for task, each in json.loads(files[_RETRIES]).items()}
+        self._retries = {task: tuple(each) for task, each in json.loads(files[_RETRIES_FILE]).items()}

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from rlhf.algorithms.methods.archer import turn_reward
+from rlhf.algorithms.methods.excerpts import turn_reward
 from rlhf.episode import TURNS, Episode
 from rlhf.experience.base import Experience, Shown, Write, brief, task_of
 from rlhf.experience.store import Key, Record

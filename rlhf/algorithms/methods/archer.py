@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from rlhf.algorithms.methods.base import Method, Step, Updates
-from rlhf.algorithms.methods.excerpts import as_episode, excerpt
+from rlhf.algorithms.methods.excerpts import as_episode, excerpt, turn_reward
 from rlhf.algorithms.minibatches import policy_objective
 from rlhf.algorithms.objective import CriticDesign, Forward, Head, Loss, Objective
 from rlhf.algorithms.returns import whiten
@@ -62,13 +62,6 @@ def critic(_: CriticSettings) -> CriticDesign:
 def left_to_the_critic(episodes: list[Episode], *_: object) -> list[None]:
     """The episodes themselves are not trained on."""
     return [None] * len(episodes)
-
-
-def turn_reward(episode: Episode, turn: int) -> float:
-    """One turn's reward. The last turn also gets whatever the episode earned beyond its turns."""
-    assert episode.reward is not None
-    rest = episode.reward - sum(episode.turn_rewards.values())
-    return episode.turn_rewards.get(turn, 0.0) + (rest if turn == len(episode.turn_ends) - 1 else 0)
 
 
 class TurnCritic(Method):

@@ -1,10 +1,10 @@
-"""Cuts an episode's actions into lines and turns."""
+"""Takes an episode apart into lines and turns, with their tokens, text and rewards."""
 
 from collections.abc import Callable
 
 import numpy as np
 
-from rlhf.episode import Context, Episode, Reply, Tokens
+from rlhf.episode import TURNS, Context, Episode, Reply, Tokens
 
 
 def line_ends(tokens: Tokens, text_of: Callable[[int], str]) -> list[int]:
@@ -38,3 +38,17 @@ def as_episode(origin: Episode, *turns: tuple[Context, Reply]) -> Episode:
     for context, reply in turns:
         episode.add_turn(context.token_ids, reply, context.media)
     return episode
+
+
+def turn_reward(episode: Episode, turn: int) -> float:
+    """One turn's reward. The last turn also gets whatever the episode earned beyond its turns."""
+    assert episode.reward is not None
+    rest = episode.reward - sum(episode.turn_rewards.values())
+    return episode.turn_rewards.get(turn, 0.0) + (rest if turn == len(episode.turn_ends) - 1 else 0)
+
+
+def dialogue_text(episode: Episode) -> str:
+    """The turns of a guided episode as plain text, for a request to the writer."""
+    return "\n".join(
+        f"User: {turn['observation']}\nAssistant: {turn['action']}" for turn in episode.notes[TURNS]
+    )

@@ -8,7 +8,8 @@ import numpy as np
 from numpy.random import Generator
 
 from rlhf.algorithms.methods.base import Guide, Method, MethodContext, Step
-from rlhf.episode import TURNS, Episode, Task
+from rlhf.algorithms.methods.excerpts import dialogue_text
+from rlhf.episode import Episode, Task
 
 Member = dict[str, Any]  # its `id`, its `text`, and its `weight`, which is None until it has been used
 _FAILURES, _FAILURE_LENGTH = 4, 600
@@ -72,7 +73,7 @@ class Inspo(Method):
                 earlier = fmean(rewards) if member["weight"] is None else member["weight"]
                 member["weight"] = earlier + settings.rate * (fmean(rewards) - earlier)
         worst = sorted(episodes, key=lambda each: each.reward or 0.0)[:_FAILURES]
-        state["failures"] = [_written_out(each) for each in worst] or state["failures"]
+        state["failures"] = [_failure_text(each) for each in worst] or state["failures"]
         if settings.evolve_every and step.number % settings.evolve_every == 0:
             state["population"] = _ranked(state["population"])[: math.ceil(len(state["population"]) / 2)]
             state["population"] += await self._offspring(step.random)
@@ -103,8 +104,5 @@ class Inspo(Method):
         return [{"id": n, "text": text, "weight": parent["weight"]} for n, text in enumerate(admitted, first)]
 
 
-def _written_out(episode: Episode) -> str:
-    turns = "\n".join(
-        f"User: {each['observation']}\nAssistant: {each['action']}" for each in episode.notes[TURNS]
-    )
-    return f"{turns[-_FAILURE_LENGTH:]}\nScore: {episode.reward:g}"
+def _failure_text(episode: Episode) -> str:
+    return f"{dialogue_text(episode)[-_FAILURE_LENGTH:]}\nScore: {episode.reward:g}"
