@@ -11,8 +11,8 @@ from rlhf.experience.store import ExperienceStore, Record
 from rlhf.recipe.experience import ExperienceSettings
 
 Write = Callable[[list[str]], Awaitable[list[str | None]]]
-Shown = dict[Episode, list[Record]]  # what each episode was advised with, as far as it is still there
-_TEXT_LENGTH = 800
+Shown = dict[Episode, list[Record]]  # the records in each episode's advice, less those pruned since
+_TEXT_LENGTH = 800  # in characters
 
 
 @dataclass(eq=False)
@@ -21,8 +21,8 @@ class Experience:
 
     _settings: ExperienceSettings
     _count_tokens: Callable[[str], int]
-    _as_text: Callable[[str], str] = str  # at inference, it takes the template's markers apart
-    has_turns: bool = False  # some of its episodes had several
+    _as_text: Callable[[str], str] = str  # at inference, it breaks up the chat template's special tokens
+    has_turns: bool = False  # whether any episode that it learnt from had several turns
     advises_every_turn: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
@@ -32,7 +32,8 @@ class Experience:
         """The text to put before the task, or before a later observation. An empty store gives none."""
         if observation is not None and not self.advises_every_turn:
             return ""
-        return self._as_text(self.advise(task, task if observation is None else observation, False)[0])
+        text, _ = self.look_up(task, task if observation is None else observation, is_training=False)
+        return self._as_text(text)
 
     def advised(self, messages: list[Message]) -> list[Message]:
         """The conversation with the advice that training would have added.
@@ -49,17 +50,17 @@ class Experience:
             )
         return shown
 
-    def advise(self, task: str, observation: str, is_training: bool) -> tuple[str, list[Record]]:
+    def look_up(self, task: str, observation: str, is_training: bool) -> tuple[str, list[Record]]:
         """The advice, and the records in it. The least similar are left out until the rest fit."""
         found = self._retrieve(task, observation, is_training)
-        while found and self._count_tokens(text := self._written_out(found)) > self._settings.max_tokens:
+        while found and self._count_tokens(text := self._format_advice(found)) > self._settings.max_tokens:
             found.pop()
         return (text, found) if found else ("", [])
 
     def _retrieve(self, task: str, observation: str, is_training: bool) -> list[Record]:
         return self.store.retrieve((task,), self._settings.count)
 
-    def _written_out(self, records: list[Record]) -> str:
+    def _format_advice(self, records: list[Record]) -> str:
         raise NotImplementedError
 
     async def learn(self, shown: Shown, step: int, write: Write) -> None:
@@ -67,7 +68,7 @@ class Experience:
         raise NotImplementedError
 
     def files(self) -> dict[str, bytes]:
-        """What is saved of it."""
+        """The files that hold it in a checkpoint or a saved model, by name."""
         return self.store.files()
 
     def restore(self, files: dict[str, bytes]) -> None:
@@ -79,12 +80,12 @@ class Experience:
 
 
 def task_of(episode: Episode) -> str:
-    """The text that its first turn answered."""
+    """The task of a guided episode, which is the text that its first turn answered."""
     return str(episode.notes[TURNS][0]["observation"])
 
 
 def brief(text: str, length: int = _TEXT_LENGTH) -> str:
-    """A long text loses its middle, so that one record cannot take all the room."""
-    return (
-        text.strip() if len(text) <= length else f"{text[: length // 2]} ... {text[-length // 2 :]}".strip()
-    )
+    """Cuts the middle out of a long text, so that one record cannot take all the room."""
+    if len(text) > length:
+        text = f"{text[: length // 2]} ... {text[-length // 2 :]}"
+    return text.strip()

@@ -13,11 +13,12 @@ from rlhf.episode import Floats
 from rlhf.errors import InputError, describe
 from rlhf.models.source import Location
 
-_MAX_TOKENS, _CACHED_TEXTS = 512, 4096
+_MAX_TOKENS = 512
+_CACHED_TEXTS = 4096
 
 
 def describe_embedder(path: str) -> Any:
-    """Its configuration, without loading its weights."""
+    """Reads the embedder's configuration, without loading its weights."""
     try:
         return AutoConfig.from_pretrained(path)
     except (OSError, ValueError) as error:
@@ -28,11 +29,12 @@ def describe_embedder(path: str) -> Any:
 
 
 class Embedder:
-    """Each text is embedded alone, so that its vector does not depend on what came with it."""
+    """Embeds texts one at a time, so that a vector does not depend on the rest of a batch."""
 
     def __init__(self, path: str) -> None:
         config = describe_embedder(path)
-        self.path, self.width = path, int(config.hidden_size)
+        self.path = path
+        self.width = int(config.hidden_size)
         self.model = AutoModel.from_pretrained(path, dtype=torch.float32).eval()
         self._tokenizer = AutoTokenizer.from_pretrained(path)
         self._length = min(
@@ -41,7 +43,7 @@ class Embedder:
             getattr(config, "max_position_embeddings", _MAX_TOKENS),
         )
         pooling = Location(path, "main").find("1_Pooling/config.json")
-        self._takes_first = bool(
+        self._uses_cls_token = bool(
             pooling and json.loads(Path(pooling).read_bytes()).get("pooling_mode_cls_token")
         )
         self.embed = lru_cache(_CACHED_TEXTS)(self._embed)
@@ -51,7 +53,7 @@ class Embedder:
         clean = text.encode(errors="replace").decode() or " "
         inputs = self._tokenizer(clean, truncation=True, max_length=self._length, return_tensors="pt")
         hidden = model(**inputs).last_hidden_state[0]
-        return torch.nn.functional.normalize(hidden[0] if self._takes_first else hidden.mean(0), dim=0)
+        return torch.nn.functional.normalize(hidden[0] if self._uses_cls_token else hidden.mean(0), dim=0)
 
     @torch.no_grad()
     def _embed(self, text: str) -> Floats:

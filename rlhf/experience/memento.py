@@ -17,7 +17,7 @@ class Memento(Experience):
         self._learned = LearnedRetriever(self.store.embedder) if is_learned else None
 
     def _retrieve(self, task: str, observation: str, is_training: bool) -> list[Record]:
-        """Of one task's cases the successes come first, or its first failures would hide them for good."""
+        """Among equally similar cases the successes come first, or early failures would hide them."""
         count = self._settings.count
         if self._learned is None or not self._learned.is_trained:
             return self.store.retrieve((task,), count, by_value=True)
@@ -25,8 +25,8 @@ class Memento(Experience):
         chances = self._learned.chances(list(map(_case, candidates)), task)
         return [candidates[each] for each in (-chances).argsort(kind="stable")[:count]]
 
-    def _written_out(self, records: list[Record]) -> str:
-        """A small model imitates whatever looks like an example, so only successes do, nearest last."""
+    def _format_advice(self, records: list[Record]) -> str:
+        """Only successes are laid out as examples, nearest last, since a small model imitates those."""
         cases = dict.fromkeys((brief(each.key[0]), brief(each.text), each.value) for each in records)
         failures = "; ".join(f'"{reply}" to "{task}"' for task, reply, value in cases if not value)
         successes = [f"{task}\nThe correct reply was: {reply}" for task, reply, value in cases if value]

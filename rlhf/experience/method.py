@@ -21,29 +21,32 @@ from rlhf.recipe.data import TemplateSettings
 from rlhf.recipe.experience import ExperienceSettings
 
 PRESETS: dict[str, type[Experience]] = {"rememberer": Rememberer, "memento": Memento, "reme": Reme}
-_PREFIX, _SETTINGS = "guide.experience.", "settings.json"
+_PREFIX = "guide.experience."
+_SETTINGS = "settings.json"
 
 
 class ExperienceMethod(Method):
-    """The store changes only when a step learns, so evaluation reads it and never writes."""
+    """Advises each group from the store, and updates the store once a step. Evaluation only reads it."""
 
-    name, is_part_of_model = "experience", True
+    name = "experience"
+    is_part_of_model = True
 
     def __init__(self, context: MethodContext, settings: ExperienceSettings) -> None:
         super().__init__(context)
-        self._settings, self._experience = settings, PRESETS[settings.name](settings, context.count_tokens)
+        self._settings = settings
+        self._experience = PRESETS[settings.name](settings, context.count_tokens)
 
     def guide(self, task: Task, is_evaluation: bool, random: Generator) -> Guide:
-        given, first_ids = dict[tuple[str, str], str](), dict[str, list[int]]()
+        given: dict[tuple[str, str], str] = {}  # the advice, by task and observation
+        first_ids: dict[str, list[int]] = {}  # of the records in each task's first advice
 
         def advice(task: str, observation: str, turn: int) -> str:
-            """It is looked up once for the group, which then shares its tokens."""
+            """Looks up advice once for the whole group, so that its episodes share those tokens."""
             if turn and not self._experience.advises_every_turn:
                 return ""
             if (task, observation) not in given:
-                given[task, observation], records = self._experience.advise(
-                    task, observation, not is_evaluation
-                )
+                text, records = self._experience.look_up(task, observation, is_training=not is_evaluation)
+                given[task, observation] = text
                 first_ids.setdefault(task, [each.id for each in records])
             return given[task, observation]
 

@@ -35,14 +35,13 @@ class Reme(Experience):
         self._retries: dict[str, tuple[str, str]] = {}  # by task: a failure's lesson, for its next try alone
 
     def _retrieve(self, task: str, observation: str, is_training: bool) -> list[Record]:
-        own = (
-            [Record(0, self._retries[task][:1], self._retries[task][1])]
-            if is_training and task in self._retries
-            else []
-        )
-        return own + super()._retrieve(task, observation, is_training)
+        stored = super()._retrieve(task, observation, is_training)
+        if not is_training or task not in self._retries:
+            return stored
+        when, lesson = self._retries[task]
+        return [Record(0, (when,), lesson), *stored]  # no stored record has the id 0
 
-    def _written_out(self, records: list[Record]) -> str:
+    def _format_advice(self, records: list[Record]) -> str:
         """The nearest comes last, next to the task."""
         lessons = [f"When: {brief(each.key[0])}\nLesson: {brief(each.text)}" for each in reversed(records)]
         return "\n\n".join(["Lessons from earlier tasks:", *lessons, "Now:"])
@@ -55,9 +54,9 @@ class Reme(Experience):
         groups = by_group(list(shown))
         answers = await write([_DRAWING.format(attempts=self._attempts(group)) for group in groups])
         drawn = [
-            (g, m[1].strip(), m[2].strip())
-            for g, a in zip(groups, answers, strict=True)
-            if (m := _LESSON.search(a or ""))
+            (group, parts[1].strip(), parts[2].strip())
+            for group, answer in zip(groups, answers, strict=True)
+            if (parts := _LESSON.search(answer or ""))
         ]
         grades = await write([_GRADING.format(when=when, lesson=lesson) for _, when, lesson in drawn])
         for group in groups:
@@ -72,7 +71,7 @@ class Reme(Experience):
         self._retries = dict(list(self._retries.items())[-_MAX_RETRIES:])
 
     def _attempts(self, group: list[Episode]) -> str:
-        """The group's best, and beside a success a failure to contrast it with."""
+        """Describes the group's best episode. If that succeeded and its worst failed, describes both."""
         best, worst = (pick(group, key=lambda each: each.reward or 0.0) for pick in (max, min))
         texts = []
         for episode in [best, worst] if self._is_success(best) and not self._is_success(worst) else [best]:

@@ -17,21 +17,22 @@ class Rememberer(Experience):
 
     def _retrieve(self, task: str, observation: str, is_training: bool) -> list[Record]:
         """Of each of the nearest states, its best action and those that were worth nothing."""
-        settings, states = self._settings, defaultdict[Key, list[Record]](list)
+        settings = self._settings
         nearest = self.store.retrieve((task, observation), settings.count * settings.max_actions)
         wanted = list(dict.fromkeys(each.key for each in nearest))[: settings.count]
+        states = defaultdict[Key, list[Record]](list)
         for record in (each for each in self.store.records if each.key in wanted):
             states[record.key].append(record)
         best = [max(states[key], key=lambda each: each.value) for key in wanted]
-        return [each for each in best if each.value > 0] + [
-            e for key in wanted for e in states[key] if e.value <= 0
-        ]
+        worthless = [each for key in wanted for each in states[key] if each.value <= 0]
+        return [each for each in best if each.value > 0] + worthless
 
-    def _written_out(self, records: list[Record]) -> str:
+    def _format_advice(self, records: list[Record]) -> str:
         """The nearest state comes last, next to the observation."""
         paragraphs = []
         for key in reversed(dict.fromkeys(each.key for each in records)):
-            own, lines = [each for each in records if each.key == key], list(map(brief, dict.fromkeys(key)))
+            own = [each for each in records if each.key == key]
+            lines = list(map(brief, dict.fromkeys(key)))  # the task, and the observation if it differs
             lines += [
                 f"The best reply was: {brief(e.text)}\nIts value: {e.value:.2g}" for e in own if e.value > 0
             ]
@@ -47,13 +48,14 @@ class Rememberer(Experience):
                 target = self._target(episode, keys, turn)
                 if record := self._record(keys[turn], episode.notes[TURNS][turn]["action"]):
                     record.update(target)
-                    record.fields["reward"] += (
-                        turn_reward(episode, turn) - record.fields["reward"]
-                    ) / record.count
+                    error = turn_reward(episode, turn) - record.fields["reward"]
+                    record.fields["reward"] += error / record.count  # the mean immediate reward
                     self._drop_worst_action(record.key)
 
     def _target(self, episode: Episode, keys: list[tuple[str, str]], turn: int) -> float:
-        gamma, end = self._settings.gamma, min(turn + (self._settings.lookahead or len(keys)), len(keys))
+        """The n-step return from that turn, bootstrapped from the best stored value."""
+        gamma = self._settings.gamma
+        end = min(turn + (self._settings.lookahead or len(keys)), len(keys))
         target = sum(gamma ** (later - turn) * turn_reward(episode, later) for later in range(turn, end))
         if end < len(keys) and self.store.records:  # an unknown state has the values of the nearest
             known = self._actions(keys[end]) or self._actions(
@@ -66,12 +68,11 @@ class Rememberer(Experience):
         return [each for each in self.store.records if each.key == key]
 
     def _record(self, key: Key, action: str) -> Record | None:
-        """None for a new state that a full store has no use for."""
+        """Finds or adds that action's record. Returns None for a new state that a full store rejects."""
         if not (actions := self._actions(key)) and not self._make_room(key):
             return None
-        return next((each for each in actions if each.text == action), None) or self.store.write(
-            key, action, reward=0.0
-        )
+        known = next((each for each in actions if each.text == action), None)
+        return known or self.store.write(key, action, reward=0.0)
 
     def _drop_worst_action(self, key: Key) -> None:
         if len(actions := self._actions(key)) > self._settings.max_actions:
@@ -79,10 +80,12 @@ class Rememberer(Experience):
             self.store.prune(lambda each: each is worst)
 
     def _make_room(self, newcomer: Key) -> bool:
+        """A full store evicts one of its two closest states, unless the new one is as redundant."""
         places = {each.key: place for place, each in enumerate(self.store.records)}
         if len(places) < self._settings.max_states:
             return True
-        vectors, keys = self.store.vectors[list(places.values())], list(places)
+        keys = list(places)
+        vectors = self.store.vectors[list(places.values())]
         pairs = np.triu(vectors @ vectors.T + 2, 1) - 2  # each pair once, and no state with itself
         if self.store.similarities(newcomer).max() >= pairs.max():
             return False

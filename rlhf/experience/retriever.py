@@ -10,8 +10,12 @@ from torch import Tensor, nn
 
 from rlhf.experience.embedder import Embedder
 
-_HIDDEN, _EPOCHS, _RATE, _BATCH = 512, 3, 2e-5, 16
-_EXAMPLES, _WEIGHTS = "examples.json", "retriever.weights"  # vLLM would load a *.safetensors as the model's
+_HIDDEN = 512
+_EPOCHS = 3
+_LEARNING_RATE = 2e-5
+_BATCH = 16
+_EXAMPLES = "examples.json"
+_WEIGHTS = "retriever.weights"  # vLLM would load a *.safetensors as the model's
 
 
 def retriever_loss(logits: Tensor, labels: Tensor, positive_weight: float) -> Tensor:
@@ -24,7 +28,8 @@ class LearnedRetriever:
     """A copy of the embedder, and a small network on its vectors of a case and of the task."""
 
     def __init__(self, embedder: Embedder) -> None:
-        self._embedder, self.is_trained = embedder, False
+        self._embedder = embedder
+        self.is_trained = False
         self.examples: list[tuple[str, str, bool]] = []  # a case, a task, and whether it succeeded
         with torch.random.fork_rng():
             torch.manual_seed(0)
@@ -41,8 +46,9 @@ class LearnedRetriever:
         """Learns from the examples so far, and forgets them. It waits until they have both labels."""
         if not 0 < (successes := sum(label for *_, label in self.examples)) < len(self.examples):
             return
-        weight, random = max(1.0, len(self.examples) / successes - 1), np.random.default_rng(seed)
-        optimizer = torch.optim.AdamW(self._parts.parameters(), _RATE)
+        weight = max(1.0, len(self.examples) / successes - 1)
+        random = np.random.default_rng(seed)
+        optimizer = torch.optim.AdamW(self._parts.parameters(), _LEARNING_RATE)
         for _ in range(_EPOCHS):
             order = [self.examples[each] for each in random.permutation(len(self.examples))]
             for batch in (order[start : start + _BATCH] for start in range(0, len(order), _BATCH)):
@@ -50,7 +56,8 @@ class LearnedRetriever:
                 retriever_loss(self._logits([each[:2] for each in batch]), labels, weight).backward()
                 optimizer.step()
                 optimizer.zero_grad()
-        self.examples, self.is_trained = [], True
+        self.examples = []
+        self.is_trained = True
 
     def files(self) -> dict[str, bytes]:
         """Its weights once it has been trained, and the examples that wait."""
@@ -59,10 +66,8 @@ class LearnedRetriever:
 
     def restore(self, files: dict[str, bytes]) -> None:
         """Takes back what `files` gave, if the earlier run had a learned retriever."""
-        self.examples, self.is_trained = (
-            list(map(tuple, json.loads(files.get(_EXAMPLES, "[]")))),
-            _WEIGHTS in files,
-        )
+        self.examples = [tuple(each) for each in json.loads(files.get(_EXAMPLES, "[]"))]
+        self.is_trained = _WEIGHTS in files
         if self.is_trained:
             self._parts.load_state_dict(safetensors.torch.load(files[_WEIGHTS]))
 

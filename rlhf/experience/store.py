@@ -35,12 +35,15 @@ class Record:
 
 
 class ExperienceStore:
-    """Its records are in the order in which they were written. All its keys have as many parts."""
+    """Holds records, oldest first, and the vectors of their keys. All keys have the same number of parts."""
 
     def __init__(self, embedder: Embedder, is_random: bool = False) -> None:
         """With `is_random`, retrieval ignores similarity."""
-        self.embedder, self.records, self._is_random = embedder, list[Record](), is_random
-        self._vectors, self._written = np.empty((0, 0), np.float32), 0  # with room to grow
+        self.embedder = embedder
+        self.records: list[Record] = []
+        self._is_random = is_random
+        self._vectors: Floats = np.empty((0, 0), np.float32)  # a row for each record, and room to grow
+        self._written = 0  # the records so far, pruned ones included, and so the newest id
 
     @property
     def vectors(self) -> Floats:
@@ -48,10 +51,12 @@ class ExperienceStore:
 
     def write(self, key: Key, text: str, **fields: Any) -> Record:
         """Adds a record that has no value yet."""
-        vector, size = self._vector(key), len(self.records)
+        vector = self._vector(key)
+        size = len(self.records)
         if size == len(self._vectors):
             self._vectors = np.resize(self._vectors, (max(2 * size, 64), len(vector)))
-        self._vectors[size], self._written = vector, self._written + 1
+        self._vectors[size] = vector
+        self._written += 1
         self.records.append(Record(self._written, key, text, fields=fields))
         return self.records[-1]
 
@@ -59,7 +64,7 @@ class ExperienceStore:
         """The cosine with each record's key."""
         if not self.records:
             return np.empty(0, np.float32)
-        # A product would run on BLAS's threads, which then spin and slow down the embedder's.
+        # A matmul would run on BLAS's threads, which then spin and slow down the embedder's.
         return np.einsum("ij,j->i", self.vectors, self._vector(key)).round(_DECIMALS)
 
     def retrieve(self, key: Key, count: int, by_value: bool = False) -> list[Record]:
@@ -83,10 +88,11 @@ class ExperienceStore:
         return {each.id: each for each in found if each.id in ids}
 
     def prune(self, is_dropped: Callable[[Record], bool]) -> None:
-        """Removes those records."""
+        """Removes the records for which `is_dropped` is true."""
         kept = [place for place, each in enumerate(self.records) if not is_dropped(each)]
         if len(kept) < len(self.records):
-            self._vectors, self.records = self._vectors[kept], [self.records[each] for each in kept]
+            self._vectors = self._vectors[kept]
+            self.records = [self.records[each] for each in kept]
 
     def files(self) -> dict[str, bytes]:
         """All that it holds, as JSON and one NumPy array."""
@@ -102,10 +108,8 @@ class ExperienceStore:
         """Takes back what `files` gave. Keys that another embedder has embedded are embedded again."""
         contents = json.loads(files["records.json"])
         self.records = [Record(**each | {"key": tuple(each["key"])}) for each in contents["records"]]
-        self._vectors, self._written = (
-            np.load(io.BytesIO(files["vectors.npy"]), allow_pickle=False),
-            contents["written"],
-        )
+        self._vectors = np.load(io.BytesIO(files["vectors.npy"]), allow_pickle=False)
+        self._written = contents["written"]
         if len(self._vectors) != len(self.records):
             raise ValueError("the vectors are not those of the records")
         if self.records and contents["embedder"] != self.embedder.path:

@@ -58,7 +58,7 @@ def learn(experience, *episodes, step=1, writer=None):
     async def write(requests):
         return list(map(writer, requests))
 
-    shown = {e: experience.advise(*[base.task_of(e)] * 2, True)[1] for e in episodes}
+    shown = {e: experience.look_up(*[base.task_of(e)] * 2, True)[1] for e in episodes}
     asyncio.run(experience.learn(shown, step, write))
 
 
@@ -183,10 +183,10 @@ def test_reme_keeps_graded_distinct_lessons_of_successes(make):
     assert [*values(reme)] == [(CAT, "Fish")]
     learn(reme, played(0, TAX, "Not in pencil"), writer=scripted)
     assert [*values(reme)] == [(CAT, "Fish")]
-    assert "pencil" in reme.advise(TAX, TAX, True)[0]
-    assert "pencil" not in reme.advice(TAX) + reme.advise(RAIN, RAIN, True)[0]
+    assert "pencil" in reme.look_up(TAX, TAX, True)[0]
+    assert "pencil" not in reme.advice(TAX) + reme.look_up(RAIN, RAIN, True)[0]
     learn(reme, played(1, TAX, "lost"), writer=scripted)
-    assert "pencil" not in reme.advise(TAX, TAX, True)[0]
+    assert "pencil" not in reme.look_up(TAX, TAX, True)[0]
 
 
 @pytest.mark.parametrize(
