@@ -56,7 +56,7 @@ def group_baseline(episodes: list[Episode], score: Score, settings: AlgorithmSet
 
 
 def grpo_if_scored(episodes: list[Episode], score: Score, _: AlgorithmSettings) -> list[Scores]:
-    """For a run that also learns without rewards. An episode that has none gets 0."""
+    """GRPO for a run that also learns without rewards. An episode that has none gets 0."""
     advantages = _against_own_group([each for each in episodes if each.reward is not None], score, "grpo")
     return [np.full(episode.action_count, advantages.get(episode, 0.0)) for episode in episodes]
 
@@ -73,16 +73,18 @@ def reinforce_pp_baseline(episodes: list[Episode], score: Score, settings: Algor
 
 def remax(episodes: list[Episode], score: Score, settings: AlgorithmSettings) -> list[Scores]:
     """ReMax: the advantage is the score's clipped lead over the greedy episode of the same prompt."""
-    advantages, bound = [], settings.baseline_clip
+    advantages = []
     for episode in episodes:
         assert episode.baseline is not None
-        lead = np.clip(score(episode) - score(episode.baseline), -bound, bound)
+        lead = np.clip(
+            score(episode) - score(episode.baseline), -settings.baseline_clip, settings.baseline_clip
+        )
         advantages.append(lead * settings.gamma ** np.arange(episode.action_count, 0, -1.0))
     return advantages
 
 
 def critic_baseline(episodes: list[Episode], score: Score, settings: AlgorithmSettings) -> list[Scores]:
-    """Also sets each episode's `returns`, which are taken before any whitening."""
+    """PPO: GAE on the critic's values. It also sets each episode's `returns`, before any whitening."""
     advantages = []
     for episode in episodes:
         rewards, values = token_rewards(episode, score(episode), settings), np.array(episode.values, float)
@@ -92,7 +94,7 @@ def critic_baseline(episodes: list[Episode], score: Score, settings: AlgorithmSe
 
 
 def dvpo(episodes: list[Episode], _: Score, settings: AlgorithmSettings) -> list[Scores]:
-    """The frozen values stand in for the score. A final value of 0 would punish ending a good reply."""
+    """DVPO: frozen values stand in for the score. A final value of 0 would punish ending a good reply."""
     advantages = []
     for episode, values in zip(episodes, whiten([np.array(e.values, float) for e in episodes]), strict=True):
         final_value = values[-1] if settings.final_value == "last" else 0.0

@@ -11,21 +11,24 @@ from rlhf.recipe.algorithm import AlgorithmSettings
 # Text, and what one step has worked out. Every other field of an episode is replayed with it.
 FORGOTTEN = frozenset(
     {
-        *(
-            "messages",
-            "answer",
-            "teacher_logprobs",
-            "listed_tokens",
-            "components",
-            "line_scores",
-            "error",
-            "baseline",
-            "transcript",
-            "margin",
-            "uncorrected",
-            "notes",
-        ),
-        *("old_logprobs", "reference_logprobs", "values", "returns", "shaping", "advantages"),
+        "messages",
+        "answer",
+        "teacher_logprobs",
+        "listed_tokens",
+        "components",
+        "line_scores",
+        "error",
+        "baseline",
+        "transcript",
+        "margin",
+        "uncorrected",
+        "notes",
+        "old_logprobs",
+        "reference_logprobs",
+        "values",
+        "returns",
+        "shaping",
+        "advantages",
     }
 )
 
@@ -55,8 +58,10 @@ class ReplayBuffer:
     entries: list[Entry] = field(default_factory=list)  # oldest first
 
     def add(self, new: list[Entry]) -> None:
-        """The oldest make room, both among their task's entries and among all."""
-        kept, per_task, room = list[Entry](), dict[str, int](), self.settings.replay_tokens
+        """Adds entries, and drops the oldest beyond `replay_per_task` and `replay_tokens`."""
+        kept: list[Entry] = []
+        per_task: dict[str, int] = {}
+        room = self.settings.replay_tokens
         for entry in reversed(self.entries + [each for each in new if each.tokens <= room]):
             per_task[entry.task] = per_task.get(entry.task, 0) + 1
             if per_task[entry.task] <= (self.settings.replay_per_task or np.inf):
@@ -84,6 +89,6 @@ class ReplayBuffer:
 
 
 def remembered(episode: Episode) -> Episode:
-    """Only what is needed to train on it again."""
+    """A copy of the episode with only what is needed to train on it again."""
     kept = (each.name for each in dataclasses.fields(Episode) if each.name not in FORGOTTEN)
     return Episode(**{name: getattr(episode, name) for name in kept})

@@ -8,6 +8,6 @@ def mixed_groups(episodes: list[Episode]) -> list[list[Episode]]:
     return [group for group in by_group(episodes) if rewards_differ(group)]
 
 
-def with_enough_advantage(episodes: list[Episode], least: float) -> list[Episode]:
-    """The others leave the loss's denominator too."""
-    return [each for each in episodes if each.advantages is not None and abs(each.advantages).max() >= least]
+def with_enough_advantage(episodes: list[Episode], minimum: float) -> list[Episode]:
+    """The episodes with an advantage of at least that size. The others leave the loss's denominator too."""
+    return [e for e in episodes if e.advantages is not None and abs(e.advantages).max() >= minimum]

@@ -23,7 +23,7 @@ def reference_log_ratios(forward: Forward) -> Tensor:
 
 
 def estimate_kl(logprobs: Tensor, reference_logprobs: Tensor, estimator: KlEstimator) -> Tensor:
-    """All tensors are [actions]."""
+    """The k1, k2 or k3 estimate of the KL at each token. All tensors are [actions]."""
     difference = logprobs - reference_logprobs
     if estimator == "k1":
         return difference

@@ -33,7 +33,7 @@ def clip(new: Tensor, old: Tensor, advantages: Tensor, _: Segments, settings: Al
 def gspo(
     new: Tensor, old: Tensor, advantages: Tensor, episodes: Segments, settings: AlgorithmSettings
 ) -> Terms:
-    """Every token has the episode's ratio as its value, and its own gradient."""
+    """GSPO: every token has the episode's ratio as its value, and its own gradient."""
     ratio = episodes.spread(episodes.mean(new.detach() - old).clamp(max=10.0).exp())
     return _pessimistic(ratio * (new - new.detach()).exp(), advantages, settings)
 
@@ -46,13 +46,14 @@ def cispo(new: Tensor, old: Tensor, advantages: Tensor, _: Segments, settings: A
 
 
 def reinforce(new: Tensor, old: Tensor, advantages: Tensor, *_: object) -> Terms:
-    """The ratio is 1 in a step's first update, and keeps the later ones unbiased."""
+    """REINFORCE, weighed by a ratio that is 1 in a step's first update and keeps later ones unbiased."""
     return -bounded_exp(new.detach() - old) * advantages * new, torch.zeros_like(new, dtype=torch.bool)
 
 
 def clip_units(forward: Forward, old: Tensor, advantages: Tensor, settings: AlgorithmSettings) -> Terms:
-    """One ratio for each turn, or for each episode. Every such unit of an episode weighs the same."""
-    new, units, weights = forward.outputs["logprobs"], forward.by_episode, torch.ones_like(old)
+    """PPO's clipped loss with one ratio for each turn or episode. An episode's turns weigh the same."""
+    new = forward.outputs["logprobs"]
+    units, weights = forward.by_episode, torch.ones_like(old)
     if settings.ratio_per == "turn":
         turns = [np.diff(each.turn_ends, prepend=0) for each in forward.episodes]
         units = Segments(np.concatenate(turns), new.device)
@@ -113,7 +114,7 @@ def value_loss(forward: Forward, value_clip: float | None) -> Loss:
 def mismatch_weights(
     old_logprobs: Tensor, sampler_logprobs: Tensor, episodes: Segments, settings: AlgorithmSettings
 ) -> Tensor:
-    """Constant factors on the policy's loss. All tensors are [actions]."""
+    """Importance sampling weights (TIS, or masked) for the sampler mismatch. All tensors are [actions]."""
     log_ratio = old_logprobs - sampler_logprobs
     ratio = bounded_exp(log_ratio)
     match settings.importance_correction:

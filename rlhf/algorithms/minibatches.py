@@ -18,8 +18,9 @@ from rlhf.recipe.algorithm import Aggregation, AlgorithmSettings
 def split_for_updates(
     episodes: list[Episode], epochs: int, size: int | None, random: np.random.Generator
 ) -> list[list[Episode]]:
-    """Groups are shuffled whole, so that the samples of a prompt still share its tokens."""
-    groups, size = by_group(episodes), size or max(len(episodes), 1)
+    """The mini-batches of all epochs. Groups are shuffled whole, so samples still share their prompt."""
+    groups = by_group(episodes)
+    size = size or max(len(episodes), 1)
     updates = []
     for _ in range(epochs):
         shuffled = [episode for index in random.permutation(len(groups)) for episode in groups[index]]
@@ -39,9 +40,9 @@ def weigh(
 def policy_objective(
     episodes: list[Episode], settings: AlgorithmSettings, max_length: int
 ) -> Objective | None:
-    """Episodes that cannot change the gradient count in the denominator and are then left out.
+    """What the policy minimises on these episodes, or None if no token carries a loss.
 
-    Returns None if no token carries a loss, in which case there is no update to make.
+    Episodes that cannot change the gradient count in the denominator and are then left out.
     """
     weights = weigh(episodes, settings.aggregation, max_length, settings.truncated == "mask")
     if not weights:
@@ -67,7 +68,10 @@ def replay_objective(
 
 
 def episode_weights(action_counts: list[int], mode: Aggregation, max_length: int) -> list[float]:
-    """With 1 and 3 actions, token_mean gives [1/4, 1/4] and seq_mean_token_mean gives [1/2, 1/6]."""
+    """The factor on each episode's summed token losses.
+
+    With 1 and 3 actions, token_mean gives [1/4, 1/4] and seq_mean_token_mean gives [1/2, 1/6].
+    """
     tokens, non_empty = sum(action_counts), sum(count > 0 for count in action_counts)
 
     def denominator(count: int) -> int:

@@ -72,7 +72,7 @@ class Forward:
         return [1] * len(self.episodes) if output == "score" else self.by_episode.lengths.tolist()
 
     def constant(self, values: ArrayLike) -> Tensor:
-        """On the outputs' device, in their dtype."""
+        """The values as a tensor on the outputs' device, in their dtype."""
         return to_device(values, self._like.device, self._like.dtype)
 
     def per_action(self, pick: Callable[[Episode], Floats | None], otherwise: Tensor | None = None) -> Tensor:
@@ -116,7 +116,7 @@ class Replies:
 
     @classmethod
     def of(cls, forward: Forward, has_reference: bool = True) -> "Replies":
-        """Without a reference, the log-ratios are the log-probabilities."""
+        """Sums a pass over each reply. Without a reference, the log-ratios are the log-probabilities."""
         episodes, own = forward.by_episode, forward.outputs["logprobs"]
         gains = own - forward.per_action(lambda each: each.reference_logprobs) if has_reference else own
         return cls(episodes.sum(own), episodes.sum(gains), forward.constant(episodes.lengths))
@@ -194,8 +194,11 @@ class Minibatch:
     def share(self, examples: list[Example]) -> "Minibatch":
         """The part that these examples make up, with their weights unchanged."""
         members = {episode for example in examples for episode in example}
-        parts = [(o, {k: v for k, v in o.weights.items() if k[0] in members}) for o in self.objectives]
-        return Minibatch([dataclasses.replace(each, weights=weights) for each, weights in parts])
+        objectives = []
+        for objective in self.objectives:
+            weights = {each: weight for each, weight in objective.weights.items() if each[0] in members}
+            objectives.append(dataclasses.replace(objective, weights=weights))
+        return Minibatch(objectives)
 
     @property
     def episodes(self) -> list[Episode]:

@@ -11,9 +11,10 @@ from rlhf.algorithms.buffer import Entry, ReplayBuffer, remembered
 from rlhf.algorithms.filters import mixed_groups, with_enough_advantage
 from rlhf.episode import Episode, by_group
 
-SUCCESS = 0.1  # a reward above this counts as one
-_FAILED_MEAN, _FAILED_SPREAD = 0.2, 0.05
-_BASELINE_GROUPS, _FULL = 10240, 1.5
+SUCCESS = 0.1  # a reward above this counts as a success
+_FAILED_MEAN, _FAILED_SPREAD = 0.2, 0.05  # a group has failed if its rewards' mean and deviation are lower
+_BASELINE_GROUPS = 10240  # SPEAR's baseline is the median of this many recent group means
+_FULL = 1.5  # SPEAR replays once it has this many times the episodes that it draws
 
 
 @dataclass
@@ -88,7 +89,8 @@ class Imitate(Replay):
         count = self.buffer.settings.replay_episodes or max(len(fresh) // 4, 1)
         if len(ahead) <= _FULL * count:
             return []
-        drawn, self.buffer.entries = [each for (each,) in self.buffer.draw(ahead, count, random)], []
+        drawn = [each for (each,) in self.buffer.draw(ahead, count, random)]
+        self.buffer.entries = []
         for episode, reward in zip(drawn, _rewards(drawn), strict=True):
             episode.advantages = np.full(episode.action_count, reward - baseline, np.float32)
         return drawn

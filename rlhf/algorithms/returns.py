@@ -11,7 +11,10 @@ _NEGLIGIBLE = 1e-20
 
 
 def discounted(rewards: Scores, discount: float) -> Scores:
-    """With a discount of 0.5, [1, 0, 4] gives [2, 2, 4]. Each round doubles how far a sum reaches."""
+    """The discounted return from each action. With a discount of 0.5, [1, 0, 4] gives [2, 2, 4].
+
+    Each round of the loop doubles how far a sum reaches.
+    """
     sums, reach = np.array(rewards, np.float64), 1
     while reach < len(sums) and discount**reach > _NEGLIGIBLE:
         sums[:-reach] += discount**reach * sums[reach:]
@@ -21,8 +24,8 @@ def discounted(rewards: Scores, discount: float) -> Scores:
 
 def gae(rewards: Scores, values: Scores, gamma: float, lam: float, final_value: float = 0.0) -> Scores:
     """Generalised advantage estimates. `final_value` is the value after the last action."""
-    surprises = rewards + gamma * np.append(values[1:], final_value) - values
-    return discounted(surprises, gamma * lam)
+    td_errors = rewards + gamma * np.append(values[1:], final_value) - values
+    return discounted(td_errors, gamma * lam)
 
 
 def whiten(rows: list[Scores]) -> list[Scores]:

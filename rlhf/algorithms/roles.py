@@ -29,9 +29,8 @@ def by_role(estimate: Estimate, episodes: list[Episode]) -> Sequence[Scores | No
             if row is not None:
                 found.setdefault(episode, np.zeros(len(own)))[own] = row
             if view.returns is not None:
-                episode.returns = (
-                    np.zeros(len(own), np.float32) if episode.returns is None else episode.returns
-                )
+                if episode.returns is None:
+                    episode.returns = np.zeros(len(own), np.float32)
                 episode.returns[own] = view.returns
     return [found.get(each) for each in episodes]
 
@@ -41,12 +40,16 @@ def _actions_of(role: str, episode: Episode) -> NDArray[np.bool_]:
 
 
 def _as_seen_by(role: str, episode: Episode) -> Episode:
-    """The other roles' turns are context, so that no value of theirs is bootstrapped from."""
-    own, start, sequences = _actions_of(role, episode), 0, []
+    """The episode with the other roles' turns as context, so that nothing bootstraps from their values."""
+    own = _actions_of(role, episode)
+    sequences = []
+    start = 0
     for sequence in episode.sequences:
-        mask, stop = sequence.action_mask.copy(), start + int(sequence.action_mask.sum())
-        mask[sequence.action_mask], start = own[start:stop], stop
+        stop = start + int(sequence.action_mask.sum())
+        mask = sequence.action_mask.copy()
+        mask[sequence.action_mask] = own[start:stop]
         sequences.append(replace(sequence, action_mask=mask))
+        start = stop
     turns = [turn for turn, each in enumerate(episode.roles) if each == role]
     view = replace(episode, sequences=sequences, reward=episode.reward_of(role), returns=None, turn_roles={})
     view.turn_ends = np.cumsum(np.diff(episode.turn_ends, prepend=0)[turns]).tolist()

@@ -18,7 +18,7 @@ def learning_rate(step: int, settings: TrainSettings) -> float:
 
 
 def at_step(settings: AlgorithmSettings, step: int) -> AlgorithmSettings:
-    """Over `ramp_steps`, the bonus for using tools fades out and the replay loss fades in."""
+    """The settings at that step. Over `ramp_steps`, the tool bonus fades out and the replay loss in."""
     ramp = (1 - math.cos(math.pi * min(step / settings.ramp_steps, 1))) / 2
     faded = {"tool_bonus": settings.tool_bonus * (1 - ramp), "replay_weight": settings.replay_weight * ramp}
     return settings.model_copy(update=faded)

@@ -16,7 +16,10 @@ _TURNS_FOR_FULL_BONUS = 10
 
 
 def shaped_score(episode: Episode, settings: AlgorithmSettings, max_length: int) -> float:
-    """The overlong penalty rises from 0 to its full size over the last share of `max_length`."""
+    """The episode's reward after clipping, the tool bonus and the penalties.
+
+    The overlong penalty rises from 0 to its full size over the last share of `max_length`.
+    """
     assert episode.reward is not None
     score = 0.0 if settings.truncated == "zero" and episode.finish != "stop" else episode.reward
     if settings.reward_clip is not None:
@@ -39,7 +42,7 @@ def token_rewards(episode: Episode, score: float, settings: AlgorithmSettings) -
 
 
 def with_dense_rewards(score: Score, settings: AlgorithmSettings) -> Score:
-    """For an estimator that sees one number for each episode."""
+    """Adds an episode's dense rewards to its score, for an estimator that sees one number for each."""
     return lambda episode: score(episode) + float(dense_rewards(episode, settings).sum())
 
 
@@ -50,7 +53,7 @@ def dense_rewards(episode: Episode, settings: AlgorithmSettings) -> Scores:
 
 
 def kl_penalties(episode: Episode, settings: AlgorithmSettings) -> Scores:
-    """Negative rewards, where the penalty belongs in the reward."""
+    """The KL penalty as a reward for each action. It is 0 unless `kl_in` is "reward"."""
     rewards = np.zeros(episode.action_count)
     if settings.kl_in == "reward" and settings.kl_coef > 0:
         old, reference = torch.tensor(episode.old_logprobs), torch.tensor(episode.reference_logprobs)

@@ -30,7 +30,7 @@ class StalenessWindow:
         return sorted(self._due)
 
     def room(self, steps_left: int) -> int:
-        """accepted + running < (version + staleness + 1) x batch, less the groups that have been taken."""
+        """How many more groups may start: at most `staleness` + 1 batches are running or waiting."""
         return min(self.staleness + 1, steps_left) * self.groups_per_step - len(self._due)
 
     def start(self, group: int, step: int) -> None:

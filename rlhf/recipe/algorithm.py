@@ -273,7 +273,7 @@ class AlgorithmSettings(Section):
 
     @property
     def needs_old_logprobs_early(self) -> bool:
-        """Otherwise a step's first update gives them for nothing."""
+        """Whether they need a pass of their own. Otherwise a step's first update gives them."""
         in_reward = self.kl_coef > 0 and self.kl_in == "reward"
         return in_reward or self.covariance_clip > 0 or self.replay == "imitate"
 
@@ -302,10 +302,11 @@ def unused_keys(settings: AlgorithmSettings) -> set[str]:
     """The keys that the chosen parts would ignore."""
     needs, loss, replay = settings.requirements, settings.loss, settings.replay
     if settings.is_offline:
-        by_loss = ("label_smoothing",) if is_reference(loss) else ("loss", "options")
-        return set(type(settings).model_fields) - (
-            {"name", *needs.keys, *["reference_decay"] * needs.reference} - {*by_loss}
-        )
+        read = {"name", *needs.keys}
+        if needs.reference:
+            read.add("reference_decay")
+        read -= {"label_smoothing"} if is_reference(loss) else {"loss", "options"}
+        return set(type(settings).model_fields) - read
     own_loss = is_reference(loss)
     in_use = {
         ("replay_prioritized",): not needs.own_updates,

@@ -28,7 +28,8 @@ _READS = frozenset[Output]({"head", "head_after"})
 
 def transition_loss(forward: Forward, gamma: float) -> Loss:
     """The temporal-difference loss of the Q and V heads on one turn."""
-    before, after, first = forward.outputs["head"], forward.outputs["head_after"], forward.by_episode.starts
+    before, after = forward.outputs["head"], forward.outputs["head_after"]
+    first = forward.by_episode.starts
     fresh, taken, end = first + np.array([[*e.turn_ends[:2], e.turn_ends[-1]] for e in forward.episodes]).T
 
     def at(outputs: Tensor, rows: np.ndarray) -> Tensor:
@@ -44,7 +45,7 @@ def transition_loss(forward: Forward, gamma: float) -> Loss:
 
 
 def move_targets(head: Tensor, rate: float = 0.1) -> Tensor:
-    """head: [8, width]."""
+    """Moves the target heads towards the trained ones. `head` is [8, width], with the targets last."""
     online, targets = head.chunk(2)
     return torch.cat([online, targets.lerp(online, rate)])
 
@@ -60,7 +61,7 @@ def critic(_: CriticSettings) -> CriticDesign:
 
 
 def left_to_the_critic(episodes: list[Episode], *_: object) -> list[None]:
-    """The episodes themselves are not trained on."""
+    """ArCHer's estimator gives no advantages, since the policy learns only from freshly sampled turns."""
     return [None] * len(episodes)
 
 
@@ -94,10 +95,9 @@ class TurnCritic(Method):
         gains = np.array(
             [after[-1, Q].min() - value[0] for value, after in zip(values, outputs, strict=True)]
         )
-        for turn, gain in zip(
-            turns, whiten([gains])[0] if turns and step.settings.whiten else gains, strict=True
-        ):
-            turn.advantages = np.full(turn.action_count, gain, np.float32)
+        advantages = whiten([gains])[0] if turns and step.settings.whiten else gains
+        for turn, advantage in zip(turns, advantages, strict=True):
+            turn.advantages = np.full(turn.action_count, advantage, np.float32)
         batches = _in_batches(turns, step.settings.turns_per_update)
         objectives = (policy_objective(each, step.settings, self.context.max_length) for each in batches)
         return [[each] for each in objectives if each]

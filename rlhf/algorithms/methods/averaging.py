@@ -14,7 +14,7 @@ def starting_logits(share: float, layers: int) -> Tensor:
 
 
 def layer_shares(logits: Tensor, share: float) -> Tensor:
-    """Their mean is `share`, whatever the logits."""
+    """Each layer's share of the starting weights. Their mean is `share`, whatever the logits."""
     gates = logits.sigmoid() + _FLOOR
     return share * gates / gates.mean()
 

@@ -73,7 +73,7 @@ class Step:
 
 
 class Method:
-    """For a run that samples. It does nothing, and a subclass overrides the hooks that it needs."""
+    """The base class of methods that act within an online step. A subclass overrides the hooks it needs."""
 
     name: ClassVar[str]  # of its state in a checkpoint
     needs_whole_batch: ClassVar[bool] = False  # `before_scoring` is called only if this is set
@@ -91,7 +91,7 @@ class Method:
         """Takes back what `files` gave. `state` has been restored already."""
 
     def guide(self, task: Task, is_evaluation: bool, random: Generator) -> Guide | None:
-        """Called once for each group, before it is played. It must not change the method's state."""
+        """The text to add to a group's prompts, before it is played. It must not change any state."""
         return None
 
     async def before_scoring(
@@ -121,7 +121,7 @@ class Method:
         return planned
 
     async def extra_objectives(self, step: Step) -> list[Objective]:
-        """Called just before each of the policy's updates, which they join."""
+        """Further objectives for one of the policy's updates. It is called just before each."""
         return []
 
     def after_step(self, step: Step) -> None:
@@ -133,7 +133,7 @@ class Method:
 
 
 class OfflineMethod:
-    """For a run that learns from a file. A group is the episodes of one row, or what `select` made."""
+    """The base class of the offline stages. A group is the episodes of one row, or what `select` made."""
 
     selects: ClassVar[bool] = False  # `select` and `odds` are called only if this is set, and read every row
     if_none_selected: ClassVar[str] = ""  # the cause and the fix
@@ -146,9 +146,9 @@ class OfflineMethod:
         return groups
 
     def odds(self, groups: list[list[Episode]]) -> np.ndarray | None:
-        """To draw each step's groups by. With None they are taken in order."""
+        """The weights by which each step's groups are drawn. With None they are taken in order."""
         return None
 
     async def objectives(self, episodes: list[Episode]) -> tuple[list[Objective], list[Objective]]:
-        """The trained role's and the critic's. The episodes have the reference's log-probabilities."""
+        """The trained role's objectives, and the critic's. Any reference has annotated the episodes."""
         raise NotImplementedError

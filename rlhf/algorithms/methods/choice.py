@@ -32,7 +32,7 @@ _OFFLINE: dict[str, type[OfflineMethod]] = {
 
 
 def online_methods(context: MethodContext) -> list[Method]:
-    """In the order in which they act."""
+    """The recipe's methods, built in and the user's own, in the order in which they act."""
     return [method(context) for method in _built_in(context.settings) + own_methods(context.settings)]
 
 

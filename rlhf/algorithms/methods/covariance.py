@@ -8,7 +8,7 @@ from rlhf.episode import Episode, Floats
 from rlhf.recipe.algorithm import AlgorithmSettings
 from rlhf.recipe.requirements import POLICY
 
-_LOW, _HIGH = 1.0, 40.0
+_LOW, _HIGH = 1.0, 40.0  # only a token whose covariance lies between them is left out
 
 
 class CovarianceClip(Method):
@@ -26,7 +26,7 @@ class CovarianceClip(Method):
 def clip_by_covariance(
     episodes: list[Episode], present: list[Floats], settings: AlgorithmSettings, random: np.random.Generator
 ) -> None:
-    """Zeroes their advantages. `present` are the policy's log-probabilities now.
+    """Zeroes the advantages of some high-covariance tokens. `present` are the current log-probabilities.
 
     The means are the whole batch's, so no split changes the choice.
     """

@@ -10,7 +10,10 @@ from rlhf.recipe.methods import DegenerateSettings
 
 
 def is_degenerate(episode: Episode, settings: DegenerateSettings) -> bool:
-    """Each turn is judged alone, since an agent's calls begin alike. Undecodable bytes have become U+FFFD."""
+    """Whether a reply is cut off, undecodable or repetitive.
+
+    Each turn is judged alone, since an agent's calls begin alike. Undecodable bytes have become U+FFFD.
+    """
     own = [each for each in episode.messages if each["role"] == "assistant"][-len(episode.turn_ends) :]
     is_garbled = any("\ufffd" in (each.get("content") or "") for each in own)
     spans = Counter(
@@ -22,7 +25,7 @@ def is_degenerate(episode: Episode, settings: DegenerateSettings) -> bool:
 
 
 class Degenerate(Method):
-    """Replaces those replies' rewards. Their components stay as they were scored."""
+    """Replaces the rewards of degenerate replies. Their components stay as they were scored."""
 
     name = "degenerate"
 

@@ -14,11 +14,11 @@ from rlhf.episode import Episode, Output
 from rlhf.recipe.algorithm import AlgorithmSettings
 from rlhf.recipe.requirements import TEACHER
 
-_LEAST_REST = 1e-6  # of the probability outside the top tokens, below which fp32 holds only rounding
+_MIN_REST = 1e-6  # of the probability outside the top tokens, below which fp32 holds only rounding
 
 
 def sampled_kl(forward: Forward, settings: AlgorithmSettings) -> Loss:
-    """Its value estimates the KL at each token, and its gradient is the policy gradient of that KL."""
+    """The reverse KL as estimated from each sampled token, with the policy gradient of that KL."""
     logprobs = forward.outputs["logprobs"]
     kl = logprobs.detach() - forward.per_action(lambda each: each.teacher_logprobs)
     # The tokens of a later update, or of a stale batch, were sampled by an earlier policy.
@@ -35,7 +35,7 @@ def top_k_kl(forward: Forward) -> Loss:
 
 
 def _with_rest(logprobs: Tensor) -> Tensor:
-    rest = (1 - logprobs.exp().sum(1, keepdim=True)).clamp(min=_LEAST_REST)
+    rest = (1 - logprobs.exp().sum(1, keepdim=True)).clamp(min=_MIN_REST)
     return torch.cat([logprobs, rest.log()], dim=1)
 
 
@@ -67,7 +67,7 @@ class Distillation(Method):
 def distillation_objective(
     episodes: list[Episode], settings: AlgorithmSettings, max_length: int
 ) -> Objective:
-    """Its tokens are aggregated as those of the policy's loss are."""
+    """The KL to the teacher on these episodes, aggregated in the same way as the policy's loss."""
     distill = settings.distill
     assert distill is not None
     shares = weigh(episodes, settings.aggregation, max_length, settings.truncated == "mask")

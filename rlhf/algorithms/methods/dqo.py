@@ -17,11 +17,10 @@ _WEIGHT_BOUNDS = 0.1, 10.0
 
 
 def set_targets(episode: Episode, logprobs: Floats, values: Floats, settings: AlgorithmSettings) -> float:
-    """Sets `returns` to Y and `advantages` to Y - V. Returns the episode's importance weight."""
+    """Sets `returns` to the lambda-return Y and `advantages` to Y - V. Returns the importance weight."""
     assert episode.reward is not None and episode.reference_logprobs is not None
-    rewards = token_rewards(episode, episode.reward, settings) - settings.beta * (
-        logprobs - episode.reference_logprobs
-    )
+    log_ratios = logprobs - episode.reference_logprobs
+    rewards = token_rewards(episode, episode.reward, settings) - settings.beta * log_ratios
     targets = discounted(rewards + (1 - settings.lam) * np.append(values[1:], 0), settings.lam)
     episode.returns, episode.advantages = targets.astype(np.float32), (targets - values).astype(np.float32)
     was_sampled = episode.sampler_versions.min() >= 0
@@ -30,7 +29,7 @@ def set_targets(episode: Episode, logprobs: Floats, values: Floats, settings: Al
 
 
 def q_loss(forward: Forward, beta: float) -> Loss:
-    """Y has the log-ratio taken off already, so it enters Q with its gradient and no value."""
+    """The squared error of Q. The target already lacks the log-ratio, so only its gradient enters Q."""
     logprobs = forward.outputs["logprobs"]
     errors = beta * (logprobs - logprobs.detach()) - forward.per_action(lambda each: each.advantages)
     return Loss(forward.by_episode.sum(errors.square()))

@@ -17,7 +17,7 @@ _TEXTS_AT_ONCE = 32
 
 
 def band_limits(start: Floats, low: Floats, high: Floats) -> Floats:
-    """start: [actions, width]. Returns the floor and the ceiling of each activation's band."""
+    """The floor and the ceiling of the band that each activation began in. `start` is [actions, width]."""
     is_below, is_above = start <= low, start >= high
     floor = np.where(is_below, -np.inf, np.where(is_above, high, low))
     ceiling = np.where(is_below, low, np.where(is_above, np.inf, high))
@@ -39,7 +39,8 @@ class Gere(TextMix):
     def __init__(self, context: MethodContext) -> None:
         super().__init__(context)
         assert context.settings.text_mix is not None
-        self._settings, self._thresholds = context.settings.text_mix, list[Floats]()
+        self._settings = context.settings.text_mix
+        self._thresholds: list[Floats] = []
 
     async def objectives_for(self, texts: list[Episode], weight: float) -> list[Objective]:
         self._thresholds = self._thresholds or await self._find_thresholds()

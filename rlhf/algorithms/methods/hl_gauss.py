@@ -21,7 +21,7 @@ def bin_edges(settings: CriticSettings) -> Tensor:
 
 
 def target_odds(targets: Tensor, edges: Tensor) -> Tensor:
-    """targets: [actions]. Returns [actions, bins]."""
+    """The mass in each bin of a Gaussian around each target. From [actions] to [actions, bins]."""
     distances = edges - targets.clamp(edges[0], edges[-1])[:, None]
     below = torch.special.ndtr(distances / (SIGMA * (edges[1] - edges[0])))
     return below.diff() / (below[:, -1:] - below[:, :1])

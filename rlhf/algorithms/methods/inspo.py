@@ -12,7 +12,8 @@ from rlhf.algorithms.methods.excerpts import dialogue_text
 from rlhf.episode import Episode, Task
 
 Member = dict[str, Any]  # its `id`, its `text`, and its `weight`, which is None until it has been used
-_FAILURES, _FAILURE_LENGTH = 4, 600
+_FAILURES = 4  # of a step's worst episodes, which the writer is shown
+_FAILURE_LENGTH = 600  # in characters
 _REQUEST = """An assistant was given this instruction:
 
 {instruction}
@@ -38,9 +39,10 @@ def _ranked(population: list[Member]) -> list[Member]:
 
 
 class Inspo(Method):
-    """Each group shares one instruction. Evaluation, and the saved model, have the best."""
+    """INSPO: each group draws one instruction. Evaluation and the saved model use the best one."""
 
-    name, is_part_of_model = "inspo", True
+    name = "inspo"
+    is_part_of_model = True
 
     def __init__(self, context: MethodContext) -> None:
         super().__init__(context)
@@ -93,13 +95,15 @@ class Inspo(Method):
         ]
         texts = [e for e in dict.fromkeys(written) if e and e not in [each["text"] for each in population]]
         tasks = random.permutation(len(context.tasks))[: settings.test_tasks].tolist()
-        seed, scores = int(random.integers(2**63)), {}
+        seed = int(random.integers(2**63))
+        scores = {}
         for text in [parent["text"], *texts] if texts else ():
             played = await context.play(tasks, Guide(text), np.random.default_rng(seed))
             rewards = [each.evaluated_reward for each in played if each.evaluated_reward is not None]
             scores[text] = fmean(rewards) if rewards else math.nan
         admitted = sorted((e for e in texts if scores[e] >= scores[parent["text"]]), key=lambda e: -scores[e])
-        admitted, first = admitted[: max(settings.max_population - len(population), 0)], self.state["made"]
+        admitted = admitted[: max(settings.max_population - len(population), 0)]
+        first = self.state["made"]
         self.state["made"] += len(admitted)
         return [{"id": n, "text": text, "weight": parent["weight"]} for n, text in enumerate(admitted, first)]
 

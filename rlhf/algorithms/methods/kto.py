@@ -13,8 +13,9 @@ from rlhf.recipe.requirements import POLICY, REFERENCE
 
 
 def kto(forward: Forward, settings: AlgorithmSettings, kl: float) -> Loss:
-    """A reply's gain counts from `kl`, which is what unrelated replies have gained."""
-    replies, is_good = Replies.of(forward), np.array([each.side == "chosen" for each in forward.episodes])
+    """KTO's loss. A reply's log-ratio is measured from `kl`, which is that of unrelated replies."""
+    replies = Replies.of(forward)
+    is_good = np.array([each.side == "chosen" for each in forward.episodes])
     weights = forward.constant(
         np.where(is_good, settings.kto.desirable_weight, settings.kto.undesirable_weight)
     )
@@ -29,12 +30,13 @@ def kto(forward: Forward, settings: AlgorithmSettings, kl: float) -> Loss:
 
 
 class Kto(OfflineMethod):
-    """The KL is estimated before the batch is split, on each prompt with the reply of the row before."""
+    """KTO. Its KL is estimated before the batch is split, on each prompt with the previous row's reply."""
 
     async def objectives(self, episodes: list[Episode]) -> tuple[list[Objective], list[Objective]]:
         rows, limit = by_group(episodes), self.context.context_length
         pairs = [pair for n, row in enumerate(rows) for pair in zip(row, rows[n - 1], strict=True)]
-        crossed, kl = [_crossed(own, other, limit) for own, other in pairs], 0.0
+        crossed = [_crossed(own, other, limit) for own, other in pairs]
+        kl = 0.0
         if len(rows) > 1:
             sums = [
                 np.concatenate(await self.context.read(role, crossed, "logprobs"))

@@ -11,7 +11,10 @@ from rlhf.recipe.algorithm import AlgorithmSettings
 
 
 def segment_lengths(turn_ends: list[int], size: int) -> list[int]:
-    """The last token stands alone, or a mean would dilute the score: turns of 4 and 5 give 3 1, 3 1 1."""
+    """The lengths of the macro actions. With a size of 3, turns of 4 and 5 tokens give 3 1, 3 1 1.
+
+    The last token stands alone, or a mean would dilute the score.
+    """
     starts = {start for bounds in pairwise([0, *turn_ends]) for start in range(*bounds, size)}
     return np.diff(sorted({*starts, turn_ends[-1] - 1, turn_ends[-1]})).tolist()
 

@@ -13,13 +13,13 @@ from rlhf.recipe.algorithm import AlgorithmSettings
 from rlhf.recipe.models import CriticSettings
 
 
-def token_weights(episode: Episode, is_right: bool, least: float = 0.0) -> Scores:
+def token_weights(episode: Episode, is_right: bool, min_weight: float = 0.0) -> Scores:
     """How sure the scorer is by each token that the reply ends as it did. Without a scorer, 1."""
     if episode.values is None:
         return np.ones(episode.action_count)
     running_mean = episode.values.cumsum(dtype=float) / np.arange(1, len(episode.values) + 1)
     lean = np.tanh(running_mean / 2)  # 2 * sigmoid - 1
-    return least + (1 - least) * np.maximum(lean if is_right else -lean, 0)
+    return min_weight + (1 - min_weight) * np.maximum(lean if is_right else -lean, 0)
 
 
 def oreal(episodes: list[Episode], score: Score, settings: AlgorithmSettings) -> list[Scores | None]:

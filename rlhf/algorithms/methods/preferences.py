@@ -80,7 +80,7 @@ class Orpo(OfflineMethod):
 
 
 def pair_objective(episodes: list[Episode], settings: AlgorithmSettings) -> Objective:
-    """A group is a chosen and a rejected reply, in that order."""
+    """The mean loss over pairs. Each group is a chosen and a rejected reply, in that order."""
     pairs = by_group(episodes)
     weights: dict[Example, float] = {tuple(pair): 1 / len(pairs) for pair in pairs}
     return Objective(settings.name, frozenset({"logprobs"}), partial(pair_loss, settings=settings), weights)

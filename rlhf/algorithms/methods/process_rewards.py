@@ -10,7 +10,7 @@ from rlhf.recipe.methods import ProcessSettings
 
 
 def line_rewards(scores: Scores, threshold: float, settings: ProcessSettings) -> Scores:
-    """Delta turns a b c d into a-b, b-c, c, 0, which sum to a however many lines there are."""
+    """Each line's reward. Delta turns a b c d into a-b, b-c, c, 0, whose sum is a for any length."""
     if settings.clip:
         scores = np.minimum(scores - threshold, 0)
     if settings.delta and len(scores):

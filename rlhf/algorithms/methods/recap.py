@@ -10,7 +10,8 @@ from rlhf.episode import Episode
 from rlhf.errors import Unhealthy
 from rlhf.recipe.methods import ReweightSettings
 
-_TINY, _MAX_DECLINE = 1e-15, 10.0
+_TINY = 1e-15
+_MAX_DECLINE = 10.0
 _TEXT_LOSS = f"{TEXT}/cross_entropy"  # no reward's title has a slash
 
 
@@ -25,7 +26,7 @@ def decline_and_unrest(history: list[float], is_loss: bool) -> tuple[float, floa
 
 
 def objective_weights(histories: dict[str, list[float]], settings: ReweightSettings) -> dict[str, float]:
-    """Their mean is 1."""
+    """A weight for each reward and loss, from its recent history. Their mean is 1."""
     signals = np.array([decline_and_unrest(each, name == _TEXT_LOSS) for name, each in histories.items()])
     odds = np.exp((signals - signals.max(0)) / settings.temperature)
     shares = (odds / odds.sum(0)) @ [settings.decline_share, 1 - settings.decline_share]
@@ -33,7 +34,7 @@ def objective_weights(histories: dict[str, list[float]], settings: ReweightSetti
 
 
 class Reweighting(Method):
-    """Its state is each objective's recent means. A step's weights come from the steps before it."""
+    """RECAP: weighs each reward and loss by its means in earlier steps, which are the method's state."""
 
     name = "reweight"
 

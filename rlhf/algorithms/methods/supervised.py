@@ -28,7 +28,7 @@ def bradley_terry(chosen: Forward, rejected: Forward, settings: AlgorithmSetting
 
 
 def value_regression(forward: Forward, settings: AlgorithmSettings) -> Loss:
-    """The targets come from this pass's own values, so they cost one read and no pass of their own."""
+    """The value model's squared error. Its GAE targets use this pass's values, and need no other pass."""
     values, returns = forward.outputs["values"], []
     rows = np.split(values.detach().cpu().numpy().astype(np.float64), forward.by_episode.starts[1:])
     for episode, current in zip(forward.episodes, rows, strict=True):
@@ -55,13 +55,14 @@ class Supervised(OfflineMethod):
 def offline_objectives(
     episodes: list[Episode], settings: AlgorithmSettings, max_length: int
 ) -> list[Objective]:
-    """A group is one row of data: a reply, or a chosen and a rejected one in that order."""
+    """The named stage's objectives. A group is one row: a reply, or a chosen and then a rejected one."""
     groups = by_group(episodes)
 
     def per_pair(scale: float) -> dict[Example, float]:
         return {tuple(group): scale / len(groups) for group in groups}
 
-    chosen, per_token = [group[0] for group in groups], partial(_per_token, settings, max_length)
+    chosen = [group[0] for group in groups]
+    per_token = partial(_per_token, settings, max_length)
 
     def ranking(scale: float) -> Objective:
         loss = partial(bradley_terry, settings=settings)

@@ -11,8 +11,8 @@ TEXT = "text"
 
 def text_loss(forward: Forward) -> Loss:
     """The language-modelling loss on the mixed-in text."""
-    surprises = -forward.outputs["logprobs"]
-    return Loss(forward.by_episode.sum(surprises), {"cross_entropy": surprises})
+    losses = -forward.outputs["logprobs"]
+    return Loss(forward.by_episode.sum(losses), {"cross_entropy": losses})
 
 
 class TextMix(Method):
