@@ -53,7 +53,7 @@ from rlhf.training.stream import Stream
 from rlhf.training.writer import Writer
 
 _EPISODES_PER_CALL = 4096  # a call has a deadline, and a method may read a whole file
-_ROWS = 256
+_CHECKED_ROWS = 256  # of the data, for tokens that cannot be learnt
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,8 @@ class Assembly:
         folder.begin(progress, starting_points)
         if start and start.fork:
             folder.record_fork(start.fork.record(start.checkpoint.path, progress.step, start.edited))
-        tracker, scorer = await self._tracker(roles, folder, progress.step, callbacks), self.scorer(roles)
+        tracker = await self._tracker(roles, folder, progress.step, callbacks)
+        scorer = self.scorer(roles)
         rollouts = await self.rollouts(roles, scorer)
         stage = self.stage(roles, rollouts, scorer, progress.position)
         stage.state = progress.stage_state
@@ -97,8 +98,7 @@ class Assembly:
         self.stack.callback(gc.unfreeze)
         checkpointer = Checkpointer(folder, roles, stage)
         self.stack.push_async_callback(checkpointer.abandon)
-        parts = stage, roles, rollouts, scorer, folder, checkpointer, tracker
-        return Loop(self.plan, *parts, stop, progress)
+        return Loop(self.plan, stage, roles, rollouts, scorer, folder, checkpointer, tracker, stop, progress)
 
     async def roles(self) -> Roles:
         """Starts the workers."""
@@ -117,7 +117,8 @@ class Assembly:
         if not roles.generators:
             return None
         plan, recipe = self.plan, self.plan.recipe
-        router, play = Router(roles.generators, roles.colocation), await self._agents()
+        router = Router(roles.generators, roles.colocation)
+        play = await self._agents()
         self.stack.callback(router.close)
         runner = EpisodeRunner(
             router.replica_for, plan.renderer, scorer, plan.max_episode_tokens, recipe.agents, play
@@ -139,23 +140,31 @@ class Assembly:
 
     def weight_sync(self, roles: Roles) -> WeightSync:
         """Builds the weight sync on the route that the plan has chosen."""
-        cluster, route, recipe, policy = (
-            self.plan.placement.cluster,
-            self.plan.sync,
-            self.plan.recipe,
-            roles.main,
-        )
+        recipe, route, cluster = self.plan.recipe, self.plan.sync, self.plan.placement.cluster
+        policy = roles.main
         links = None
         if route.is_direct:
-            receivers = self.plan.engine_spec.tensor_parallel, route.via == "CUDA IPC"
-            links = WeightLinks(policy.workers, *receivers, recipe.train.timeout_seconds, self.display.warn)
+            links = WeightLinks(
+                policy.workers,
+                ranks=self.plan.engine_spec.tensor_parallel,
+                shares_memory=route.via == "CUDA IPC",
+                timeout_seconds=recipe.train.timeout_seconds,
+                warn=self.display.warn,
+            )
             if not cluster.pools:
                 scratch = TemporaryDirectory(prefix="rlhf-links-", ignore_cleanup_errors=True)
                 links.folder = self.stack.enter_context(scratch)
-        learners, size = None if recipe.rollout.one_copy else policy.workers, int(cluster.bucket_mib * 2**20)
-        parts = learners, policy.spec.name, policy.colocation, roles.generators
-        in_background = recipe.rollout.max_staleness > 0 and route.form != "in_place"
-        return WeightSync(*parts, size, route.form, links, in_background, route.is_complete)
+        return WeightSync(
+            learners=None if recipe.rollout.one_copy else policy.workers,
+            role=policy.spec.name,
+            colocation=policy.colocation,
+            generators=roles.generators,
+            bucket_bytes=int(cluster.bucket_mib * 2**20),
+            form=route.form,
+            links=links,
+            in_background=recipe.rollout.max_staleness > 0 and route.form != "in_place",
+            is_complete=route.is_complete,
+        )
 
     def stage(self, roles: Roles, rollouts: Rollouts | None, scorer: Scorer, start: Position) -> Stage:
         """Builds the online or the offline stage."""
@@ -224,11 +233,14 @@ def make_method_context(plan: Plan, roles: Roles, rollouts: Rollouts | None) -> 
         return plan.renderer.decode(np.array([token]))
 
     texts = [row.episodes[0] for row in plan.mixed_texts.rows] if plan.mixed_texts else []
-    weights = {AGENT: 1.0} | {each.title: each.weight for each in plan.recipe.rewards}
-    algorithm, max_length = plan.recipe.algorithm, plan.recipe.max_actions
-    context = MethodContext(algorithm, max_length, read, reply_to, text_of, texts, weights)
-    return replace(
-        context,
+    return MethodContext(
+        settings=plan.recipe.algorithm,
+        max_length=plan.recipe.max_actions,
+        read=read,
+        reply_to=reply_to,
+        text_of=text_of,
+        texts=texts,
+        reward_weights={AGENT: 1.0} | {each.title: each.weight for each in plan.recipe.rewards},
         context_length=plan.assignment.context_length,
         tasks=plan.training.tasks,
         play=play,
@@ -240,7 +252,7 @@ async def unlearnable_tokens(plan: Plan, policy: RemoteRole) -> list[str]:
     """A warning for each special token of the replies that the policy cannot learn to prefer."""
     if not (isinstance(plan.training, ExampleSet) and policy.spec.predicts_tokens):
         return []
-    episodes = [each for row in plan.training.rows[:_ROWS] for each in row.episodes if each.sequences]
+    episodes = [each for row in plan.training.rows[:_CHECKED_ROWS] for each in row.episodes if each.sequences]
     added = plan.renderer.tokenizer.added_tokens_decoder
     taught = sorted(added.keys() & {token for each in episodes for token in each.action_ids.tolist()})
     twins = await policy.workers.call(Learner.count_twins, policy.spec.name, taught)

@@ -40,7 +40,9 @@ class Curriculum:
         """Keeps the tasks that the starting policy solves at least once, if that is asked for."""
         if not self.selection_samples or self.selected is not None:
             return
-        prompts, solved, failure = self.workload.prompts.prompts, set[str](), ""
+        prompts = self.workload.prompts.prompts
+        solved: set[str] = set()
+        failure = ""
         for start in range(0, len(prompts), size := _STEPS_AT_ONCE * self.prompts_per_step):
             some = dict(enumerate(prompts[start : start + size], start))
             episodes = await rollouts.for_selection(self.workload, some, self.selection_samples)

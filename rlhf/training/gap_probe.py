@@ -1,4 +1,4 @@
-"""Measures the gap while streaming, where a batch may have no token from the present weights."""
+"""Measures `policy/logprob_gap` while streaming, when a batch may have no token from the present weights."""
 
 import asyncio
 import time
@@ -25,7 +25,7 @@ class GapProbe:
 
     @classmethod
     async def start(cls, stream: Stream, policy: RemoteRole, text: Context, step: int) -> "GapProbe":
-        """Call it before the step's first update."""
+        """Reads the learner's side, and starts the sampler's. Call it before the step's first update."""
         (distributions,) = await policy.read([probed_places(text)], "distributions")
         rollouts, temperature = stream.rollouts, stream.curriculum.workload.sampling.temperature
         catch_ups = rollouts.weight_sync.catch_ups
@@ -38,7 +38,7 @@ class GapProbe:
         return cls(distributions, asyncio.create_task(sample()))
 
     async def metrics(self) -> Metrics:
-        """Call it before the next weight sync."""
+        """Waits for the sampler's tokens, and returns the gap. Call it before the next weight sync."""
         start = time.perf_counter()
         if (sampled := await self.sampling) is None:
             return {}

@@ -39,7 +39,8 @@ def train(recipe: Recipe, local: bool, callbacks: Sequence[Callback] = ()) -> Pa
     if (trial := sweep_trial()) and not recipe.output_dir.endswith(trial):  # all trials have the same recipe
         recipe = recipe.with_output(f"{recipe.output_dir}/{trial}")
     plan, display = make_plan(recipe, local), Display()
-    folder, stop = RunFolder(recipe.for_rows(len(plan.data)), plan.data_fingerprint()), StopSignal()
+    folder = RunFolder(recipe.for_rows(len(plan.data)), plan.data_fingerprint())
+    stop = StopSignal()
     with folder.lock.held(), _explaining_a_full_disk(folder):
         start = find_start(plan, folder)
         display.say("\n".join([*plan.describe(), _describe_start(folder, start)]))
@@ -57,7 +58,7 @@ def train(recipe: Recipe, local: bool, callbacks: Sequence[Callback] = ()) -> Pa
 def with_workers(
     plan: Plan, local: bool, display: Display, work: Callable[[Assembly], Awaitable[Result]]
 ) -> Result:
-    """For short work that saves nothing, and so has nothing to start again from."""
+    """Runs short work on the plan's workers. It saves nothing, so it has no checkpoint to restart from."""
 
     async def run(runtime: Runtime) -> Result:
         restart_budget = RestartBudget(plan.recipe.recovery, lambda: None, display.warn)
@@ -70,7 +71,8 @@ def with_workers(
 
 def runtime_for(plan: Plan, local: bool, display: Display) -> AbstractContextManager[Runtime]:
     """Opens the runtime that the plan's workers run in."""
-    cluster, resources = None if local else plan.placement.cluster, [*plan.placement.resources.values()]
+    cluster = None if local else plan.placement.cluster
+    resources = [*plan.placement.resources.values()]
     timeout, hang = plan.recipe.train.timeout_seconds, plan.recipe.recovery.hang_seconds
     return open_runtime(cluster, resources, timeout, display.say, hang)
 
@@ -151,6 +153,7 @@ def _renewed(plan: Plan, runtime: Runtime, display: Display) -> Plan:
 
 
 async def _watched(work: Coroutine[Any, Any, Result], runtime: Runtime) -> Result:
+    """Runs the work, and abandons it as soon as the runtime reports a failure."""
     working, watching = asyncio.create_task(work), asyncio.create_task(runtime.watch())
     try:
         ended, _ = await asyncio.wait([working, watching], return_when=asyncio.FIRST_COMPLETED)

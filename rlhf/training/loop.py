@@ -71,14 +71,14 @@ class Loop:
         except (StopRequested, Unhealthy):
             await self._save_and_stop()
             raise
-        await (
-            self._save_and_stop() if self.progress.step < recipe.train.steps else self.checkpointer.finish()
-        )
+        if self.progress.step < recipe.train.steps:  # a callback has ended the run early
+            await self._save_and_stop()
+        else:
+            await self.checkpointer.finish()
         with self.folder.new_final(self.progress.step, self.tracker.display.warn) as path:
             await self.roles.main.save_model(path, self.plan.renderer)
-            save_methods(
-                [e for e in self.rollouts.methods if e.is_part_of_model] if self.rollouts else [], path
-            )
+            methods = self.rollouts.methods if self.rollouts else []
+            save_methods([each for each in methods if each.is_part_of_model], path)
             write_card(path, self.folder.path, self.progress.step)
 
     async def _save_and_stop(self) -> None:
@@ -114,7 +114,7 @@ class Loop:
         self.tracker.health.check_step(step, metrics, batch.episodes)
 
     async def _close_step(self, clock: Stopwatch) -> bool:
-        """Returns whether the run ends here. Step 0 is the start, and has only an evaluation."""
+        """Evaluates, logs and saves, and returns whether the run ends here. Step 0 is only evaluated."""
         recipe, step, metrics = self.plan.recipe, self.progress.step, self.progress.unlogged
         if metrics is not None:
             if recipe.eval.sets and (
@@ -143,7 +143,8 @@ class Loop:
 
     async def _evaluate(self) -> Metrics:
         self.tracker.display.phase("evaluating")
-        start, metrics = time.perf_counter(), await self.stage.evaluate()
+        start = time.perf_counter()
+        metrics = await self.stage.evaluate()
         for name, workload in self.plan.sampled_sets.items():
             assert self.rollouts is not None
             episodes = await self.rollouts.for_evaluation(workload)

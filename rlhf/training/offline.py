@@ -52,7 +52,7 @@ class OfflineStage:
         self.position = Position(self.position.rows_used + self.rows_per_step)
         return Batch(episodes, episodes, self.position, reward_metrics(episodes) if self.scorer else {})
 
-    async def learn(self, episodes: list[Episode], step: int, made: Sequence[Episode] = ()) -> Metrics:
+    async def learn(self, episodes: list[Episode], step: int, unfiltered: Sequence[Episode] = ()) -> Metrics:
         metrics, _ = await asyncio.gather(self._update(episodes, step), self._encode_next_rows())
         return metrics
 

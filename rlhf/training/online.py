@@ -92,11 +92,11 @@ class OnlineStage:
             read_replay(self.replay, folder)
         load_methods([each for each in self.methods if each.is_part_of_model or not outdated], folder)
 
-    async def learn(self, episodes: list[Episode], step: int, made: Sequence[Episode] = ()) -> Metrics:
+    async def learn(self, episodes: list[Episode], step: int, unfiltered: Sequence[Episode] = ()) -> Metrics:
         algorithm = at_step(self.algorithm, step).model_copy(update=self.state)
         now = Step(step, algorithm, np.random.default_rng([self.seed, _SHUFFLING, step]), self.replay.buffer)
         for method in self.methods:
-            await method.learn_from([each for each in made or episodes if each.reward is not None], now)
+            await method.learn_from([each for each in unfiltered or episodes if each.reward is not None], now)
         batch, replayed = await self._compute_advantages(episodes, now)
         trained = with_enough_advantage(batch, algorithm.min_advantage)
         parts = split_for_updates(trained, self.train.epochs, self.train.minibatch_episodes, now.random)

@@ -33,9 +33,7 @@ class RemoteRole:
     workers: WorkerGroup[Learner]
     spec: RoleSpec
     colocation: ColocationScheduler = field(default_factory=ColocationScheduler)
-    sequence_parallel: int = (
-        1  # so many neighbouring workers get the same share, and the first answers for all
-    )
+    sequence_parallel: int = 1  # this many neighbouring workers get one share, and the first answers for all
 
     async def read(self, episodes: list[Episode], output: Output) -> list[Floats]:
         """One output for each episode, without a gradient."""

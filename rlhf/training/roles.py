@@ -1,4 +1,4 @@
-"""The controller's hold on its roles. Past this file, nothing knows which of them share a worker or a GPU."""
+"""Starts the roles' workers, and holds their handles. Callers need not know which share a worker or a GPU."""
 
 import asyncio
 from collections import ChainMap
@@ -90,7 +90,7 @@ class Roles:
         return usage_metrics(GENERATOR, answers) if answers else {}
 
     async def usage(self) -> Metrics:
-        """The same of the other roles whose workers all answer in time."""
+        """Speed and memory of the learners and reward models, where all their workers answer in time."""
 
         async def of_learners(workers: WorkerGroup[Learner]) -> Metrics:
             ranks = await _ask_all(workers.members, Learner.usage)
@@ -119,7 +119,7 @@ class Roles:
         return found
 
     async def save_state(self, folder: Path) -> bool:
-        """True if `finish_saving` has to follow. Training may go on either way."""
+        """Saves every learner. Returns True if some are still writing, so `finish_saving` must follow."""
         return any([await self.by_name[name].save_state(folder) for name in self.learners.values()])
 
     async def finish_saving(self) -> None:
@@ -143,7 +143,8 @@ async def start_roles(
     temperature = 1.0 if recipe.algorithm.is_offline else recipe.rollout.temperature
     by_pool = {resources.pool: ColocationScheduler() for resources in placement.resources.values()}
     schedulers = {name: by_pool[resources.pool] for name, resources in placement.resources.items()}
-    colocation, main = schedulers.get(GENERATOR, ColocationScheduler()), assignment.main.name
+    colocation = schedulers.get(GENERATOR, ColocationScheduler())
+    main = assignment.main.name
     learners: dict[str, asyncio.Task[WorkerGroup[Learner]]] = {}
     classifiers: dict[str, asyncio.Task[WorkerGroup[Classifier]]] = {}
     sharing = {
@@ -158,9 +159,11 @@ async def start_roles(
         )
 
     async with task_group() as starting:
-        own = starting.create_task(_supervised(start_generators, plan, restart_budget, stack, colocation))
+        supervised = starting.create_task(
+            _supervised(start_generators, plan, restart_budget, stack, colocation)
+        )
         if placement.engine == "vllm" and placement.is_colocated:
-            await own  # it measures the memory that is free, so it goes first
+            await supervised  # vLLM measures the free memory, so it starts before the learners
             await colocation.to_learn()
         for name, specs in assignment.backbones.items():
             arguments = specs, recipe.train, temperature, recipe.seed, placement.zero.get(name)
@@ -191,7 +194,7 @@ async def start_roles(
         for name, specs in assignment.backbones.items()
         for spec in specs
     }
-    generators = own.result()
+    generators = supervised.result()
     if plan.generates and not generators:
         attached = await roles[main].workers.attach(generator_on_learner, plan.engine_spec)
         generators = [WorkerSupervisor(attached)]
@@ -202,7 +205,7 @@ async def start_roles(
 
 
 async def _ask_all(workers: Sequence[WorkerGroup[Worker]], ask: Callable[[Worker], Answer]) -> list[Answer]:
-    """Empty if any is lost or late. Dealing with that is left to the calls that the run depends on."""
+    """Every worker's answer, or none if any is lost or late. The calls that the run needs handle that."""
     with suppress(WorkerLost, TimeoutError):
         async with asyncio.timeout(_USAGE_SECONDS):
             return await asyncio.gather(*(each.call(ask) for each in workers))
@@ -211,10 +214,8 @@ async def _ask_all(workers: Sequence[WorkerGroup[Worker]], ask: Callable[[Worker
 
 def _gpu_sharing(placement: DevicePlacement, group: str, in_one_process: bool) -> GpuSharing:
     resources = placement.resources[group]
-    neighbours = {name for name, each in placement.resources.items() if each.pool == resources.pool} - {
-        group,
-        GENERATOR,
-    }
+    in_pool = {name for name, each in placement.resources.items() if each.pool == resources.pool}
+    neighbours = in_pool - {group, GENERATOR}
     return GpuSharing(resources.overlaps, other_learners=bool(neighbours) and not in_one_process)
 
 

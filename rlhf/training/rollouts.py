@@ -24,7 +24,7 @@ from rlhf.planning.workloads import Workload
 # Keeps the random streams apart.
 _TRAINING, _EVALUATION, _SELECTION, _PROBE, _REVISION, _GUIDING, _TRIAL = 1, 2, 4, 5, 6, 7, 8
 _PROBE_TOKENS = 16
-_PARTING_SECONDS = 15
+_ABORT_SECONDS = 15
 
 
 @dataclass
@@ -41,7 +41,7 @@ class Rollouts:
     _open_runs: int = 0
 
     def scored_together(self, groups: list[int], workload: Workload) -> list[list[int]]:
-        """Fixed when they start, since a reward model's rounding depends on its batch."""
+        """Splits groups into scoring batches as they start, since a model's rounding depends on its batch."""
         if not self.scoring_batch or any(each.needs_whole_batch for each in self.methods):
             return [groups]
         size = math.ceil(self.scoring_batch / workload.samples_per_prompt)
@@ -84,7 +84,7 @@ class Rollouts:
         return await all_of(map(reply, contexts, random.integers(2**63, size=len(contexts)).tolist()))
 
     async def for_evaluation(self, workload: Workload) -> list[Episode]:
-        """Every evaluation makes the same random draws, so only the policy can change its score."""
+        """Plays an evaluation set, always with the same random draws, so only the policy changes a score."""
         prompts, seed = dict(enumerate(workload.prompts.prompts)), (self.seed, _EVALUATION, 0)
         async with self._generating():
             how = workload.samples_per_prompt, workload.sampling, seed
@@ -140,9 +140,9 @@ class Rollouts:
         self.router.forget_homes()
 
     async def abort(self) -> None:
-        """The save that follows must not depend on generators, whose node may be the one taken away."""
+        """Ends all sampling before a save. It gives up on slow generators, whose node may be gone."""
         try:
-            async with asyncio.timeout(_PARTING_SECONDS):
+            async with asyncio.timeout(_ABORT_SECONDS):
                 await self.weight_sync.synced()
                 await self.router.abort()
                 await self.colocation.to_learn()

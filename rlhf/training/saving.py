@@ -11,7 +11,7 @@ from rlhf.training.stage import Stage
 
 @dataclass
 class Checkpointer:
-    """One save is under way at a time. It counts once its manifest is written, after every rank's files."""
+    """Saves one checkpoint at a time. It counts once its manifest is written, after every rank's files."""
 
     folder: RunFolder
     roles: Roles
@@ -38,7 +38,7 @@ class Checkpointer:
             await self._writing
 
     async def abandon(self) -> None:
-        """For a run that has failed. An unfinished checkpoint has no manifest, and so does not count."""
+        """Cancels the save of a failed run. The unfinished checkpoint has no manifest, so does not count."""
         if self._writing is not None:
             self._writing.cancel()
             await asyncio.gather(self._writing, return_exceptions=True)

@@ -26,10 +26,10 @@ class Stage(Protocol):
     state: dict[str, float]  # what it carries from step to step; saved in checkpoints
 
     async def collect(self, step: int) -> Batch:
-        """Changes no weights, so it may be abandoned."""
+        """Gathers the step's batch. It changes no weights, so it may be abandoned."""
 
-    async def learn(self, episodes: list[Episode], step: int, made: Sequence[Episode] = ()) -> Metrics:
-        """Makes the step's updates from its episodes. `made` also has those that the filter dropped."""
+    async def learn(self, episodes: list[Episode], step: int, unfiltered: Sequence[Episode] = ()) -> Metrics:
+        """Makes the step's updates from its episodes. `unfiltered` also has those that were dropped."""
 
     async def evaluate(self) -> Metrics:
         """What it can say about held-out data without sampling."""

@@ -25,7 +25,7 @@ class StopSignal:
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
-        """Outside `deferred` there is nothing to save, and a signal ends the run at once."""
+        """Installs the handlers. Outside `deferred` there is nothing to save, so a signal ends the run."""
         if threading.current_thread() is not threading.main_thread():
             yield
             return

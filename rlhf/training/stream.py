@@ -38,14 +38,17 @@ class Stream:
     steps: int
 
     def __post_init__(self) -> None:
-        self._next_row, self._owed = self.start.rows_used, deque(self.start.in_flight)
+        self._next_row = self.start.rows_used
+        self._owed = deque(self.start.in_flight)  # groups that were in flight at the checkpoint
         self._running: set[asyncio.Task[list[Episode]]] = set()
         self._ended = asyncio.Queue[asyncio.Task[list[Episode]]]()
         self._accepted: dict[int, list[Episode]] = {}
 
     async def collect(self, step: int) -> Batch:
         await self.curriculum.select(self.rollouts)
-        rejected, rounds, size = list[list[Episode]](), 0, self.window.groups_per_step
+        size = self.window.groups_per_step
+        rejected: list[list[Episode]] = []
+        rounds = 0
         while True:
             while not self._ended.empty():
                 rejected += self._filter_groups(self._ended.get_nowait())
@@ -64,7 +67,7 @@ class Stream:
         await asyncio.gather(*self._running, return_exceptions=True)
 
     def _wanted(self, step: int, rejected: int) -> int:
-        """Without staleness, groups start in rounds, each as large as the yield so far suggests."""
+        """How many groups to start now. Without staleness they start in rounds, sized by the yield."""
         room = max(self.window.room(self.steps - step + 1), 0)
         if self.window.staleness:
             return room

@@ -26,8 +26,9 @@ async def update_critic(critic: RemoteRole, planned: Updates, step: int) -> Metr
 async def update_policy(
     policy: RemoteRole, planned: Updates, fresh: list[Episode], methods: list[Method], step: Step, number: int
 ) -> Metrics:
-    """`number` counts the steps since the critic warmed up."""
-    minibatches, updates = [Minibatch(each) for each in planned if each], list[Update]()
+    """Makes the policy's planned updates. `number` counts the steps since the critic warmed up."""
+    minibatches = [Minibatch(each) for each in planned if each]
+    updates: list[Update] = []
     # The first update's forward pass gives its episodes' old log-probabilities. The rest need one now.
     first = set(minibatches[0].episodes) if minibatches else set()
     later = [episode for batch in minibatches[1:] for episode in batch.episodes if episode not in first]
@@ -46,7 +47,7 @@ async def update_policy(
 
 
 async def move_reference(roles: dict[str, RemoteRole]) -> Metrics:
-    """After a step's updates, if the reference is a moving average."""
+    """Moves the reference towards the policy after a step's updates, if it is a moving average."""
     if REFERENCE not in roles or roles[REFERENCE].spec.decay == 1:
         return {}
     return {"reference/discarded_norm": await roles[REFERENCE].follow(roles[POLICY])}
@@ -92,7 +93,7 @@ def step_metrics(learning_rate: float, minibatches: list[Minibatch], updates: li
 
 
 def critic_metrics(episodes: list[Episode]) -> Metrics:
-    """Of the values from before this step's updates."""
+    """The critic's mean value and explained variance, from before this step's updates."""
     values = [episode.values for episode in episodes if episode.values is not None]
     returns = [episode.returns for episode in episodes if episode.returns is not None]
     metrics = {"critic/value": moments(values)[0]} if values else {}

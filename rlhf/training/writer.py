@@ -20,13 +20,14 @@ _REQUESTS_AT_ONCE = 16
 
 
 class Writer:
-    """A text that cannot be had is left out with a warning, since the step can do without it."""
+    """Writes texts for the methods. One that fails is left out with a warning, and the step goes on."""
 
     def __init__(
         self, settings: WriterSettings, plan: Plan, rollouts: Rollouts, warn: Callable[[str], None]
     ) -> None:
         self._settings, self._plan, self._rollouts, self._warn = settings, plan, rollouts, warn
-        key, self._slots = read_key(settings.api_key_env, "The writer"), asyncio.Semaphore(_REQUESTS_AT_ONCE)
+        self._slots = asyncio.Semaphore(_REQUESTS_AT_ONCE)
+        key = read_key(settings.api_key_env, "The writer")
         self._server = (
             JsonServer(chat_url(settings.url), key, settings.timeout_seconds) if settings.url else None
         )
@@ -43,7 +44,7 @@ class Writer:
         return [self._answer_in(each) if isinstance(each, str) else None for each in answers]
 
     def _answer_in(self, text: str) -> str:
-        """Without the reasoning before it, and safe to put into a prompt."""
+        """The answer without the reasoning before it, and safe to put into a prompt."""
         return without_markup(text[len(Thought().opening_of(text)) :], self._plan.renderer.markup).strip()
 
     async def close(self) -> None:
