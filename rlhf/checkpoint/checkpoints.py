@@ -52,14 +52,14 @@ class Checkpoint:
     code: dict[str, str] = dataclasses.field(default_factory=dict)  # see `code_fingerprints`
 
     def recipe_here(self) -> Recipe:
-        """With the paths of its project as they are now."""
+        """The stored recipe, with its paths adjusted if the project has moved."""
         values = copy.deepcopy(self.recipe)
         follow_move(values, self.path.parent.parent)
         return validate_saved(values, self.path)
 
 
 def complete_checkpoints(folder: Path) -> list[Path]:
-    """Oldest first. A folder without its manifest is a save that never finished."""
+    """The checkpoints in a folder, oldest first. One without its manifest never finished saving."""
     found = [path.parent for path in folder.glob(f"step-*/{_MANIFEST}")]
     numbered = [path for path in found if re.fullmatch(r"step-\d+", path.name)]
     return sorted(numbered, key=step_of)
@@ -106,7 +106,7 @@ def is_checkpoint(folder: Path) -> bool:
 
 
 def read_checkpoint(folder: Path, verify: bool = True) -> Checkpoint:
-    """`verify` compares the files with their checksums. Those of ranks are compared as they are loaded."""
+    """Opens a checkpoint. `verify` compares the checksums, but for ranks' files, which loading checks."""
     if not (folder / _MANIFEST).is_file():
         raise InputError(
             f"{folder} is not a complete checkpoint. Name a folder such as checkpoints/step-000010."
@@ -145,7 +145,7 @@ def _way_back(damaged: Path) -> str:
 
 
 def prune(folder: Path, kept: set[int]) -> None:
-    """Removes all other steps, and so unfinished saves too, unless a user has added files to one."""
+    """Removes the steps that are not `kept`, unfinished saves too, unless a user has added files to one."""
     for path in folder.glob("step-*"):
         if re.fullmatch(r"step-\d+", path.name) and step_of(path) not in kept and not _has_additions(path):
             _remove(path)

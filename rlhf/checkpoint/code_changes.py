@@ -22,8 +22,9 @@ _Parts = Iterator[str]
 
 
 def code_fingerprints(recipe: Recipe) -> dict[str, str]:
-    """By the name of each file, module or given object. Call it after loading the code, before it runs."""
-    values, parts = recipe.model_dump(), defaultdict[str, list[str]](list)
+    """A hash for each file, module or given object. Call it after loading the code, before it runs."""
+    values = recipe.model_dump()
+    parts = defaultdict[str, list[str]](list)
     for pattern in CODE_KEYS:
         for reference in (parent[key] for parent, key in values_at(values, pattern.split("."))):
             if isinstance(reference, Given):
@@ -39,7 +40,7 @@ def code_fingerprints(recipe: Recipe) -> dict[str, str]:
 
 
 def _of_file(file: Path, seen: set[Path]) -> _Parts:
-    """With the files beside it that it imports."""
+    """The file's code, and that of the files beside it that it imports."""
     if file in seen or not file.is_file():
         return
     seen.add(file)

@@ -15,7 +15,7 @@ _WHOLE_WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
 
 def holds_step(final: Path, step: int) -> bool:
-    """False if it is damaged, so that it is written again."""
+    """Whether `final/` has the model of that step. A damaged one does not, so it is written again."""
     try:
         if (record := read_record(final)) is None or record.step != step:
             return False
@@ -27,7 +27,10 @@ def holds_step(final: Path, step: int) -> bool:
 
 @contextmanager
 def new_final(final: Path, step: int, warn: Callable[[str], None]) -> Iterator[Path]:
-    """It counts once its record has the step. On a disk, an earlier one stays until then."""
+    """Gives a folder for the model, which counts once its record has the step.
+
+    On a disk, the earlier `final/` stays until then.
+    """
     if storage.is_url(final):
         (final / RECORD_FILE).unlink(missing_ok=True)
         storage.make_folder(final)
@@ -37,7 +40,10 @@ def new_final(final: Path, step: int, warn: Callable[[str], None]) -> Iterator[P
     final = final.resolve() if final.is_symlink() else final
     partial, replaced = (final.with_name(f"{final.name}.{state}") for state in ("partial", "replaced"))
     if replaced.exists():  # a kill came between the steps below
-        _carry_over(replaced, final, warn) if final.exists() else replaced.rename(final)
+        if final.exists():
+            _carry_over(replaced, final, warn)
+        else:
+            replaced.rename(final)
     storage.remove_folder(partial)
     storage.make_folder(partial)
     with storage.removed_if_unwritable(partial):

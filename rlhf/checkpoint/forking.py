@@ -26,13 +26,10 @@ class Fork:
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, plan: Plan) -> "Fork":
-        """Refuses the changes under which the saved weights would mean something else."""
+        """Finds the differences, and refuses those under which the weights would mean something else."""
         earlier = validate_saved(checkpoint.recipe, checkpoint.path)
-        found = [
-            e
-            for e in changes(earlier, plan.recipe, plan.defaults)
-            if e.key not in ("output_dir", "train.resume")
-        ]
+        different = changes(earlier, plan.recipe, plan.defaults)
+        found = [each for each in different if each.key not in ("output_dir", "train.resume")]
         if obstacles := [*_obstacles(earlier, plan.recipe, found)]:
             heading = (
                 f"The weights in {checkpoint.path} do not fit these settings. "
@@ -41,9 +38,9 @@ class Fork:
             raise InputError("\n  ".join([heading, *obstacles]))
         return cls(found, not plan.has_data_of(checkpoint.data_fingerprint))
 
-    def has_changed(self, *beginnings: str) -> bool:
-        """Whether a key that begins in one of these ways has."""
-        return any(each.key.startswith(beginnings) for each in self.changes)
+    def has_changed(self, *prefixes: str) -> bool:
+        """Whether any key with one of these prefixes has changed."""
+        return any(each.key.startswith(prefixes) for each in self.changes)
 
     def describe(self) -> list[str]:
         """A line for each difference."""

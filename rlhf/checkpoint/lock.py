@@ -49,7 +49,10 @@ class RunLock:
             yield
 
     def confirm(self) -> None:
-        """A run that stalled may have been taken for dead, and some file systems lock only within a node."""
+        """Raises unless the lock is still this run's.
+
+        A run that stalled may have been taken for dead, and some file systems lock only within a node.
+        """
         if not self._is_ours():
             raise RunError(f"Another run has taken over {self.folder}, so this one stops without saving.")
 
@@ -96,7 +99,7 @@ class RunLock:
 
 
 def check_visible(worker: object, lock: RunLock) -> None:
-    """Runs in each learner, since they write and read checkpoints themselves."""
+    """Checks in a learner that it sees the run's folder, since it writes and reads checkpoints itself."""
     with suppress(Exception):  # each object store has errors of its own
         lock.confirm()
         return

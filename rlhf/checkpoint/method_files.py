@@ -1,4 +1,4 @@
-"""The methods' state in a checkpoint, and in a saved model that of those which guide the policy.
+"""The methods' state on disk. A checkpoint has all of it, and a saved model what guides the policy.
 
 methods.json              by name, the `state` of the methods that only train
 method.NAME.ENDING        their `files`
@@ -49,7 +49,7 @@ def unused_guides(methods: list[Method], folder: Path) -> list[str]:
 
 
 def copy_guides(source: Path, destination: Path) -> None:
-    """From a checkpoint or a saved model, to a model that was made of it."""
+    """Copies the guiding methods' files from a checkpoint or a saved model to a model made from it."""
     for file in source.glob("guide.*"):
         shutil.copyfile(file, destination / file.name)
 

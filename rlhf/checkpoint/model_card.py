@@ -24,7 +24,7 @@ _RESULT = re.compile(
     rf"(eval/[^/]+/)?(reward(/mean)?|teacher_logprob|distill/kl|{ANY_OFFLINE_OBJECTIVE}/(loss|accuracy))"
 )
 _PRIVATE = ("tracking", "output_dir", "cluster")
-_SEAL = b"<!-- written by rlhf, %08x -->\n"
+_CHECKSUM_LINE = b"<!-- written by rlhf, %08x -->\n"
 
 
 def write_card(folder: Path, run: Path, step: int, remark: str = "") -> None:
@@ -32,14 +32,12 @@ def write_card(folder: Path, run: Path, step: int, remark: str = "") -> None:
     if (stored := read_stored(run)) is None:
         return
     recipe = validate_saved(stored, run)
-    if record := read_record(folder):  # so that `rlhf chat` finds it wherever the model goes
-        states = (json.loads(file.read_bytes()) for file in folder.glob("guide.inspo.state.json"))
-        texts = filter(None, [recipe.data.system_prompt, *(each.get("instruction") for each in states)])
-        replace(record, system_prompt="\n\n".join(texts) or None).write(folder)
+    _record_system_prompt(folder, recipe)
     if (file := folder / CARD_FILE).exists() and not is_unedited(file):
         return
     values = {key: each for key, each in _departures(recipe).items() if key not in _PRIVATE}
-    text, is_adapter = dump_yaml(_publishable(values)), (folder / "adapter_config.json").exists()
+    text = dump_yaml(_publishable(values))
+    is_adapter = (folder / "adapter_config.json").exists()
     facts: dict[str, Any] = {
         "library_name": "peft" if is_adapter else "transformers",
         "tags": ["rlhf", recipe.algorithm.name],
@@ -56,17 +54,25 @@ def write_card(folder: Path, run: Path, step: int, remark: str = "") -> None:
         f"{fence}yaml\n{text}{fence}\n\n",
     ]
     card = masked("\n\n".join(paragraphs)).encode()
-    storage.write_whole(folder / CARD_FILE, card + _SEAL % zlib.crc32(card))
+    storage.write_whole(folder / CARD_FILE, card + _CHECKSUM_LINE % zlib.crc32(card))
 
 
 def is_unedited(card: Path) -> bool:
     """Whether the file is a card just as `write_card` left it."""
-    text, length = card.read_bytes(), len(_SEAL % 0)
-    return text[-length:] == _SEAL % zlib.crc32(text[:-length])
+    text, length = card.read_bytes(), len(_CHECKSUM_LINE % 0)
+    return text[-length:] == _CHECKSUM_LINE % zlib.crc32(text[:-length])
+
+
+def _record_system_prompt(folder: Path, recipe: Recipe) -> None:
+    """Puts the system prompt into the model's record, so `rlhf chat` finds it wherever the model goes."""
+    if record := read_record(folder):
+        states = (json.loads(file.read_bytes()) for file in folder.glob("guide.inspo.state.json"))
+        texts = filter(None, [recipe.data.system_prompt, *(each.get("instruction") for each in states)])
+        replace(record, system_prompt="\n\n".join(texts) or None).write(folder)
 
 
 def _departures(recipe: Recipe) -> dict[str, Any]:
-    """A key that a preset sets is kept even at its usual default."""
+    """The settings that differ from the defaults, and all those that the preset sets."""
     values, whole = recipe.model_dump(mode="json", exclude_defaults=True), recipe.model_dump(mode="json")
     implied = with_preset(
         {"algorithm": {"name": recipe.algorithm.name}, "model": {"lora": whole["model"]["lora"]}}

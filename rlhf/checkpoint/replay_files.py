@@ -34,7 +34,8 @@ def read_replay(replay: Replay, folder: Path) -> None:
     arrays = safetensors.numpy.load((folder / _ARRAYS).read_bytes())
     if "columns" not in record:
         _migrate_rows(record, arrays)
-    entries, replay.group_means = record["entries"], record["group_means"]
+    replay.group_means = record["group_means"]
+    entries = record["entries"]
     episodes = iter(decode(Episode, Encoded(sum(e["count"] for e in entries), record["columns"], arrays)))
     replay.buffer.entries = [
         Entry(list(islice(episodes, e["count"])), e["step"], e["priority"]) for e in entries

@@ -37,16 +37,13 @@ class Start:
 
     @property
     def progress(self) -> Progress:
-        """A fork's new KL coefficient replaces the one that the run had adapted."""
-        progress = self.checkpoint.progress
-        return (
-            replace(progress, stage_state={})
-            if self.fork and self.fork.has_changed("algorithm.kl_")
-            else progress
-        )
+        """Where the run goes on. A fork's new KL settings replace the coefficient that was adapted."""
+        if self.fork and self.fork.has_changed("algorithm.kl_"):
+            return replace(self.checkpoint.progress, stage_state={})
+        return self.checkpoint.progress
 
     def check(self, starting_points: dict[str, str]) -> None:
-        """As `check_starting_points`, but for the roles that a fork has added, or given another model."""
+        """Runs `check_starting_points`, except on roles that a fork has added or given another model."""
         fork, earlier = self.fork, self.checkpoint.starting_points
         if fork is not None:
             keys = {

@@ -93,7 +93,7 @@ class RunFolder:
 
     @cached_property
     def is_finished(self) -> bool:
-        """As it was when first asked."""
+        """Whether `final/` held the last step when this was first read."""
         return final_folder.holds_step(self.final, self._recipe.train.steps)
 
     def new_final(self, step: int, warn: Callable[[str], None]) -> AbstractContextManager[Path]:
@@ -103,7 +103,7 @@ class RunFolder:
 
 
 def steps_to_keep(saved: list[int], logged: Iterable[Metrics], settings: TrainSettings) -> set[int]:
-    """`saved` is oldest first."""
+    """The newest and the best of the saved steps, which are given oldest first."""
     best = best_steps(saved, logged, settings.best_by, settings.keep_best)
     return {*saved[-(settings.keep_checkpoints or 0) :], *(step for each in best.values() for step in each)}
 
@@ -112,11 +112,15 @@ def best_steps(
     saved: list[int], logged: Iterable[Metrics], asked: str | None, count: int
 ) -> dict[tuple[str, ...], list[int]]:
     """The best of the saved steps, by the metrics that they are compared on. Of equals, the newest wins."""
-    known, lines, last = set[str](), [], 0.0
+    known: set[str] = set()
+    lines = []
+    last_step = 0.0
     for line in logged:
         known |= line.keys()
-        lines += [line] if (last := line["step"]) in saved else []
-    if asked and asked not in known and last:
+        last_step = line["step"]
+        if last_step in saved:
+            lines.append(line)
+    if asked and asked not in known and last_step:
         raise InputError(f"train.best_by: no metric '{asked}' has been logged. {suggest(asked, known)}")
     otherwise = () if _usual_measures(known) else ("reward/mean",)
     by_measure = defaultdict[tuple[str, ...], list[tuple[float, int]]](list)

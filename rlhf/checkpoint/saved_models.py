@@ -44,7 +44,7 @@ def saved_model(path: str) -> SavedModel:
 
 
 def best_checkpoint(run: Path) -> tuple[Path, tuple[str, ...]]:
-    """The best that is still there, by `train.best_by`, with the metrics that decided."""
+    """The run's best remaining checkpoint by `train.best_by`, and the metrics that decided it."""
     if (stored := read_stored(run)) is None:
         raise InputError(f"--best chooses among a run's checkpoints, and {run} is no run's folder. Name one.")
     saved = {step_of(each): each for each in complete_checkpoints(run / "checkpoints")}

@@ -86,7 +86,7 @@ class Change:
 
 
 def changes(earlier: Recipe, now: Recipe, defaults: dict[str, Any]) -> list[Change]:
-    """All that differ. `defaults` has what open settings stand for in this run."""
+    """The settings that differ. `defaults` has what `auto` and null stand for in this run."""
     before, after = (_settings(each, defaults) for each in (earlier, now))
     return [
         Change(key, before.get(key), after.get(key))
@@ -97,7 +97,7 @@ def changes(earlier: Recipe, now: Recipe, defaults: dict[str, Any]) -> list[Chan
 
 
 def _settings(recipe: Recipe, defaults: dict[str, Any]) -> dict[str, Any]:
-    """With every default written out, and no secret."""
+    """The recipe by dotted key, with every default written out and no secret."""
     values = flattened(without_secrets(recipe.saved_form()))
     for key, default in (_defaults(recipe) | defaults).items():
         if key in values and values[key] == ("auto" if key in _AUTOMATIC else None):
