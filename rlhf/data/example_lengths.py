@@ -16,48 +16,56 @@ from rlhf.episode import Message
 _LARGEST = 256  # rows that are measured for their size alone, since the longest is probably among them
 
 
-def measure_doubtful(
-    demonstrations: list[Demonstration], measure: Callable[[int], int], limit: float, closer: str | None
+def measure_up_front(
+    demonstrations: list[Demonstration],
+    measure: Callable[[int], int],
+    limit: float,
+    reasoning_closer: str | None,
 ) -> None:
-    """Calls `measure` on a sample, and on each row that may be too long or a tie.
+    """Calls `measure` on each row that cannot wait: a sample, the largest, and any that may be left out.
 
-    `measure` gives the tokens of the row at an index. `closer` is the template's end of reasoning.
+    `measure` tokenises the row at an index, and returns its length.
     """
     count = len(demonstrations)
     lengths = {index: measure(index) for index in range(0, count, sample_stride(count))}
     if len(lengths) == count:
         return
-    forms, sizes = zip(*(_form_and_bytes(each, closer) for each in demonstrations), strict=True)
-    shortest = {forms[index]: lengths[index] for index in sorted(lengths, key=lambda n: -lengths[n])}
+    forms, sizes = zip(*(_form_and_bytes(each, reasoning_closer) for each in demonstrations), strict=True)
+    shortest: dict[Hashable, int] = {}  # by form, among the measured rows
+    for index, length in lengths.items():
+        shortest[forms[index]] = min(length, shortest.get(forms[index], length))
     for index, form in enumerate(forms):
         if form not in shortest:
             shortest[form] = lengths[index] = measure(index)
     bounds = np.array(sizes) + [shortest[form] for form in forms]
     if any(length > bounds[index] for index, length in lengths.items()):
         bounds[:] = math.inf  # the tokenizer or the template makes text longer
-    waits = (bounds <= limit) & np.isfinite(bounds)
-    waits[[*lengths, *np.argsort(np.where(waits, bounds, 0))[-_LARGEST:]]] = False
-    for index in np.flatnonzero(~waits).tolist():
+    can_wait = (bounds <= limit) & np.isfinite(bounds)
+    largest = np.argsort(np.where(can_wait, bounds, 0))[-_LARGEST:]
+    can_wait[largest] = False
+    for index in np.flatnonzero(~can_wait).tolist():
         if index not in lengths:
             measure(index)
 
 
-def _form_and_bytes(demonstration: Demonstration, closer: str | None) -> tuple[Hashable, float]:
-    """The bytes are infinite where there is no telling."""
+def _form_and_bytes(demonstration: Demonstration, reasoning_closer: str | None) -> tuple[Hashable, float]:
+    """A row's form, and the bytes of its text. They are infinite for a row that must be measured anyway."""
     task, replies = demonstration.task, demonstration.replies
     messages = [*task.messages, *(turn for reply in replies for turn in reply)]
-    if not all(len(each) == 2 and "content" in each for each in messages):  # tool calls and the like
+    if not all(len(each) == 2 and "content" in each for each in messages):  # tool calls, images and the like
         return None, math.inf
-    if replies[1:] and _may_be_tie(replies, closer):
+    if len(replies) == 2 and _may_be_tie(replies, reasoning_closer):
         return None, math.inf
-    roles, text = tuple([each["role"] for each in messages]), "".join([each["content"] for each in messages])
+    roles = tuple([each["role"] for each in messages])
     options = str(task.row.get("tools")), str(task.row.get("chat_template_kwargs"))
     form = roles, isinstance(task.prompt, str), demonstration.is_bare_text, options
+    text = "".join([each["content"] for each in messages])
     return form, float(len(text) if text.isascii() else len(text.encode()))
 
 
-def _may_be_tie(replies: list[list[Message]], closer: str | None) -> bool:
-    """A template may trim spaces, and drop reasoning."""
+def _may_be_tie(replies: list[list[Message]], reasoning_closer: str | None) -> bool:
+    """Whether both sides could give the same tokens, since a template may trim spaces and drop reasoning."""
     chosen, rejected = ("".join([turn["content"] for turn in each]) for each in replies)
-    has_reasoning = closer is not None and (closer in chosen or closer in rejected)
-    return has_reasoning or chosen.split() == rejected.split()
+    if reasoning_closer is not None and (reasoning_closer in chosen or reasoning_closer in rejected):
+        return True
+    return chosen.split() == rejected.split()

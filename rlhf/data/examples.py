@@ -8,7 +8,7 @@ from pathlib import Path
 
 from rlhf.data.chat import Renderer
 from rlhf.data.columns import Table
-from rlhf.data.example_lengths import measure_doubtful
+from rlhf.data.example_lengths import measure_up_front
 from rlhf.data.layouts import SWIFT_REJECTED, Columns
 from rlhf.data.limits import Limits
 from rlhf.data.messages import is_trained
@@ -37,7 +37,8 @@ class EncodedRow:
     __slots__ = ("_episodes", "task")
 
     def __init__(self, task: Task, episodes: list[Episode] | Callable[[], list[Episode]]) -> None:
-        self.task, self._episodes = task, episodes
+        self.task = task
+        self._episodes = episodes
 
     @property
     def is_encoded(self) -> bool:
@@ -54,7 +55,7 @@ class EncodedRow:
         return [tokens for episode in self.episodes for tokens in episode.inputs]
 
     def as_group(self, group: int) -> list[Episode]:
-        """Copies, since a step writes its annotations on them."""
+        """Copies of its episodes with that group id, since a step writes its annotations on them."""
         return [dataclasses.replace(episode, group=group, components={}) for episode in self.episodes]
 
 
@@ -78,7 +79,7 @@ class ExampleSet:
 
     @property
     def sample(self) -> list[EncodedRow]:
-        """For statistics. All of a small set."""
+        """Rows spread evenly over the set, for statistics. In a small set, these are all."""
         return self.rows[:: sample_stride(len(self))]
 
     @property
@@ -87,40 +88,48 @@ class ExampleSet:
         return [row for row in self.rows if row.is_encoded]
 
     def __str__(self) -> str:
-        kind, encoded = "pairs" if len(self.rows[0].episodes) == 2 else "replies", self.encoded
+        kind = "pairs" if len(self.rows[0].episodes) == 2 else "replies"
+        encoded = self.encoded
         longest = max(len(tokens) for row in encoded for tokens in row.inputs)
         columns = " and ".join(f"'{column}'" for column in self.columns)
         if self.prompt_column not in (None, *self.columns):
             columns += f", prompt from '{self.prompt_column}'"
         left_out = "".join(f"; {count} left out as {why}" for why, count in self.left_out.items() if count)
-        size = f"{len(self)} {kind} of up to {'about ' * (len(encoded) < len(self))}{longest} tokens"
+        about = "about " if len(encoded) < len(self) else ""
+        size = f"{len(self)} {kind} of up to {about}{longest} tokens"
         markup = self.renderer.on_markup(row.task for row in self.sample)
         return f"{self.path.name}: {size} from {columns}{left_out}{markup}"
 
     def fingerprint(self, like: str = _SAMPLED) -> str:
         """A hash of the rows, by which a resume notices changed data.
 
-        `like` is one to compare it with. That of an earlier release covers the tokens of every row.
+        `like` is a stored fingerprint that this one will be compared with. Earlier releases hashed the
+        tokens of every row, so a comparison with one of theirs tokenises the whole set.
         """
-        is_sampled = _SAMPLED in like and sample_stride(len(self)) > 1
-        rows, others = (self.sample, self.tasks) if is_sampled else (self.rows, [])
-        tokens = ((row.task, b"".join(each.tobytes() for each in row.inputs)) for row in rows)
-        return _SAMPLED * is_sampled + fingerprint_of(tokens, others, self.renderer)
+        if _SAMPLED in like and sample_stride(len(self)) > 1:
+            return _SAMPLED + fingerprint_of(map(_with_token_bytes, self.sample), self.tasks, self.renderer)
+        return fingerprint_of(map(_with_token_bytes, self.rows), [], self.renderer)
+
+
+def _with_token_bytes(row: EncodedRow) -> tuple[Task, bytes]:
+    return row.task, b"".join(tokens.tobytes() for tokens in row.inputs)
 
 
 def load_examples(
     table: Table, settings: ReadSettings, spec: DataSpec, transcriber: Transcriber, limits: Limits
 ) -> ExampleSet:
-    """Reads and tokenises a table's replies, leaving out ties and rows that are too long."""
+    """Reads a table's replies as episodes, leaving out ties and rows that are too long."""
     table = dataclasses.replace(table, settings=table.settings.with_defaults(settings))
     verdicts = Columns.of(table).verdict if spec.verdicts and spec.num_completions == 1 else None
     if spec.num_completions == 1:  # every turn of the conversation is then imitated
         table = dataclasses.replace(table, names=[each for each in table.names if each not in SWIFT_REJECTED])
-    size, table = len(table.rows), only_scored(table) if spec.scored else table
+    rows_read = len(table.rows)
+    if spec.scored:
+        table = only_scored(table)
     columns = reply_columns(table)
     if spec.scored and holds_saved_episodes(table):
-        rows, left_out = _saved_rows(table, transcriber.renderer), dict[str, int]()
-        left_out["episodes that were saved without their tokens"] = len(table.rows) - len(rows)
+        rows = _saved_rows(table, transcriber.renderer)
+        left_out = {"episodes that were saved without their tokens": len(table.rows) - len(rows)}
     else:
         demonstrations, left_out = read_demonstrations(
             table, transcriber.renderer.template is not None, spec.scored or spec.verdicts
@@ -139,12 +148,12 @@ def load_examples(
         else:
             rows = _rows_on_demand(demonstrations, encode, transcriber.renderer, limits)
     for row in rows if verdicts else ():
-        row.episodes[0].side = (
-            "chosen" if read_verdict(row.task.row, row.task.origin, verdicts) else "rejected"
-        )
+        is_good = read_verdict(row.task.row, row.task.origin, verdicts)
+        row.episodes[0].side = "chosen" if is_good else "rejected"
     for row in rows if spec.chances else ():
         if not 0 <= (row.episodes[0].reward or 0) <= 1:
             raise InputError(f"{row.task.origin}: this stage needs scores from 0 to 1. Rescale them.")
+    # A row that is not tokenised yet is known to be no tie, and to fit.
     distinct = [row for row in rows if not (row.is_encoded and _is_tie(row.episodes))]
     if not distinct:
         raise InputError(
@@ -153,7 +162,7 @@ def load_examples(
     inputs = [row.inputs if row.is_encoded else [] for row in distinct]
     kept = [distinct[index] for index in limits.select([row.task for row in distinct], inputs, "example")]
     left_out |= {"ties": len(rows) - len(distinct), "too long": len(distinct) - len(kept)}
-    left_out["unscored"] = size - len(table.rows)
+    left_out["unscored"] = rows_read - len(table.rows)
     read = columns[: spec.num_completions]
     return ExampleSet(table.path, Columns.of(table).prompt, read, kept, left_out, transcriber.renderer)
 
@@ -167,17 +176,20 @@ def _rows_on_demand(
     """Tokenises the rows that may have to be left out. In a large set, the others wait for their step."""
     encoded: dict[int, EncodedRow] = {}
 
+    def encode_row(index: int) -> EncodedRow:
+        return EncodedRow(demonstrations[index].task, encode(demonstrations[index], index))
+
     def measure(index: int) -> int:
-        encoded[index] = row = EncodedRow(demonstrations[index].task, encode(demonstrations[index], index))
-        return max(map(len, row.inputs))
+        encoded[index] = encode_row(index)
+        return max(map(len, encoded[index].inputs))
 
     def encode_later(index: int) -> list[Episode]:
-        row = EncodedRow(demonstrations[index].task, encode(demonstrations[index], index))
-        limits.select([row.task], [row.inputs], "example")
+        row = encode_row(index)
+        limits.select([row.task], [row.inputs], "example")  # raises if it does not fit after all
         return row.episodes
 
     closer = None if renderer.template is None else renderer.format.marks.thought.closer
-    measure_doubtful(demonstrations, measure, limits.tokens, closer)
+    measure_up_front(demonstrations, measure, limits.tokens, closer)
     return [
         encoded.get(index) or EncodedRow(each.task, partial(encode_later, index))
         for index, each in enumerate(demonstrations)
@@ -192,7 +204,8 @@ def _last_reply_only(demonstration: Demonstration) -> Demonstration:
 
 
 def _saved_rows(table: Table, renderer: Renderer) -> list[EncodedRow]:
-    rows, column = [], score_column(table)
+    rows = []
+    column = score_column(table)
     for group, (origin, row) in enumerate(each for each in table.rows if each[1].get("sequences") != []):
         task, episode = saved_episode(row, origin, table.folder(origin), column)
         if group == 0 or origin.endswith(" line 1"):  # each file may come from another run
@@ -204,7 +217,8 @@ def _saved_rows(table: Table, renderer: Renderer) -> list[EncodedRow]:
 def _encode(
     demonstration: Demonstration, group: int, spec: DataSpec, transcriber: Transcriber, scores: str | None
 ) -> list[Episode]:
-    task, episodes = demonstration.task, []
+    task = demonstration.task
+    episodes = []
     if demonstration.is_bare_text and transcriber.renderer.template is not None:
         raise InputError(
             f"{task.origin} has no prompt to put in the chat template. "
@@ -223,7 +237,8 @@ def _encode(
             episode.transcript, episode.transcript_media = transcriber.transcript(task, turns)
         episodes.append(episode)
     if len(episodes) == 2 and all(
-        e.sequences and is_trained(t[0]) for e, t in zip(episodes, demonstration.replies, strict=True)
+        each.sequences and is_trained(reply[0])
+        for each, reply in zip(episodes, demonstration.replies, strict=True)
     ):
         first, second = (each.sequences[0].action_mask.argmax() for each in episodes)
         if first != second:

@@ -55,7 +55,7 @@ def _encode(
 
 
 def _token_bounds(tasks: Sequence[Task], renderer: Renderer) -> NDArray[np.float64]:
-    """Infinite where there is no telling."""
+    """An upper bound on each prompt's tokens. It is infinite where none can be given."""
     added: dict[Hashable, float] = {}
     bounds = np.full(len(tasks), float(_JOIN_TOKENS))  # of a task without a prompt
     for index, task in enumerate(tasks):

@@ -19,10 +19,9 @@ class Limits:
     embedding_count: int
 
     def select(self, tasks: list[Task], inputs: list[list[Tokens]], what: str) -> list[int]:
-        """The indices of the tasks whose inputs all fit."""
-        fitting = self.fitting(
-            tasks, np.array([max(map(len, each), default=0) for each in inputs], float), what
-        )
+        """The indices of the tasks whose inputs all fit. It also checks their vocabulary."""
+        lengths = np.array([max(map(len, each), default=0) for each in inputs], float)
+        fitting = self.fitting(tasks, lengths, what)
         for task, each in zip(tasks, inputs, strict=True):
             for tokens in each:
                 self.check_vocabulary(task, tokens)

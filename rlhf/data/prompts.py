@@ -22,7 +22,8 @@ class Prompt:
     __slots__ = ("_tokens", "task")
 
     def __init__(self, task: Task, token_ids: Tokens | Callable[[Task], Tokens]) -> None:
-        self.task, self._tokens = task, token_ids
+        self.task = task
+        self._tokens = token_ids
 
     @property
     def token_ids(self) -> Tokens:
@@ -51,7 +52,7 @@ class PromptSet:
 
     @property
     def sample(self) -> list[Prompt]:
-        """For statistics. All of a small set."""
+        """Prompts spread evenly over the set, for statistics. In a small set, these are all."""
         return self.prompts[:: sample_stride(len(self))]
 
     def __str__(self) -> str:
@@ -65,8 +66,8 @@ class PromptSet:
     def fingerprint(self) -> str:
         """A hash of the prompts, by which a resume notices changed data."""
         sample = ((prompt.task, prompt.token_ids.tobytes()) for prompt in self.sample)
-        others = [prompt.task for prompt in self.prompts] if sample_stride(len(self)) > 1 else []
-        return fingerprint_of(sample, others, self.renderer)
+        all_tasks = [prompt.task for prompt in self.prompts] if sample_stride(len(self)) > 1 else []
+        return fingerprint_of(sample, all_tasks, self.renderer)
 
 
 @dataclass(frozen=True)

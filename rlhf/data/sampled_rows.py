@@ -14,13 +14,17 @@ def sample_stride(count: int) -> int:
     return -(-count // SAMPLE)
 
 
-def fingerprint_of(sample: Iterable[tuple[Task, bytes]], others: list[Task], renderer: Renderer) -> str:
-    """A hash of the sampled rows' tokens. With `others`, also of all that their tokens follow from."""
+def fingerprint_of(sample: Iterable[tuple[Task, bytes]], all_tasks: list[Task], renderer: Renderer) -> str:
+    """A hash of the sampled rows' ids and tokens.
+
+    A large set also gives `all_tasks`. Their ids, the template and the vocabulary then stand in for the
+    tokens of the rows outside the sample.
+    """
     digest = hashlib.blake2b(digest_size=16)
     for task, tokens in sample:
         digest.update(task.id.encode() + tokens)
-    if others:
-        digest.update("".join([task.id for task in others]).encode())
+    if all_tasks:
+        digest.update("".join([task.id for task in all_tasks]).encode())
         vocabulary = sorted(renderer.tokenizer.get_vocab().items())
         digest.update(ascii((renderer.template, renderer.template_kwargs, vocabulary)).encode())
     return digest.hexdigest()
