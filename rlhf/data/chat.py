@@ -34,7 +34,9 @@ class Renderer:
         images: ImageTokens | None = None,
         stop_ids: Iterable[int] = (),
     ) -> None:
-        self.tokenizer, self.images, self._stop_ids = tokenizer, images, list(stop_ids)
+        self.tokenizer = tokenizer
+        self.images = images
+        self._stop_ids = list(stop_ids)
         self.template_kwargs = settings.template_kwargs
         self.template = _choose_template(tokenizer, settings.chat_template)
         # For the saved model: a template from the recipe travels with it, and otherwise whether one was used.
@@ -46,8 +48,9 @@ class Renderer:
     def encode(self, texts: list[str], opening: bool = True) -> list[Identities]:
         """Token ids, or identities where a text shows images. `opening` is false after other tokens."""
         # A template writes its own special tokens; adding them again would double the first.
-        adds, plain = opening and self.template is None, list(map(without_brackets, texts))
-        encoded = self.tokenizer(plain, add_special_tokens=adds, verbose=False)
+        adds_special_tokens = opening and self.template is None
+        plain = list(map(without_brackets, texts))
+        encoded = self.tokenizer(plain, add_special_tokens=adds_special_tokens, verbose=False)
         found = [np.array(ids, dtype=np.int32) for ids in encoded["input_ids"]]
         return found if self.images is None else list(map(self.images.identities, texts, found))
 
@@ -67,8 +70,9 @@ class Renderer:
                 "Set data.chat_template to a template file, or "
                 + ("remove data.system_prompt." if task.system else "give the prompt as text.")
             )
-        tools, template = read_tools(task.row.get("tools"), task.origin), self._template_for(task)
-        with _naming(task):
+        tools = read_tools(task.row.get("tools"), task.origin)
+        template = self._template_for(task)
+        with _errors_naming(task):
             if (prefill := task.prefill) is None or (turns and turns[0]["role"] != "assistant"):
                 return self.format.render([*task.messages, *turns], tools, awaits_reply, template)
             if not turns and awaits_reply:
@@ -92,7 +96,7 @@ class Renderer:
             and not whole.startswith(prompt)
         ):
             whole = prompt + turns[0]["content"]  # it goes on in mid-turn, so it gets no opening of its own
-        with _naming(task):
+        with _errors_naming(task):
             return self.format.target(prompt, whole, turns[-1], self._template_for(task))
 
     def _template_for(self, task: Task) -> Render:
@@ -136,7 +140,7 @@ class Renderer:
         texts = {*self.tokenizer.all_special_tokens, *(each.content for each in added if each.special)}
         return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
 
-    def on_markup(self, tasks: Iterable[Task]) -> str:
+    def remark_if_templated(self, tasks: Iterable[Task]) -> str:
         """A remark if a prompt has been through a template already, as rows made for OpenRLHF may have."""
         for task in tasks if self.template is not None else ():
             said = (
@@ -201,7 +205,8 @@ class Renderer:
 
 
 @contextmanager
-def _naming(task: Task) -> Iterator[None]:
+def _errors_naming(task: Task) -> Iterator[None]:
+    """Turns a failure of the template or of an image into an input error that names the row."""
     try:
         yield
     except BadImage as error:
@@ -211,7 +216,7 @@ def _naming(task: Task) -> Iterator[None]:
 
 
 def continued(prompt: str, reply: str) -> str:
-    """A template may open the reply with a tag such as <think>, which the reply then need not repeat."""
+    """Appends a reply to its prompt. A tag that ends the prompt, such as <think>, is not repeated."""
     _, bracket, rest = prompt.rpartition("<")
     return prompt + reply.removeprefix(bracket + rest)
 

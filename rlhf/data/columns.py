@@ -46,16 +46,20 @@ class Table:
         cls, source: Path | str | list[str], settings: ReadSettings | None = None, limit: int | None = None
     ) -> "Table":
         """Reads a data set of any supported format, or several as one, up to a `limit` of rows."""
-        settings, notes = settings or ReadSettings(), list[str]()
+        settings = settings or ReadSettings()
         named = (settings.prompt_key, settings.answer_key, settings.chosen_key)
         usual = (*PROMPT_COLUMNS, *ANSWER_COLUMNS, *REPLY_COLUMNS, *PAIR_COLUMNS, "text")
         expected = {name.lower() for name in (*named, *usual) if name}
-        rows, found = list[tuple[str, Row]](), dict[str, dict[str, Any]]()
-        sources, folders = source if isinstance(source, list) else [source], dict[str, Path]()
+        sources = source if isinstance(source, list) else [source]
+        rows: list[tuple[str, Row]] = []
+        found: dict[str, dict[str, Any]] = {}  # the columns, each with its fields
+        folders: dict[str, Path] = {}
+        notes: list[str] = []
         for number, one in enumerate(sources, 1):
             for origin, row in islice(read_rows(one, settings, expected, notes), limit and limit - len(rows)):
-                if sources[1:]:  # several files may have one name
-                    folders[origin := f"{origin} (part {number})"] = folder_of(Path(one))
+                if len(sources) > 1:  # several files may have one name
+                    origin = f"{origin} (part {number})"
+                    folders[origin] = folder_of(Path(one))
                 rows.append((origin, row))
                 _add_names(found, row)
         path = Path(str(sources[0]).removeprefix(PREFIX))
@@ -153,7 +157,7 @@ def holder_of(value: Any, path: str) -> tuple[Any, Any]:
 
 
 def _add_names(names: dict[str, dict[str, Any]], row: Row) -> None:
-    """Every column that holds a value in some row, each with its fields if it is a struct."""
+    """Adds the columns in which this row has a value, each with its fields. It also turns NaN into None."""
     for name, value in row.items():
         if isinstance(value, float) and value != value:  # NaN, which is pandas' empty cell
             row[name] = None

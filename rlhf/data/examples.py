@@ -97,8 +97,8 @@ class ExampleSet:
         left_out = "".join(f"; {count} left out as {why}" for why, count in self.left_out.items() if count)
         about = "about " if len(encoded) < len(self) else ""
         size = f"{len(self)} {kind} of up to {about}{longest} tokens"
-        markup = self.renderer.on_markup(row.task for row in self.sample)
-        return f"{self.path.name}: {size} from {columns}{left_out}{markup}"
+        remark = self.renderer.remark_if_templated(row.task for row in self.sample)
+        return f"{self.path.name}: {size} from {columns}{left_out}{remark}"
 
     def fingerprint(self, like: str = _SAMPLED) -> str:
         """A hash of the rows, by which a resume notices changed data.

@@ -96,7 +96,9 @@ class ImageTokens:
         if not rest:
             return token_ids
         patch = self.processor.tokenizer.convert_ids_to_tokens(self.patch_id)
-        found, places, seen = token_ids.astype(np.int64), np.flatnonzero(token_ids == self.patch_id), 0
+        found = token_ids.astype(np.int64)
+        places = np.flatnonzero(token_ids == self.patch_id)
+        seen = 0  # patch tokens so far
         for before, image_hash, expansion in zip([first, *rest[2::3]], rest[::3], rest[1::3], strict=False):
             start = seen + before.count(patch)
             seen = start + expansion.count(patch)
@@ -106,7 +108,8 @@ class ImageTokens:
     def spans(self, tokens: Identities, messages: list[Message]) -> list[MediaSpan]:
         """Where these messages' images lie in their tokens."""
         known = {media_bits(each[0].hash): each for each in map(read_image, images_in(messages))}
-        bits, spans = split_identities(tokens)[1], list[MediaSpan]()
+        _, bits = split_identities(tokens)
+        spans: list[MediaSpan] = []
         for start in np.flatnonzero(bits).tolist():
             if not spans or start >= spans[-1].stop:
                 if int(bits[start]) not in known:
@@ -119,13 +122,13 @@ class ImageTokens:
         self, tokens: list[int], spans: Sequence[MediaSpan], sizes: list[tuple[int, int]]
     ) -> list[int]:
         """The tokens with one placeholder for each image, as they were before the processor."""
-        tokenizer, tokens = self.processor.tokenizer, list(tokens)
+        tokens = list(tokens)
         for span, size in zip(reversed(spans), reversed(sizes), strict=True):
             expansion = self._expansion(size)
             start, stop = span.start - expansion.before, span.stop + expansion.after
             # Its line breaks may have merged with those around it, so it is taken out as text.
             text = self._decode(tokens[start:stop]).replace(expansion.text, self.placeholder)
-            tokens[start:stop] = tokenizer.encode(text, add_special_tokens=False)
+            tokens[start:stop] = self.processor.tokenizer.encode(text, add_special_tokens=False)
         return tokens
 
     def _expansion(self, size: tuple[int, int]) -> _Expansion:

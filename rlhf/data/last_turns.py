@@ -12,7 +12,7 @@ _BROKEN_OFF = re.compile(r"(?s).*(\S\s+[^\W\d]+|[,:=({\[]|<\w+>|```\w+)\s*")
 
 
 def are_prefills(table: Table, column: str | None, endings: list[tuple[Message, Any]]) -> bool:
-    """Decides once for a file. `endings` are the assistant's last turns, each with its row's answer."""
+    """Whether the assistant's last turns in a file are prefills. `endings` has each with its answer."""
     if table.settings.last_turn is not None:
         return table.settings.last_turn == "continue"
     if any(turn.get(mark) is True for turn, _ in endings for mark in _PREFILL_MARKS):

@@ -48,7 +48,8 @@ class Columns:
     @classmethod
     def of(cls, table: Table) -> "Columns":
         """Finds the prompt's and the answer's columns."""
-        prompt, label = table.find(PROMPT_COLUMNS, "prompt_key"), table.find(["kto_tag", "label"])
+        prompt = table.find(PROMPT_COLUMNS, "prompt_key")
+        label = table.find(["kto_tag", "label"])
         pair = tuple(filter(None, (table.find([side], f"{side}_key") for side in PAIR_COLUMNS)))
         pair = pair if len(pair) == 2 else _swift_pair(table, prompt)
         first_label = _first_label(table, label)
@@ -109,19 +110,23 @@ def read_tasks(
     chats: bool = True,
     can_continue: bool = True,
 ) -> tuple[list[Task], Columns]:
-    """`source` is for rows that name none. Some agents write the prompt of their source's tasks.
+    """Turns a table's rows into tasks, and returns them with the columns that were used.
 
+    `source` is for rows that name none.
+    `needs_prompt` is false for a source whose agent writes the prompts itself.
     `chats` is false where no chat template is in use, so that a transcript stays text.
     `can_continue` is false for agents, which cannot continue an unfinished turn.
     """
-    columns, tasks = Columns.of(table), list[Task]()
+    columns = Columns.of(table)
     if columns.prompt is None and not columns.pair:
         columns = replace(columns, prompt=table.find(["text"]))
-    needs_prompt, usual_source = cache(needs_prompt), source or table.name
+    needs_prompt = cache(needs_prompt)
+    usual_source = source or table.name
     _unify_answers(table, columns.answer)
     is_short = columns.answer == table.find(SHORT_ANSWER_COLUMNS) and not table.settings.answer_key
     worked = table.find(["solution"]) if is_short else None  # for the rows that lack the short one
     images = RowImages(table)
+    tasks: list[Task] = []
     for origin, row in table.rows:
         own_source = str(cell(row, columns.source) or usual_source)
         prompt: str | list[Message] = ""
@@ -139,7 +144,8 @@ def read_tasks(
         table.notes.append(describe_last_turns(table.path.name, len(ending), continued))
         columns = replace(columns, has_last_turns=not continued)
         for index in ending:
-            if len(messages := (task := tasks[index]).messages) == 1:
+            task = tasks[index]
+            if len(messages := task.messages) == 1:
                 raise InputError(f"{task.origin} has no message before the assistant's. Add one.")
             if not continued:  # a whole conversation: its last turn is what the policy should have said
                 answer = messages[-1].get("content") if task.answer is None else task.answer
@@ -212,7 +218,7 @@ def make_task(
     salt: str | None = None,
     system: str | None = None,
 ) -> Task:
-    """With a `salt`, the same seed is another task in another environment."""
+    """Makes a task whose id is a hash of its row. A `salt` tells equal seeds of two environments apart."""
     content = _CANONICAL.encode(row)
     digest = _digest(_CANONICAL.encode(without_nulls(row)) if ": null" in content else content)
     prompt = with_context(prompt, row, origin, system)

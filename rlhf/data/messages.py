@@ -36,7 +36,8 @@ def _read_message(message: Any, origin: str) -> Message:
     if is_plain and type(message.get("content")) is str:
         return message
     read = without_nulls(message, but_in="arguments") if is_mapping else {}
-    speaker, content = str(read.pop("from", read.get("role"))).lower(), read.pop("value", read.get("content"))
+    speaker = str(read.pop("from", read.get("role"))).lower()
+    content = read.pop("value", read.get("content"))
     if (role := _SPEAKERS.get(speaker, speaker)) not in ROLES:
         known = ", ".join((*ROLES, *_SPEAKERS))
         raise InputError(f"{origin}: each message needs a 'role' out of {known}, unlike {message!r:.80}.")
@@ -70,7 +71,7 @@ def _text_of(part: Any, origin: str) -> str:
 
 
 def is_trained(turn: Message) -> bool:
-    """An assistant's turn is, unless it has the mark of OpenAI, ms-swift or Axolotl for no loss."""
+    """Whether this is an assistant's turn without OpenAI's, ms-swift's or Axolotl's mark for no loss."""
     marks = (str(turn.get(key)).lower() for key in _LOSS_MARKS)
     return turn["role"] == "assistant" and not any(mark in ("0", "0.0", "false") for mark in marks)
 
@@ -84,7 +85,7 @@ def _calls(value: Any, origin: str) -> list[dict[str, Any]]:
 
 
 def read_tools(value: Any, origin: str) -> list[Any]:
-    """ShareGPT keeps them as text, and without the wrapper that templates expect."""
+    """A row's tool schemas. ShareGPT keeps them as text, and without the wrapper that templates expect."""
     tools = _parsed(value, origin, "'tools'") if value and isinstance(value, str) else value or []
     if not isinstance(tools, list):
         raise InputError(f"{origin}: 'tools' should be a list of schemas, not {value!r:.60}.")
@@ -138,7 +139,7 @@ def is_transcript(prompt: Any) -> bool:
 
 
 def from_transcript(text: str) -> list[Message]:
-    """One who speaks twice in a row has one turn, and an empty last turn is none."""
+    """A transcript as messages. One speaker's adjacent turns are joined, and an empty last one dropped."""
     _, *parts = _SPEAKER_MARK.split("\n\n" + text.lstrip())
     messages: list[Message] = []
     for speaker, words in zip(parts[::2], parts[1::2], strict=True):

@@ -29,7 +29,8 @@ def take_mixed(
     weights = [weight for weight, _ in parts]
     # By this time, fewer than `position` have fallen due.
     time = max(position - len(parts), 0) / sum(weights)
-    used, taken = [max(int(time * weight - 0.5), 0) for weight in weights], {}
+    used = [max(int(time * weight - 0.5), 0) for weight in weights]
+    taken = {}
     for index in range(sum(used), position + count):
         due = min(range(len(parts)), key=lambda part: (used[part] + 0.5) / weights[part])
         if index >= position:

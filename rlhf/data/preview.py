@@ -27,7 +27,9 @@ def preview(path: Path, settings: ReadSettings) -> tuple[Iterator[Row], list[str
         summary = "pairs from {!r} and {!r}, prompts".format(*columns.pair)
     else:
         tasks, columns = read_tasks(table, needs_prompt=lambda _: table.names != ["seed"])
-        rows, left_out, summary = (_shown(task, columns) for task in tasks), {}, "prompts"
+        rows = (_shown(task, columns) for task in tasks)
+        left_out = {}
+        summary = "prompts"
     for task in tasks:
         try:
             list(map(read_image, images_in(task.messages)))

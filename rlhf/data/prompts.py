@@ -60,8 +60,8 @@ class PromptSet:
             return f"{self.path.name}: {len(self)} tasks for an agent"
         size = f"{'up to' if sample_stride(len(self)) == 1 else 'no more than'} {self.longest} tokens"
         dropped = f"; {self.dropped} left out as too long" if self.dropped else ""
-        markup = self.renderer.on_markup(each.task for each in self.sample)
-        return f"{self.path.name}: {len(self)} prompts of {size} {self.columns}{dropped}{markup}"
+        remark = self.renderer.remark_if_templated(each.task for each in self.sample)
+        return f"{self.path.name}: {len(self)} prompts of {size} {self.columns}{dropped}{remark}"
 
     def fingerprint(self) -> str:
         """A hash of the prompts, by which a resume notices changed data."""

@@ -14,12 +14,12 @@ Keys = NDArray[np.uint64]
 
 
 def task_keys(tasks: Sequence[Task]) -> Keys:
-    """Equal for rows with the same prompt, whatever their answers, their order or their file."""
-    digests = b"".join(hashlib.blake2b(_posed(task).encode(), digest_size=8).digest() for task in tasks)
+    """A hash for each task, which is equal for the same prompt whatever the answer, order or file."""
+    digests = b"".join(hashlib.blake2b(_key_text(task).encode(), digest_size=8).digest() for task in tasks)
     return np.frombuffer(digests, "<u8")
 
 
-def _posed(task: Task) -> str:
+def _key_text(task: Task) -> str:
     prompt = task.prompt
     if not prompt or "seed" in task.row:  # the task is in the rest of the row
         return task.id
@@ -33,7 +33,7 @@ def _posed(task: Task) -> str:
 
 
 def describe_repeats(tasks: Sequence[Task], keys: Keys, has_replies: bool = False) -> list[str]:
-    """Several replies to one prompt are no fault, so rows that have them count only if wholly equal."""
+    """Notes on the rows that repeat a prompt. Rows with replies count only if they are wholly equal."""
     if has_replies:
         keys = np.array([int(task.id, 16) for task in tasks], np.uint64)
     _, firsts, groups = np.unique(keys, return_index=True, return_inverse=True)

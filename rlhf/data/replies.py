@@ -21,7 +21,7 @@ _SAMPLE_ROWS = 200
 
 @dataclass(frozen=True)
 class Demonstration:
-    """The task's prompt is context. In each reply, the assistant's turns are the actions."""
+    """A row's prompt with its reply, or with a pair of replies. The assistant's turns are actions."""
 
     task: Task  # its prompt is "" for plain text
     replies: list[list[Message]]
@@ -66,15 +66,21 @@ def _is_conversation(table: Table, column: str | None) -> bool:
 def read_demonstrations(
     table: Table, chats: bool = True, keeps_bad: bool = False
 ) -> tuple[list[Demonstration], dict[str, int]]:
-    """Also counts the rows that were left out, by reason. Unless `chats`, a transcript stays text."""
-    columns, sides = Columns.of(table), reply_columns(table)
+    """Reads each row's replies, and counts the rows that were left out, by reason.
+
+    Unless `chats`, a transcript stays text. `keeps_bad` keeps the rows that are labelled false.
+    """
+    columns = Columns.of(table)
+    sides = reply_columns(table)
     if not sides:
         raise InputError(
             f"{table.path} has no replies among its columns {table.names}. Give 'messages' that end with the "
             "assistant, 'prompt' and 'completion', 'chosen' and 'rejected', or 'text'."
         )
     has_prompt = columns.prompt is not None and columns.prompt not in sides
-    demonstrations, left_out, images = [], Counter[str](), RowImages(table)
+    images = RowImages(table)
+    demonstrations = []
+    left_out = Counter[str]()
     label = None if columns.verdict or columns.pair or keeps_bad else table.find(["label"])
     if label not in (None, *sides) and {str(cell(row, label)) for _, row in table.rows} == {"0", "1"}:
         table.notes.append(
@@ -100,8 +106,8 @@ def read_demonstrations(
             left_out["rows whose turns are all marked to have no loss"] += 1
             continue
         source = str(cell(row, columns.source) or table.name)
-        answer, system = read_answer(row, origin, columns.answer), table.settings.system_prompt
-        task = make_task(row, origin, prompt, answer, source, system=system)
+        answer = read_answer(row, origin, columns.answer)
+        task = make_task(row, origin, prompt, answer, source, system=table.settings.system_prompt)
         placed = [images.placed([*task.messages, *each], row, origin) for each in replies]
         if images_in(placed[0]):
             count = len(task.messages)

@@ -48,7 +48,7 @@ def parse_cell(text: str, origin: str) -> Any:
 
 
 def without_nulls(value: Any, but_in: str | None = None) -> Any:
-    """Data that has been through parquet has a null for every absent key. Templates would render those."""
+    """Drops null keys, which parquet adds and templates would render, except under the key `but_in`."""
     if isinstance(value, dict):
         return {k: v if k == but_in else without_nulls(v, but_in) for k, v in value.items() if v is not None}
     if isinstance(value, list):

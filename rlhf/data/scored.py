@@ -59,7 +59,7 @@ def holds_saved_episodes(table: Table) -> bool:
 
 
 def saved_episode(row: Row, origin: str, folder: Path, column: str | None = "reward") -> tuple[Task, Episode]:
-    """With the very tokens that were sampled. `folder` holds the file, and beside it any images."""
+    """Rebuilds a saved episode with the tokens that were sampled. `folder` holds its file and images."""
     reward = read_score(row, origin, column)
     try:
         messages = [
@@ -93,8 +93,9 @@ def saved_episode(row: Row, origin: str, folder: Path, column: str | None = "rew
 
 
 def check_tokenizer(row: Row, task: Task, episode: Episode, renderer: Renderer) -> None:
-    """Ids of another tokenizer would be trained on as nonsense."""
-    saved, ids = "".join(row["sequences"][0].get("tokens") or ()), episode.sequences[0].token_ids
+    """Refuses an episode of another tokenizer, whose ids would be trained on as nonsense."""
+    saved = "".join(row["sequences"][0].get("tokens") or ())
+    ids = episode.sequences[0].token_ids
     own = renderer.decode(ids, keep_special=True) if ids.max() < len(renderer.tokenizer) else ""
     if saved and _letters(saved) != _letters(own):
         raise InputError(

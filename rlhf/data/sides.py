@@ -26,7 +26,7 @@ def read_reply(row: Row, origin: str, column: str) -> list[Message]:
 def separate(
     prompt: str | list[Message] | None, replies: list[list[Message]]
 ) -> tuple[str | list[Message], list[list[Message]]]:
-    """Replies may repeat the prompt, or be the only place that holds it."""
+    """Returns the prompt, and the replies without it. They may repeat it, or be its only place."""
     first = replies[0]
     if first[0]["role"] != "assistant" and replies[-1][0]["role"] == "assistant":  # only it has the prompt
         replies = [first, first[:-1] + replies[-1]]

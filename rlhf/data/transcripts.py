@@ -52,7 +52,7 @@ class Transcriber:
         return {*self.stop_ids, *(() if is_base else ends.values())}
 
     def transcript(self, task: Task, turns: Sequence[Message]) -> tuple[Tokens, list[MediaSpan]]:
-        """Plain text gets an end token, so that the score is always read at the same kind of token."""
+        """The whole conversation, for a reward model. Plain text gets an end token to read the score at."""
         (tokens,) = self.renderer.encode([self.renderer.render(task, turns, awaits_reply=False)])
         has_end = self.renderer.template is not None or (len(tokens) and tokens[-1] in self.stop_ids)
         return self.renderer.with_media(tokens if has_end else self._ended(tokens), [*task.messages, *turns])

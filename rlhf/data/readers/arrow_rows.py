@@ -67,7 +67,8 @@ def _objects(names: list[str], columns: list[Any], count: int) -> list[Row]:
 def _values(array: Any) -> list[Any]:
     """A column at a time, which is faster than `to_pylist` and lets equal texts share their memory."""
     array = array.combine_chunks() if isinstance(array, pyarrow.ChunkedArray) else array
-    kind, values = array.type, list[Any]()
+    kind = array.type
+    values: list[Any]
     if isinstance(kind, pyarrow.StructType):
         values = _objects([field.name for field in kind], array.flatten(), len(array))
     elif pyarrow.types.is_list(kind) or pyarrow.types.is_large_list(kind):

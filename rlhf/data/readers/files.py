@@ -19,14 +19,15 @@ from rlhf.recipe.paths import SEEDS, is_hub_data, matching_files
 
 _SEPARATORS = {".csv": ",", ".tsv": "\t", ".tab": "\t"}
 _WORKBOOKS = (".xlsx", ".xlsm")
-_JSON, _ARROW = (".jsonl", ".ndjson", ".json"), (".parquet", ".arrow")
+_JSON = (".jsonl", ".ndjson", ".json")
+_ARROW = (".parquet", ".arrow")
 _MAX_SEEDS = 10**7
 
 
 def read_rows(
     source: Path | str, settings: ReadSettings, expected: Collection[str], notes: list[str]
 ) -> Rows:
-    """`expected` are likely names of columns. Whatever was guessed or skipped is added to `notes`."""
+    """Yields a data set's rows. `expected` are likely columns, and `notes` gets what was guessed."""
     if str(source).startswith(PREFIX):
         yield from read_given(value_of(str(source)), settings, notes)
         return

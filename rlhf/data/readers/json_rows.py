@@ -54,7 +54,8 @@ def _too_deep(origin: str) -> InputError:
 
 def _read_values(cursor: "_Cursor") -> Rows:
     """Objects in one array, or one after the other."""
-    in_array, count = cursor.skip("["), 0
+    in_array = cursor.skip("[")
+    count = 0
     while not (cursor.skip("]") if in_array else cursor.peek() == ""):
         if in_array and count and not cursor.skip(","):
             raise cursor.broken("',' or ']' should follow a row" if cursor.peek() else "the file ends early")
@@ -72,7 +73,11 @@ class _Cursor:
     """A place in a file, of which only a little is in memory."""
 
     def __init__(self, text: TextIO, name: str) -> None:
-        self._text, self._buffer, self._at, self.name, self.line = text, "", 0, name, 1
+        self.name = name
+        self.line = 1
+        self._text = text
+        self._buffer = ""
+        self._at = 0
 
     def peek(self) -> str:
         """The next character that is no space, or "" at the end."""

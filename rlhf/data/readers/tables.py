@@ -15,13 +15,15 @@ Record = tuple[str, list[str], str]  # its origin, its cells, and its text as th
 
 
 def header_ranks(lines: list[list[str]], expected: Collection[str]) -> dict[int, tuple[int, ...]]:
-    """Highest for the first line with expected names; among equals, one as wide as the table."""
+    """Ranks each line as the header: by its expected names, then the table's width, then its place."""
     split = {n: [cell.strip().lower() for cell in cells] for n, cells in enumerate(lines)}
     split = {index: cells for index, cells in split.items() if any(cells)}
     widths = Counter(map(len, split.values()))
-    width, ranks = max(widths, key=lambda each: (widths[each], each), default=0), dict[int, tuple[int, ...]]()
+    width = max(widths, key=lambda each: (widths[each], each), default=0)
+    ranks: dict[int, tuple[int, ...]] = {}
     for index, cells in split.items():
-        known, filled = min(len(set(cells) & set(expected)), 2), sum(map(bool, cells))
+        known = min(len(set(cells) & set(expected)), 2)
+        filled = sum(map(bool, cells))
         fit = (1 + widths[width] * (width > 1)) * (len(cells) == width)
         ranks[index] = (known, fit, int(filled > 1), -index)
     return ranks

@@ -64,7 +64,8 @@ def _names_a_column(sheet: Any, expected: Collection[str]) -> bool:
 
 def _grid(sheet: Any, formulas: Any, name: str, notes: list[str]) -> Grid:
     """It visits only the cells that exist, since formatting may reach a sheet's last row and column."""
-    texts, counts = dict[tuple[int, int], str](), Counter[str]()
+    texts: dict[tuple[int, int], str] = {}
+    counts = Counter[str]()
     for place, cell in sheet._cells.items():
         is_uncomputed = (
             cell.value is None and cell.data_type == "n" and formulas.cell(*place).data_type == "f"
