@@ -46,7 +46,10 @@ def take_calls(text: str, tools: list[dict[str, Any]], find: Finder) -> tuple[st
     """The text without its well-formed calls, those calls, and a sentence on each of the others."""
     functions = [tool.get("function", tool) for tool in tools]
     known = {each["name"]: (each.get("parameters") or {}).get("properties") or {} for each in functions}
-    kept, position, calls, problems = [], 0, list[Call](), list[str]()
+    kept: list[str] = []
+    calls: list[Call] = []
+    problems: list[str] = []
+    position = 0
     for start, end, found in find(text, known) if known else ():
         checked = [each if isinstance(each, str) else _checked(each, known) for each in found]
         if made := [each for each in checked if not isinstance(each, str)]:
@@ -59,7 +62,9 @@ def take_calls(text: str, tools: list[dict[str, Any]], find: Finder) -> tuple[st
 
 def find_common_calls(text: str, known: Parameters) -> list[tuple[int, int, Found]]:
     """The spans of the text that hold calls, each with its calls. Reasoning holds none."""
-    spans, position, answered = [], 0, False
+    spans = []
+    position = 0
+    answered = False  # whether anything but reasoning has been passed
     while match := _OPENER.search(text, position):
         opener = match.group()
         answered = answered or bool(text[position : match.start()].strip()) or opener not in _THOUGHTS

@@ -59,14 +59,14 @@ class Dialect:
         key = next((k for k in _REASONING_KEYS if any(shows(THOUGHT, e | {k: THOUGHT}) for e in kinds)), None)
         answered = after_question(render, reply(SAID, first), result(first))
         return cls(
-            lists_tools,
-            writes_calls,
-            as_text,
-            after_question(render, reply("", first, second)).count(TEXT) < 2,
-            shows(CALL_ID, reply("", first)) and not shows(FIRST, reply("", first)),
-            key,
-            key is not None and not shows(TEXT, reply(SAID, first, **{key: THOUGHT})),
-            writes_calls and SAID not in answered.partition(RESULT)[0],
+            lists_tools=lists_tools,
+            writes_calls=writes_calls,
+            arguments_as_text=as_text,
+            one_call_a_turn=after_question(render, reply("", first, second)).count(TEXT) < 2,
+            names_tools_by_id=shows(CALL_ID, reply("", first)) and not shows(FIRST, reply("", first)),
+            reasoning_key=key,
+            one_text_beside_calls=key is not None and not shows(TEXT, reply(SAID, first, **{key: THOUGHT})),
+            drops_text_beside_calls=writes_calls and SAID not in answered.partition(RESULT)[0],
         )
 
     def translate(self, messages: list[Message]) -> list[Message]:
@@ -78,21 +78,17 @@ class Dialect:
             if message["role"] == "assistant":
                 given = message.get("tool_calls") or []
                 calls = [self._call(each, count + n) for n, each in enumerate(given)]
-                waiting, count = (
-                    [(g.get("id"), c) for g, c in zip(given, calls, strict=True)],
-                    count + len(calls),
-                )
+                waiting = [(old.get("id"), new) for old, new in zip(given, calls, strict=True)]
+                count += len(calls)
                 message = self._turn(message, calls)
             elif message["role"] == "tool" and waiting:
                 index = next((n for n, e in enumerate(waiting) if e[0] == message.get("tool_call_id")), 0)
                 _, made = waiting.pop(index)
                 message = {"name": made["function"]["name"], **message, "tool_call_id": made["id"]}
             translated.append(message)
-        return (
-            _one_call_a_turn(translated)
-            if count and self.writes_calls and self.one_call_a_turn
-            else translated
-        )
+        if count and self.writes_calls and self.one_call_a_turn:
+            return _one_call_a_turn(translated)
+        return translated
 
     def _turn(self, message: Message, calls: list[dict[str, Any]]) -> Message:
         turn = message | {"content": message.get("content") or ""} | ({"tool_calls": calls} if calls else {})

@@ -78,14 +78,12 @@ class ChatFormat:
         awaits_reply: bool = True,
         template: Render | None = None,
     ) -> str:
-        """Raises ValueError. `template` is the same one with a row's own variables."""
+        """The conversation's text, or a ValueError. `template` is this one with a row's own variables."""
         template = template or self._template
         if not tools and all(each["role"] not in ("assistant", "tool") for each in messages):
             return template(messages, tools, awaits_reply)
-        messages, dialect = (
-            self.dialect.translate(list(map(self._with_reasoning_apart, messages))),
-            self.dialect,
-        )
+        dialect = self.dialect
+        messages = dialect.translate(list(map(self._with_reasoning_apart, messages)))
         if not dialect.writes_calls:
             # One that lists tools may still tell a turn of calls by that key.
             messages = [(each if dialect.lists_tools else {}) | calls_as_text(each) for each in messages]
@@ -96,9 +94,8 @@ class ChatFormat:
             return template(messages, tools, awaits_reply)
         # Gemma 2's template has no system role, and Mistral's take no empty reply.
         filled = [each | {"content": _EMPTY} if _is_empty_reply(each) else each for each in messages]
-        return template(without_system(filled) if is_stated else filled, tools, awaits_reply).replace(
-            _EMPTY, ""
-        )
+        text = template(without_system(filled) if is_stated else filled, tools, awaits_reply)
+        return text.replace(_EMPTY, "")
 
     def _with_reasoning_apart(self, message: Message) -> Message:
         """A template that writes the marks itself would double those in the content."""
@@ -152,16 +149,15 @@ class ChatFormat:
         if thought.closer not in surplus or thought.closer not in spoken:
             return prompt, spoken
         reasoning, _, rest = spoken.partition(thought.closer)
-        return (
-            (prompt.removesuffix(surplus), spoken)
-            if thought.inside(reasoning).strip()
-            else (prompt, rest.lstrip())
-        )
+        if thought.inside(reasoning).strip():
+            return prompt.removesuffix(surplus), spoken
+        return prompt, rest.lstrip()
 
     def _in_open_thought(self, opened: str, spoken: str, turn: Message) -> str:
         """The turn's reasoning comes first, even if the template drops it, and then its answer."""
         thought, content = self.marks.thought, turn.get("content") or ""
-        inline, spoken = thought.opening_of(content), thought.without_opener(spoken)
+        inline = thought.opening_of(content)
+        spoken = thought.without_opener(spoken)
         if inline and not inline.endswith(thought.closer):
             return spoken
         line = "\n" * opened.endswith("\n")
@@ -180,7 +176,10 @@ class ChatFormat:
         return self.target(awaited if prompt is None else prompt, whole, turn)[1]
 
     def read(self, raw: str, tools: list[Any], prompt: str = "", stop: str | None = "") -> Reading:
-        """`raw` has its special tokens, but not `stop`, the one that ended it. That is None if it was cut."""
+        """Splits a sampled reply into its reasoning, answer and calls.
+
+        `raw` has its special tokens, except `stop`, the one that ended it. That is None if it was cut off.
+        """
         return self._read(raw, tools, prompt, stop, self._finder[0] if tools else None)
 
     def _read(self, raw: str, tools: list[Any], prompt: str, stop: str | None, own: Finder | None) -> Reading:

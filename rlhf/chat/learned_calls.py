@@ -84,11 +84,8 @@ class CallGrammar:
     @classmethod
     def learn(cls, one: str, two: str, marker: re.Pattern[str]) -> Self | None:
         """`one` calls FIRST with TEXT and NUMBER. `two` calls FIRST and SECOND with TEXT, or is empty."""
-        if not (
-            parts := re.fullmatch(
-                f"(?s)(.*?){FIRST}(.*?){KEY_A}(.*?){TEXT}(.*?){KEY_B}(.*?){NUMBER}(.*)", one
-            )
-        ):
+        parts = re.fullmatch(f"(?s)(.*?){FIRST}(.*?){KEY_A}(.*?){TEXT}(.*?){KEY_B}(.*?){NUMBER}(.*)", one)
+        if not parts:
             return None
         lead, middle, before_text, between, before_number, closing = parts.groups()
         arguments: _Literal | _Tags
@@ -98,21 +95,20 @@ class CallGrammar:
             up_to_arguments = rf"{_middle(middle, marker)}\s*+(?={re.escape(bracket[1])})"
         elif "<" in middle:
             middle, opener = middle[: middle.rindex("<")], middle[middle.rindex("<") :]
-            end, padding = between.removesuffix(opener).strip(), before_text[len(before_text.rstrip()) :]
+            end = between.removesuffix(opener).strip()
+            padding = before_text[len(before_text.rstrip()) :]
             kinds = f"(?P<text>{_loose(before_text)})|{_loose(before_number)}"
             key = rf'{_loose(opener)}(?P<key>[^<>"\n]++)(?:{kinds})'
-            arguments, up_to_arguments = (
-                _Tags(re.compile(key), end, padding, before_text != before_number),
-                _loose(middle),
-            )
+            arguments = _Tags(re.compile(key), end, padding, states_types=before_text != before_number)
+            up_to_arguments = _loose(middle)
         else:
             return None
-        head = rf"\s*+(?P<name>{_NAME}){up_to_arguments}"
+        name = f"(?P<name>{_NAME}){up_to_arguments}"
+        head = rf"\s*+{name}"
+        first = _loose(lead).removeprefix(r"\s*+") + head if lead.strip() else rf"(?<![\w.-]){name}"
         separator = two.partition(TEXT)[2].partition(SECOND)[0].partition(end)[2]
         return cls(
-            re.compile(
-                _loose(lead).removeprefix(r"\s*+") + head if lead.strip() else rf"(?<![\w.-]){head[4:]}"
-            ),
+            re.compile(first),
             re.compile(_loose(separator) + head if two else "(?!)"),
             arguments,
             re.compile(_loose(closing.partition(end)[2])),
@@ -120,7 +116,8 @@ class CallGrammar:
 
     def find(self, text: str, known: Parameters) -> list[tuple[int, int, Found]]:
         """The spans of the text that hold calls, each with its calls. One that cannot be read is the last."""
-        spans, position = list[tuple[int, int, Found]](), 0
+        spans: list[tuple[int, int, Found]] = []
+        position = 0
         while head := self.first.search(text, position):
             start, found = head.start(), Found()
             try:

@@ -34,7 +34,10 @@ _CALL = call(FIRST, {KEY_A: TEXT})
 
 @dataclass(frozen=True)
 class Marks:
-    """An end is the marker with which the policy ends a turn. It is empty if the template has none."""
+    """The marks of one template.
+
+    An end is the marker with which the policy ends a turn. It is empty if the template has none.
+    """
 
     render: Render
     marker: re.Pattern[str]
@@ -47,7 +50,7 @@ class Marks:
 
     @classmethod
     def learn(cls, render: Render, tokens: list[str], stops: set[str], writes_calls: bool) -> Self:
-        """`render` takes messages in our form."""
+        """Finds the marks in made-up conversations. `render` takes messages in our form."""
         marker = re.compile("|".join([*map(re.escape, sorted(tokens, key=len, reverse=True)), _TAG]))
         thought = _learn_thought(render, marker)
         last = after_question(render, reply(SAID)).partition(SAID)[2]
