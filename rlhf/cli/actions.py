@@ -38,9 +38,16 @@ def run_eval(arguments: argparse.Namespace) -> None:
     from rlhf.commands.evaluate import evaluate
     from rlhf.tracking.console import Display
 
-    settings = arguments.recipe, arguments.overrides, arguments.model, arguments.success, arguments.local
     with redirect_stdout(sys.stderr) if arguments.json else nullcontext():
-        results = evaluate(*settings, Display(), arguments.output)
+        results = evaluate(
+            arguments.recipe,
+            arguments.overrides,
+            model=arguments.model,
+            success=arguments.success,
+            local=arguments.local,
+            display=Display(),
+            output=arguments.output,
+        )
     if arguments.json:
         print(json.dumps(results))
 
@@ -51,11 +58,8 @@ def run_train(arguments: argparse.Namespace) -> None:
     from rlhf.cluster.jobs.secrets import unseal
 
     unseal()
-    train(
-        arguments.recipe,
-        arguments.overrides + ["tracking.profile=true"] * arguments.profile,
-        local=arguments.local,
-    )
+    profiling = ["tracking.profile=true"] if arguments.profile else []
+    train(arguments.recipe, arguments.overrides + profiling, local=arguments.local)
 
 
 def run_sample(arguments: argparse.Namespace) -> None:
@@ -82,9 +86,15 @@ def run_submit(arguments: argparse.Namespace) -> int:
     """`rlhf submit` sends a recipe to a Ray cluster."""
     from rlhf.commands.submit import Extras, submit
 
-    extras = Extras(arguments.env, arguments.include, arguments.pip)
-    flags = not arguments.no_check, arguments.detach, arguments.resubmit
-    return submit(arguments.recipe, arguments.overrides, arguments.address, extras, *flags)
+    return submit(
+        arguments.recipe,
+        arguments.overrides,
+        arguments.address,
+        Extras(arguments.env, arguments.include, arguments.pip),
+        check=not arguments.no_check,
+        detach=arguments.detach,
+        resubmit=arguments.resubmit,
+    )
 
 
 def run_status(arguments: argparse.Namespace) -> int:
@@ -110,9 +120,15 @@ def run_export(arguments: argparse.Namespace) -> None:
     if arguments.best:
         source, measures = best_checkpoint(source)
         print(printable(f"The best checkpoint by {' and '.join(measures)} is {source.name}."))
-    averaging = arguments.average, arguments.adaptive
-    form = arguments.merge, arguments.dtype, arguments.trust_remote_code, *averaging
-    saved = export(source, arguments.destination, *form)
+    saved = export(
+        source,
+        arguments.destination,
+        merge=arguments.merge,
+        dtype=arguments.dtype,
+        trust_remote_code=arguments.trust_remote_code,
+        average=arguments.average,
+        adaptive=arguments.adaptive,
+    )
     print(printable(f"Wrote {arguments.destination} from {saved}"))
 
 
@@ -120,8 +136,13 @@ def run_chat(arguments: argparse.Namespace) -> None:
     """`rlhf chat` lets a person talk to a model."""
     from rlhf.commands.chat import chat
 
-    sampling = arguments.temperature, arguments.max_new_tokens
-    chat(arguments.model, arguments.system, *sampling, arguments.trust_remote_code)
+    chat(
+        arguments.model,
+        arguments.system,
+        arguments.temperature,
+        arguments.max_new_tokens,
+        arguments.trust_remote_code,
+    )
 
 
 def run_data(arguments: argparse.Namespace) -> None:

@@ -34,7 +34,8 @@ def make_parser() -> argparse.ArgumentParser:
     play.set_defaults(run=actions.run_play)
     submit = _add_job_commands(commands)
     for command in (check, train, evaluate, sample, play, submit):
-        command.add_argument("recipe", help="a YAML file" + ", or a run's folder" * (command is evaluate))
+        or_run = ", or a run's folder" if command is evaluate else ""
+        command.add_argument("recipe", help=f"a YAML file{or_run}")
         command.add_argument(
             "overrides", nargs="*", default=[], metavar="key=value", help="as in train.steps=5"
         )
@@ -68,7 +69,11 @@ def _add_eval(commands: Any) -> argparse.ArgumentParser:
     evaluate = commands.add_parser("eval", help="measure a model on a recipe's evaluation sets")
     evaluate.add_argument("--model", help="a hub name, a model's or a run's folder, or a checkpoint")
     evaluate.add_argument(
-        "--success", type=float, default=1.0, metavar="REWARD", help="the least that passes; default: 1"
+        "--success",
+        type=float,
+        default=1.0,
+        metavar="REWARD",
+        help="the lowest reward that passes; default: 1",
     )
     evaluate.add_argument("--json", action="store_true", help="print the results as one JSON object")
     evaluate.add_argument("-o", "--output", type=Path, metavar="FOLDER", help="save the episodes there")
@@ -92,7 +97,7 @@ def _add_export(commands: Any) -> None:
     export.add_argument("--best", action="store_true", help="the run's best checkpoint, not its newest")
     export.add_argument("--merge", action="store_true", help="write a whole model that needs no peft")
     export.add_argument(
-        "--dtype", choices=("float32", "bfloat16"), default="float32", help="of a whole model"
+        "--dtype", choices=("float32", "bfloat16"), default="float32", help="the precision of a whole model"
     )
     export.add_argument(
         "--average", type=float, metavar="SHARE", help="merge, and mix in this share of the starting weights"
@@ -115,10 +120,18 @@ def _add_chat(commands: Any) -> None:
 def _add_job_commands(commands: Any) -> argparse.ArgumentParser:
     submit = commands.add_parser("submit", help="run a recipe as a job on a Ray cluster")
     submit.add_argument("--detach", action="store_true", help="print the job's id, and leave it running")
-    submit.add_argument("--no-check", action="store_true", help="for a model or data only on the cluster")
-    submit.add_argument("--resubmit", type=int, default=0, metavar="N", help="if its controller dies")
+    submit.add_argument(
+        "--no-check", action="store_true", help="skip the plan, for a model or data that only the cluster has"
+    )
+    submit.add_argument(
+        "--resubmit",
+        type=int,
+        default=0,
+        metavar="N",
+        help="submit it again up to N times if its controller dies",
+    )
     repeated: dict[str, Any] = {"action": "append", "default": []}
-    submit.add_argument("--env", **repeated, metavar="NAME", help="forward this variable, sealed")
+    submit.add_argument("--env", **repeated, metavar="NAME", help="forward this variable, encrypted")
     submit.add_argument("--pip", **repeated, metavar="REQUIREMENT", help="install this, or a FILE.txt")
     submit.add_argument("--include", **repeated, type=Path, metavar="PATH", help="also send this path")
     submit.set_defaults(run=actions.run_submit)

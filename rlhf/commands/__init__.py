@@ -1,1 +1,1 @@
-"""The commands other than `train`: evaluate, export, probe, play, sample and submit."""
+"""The commands other than `train`: eval, export, chat, check --probe, play, sample and submit."""

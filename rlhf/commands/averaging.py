@@ -21,8 +21,13 @@ from rlhf.models.role import Role, RoleSpec
 from rlhf.planning.role_table import main_role
 from rlhf.tracking.files import RunLog, json_lines
 
-_LAST_STEPS, _MAX_EPISODES = 10, 256
-_UPDATES, _EPISODES_PER_UPDATE, _RATE, _PASS_TOKENS = 60, 16, 0.1, 1024
+# For --adaptive, which learns each layer's share from the run's last episodes.
+_LAST_STEPS = 10
+_MAX_EPISODES = 256
+_UPDATES = 60
+_EPISODES_PER_UPDATE = 16
+_LEARNING_RATE = 0.1
+_MICROBATCH_TOKENS = 1024
 
 
 @dataclass(frozen=True)
@@ -60,7 +65,7 @@ class Averaging:
 
 
 def best_episodes(run: Path, step: int) -> list[Episode]:
-    """Those of the last steps up to that one whose reward is at least their mean, the best first."""
+    """The episodes of the last steps up to `step` whose reward is at least the mean, the best first."""
     files = [file for number, file in RunLog(run).episode_files().items() if number <= step]
     rows = [(row, origin) for file in files[-_LAST_STEPS:] for origin, row in json_lines(file, "sequences")]
     usable = [(row, origin) for row, origin in rows if row["reward"] is not None and row["sequences"]]
@@ -77,7 +82,8 @@ class Blend:
 
     def __init__(self, trained: Role, start: Role) -> None:
         """Both hold whole fp32 weights. It writes to those of `trained`."""
-        self._role, self._weights = trained, dict(trained.backbone.model.named_parameters())
+        self._role = trained
+        self._weights = dict(trained.backbone.model.named_parameters())
         self._trained = {name: weight.detach().clone() for name, weight in self._weights.items()}
         self._way_back = {
             name: each.detach() - self._trained[name]
@@ -92,7 +98,7 @@ class Blend:
 
     @torch.no_grad()
     def apply(self, share: float, of_layers: Tensor | None = None) -> None:
-        """Weights outside the layers always get `share`."""
+        """Mixes in that share of the starting weights, or within the layers the shares `of_layers`."""
         shares = [share] * len(self._layers) if of_layers is None else of_layers.tolist()
         own = {name: each for names, each in zip(self._layers, shares, strict=True) for name in names}
         for name, weight in self._weights.items():
@@ -100,8 +106,9 @@ class Blend:
 
     def learn_shares(self, share: float, episodes: list[Episode]) -> Tensor:
         """Learns how the share is best spread over the layers, from the run's episodes."""
-        logits, random = starting_logits(share, len(self._layers)), np.random.default_rng(0)
-        adam = torch.optim.Adam([logits], _RATE)
+        logits = starting_logits(share, len(self._layers))
+        random = np.random.default_rng(0)
+        adam = torch.optim.Adam([logits], _LEARNING_RATE)
         for _ in range(_UPDATES):
             shares = layer_shares(logits, share)
             self.apply(share, shares)
@@ -113,12 +120,14 @@ class Blend:
         return layer_shares(logits.detach(), share)
 
     def slopes(self, episodes: list[Episode]) -> Tensor:
-        """Of the cross-entropy on these episodes, by each layer's share."""
+        """The derivative of the cross-entropy on these episodes by each layer's share."""
         for names in self._layers:
             for name in names:
                 self._weights[name].requires_grad_().grad = torch.zeros_like(self._weights[name])
         tokens = sum(each.action_count for each in episodes)
-        for examples in split_by_tokens(list(zip(episodes)), _PASS_TOKENS, self._role.backbone.uses_tree):
+        for examples in split_by_tokens(
+            list(zip(episodes)), _MICROBATCH_TOKENS, self._role.backbone.uses_tree
+        ):
             forward = self._role.forward([each for (each,) in examples], frozenset({"logprobs"}), 1.0)
             (-forward.outputs["logprobs"].sum() / tokens).backward()
         return torch.tensor([sum(self._slope(name) for name in names) for names in self._layers])

@@ -40,8 +40,9 @@ def chat(
         raise InputError(f"{saved} has no chat template, and so takes no system prompt. Leave --system out.")
     system = record.system_prompt if system is None and record else system
     limit = min(description.context_length or DEFAULT_CACHE_TOKENS, DEFAULT_CACHE_TOKENS)
-    engine, stop_ids = NativeEngine(policy, limit, 1), description.stop_ids.union(renderer.end_ids.values())
-    advised = open_experience(saved.path, renderer).advised if has_experience(saved.path) else list
+    engine = NativeEngine(policy, limit, 1)
+    stop_ids = description.stop_ids.union(renderer.end_ids.values())
+    experience = open_experience(saved.path, renderer) if has_experience(saved.path) else None
     opening: list[Message] = [{"role": "system", "content": system}] if system else []
     _say(f"{saved}. /new starts another conversation, and Ctrl-D leaves.")
     history = opening
@@ -50,16 +51,12 @@ def chat(
             history = opening if line.strip() else history
             continue
         asked = [*history, {"role": "user", "content": line}]
-        shown = advised(asked)
-        task = Task(
-            "",
-            shown if renderer.template else "\n\n".join(each["content"] for each in shown),
-            None,
-            "",
-            {},
-            "your message",
+        shown = asked if experience is None else experience.advised(asked)
+        prompt = shown if renderer.template else "\n\n".join(each["content"] for each in shown)
+        text = renderer.render(
+            Task(id="", prompt=prompt, answer=None, source="", row={}, origin="your message")
         )
-        (context,) = renderer.encode([text := renderer.render(task)])
+        (context,) = renderer.encode([text])
         if (room := min(max_new_tokens, limit - len(context))) < 1:
             _say(f"The conversation would pass {limit} tokens. Start another with /new.")
             continue
@@ -71,10 +68,8 @@ def chat(
             _say(f"The reply was cut at {room} tokens.")
         if renderer.template is not None:
             raw = renderer.decode(spoken, keep_special=True)
-            history = [
-                *asked,
-                renderer.format.message(raw, renderer.format.read(raw, [], text, ""), text, []),
-            ]
+            reading = renderer.format.read(raw, [], text, "")
+            history = [*asked, renderer.format.message(raw, reading, text, [])]
 
 
 def _read_line() -> str | None:

@@ -10,7 +10,7 @@ from typing import Any
 from rlhf import storage
 from rlhf.checkpoint.checkpoints import Position
 from rlhf.checkpoint.saved_models import SavedModel, saved_model
-from rlhf.commands.export import loadable
+from rlhf.commands.export import check_new_folder, loadable
 from rlhf.episode import Episode
 from rlhf.errors import InputError, RunError
 from rlhf.planning.plan import Plan, make_plan
@@ -42,14 +42,17 @@ def evaluate(
     display: Display,
     output: Path | None = None,
 ) -> Results:
-    """`source` is a recipe, or a run's folder, which stands for its recipe and its latest model."""
+    """Measures a model on each evaluation set, and prints and returns the results.
+
+    `source` is a recipe, or a run's folder, which stands for its recipe and its latest model.
+    """
     run = os.fspath(source) if isinstance(source, str | os.PathLike) else None
     if run is not None and Path(run).name == "final" and Path(run).with_name(RECIPE_FILE).is_file():
         run, model = str(Path(run).parent), model or run
     is_run = run is not None and (Path(run) / RECIPE_FILE).is_file()
     recipe = load_recipe(Path(str(run), RECIPE_FILE) if is_run else source, overrides)
-    if output is not None and output.exists() and not (output.is_dir() and not any(output.iterdir())):
-        raise InputError(f"{output} already exists. Choose a new folder.")
+    if output is not None:
+        check_new_folder(output)
     if not recipe.eval.sets:
         raise InputError(
             f"{run or 'The recipe'} has no evaluation set. Add one, as in eval.sets.test=test.jsonl."
@@ -61,9 +64,8 @@ def evaluate(
         saved_model(folder_or_hub_name(named, Path.cwd())) if named else SavedModel(recipe.model.path, None)
     )
     display.say(f"model      {saved}")
-    with loadable(
-        saved, recipe.model.trust_remote_code, bool(recipe.cluster and recipe.cluster.pools)
-    ) as path:
+    has_pools = bool(recipe.cluster and recipe.cluster.pools)
+    with loadable(saved, recipe.model.trust_remote_code, beside=has_pools) as path:
         plan = _without_unknown_losses(make_plan(_for_evaluation(recipe, path), local), display)
         results = with_workers(plan, local, display, lambda parts: _evaluate(parts, success, output))
     display.say("\n".join(_describe(name, result, success) for name, result in results.items()))
@@ -107,9 +109,11 @@ def _without_unknown_losses(plan: Plan, display: Display) -> Plan:
 
 
 async def _evaluate(parts: Assembly, success: float, output: Path | None) -> Results:
-    plan, roles = parts.plan, await parts.roles()
-    scorer, results = parts.scorer(roles), defaultdict[str, dict[str, Any]](dict)
+    plan = parts.plan
+    roles = await parts.roles()
+    scorer = parts.scorer(roles)
     rollouts = await parts.rollouts(roles, scorer)
+    results = defaultdict[str, dict[str, Any]](dict)
     for key, value in (await parts.stage(roles, rollouts, scorer, Position()).evaluate()).items():
         _, name, measure = key.split("/", 2)
         results[name][measure] = value

@@ -39,15 +39,15 @@ def export(
     average: float | None = None,
     adaptive: bool = False,
 ) -> SavedModel:
-    """Returns what was exported. `destination` appears whole or not at all.
+    """Writes a run's model to `destination`, whole or not at all, and returns which model that was.
 
-    `average` is the share of the starting weights.
+    `average` is the share of the starting weights to mix in.
     """
     if (adaptive and average is None) or (average is not None and not 0 < average < 1):
         raise InputError("Give --average the share of the starting weights, between 0 and 1, as in 0.2.")
-    if destination.exists() and not (destination.is_dir() and not any(destination.iterdir())):
-        raise InputError(f"{destination} already exists. Choose a new folder.")
-    source = Path((saved := saved_model(os.path.abspath(source))).path)  # noqa: PTH100
+    check_new_folder(destination)
+    saved = saved_model(os.path.abspath(source))  # noqa: PTH100
+    source = Path(saved.path)
     if not is_checkpoint(source):
         find_source(str(source), None).verify()
     try:
@@ -62,7 +62,7 @@ def export(
         if is_checkpoint(source):
             source = _from_checkpoint(source, Path(folder) / "trained", trust_remote_code)
         elif averaging is not None:
-            _starting_role(averaging.checkpoint, trust_remote_code)
+            _starting_role(averaging.checkpoint, trust_remote_code)  # only for its check
         result = Path(folder) / "result"
         if merge or averaging or find_source(str(source), None).adapter is None:
             _write_whole(source, result, dtype, trust_remote_code, averaging)
@@ -78,9 +78,18 @@ def export(
     return saved
 
 
+def check_new_folder(folder: Path) -> None:
+    """Refuses a path that exists, unless it is an empty folder."""
+    if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
+        raise InputError(f"{folder} already exists. Choose a new folder.")
+
+
 @contextmanager
 def loadable(saved: SavedModel, trust_remote_code: bool, beside: bool = False) -> Iterator[str]:
-    """The model's path. A checkpoint is exported for the time being, `beside` itself for other nodes."""
+    """Yields a path from which the model loads. A checkpoint is exported to a temporary folder for that.
+
+    With `beside`, that folder lies next to the checkpoint, where other nodes can read it.
+    """
     if not is_checkpoint(checkpoint := Path(saved.path)):
         yield saved.path
         return
@@ -102,7 +111,7 @@ def _copy_adapter(source: Path, folder: Path, destination: Path) -> None:
 
 
 def _starting_role(checkpoint: Checkpoint, trust_remote_code: bool) -> Role:
-    """Refuses weights that have changed since the run began."""
+    """Loads the trained role as its run began it, and refuses weights that have changed since."""
     recipe = checkpoint.recipe_here()
     recipe.model.trust_remote_code = trust_remote_code
     if recipe.model.lora is None:

@@ -36,14 +36,11 @@ def play(recipe: Recipe, number: int, source: str | None) -> None:
 
 
 def _find_task(recipe: Recipe, number: int, source: str | None) -> Task:
-    data = recipe.data
-    files = data.mix
-    if source is not None and source not in files:
-        raise InputError(
-            f"data.mix has no '{source}'. {suggest(source, files) if files else 'Leave it out.'}"
-        )
-    source = source or next(iter(files), None)
-    tasks, _ = read_tasks(read_training_table(data, source), source, lambda _: False)
+    mix = recipe.data.mix
+    if source is not None and source not in mix:
+        raise InputError(f"data.mix has no '{source}'. {suggest(source, mix) if mix else 'Leave it out.'}")
+    source = source or next(iter(mix), None)
+    tasks, _ = read_tasks(read_training_table(recipe.data, source), source, needs_prompt=lambda _: False)
     if not 1 <= number <= len(tasks):
         raise InputError(f"--task should be from 1 to {len(tasks)}.")
     return tasks[number - 1]
@@ -68,7 +65,9 @@ async def _play(recipe: Recipe, agent: Agent, task: Task) -> None:
 
 class _Person:
     def __init__(self, episode: Episode, limits: AgentSettings) -> None:
-        self._episode, self._limits, self.has_left = episode, limits, False
+        self.has_left = False
+        self._episode = episode
+        self._limits = limits
         self._observations = Observations(limits.max_observation_chars, _NO_SPECIALS)
 
     async def ask(self, question: Question) -> Turn | Finish:

@@ -25,7 +25,7 @@ from rlhf.training.remote_role import RemoteRole
 from rlhf.training.rollouts import Rollouts, opening
 
 _PROMPTS, _SAMPLES = 4, 4
-_RATES = (1e-5, 1e-4, 1e-3, 1e-2, 1e-1)  # tried in turn, until the policy has clearly moved
+_RATES = (1e-5, 1e-4, 1e-3, 1e-2, 1e-1)  # tried in order, until the policy has clearly moved
 _CLEARLY = 5  # times the gap that is allowed
 
 Finding = tuple[str, bool | None, str]  # its name; passed, failed or None for a warning; the words
@@ -55,9 +55,12 @@ def _tiny(recipe: Recipe) -> Recipe:
 
 
 async def _probe(parts: Assembly) -> list[Finding]:
-    recipe, say, roles = parts.plan.recipe, parts.display.say, await parts.roles()
+    recipe = parts.plan.recipe
+    say = parts.display.say
+    roles = await parts.roles()
     say("\n".join(["", *await roles.describe()]))
-    rollouts = await parts.rollouts(roles, scorer := parts.scorer(roles))
+    scorer = parts.scorer(roles)
+    rollouts = await parts.rollouts(roles, scorer)
     stage = parts.stage(roles, rollouts, scorer, Position())
     if rollouts is not None:
         await rollouts.use_weights(0)
@@ -70,14 +73,12 @@ async def _probe(parts: Assembly) -> list[Finding]:
     metrics = await stage.learn(episodes, 1)
     findings = [*_judge_rewards(episodes), _judge_update(metrics)]
     if played is not None and rollouts is not None:
-        most = gap_limit(recipe.guards, (await roles.main.workers.call(Learner.summary)).is_exact)
+        max_gap = gap_limit(recipe.guards, (await roles.main.workers.call(Learner.summary)).is_exact)
         gap = metrics["policy/logprob_gap"]
-        findings.append(
-            ("gap", gap <= most, f"sampler and learner differ by {gap:.1e} per token, of {most:g} allowed")
-        )
-        findings.append(
-            await _judge_transfer(roles.main, rollouts, opening(played), recipe.rollout.temperature, most)
-        )
+        words = f"sampler and learner differ by {gap:.1e} per token, of {max_gap:g} allowed"
+        findings.append(("gap", gap <= max_gap, words))
+        temperature = recipe.rollout.temperature
+        findings.append(await _judge_weight_sync(roles.main, rollouts, opening(played), temperature, max_gap))
     return findings
 
 
@@ -127,25 +128,29 @@ def _judge_update(metrics: Metrics) -> Finding:
     return "update", True, ", ".join(f"{name} {value:.2g}" for name, value in norms.items())
 
 
-async def _judge_transfer(
-    policy: RemoteRole, rollouts: Rollouts, text: Context, temperature: float, most: float
+async def _judge_weight_sync(
+    policy: RemoteRole, rollouts: Rollouts, text: Context, temperature: float, max_gap: float
 ) -> Finding:
-    """A real step moves the policy too little to tell, so it is pushed away from what it has just said."""
+    """Checks that the sampler follows the learner's weights.
+
+    A real step moves the policy too little to tell, so it is pushed away from what it has just said.
+    """
     assert policy.spec.training is not None
-    before, moved = await rollouts.probe(text, temperature, 1), 0.0
+    before = await rollouts.probe(text, temperature, 1)
+    moved = 0.0
     push = Minibatch([Objective("push", frozenset({"logprobs"}), _likelihood, {(before,): 1.0})])
     for rate in _RATES:
         training = policy.spec.training.model_copy(update={"learning_rate": rate})
         spec = dataclasses.replace(policy.spec, training=training)
         await dataclasses.replace(policy, spec=spec).update(push, 1)
-        if (moved := await policy.gap(before)) > max(_CLEARLY * most, 0.1):
+        if (moved := await policy.gap(before)) > max(_CLEARLY * max_gap, 0.1):
             break
     await rollouts.use_weights(1)
     left = await policy.gap(await rollouts.probe(text, temperature, 2))
     words = f"the learner moved by {moved:.1e} per token, and the sampler followed to within {left:.1e}"
-    if left > most:
+    if left > max_gap:
         return "transfer", False, f"{words}. It is not sampling from the weights that it was sent"
-    return "transfer", moved > most or None, words
+    return "transfer", moved > max_gap or None, words
 
 
 def _likelihood(forward: Forward) -> Loss:

@@ -25,11 +25,12 @@ def sample(recipe: Recipe, file: Path, greedy: bool, limit: int | None, local: b
     if limit is not None and limit < 1:
         raise InputError("--limit should be at least 1.")
     # Of the methods, only branching makes data. The others would leave episodes unscored, or change a score.
-    plain = {"drop_confident": 0.0, "process": None, "degenerate": None} | (
-        {"branch": None} if greedy else {}
-    )
+    plain: dict[str, float | None] = {"drop_confident": 0.0, "process": None, "degenerate": None}
+    if greedy:
+        plain["branch"] = None
     recipe = recipe.model_copy(update={"algorithm": recipe.algorithm.model_copy(update=plain)})
-    plan, display = make_plan(recipe, local), Display()
+    plan = make_plan(recipe, local)
+    display = Display()
     workload = plan.training
     assert isinstance(workload, Workload)
     if greedy:
@@ -43,7 +44,7 @@ def sample(recipe: Recipe, file: Path, greedy: bool, limit: int | None, local: b
 
 @contextmanager
 def _created(file: Path) -> Iterator[TextIO]:
-    """It gets its name once it is whole, since a part would pass for a data set."""
+    """Opens a new file, which gets its name once it is whole, since a part would pass for a data set."""
     if file.exists():
         raise InputError(f"{file} already exists. Choose another file.")
     partial = file.with_name(f"{file.name}.partial")
@@ -58,11 +59,14 @@ def _created(file: Path) -> Iterator[TextIO]:
 
 
 async def _play(parts: Assembly, workload: Workload, limit: int | None, output: TextIO) -> list[float]:
-    roles, texts = await parts.roles(), TokenTexts(parts.plan.renderer.tokenizer)
+    roles = await parts.roles()
+    texts = TokenTexts(parts.plan.renderer.tokenizer)
     rollouts = await parts.rollouts(roles, parts.scorer(roles))
     assert rollouts is not None
     await rollouts.use_weights(0)
-    prompts, size, rewards = workload.prompts.prompts[:limit], parts.plan.recipe.rollout.prompts_per_step, []
+    prompts = workload.prompts.prompts[:limit]
+    size = parts.plan.recipe.rollout.prompts_per_step
+    rewards: list[float] = []
     for start in range(0, len(prompts), size):
         some = dict(enumerate(prompts[start : start + size], start))
         episodes = await rollouts.for_training(workload, some, step=0, greedy_baseline=False)

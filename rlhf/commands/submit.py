@@ -49,7 +49,8 @@ def submit(
             f"output_dir: '{output}' would land in the job's temporary folder, which Ray deletes. "
             f"{storage.LASTING_OUTPUT}"
         )
-    recipe, variables = load_recipe(path, overrides), seal(extras.variables)
+    recipe = load_recipe(path, overrides)
+    variables = seal(extras.variables)
     requirements = [line for each in extras.requirements for line in _read_requirements(each)]
     if any(re.search(r"https?://[^/@\s$]+@", line) for line in requirements):
         raise InputError("--pip: Ray would store a URL's credentials. Give the nodes a ~/.netrc instead.")
