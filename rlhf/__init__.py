@@ -112,7 +112,8 @@ def evaluate(
     from rlhf.commands import evaluate as command
     from rlhf.tracking.console import Display
 
-    named, folder = None if model is None else os.fspath(model), None if output is None else Path(output)
+    named = None if model is None else os.fspath(model)
+    folder = None if output is None else Path(output)
     with masked_console():
         return command.evaluate(recipe, list(overrides), named, success, local, Display(), folder)
 

@@ -9,7 +9,10 @@ _MANY_OBJECTS = 300_000  # fewer than an import of torch and transformers leaves
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """For work that makes many objects and no garbage. The collector would search them as they pile up."""
+    """Pauses the collector around work that makes many objects and no garbage.
+
+    If it made very many, all objects that exist by then are frozen, and never searched again.
+    """
     was_running = gc.isenabled()
     gc.disable()
     try:

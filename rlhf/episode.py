@@ -156,7 +156,7 @@ class TokenSequence:
 
     @classmethod
     def of_turn(cls, context: Tokens, reply: Reply, media: Sequence[MediaSpan] = ()) -> "TokenSequence":
-        """`media` lie in the context."""
+        """A context followed by its reply. `media` lie in the context."""
 
         def after_context(filling: float, values: NDArray[Any]) -> NDArray[Any]:
             return np.concatenate([np.full((len(context), *values.shape[1:]), filling, values.dtype), values])
@@ -245,9 +245,7 @@ class Episode:
 
     # The fields above can be given by position, so new ones come last.
     turn_roles: dict[int, str] = field(default_factory=dict)  # by turn; the others have the role ""
-    artifacts: dict[str, Any] = field(
-        default_factory=dict
-    )  # what its agent left for the rewards, until they ran
+    artifacts: dict[str, Any] = field(default_factory=dict)  # from its agent, until the rewards have run
     transcript_media: list[MediaSpan] = field(default_factory=list)
     answer: Any = None  # its task's
     side: Literal["chosen", "rejected"] | None = None  # in preference data

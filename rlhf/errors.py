@@ -26,11 +26,11 @@ class Unsound(RunError):
 
 
 class Unhealthy(RunError):
-    """Raised between steps, so what was learnt until then can be saved."""
+    """A run has gone wrong. It is raised between steps, so what was learnt until then can be saved."""
 
 
 class Unavailable(Exception):
-    """Raised by a tool for a failure that the model did not cause. The episode is removed and counted."""
+    """Raised by a tool, an environment or a reward for a failure that the model did not cause."""
 
 
 class Interrupted(KeyboardInterrupt):

@@ -70,7 +70,7 @@ def known_secrets() -> list[str]:
 
 
 def masked(text: str) -> str:
-    """A secret that a message has cut short is found too, by its first half."""
+    """Hides the known secrets in a text. One that a message has cut short is found by its first half."""
     for secret in _known:
         if (opening := secret[: max(_SHORTEST_PART, len(secret) // 2)]) in text:
             first, *others = text.split(opening)

@@ -30,7 +30,7 @@ def in_ray_job_folder(path: str | Path) -> bool:
 
 
 def as_path(text: str) -> Path:
-    """For a URL, an object with the methods of a `Path`."""
+    """A `Path`, or for a URL an object with the same methods."""
     if not is_url(text):
         return Path(text)
     import fsspec
@@ -63,7 +63,7 @@ def remove_folder(folder: Path) -> None:
 
 
 def write_whole(file: Path, content: str | bytes) -> None:
-    """A reader finds the old content or the new."""
+    """Writes a file atomically, so that a reader finds the old content or the new."""
     data = content.encode() if isinstance(content, str) else content
     if is_url(file):
         file.write_bytes(data)
@@ -114,7 +114,7 @@ def flush_to_disk(folder: Path) -> None:
 
 @contextmanager
 def removed_if_unwritable(folder: Path) -> Iterator[None]:
-    """An unfinished folder may be what fills the disk."""
+    """Removes the folder if writing it fails, since it may be what fills the disk."""
     try:
         yield
     except OSError:

@@ -10,7 +10,7 @@ _CANDIDATES = (
 
 
 def detect_encoding(data: bytes) -> str:
-    """UTF-8 if none fits, so that the reader can name the line that is not text."""
+    """The likeliest encoding. It is UTF-8 if none fits, so that the reader can name the bad line."""
     found = chardet.detect(
         data,
         max_bytes=len(data) + 1,

@@ -42,7 +42,7 @@ def _switches() -> dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]]:
 
 
 def current_state() -> State:
-    """Empty in a process that has not imported torch."""
+    """The value of each switch. It is empty in a process that has not imported torch."""
     return {name: read() for name, (read, _) in _switches().items()} if "torch" in sys.modules else {}
 
 

@@ -58,7 +58,7 @@ def check_reference(reference: str | None, built_in: tuple[str, ...] = (), what:
 
 
 def load_named(reference: str, kind: str) -> Callable[..., Any]:
-    """`kind` says what the file is for, in messages."""
+    """The function or class that a reference names. `kind` says what it is for, in messages."""
     if reference.startswith(PREFIX):
         return value_of(reference)
     if needs_no_file(reference):
@@ -113,7 +113,8 @@ def _import_file(path: Path, kind: str) -> ModuleType:
     if name in sys.modules:
         return sys.modules[name]
     module = sys.modules[name] = ModuleType(name)
-    module.__file__, root = str(path), package_root(path)
+    module.__file__ = str(path)
+    root = package_root(path)
     # For the modules beside it, and for its own package by name. They come last, to hide no library.
     for folder in (path.parent, *([root.parent] if (root / "__init__.py").is_file() else [])):
         if str(folder) not in sys.path:

@@ -18,7 +18,7 @@ _FORMER: dict[str, dict[str, Any]] = {
 
 
 def has_changed(values: dict[str, Any]) -> bool:
-    """Whether this recipe's preset is one of them."""
+    """Whether this recipe's preset had other values in an earlier release."""
     return _name(values) in _FORMER
 
 

@@ -90,7 +90,8 @@ def validate_saved(values: dict[str, Any], origin: Path) -> Recipe:
 
 def _with_variables(values: dict[str, Any]) -> Recipe:
     """Fills in the environment's variables. Text that may be a secret is left out of the saved form."""
-    parsed, private = list[tuple[Place, str]](), list[tuple[Place, Any]]()
+    parsed: list[tuple[Place, str]] = []  # read as YAML, each with its text
+    private: list[tuple[Place, Any]] = []  # filled in only after the saved form is made
     for place in places(values):
         if not (isinstance(place.value, str) and (names := variables_in(place.value))):
             continue

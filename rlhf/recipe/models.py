@@ -140,7 +140,7 @@ class CriticSettings(Section):
     def _check_loss(self) -> Self:
         if self.loss == "squared":
             self.refuse_changed("bins", "value_range", because="on the squared error")
-        if self.loss == "hl_gauss" and self.clips_otherwise:
+        if self.loss == "hl_gauss" and self.has_own_value_clip:
             raise ValueError("hl_gauss clips no values. Set 'value_clip: null'.")
         if self.loss == "hl_gauss" and self.placement == "joint" and self.path:
             raise ValueError(
@@ -151,6 +151,6 @@ class CriticSettings(Section):
         return self
 
     @property
-    def clips_otherwise(self) -> bool:
-        """Than by default."""
+    def has_own_value_clip(self) -> bool:
+        """Whether `value_clip` is a number other than its default."""
         return self.value_clip not in (None, type(self).model_fields["value_clip"].default)

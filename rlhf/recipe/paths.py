@@ -144,7 +144,7 @@ def expand_shorthand(dotted_key: str, value: Any) -> Any:
 
 
 def resolve_paths(values: dict[str, Any], folder: Path, keep: tuple[str, ...] = ()) -> None:
-    """Rewrites `values` in place, except for the keys in `keep`."""
+    """Writes out shorthands and makes paths absolute, in place. The paths under `keep` stay as they are."""
     for pattern in SHORTHANDS:
         for parent, key in values_at(values, pattern.split(".")):
             parent[key] = expand_shorthand(pattern, parent[key])

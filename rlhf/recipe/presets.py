@@ -146,7 +146,8 @@ def with_preset(values: dict[str, Any]) -> dict[str, Any]:
         section if isinstance(section := values.get(name), dict) else {}
         for name in ("algorithm", "model", "rollout")
     )
-    name, lora = str(algorithm.get("name")), model.get("lora", {})
+    name = str(algorithm.get("name"))
+    lora = model.get("lora", {})
     defaults = PRESETS.get(name, {})
     if lora is None:
         rate = round(OFFLINE[name]["train"]["learning_rate"] / 10, 12) if name in OFFLINE else 1e-6

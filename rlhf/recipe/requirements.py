@@ -16,9 +16,9 @@ class DataSpec:
     """What an offline stage needs from each row of its data."""
 
     num_completions: int  # 2 is a chosen and a rejected one
-    actions: bool = True
-    transcripts: bool = False
-    scored: bool = False
+    actions: bool = True  # the replies as tokens that carry loss
+    transcripts: bool = False  # the whole conversation, for a score at its end
+    scored: bool = False  # each reply has a score
     chances: bool = False  # the scores lie between 0 and 1
     verdicts: bool = False  # without pairs, one reply that is labelled good or bad will do
 
@@ -79,7 +79,8 @@ ADVANTAGES = {
 _OWN_ESTIMATOR = Requirements(("gamma", "lam", *_DENSE), replays=True)
 
 SCORED_ROWS = DataSpec(num_completions=1, scored=True)
-_PAIRS, _CHANCES = DataSpec(num_completions=2), replace(SCORED_ROWS, chances=True)
+_PAIRS = DataSpec(num_completions=2)
+_CHANCES = replace(SCORED_ROWS, chances=True)
 _RANKING = ("margin", "center_coef")
 OFFLINE_STAGES = {
     "sft": Requirements(("aggregation",)),

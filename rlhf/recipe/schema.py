@@ -24,7 +24,8 @@ from rlhf.recipe.section import Section, Text
 from rlhf.recipe.train import TrainSettings
 from rlhf.storage import as_path
 
-_OWN_GUIDE_TOKENS, _MARKER_TOKENS = 128, 16
+_OWN_GUIDE_TOKENS = 128  # for the guide of a user's own method
+_MARKER_TOKENS = 16  # for what the template puts around each guide
 
 
 class Recipe(Section):
@@ -136,7 +137,7 @@ class Recipe(Section):
 
     @property
     def max_actions(self) -> int:
-        """In one episode."""
+        """The most tokens that the policy can sample in one episode."""
         turns = max((each.max_turns for each in self.agents), default=1)
         most = turns * self.rollout.max_new_tokens
         return min(most, self.rollout.max_episode_tokens or most) if turns > 1 else most
@@ -163,7 +164,7 @@ class Recipe(Section):
 
 
 def conflicts(recipe: Recipe) -> Iterator[str]:
-    """Each is given with its fix."""
+    """Yields each conflict between the recipe's sections, with its fix."""
     for check in (_of_agents, _of_roles, _of_guides, _of_critic, _of_batches, _of_staleness, _of_reweighting):
         yield from check(recipe)
 
@@ -182,11 +183,12 @@ def _of_agents(recipe: Recipe) -> Iterator[str]:
 
 
 def _of_roles(recipe: Recipe) -> Iterator[str]:
-    algorithm, use = recipe.algorithm, recipe.algorithm.requirements.rewards
+    algorithm = recipe.algorithm
+    use_of_rewards = algorithm.requirements.rewards
     remembers = recipe.experience or algorithm.inspo
     learns_otherwise = (algorithm.distill or algorithm.requirements.critic) and not remembers
     scores_episodes = (
-        use != "optional"
+        use_of_rewards != "optional"
         or not learns_otherwise
         or algorithm.dynamic_sampling
         or (recipe.eval.sets and not algorithm.distill)
@@ -194,7 +196,7 @@ def _of_roles(recipe: Recipe) -> Iterator[str]:
     has_rewards = recipe.rewards or any(each.may_give_rewards for each in recipe.agents)
     if not has_rewards and not algorithm.is_offline and scores_episodes:
         yield "'rewards' is missing. Add at least one, as in 'rewards: [{name: math}]'."
-    if recipe.rewards and use == "refused":
+    if recipe.rewards and use_of_rewards == "refused":
         yield f"{algorithm.name} learns from preference pairs alone. Set 'rewards: []'."
     if algorithm.distill and recipe.teacher is None:
         yield "'teacher' is missing. Name the model to distil, as in 'teacher: PATH'."
@@ -239,7 +241,7 @@ def _of_critic(recipe: Recipe) -> Iterator[str]:
         is_tuned = critic.warmup_steps or critic.learning_rate is not None or critic.max_grad_norm != 1
         if critic.placement == "joint" or is_tuned:
             yield f"{user}'s critic is frozen. Keep only its 'path' and 'placement', not 'joint'."
-    uses_ppo_keys = critic.placement == "joint" or critic.loss != "squared" or critic.clips_otherwise
+    uses_ppo_keys = critic.placement == "joint" or critic.loss != "squared" or critic.has_own_value_clip
     if needs.critic != "ppo" and uses_ppo_keys:
         yield f"{user} has a critic of its own kind. Remove its 'loss', 'value_clip' and 'joint'."
     if algorithm.is_offline and critic.warmup_steps:
@@ -266,7 +268,8 @@ def _of_batches(recipe: Recipe) -> Iterator[str]:
             f"{recipe.algorithm.advantage} draws its updates from the buffer. Remove train.epochs and "
             "train.minibatch_episodes; set algorithm.policy_updates and algorithm.turns_per_update."
         )
-    size, preset = recipe.train.minibatch_episodes, PRESETS[recipe.algorithm.name].get("train", {})
+    size = recipe.train.minibatch_episodes
+    preset = PRESETS[recipe.algorithm.name].get("train", {})
     is_too_large = (size or 0) > recipe.rollout.episodes_per_step and not recipe.algorithm.branch
     if is_too_large and size != preset.get("minibatch_episodes"):
         yield (

@@ -10,7 +10,7 @@ _FILES = ("quickstart.yaml", "arithmetic/reward.py", "arithmetic/train.jsonl", "
 
 
 def write_starter(folder: Path) -> Path:
-    """Returns the recipe's path. No existing file is replaced."""
+    """Writes the starter project, and returns its recipe's path. No existing file is replaced."""
     package = Path(__file__).parents[1]
     # A wheel carries the files inside the package; a checkout has them beside it.
     source = package / "starter" if (package / "starter").is_dir() else package.parent / "recipes"

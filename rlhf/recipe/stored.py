@@ -21,7 +21,7 @@ def stored_text(values: dict[str, Any]) -> str:
 
 
 def read_stored(run: Path) -> dict[str, Any] | None:
-    """As it was written. None if the folder is no run's."""
+    """A run's stored recipe, as it was written. None if the folder is no run's."""
     file = run / RECIPE_FILE
     if not (file.is_file() and _HEADER.encode() in (data := file.read_bytes()).partition(b"\n")[0]):
         return None

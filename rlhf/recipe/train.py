@@ -18,8 +18,8 @@ class TrainSettings(Section):
     data_epochs: Positive | None = None
     """Instead of `steps`: passes over the training data, rounded up to whole steps. A step may span two."""
     learning_rate: NonNegative = 3e-5
-    """Without LoRA the default is 1e-6. Offline it is 1e-4, or 1e-5 in the stages that have a reference, and
-    a tenth of that without LoRA."""
+    """Without LoRA the default is 1e-6. Offline it is 1e-4, or 1e-5 in `simpo` and the stages that have a
+    reference, and a tenth of that without LoRA."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     """`constant`, or `linear` or `cosine`, which decay over `steps`. Raising `steps` later moves the rest of
     the curve."""
@@ -74,7 +74,7 @@ class TrainSettings(Section):
 
     @property
     def warmup(self) -> int:
-        """In steps."""
+        """The steps of warm-up, whichever key states them."""
         return self.warmup_steps or math.ceil(round(self.warmup_ratio * self.steps, 6))
 
     @classmethod

@@ -20,7 +20,7 @@ def variables_in(text: str) -> list[str]:
 
 
 def substituted(text: str, key: str) -> str:
-    """`key` says where the text stands, for the message."""
+    """The text with its variables filled in. `key` says where it stands, for the message."""
 
     def value_of(found: re.Match[str]) -> str:
         if (value := os.environ.get(found[1], found[2])) is None:
