@@ -71,9 +71,13 @@ class WriterSettings(Section):
     def _check_url(cls, url: str | None, info: ValidationInfo) -> str | None:
         return check_server_url(url, info)
 
+    @field_validator("api_key_env")
+    @classmethod
+    def _check_variable(cls, name: str | None) -> str | None:
+        return check_key_variable(name)
+
     @model_validator(mode="after")
     def _check_server(self) -> Self:
-        check_key_variable(self.api_key_env)
         if bool(self.url) != bool(self.model):
             raise ValueError("a server needs both 'url' and 'model'.")
         if not self.url:

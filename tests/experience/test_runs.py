@@ -259,6 +259,11 @@ def test_a_writer_gets_its_key_and_its_failures_cost_only_lessons(recipe, monkey
     assert lines[-1]["experience/records"] == 0 and "3 of the writer's 3 texts" in capsys.readouterr().out
 
 
+def test_a_key_in_place_of_the_writers_variable_is_refused_by_name(recipe):
+    with pytest.raises(rlhf.InputError, match=r"writer\.api_key_env: should be a variable's name"):
+        train(recipe, store("reme"), "writer.api_key_env=made-up")
+
+
 def test_the_policy_writes_its_own_lessons(recipe, prompts):
     train(recipe, store("reme"), "writer.max_new_tokens=4", "train.steps=1", "eval=null")
     assert sum("one lesson" in each for each in prompts) == 3
