@@ -9,7 +9,7 @@ import shlex
 import tarfile
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Protocol, Self
 from weakref import WeakKeyDictionary
@@ -107,13 +107,14 @@ class Workspace:
         status, listed = await self._run(_PROCESSES, "", 1 << 20)
         if status != 0 or (not self._settings.allow_background and {*listed.split()} - self._processes):
             return None
-        with suppress(OSError):
-            if not all([await self.read(path) == text for path, text in unchanged.items()]):
+        for path, text in unchanged.items():
+            # `read` would raise OSError for a missing file, as a service does for a lost connection.
+            status, content = await self._run(f"cat -- {shlex.quote(path)}", "", self._max_disk)
+            if status != 0 or content.decode(errors="replace") != text:
                 return None
-            packing = '[ "$(stat -fc %a .)" -gt 0 ] && tar -cS --exclude=__pycache__ . 2>/dev/null'
-            status, archive = await self._container.run(packing, b"", _CHORE_SECONDS, self._max_disk)
-            return archive if status == 0 else None
-        return None
+        packing = '[ "$(stat -fc %a .)" -gt 0 ] && tar -cS --exclude=__pycache__ . 2>/dev/null'
+        status, archive = await self._container.run(packing, b"", _CHORE_SECONDS, self._max_disk)
+        return archive if status == 0 else None
 
     @classmethod
     async def passes(

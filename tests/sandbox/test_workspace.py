@@ -243,6 +243,24 @@ def test_a_service_can_take_bubblewraps_place(tmp_path):
     ]
 
 
+DISCONNECTING = """
+class Disconnecting(Folder):
+    async def run(self, command, stdin, seconds, max_bytes):
+        if "tar -c" in command:
+            raise ConnectionResetError("the service has gone")
+        return await super().run(command, stdin, seconds, max_bytes)
+"""
+
+
+def test_a_service_that_fails_while_the_files_are_collected_gives_no_reward_of_0(tmp_path):
+    (tmp_path / "disconnecting.py").write_text(SERVICE + DISCONNECTING)
+    service = f"{tmp_path}/disconnecting.py:Disconnecting"
+    agent = shipped(service=service, options={"parent": tmp_path}, allow_background=True)
+    outcome, _ = asyncio.run(play(agent, [MEND]))
+    assert "the service has gone" in outcome.error and not outcome.reply_failed
+    assert outcome.final_reward is None and not outcome.counts["violations"]
+
+
 @pytest.mark.parametrize("files", [{"../a": ""}, {"/a": ""}, {"a": 1}, ["a"], "{"])
 def test_bad_files_are_refused_with_their_row(files):
     with pytest.raises(InputError, match="line 1: 'files' "):
