@@ -35,7 +35,7 @@ _CHARTS = {
     },
     "Offline stages": {
         "Loss": f"({_EVALUATION})?{ANY_OFFLINE_OBJECTIVE}/loss",
-        "Accuracy": f"({_EVALUATION})?(dpo|ranking)/accuracy",
+        "Accuracy": f"({_EVALUATION})?{ANY_OFFLINE_OBJECTIVE}/accuracy",
     },
     "Time": {
         "Seconds a step": "time/step",

@@ -150,6 +150,7 @@ def test_a_workspace_draws_our_metrics_against_the_step(server, monkeypatch):
         "speed/policy/mfu",
         "speed/generator/tokens_per_second",
         "memory/critic/gpu_gib",
+        "simpo/accuracy",
     ):
         assert sum(bool(re.search(chart["metricRegex"], name)) for chart in charts) == 1
 
