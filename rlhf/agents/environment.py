@@ -58,9 +58,8 @@ class EnvironmentAgent:
             "answer": task.answer,
             "row": task.row,
         }
-        first = await thread.call(
-            environment.reset, **Signature.of(environment.reset, "reset").arguments(task, provided)
-        )
+        signature = Signature.of(environment.reset, "The environment's 'reset'")
+        first = await thread.call(environment.reset, **signature.arguments(task, provided))
         if not self.has_tools(environment):
             await _step_through(environment, first, thread, task, policy)
             return None

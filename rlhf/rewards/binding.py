@@ -52,7 +52,7 @@ class Binding:
                     f"The reward '{settings.title}' is called by position, so its '{name}' would get the "
                     f"{value}. Name its parameters out of {', '.join(convention.given)}, in that order."
                 )
-        by_name = Signature.of(function, settings.title, len(by_position))
+        by_name = Signature.of(function, f"The reward '{settings.title}'", len(by_position))
         if not by_name.takes_everything and (unknown := [name for name in options if name not in names]):
             advice = suggest(unknown[0], names) if names else "Remove it."
             raise InputError(

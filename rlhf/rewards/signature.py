@@ -18,12 +18,12 @@ class Signature:
     takes_everything: bool
 
     @classmethod
-    def of(cls, function: Callable[..., Any], label: str, by_position: int = 0) -> "Signature":
-        """What is left to pass by name, after the first `by_position` arguments."""
+    def of(cls, function: Callable[..., Any], subject: str, by_position: int = 0) -> "Signature":
+        """What is left to pass by name, after the first `by_position` arguments. `subject` opens an error."""
         everything = enumerate(inspect.signature(function).parameters.values())
         parameters = [each for n, each in everything if n >= by_position or each.kind >= each.KEYWORD_ONLY]
         if any(parameter.kind is parameter.POSITIONAL_ONLY for parameter in parameters):
-            raise InputError(f"The reward '{label}' is called by name, so remove the '/' from its signature.")
+            raise InputError(f"{subject} is called by name, so remove the '/' from its signature.")
         named = [each for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]
         return cls(
             required=tuple(each.name for each in named if each.default is each.empty),
