@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from rlhf.agents.environment import EnvironmentAgent
-from rlhf.agents.policy import Outcome, Policy
+from rlhf.agents.policy import Outcome, Policy, record_result
 from rlhf.agents.tools.loop import Tool, ToolAgent
 from rlhf.agents.tools.mcp_servers import McpTools
 from rlhf.agents.tools.methods import tools_of
@@ -61,7 +61,7 @@ class Agent:
                         result = await self._play(copy.deepcopy(task), policy)
                 finally:
                     policy.stop_clock()
-            policy.conclude(result)
+            record_result(policy, result)
         except (BdbQuit, RunError, KeyboardInterrupt, GeneratorExit):
             raise
         except BaseException as error:

@@ -71,12 +71,12 @@ class Policy:
         self._sent = self._sent[:known] + copy.deepcopy(given[known:])
         stops = (stop,) if isinstance(stop, str) else tuple(stop)
         offered, must_call = tools_for(tool_choice, list(tools))
-        return await self.answer(
+        return await self._answer(
             Question(self._sent, offered, max_tokens, stops, must_call, json_schema, role, train)
         )
 
-    async def answer(self, question: Question) -> Turn:
-        """What `chat` does, for a question that nothing else holds on to."""
+    async def _answer(self, question: Question) -> Turn:
+        """Samples the turn for `chat` or the endpoint. The question's messages must not change afterwards."""
         if question.role is not None and not re.fullmatch(r"[\w.-]+", str(question.role)):
             raise ValueError(f"a role should be a name of letters and digits, not {question.role!r:.60}")
         with self._clock_paused():
@@ -103,24 +103,12 @@ class Policy:
             raise ValueError("a call with train=False cannot be rewarded")
         self.outcome.turn_rewards[index] = self.outcome.turn_rewards.get(index, 0.0) + checked_reward(value)
 
-    def conclude(self, result: Any) -> None:
-        """Takes what an agent returned: nothing, the episode's reward, or a reward for each role."""
-        if not isinstance(result, dict):
-            self.outcome.final_reward = None if result is None else checked_reward(result)
-            return
-        if not (played := result.keys() & self._last_turns.keys()):
-            raise ValueError(
-                f"a reward should be a number, or one for each role that played, not {result!r:.60}"
-            )
-        for role in sorted(played):
-            self.reward(result[role], role=role)
-
     @asynccontextmanager
     async def endpoint(self) -> AsyncIterator[tuple[str, str]]:
         """The base URL and the key of an API like OpenAI's and Anthropic's, for this episode alone."""
         from rlhf.agents.api.endpoint import serving
 
-        async with serving(self.answer) as address:
+        async with serving(self._answer) as address:
             yield address
 
     @contextmanager
@@ -144,6 +132,17 @@ class Policy:
         if self._clock is not None and not self._clock.expired():
             self._clock.reschedule(None)
         self._clock = None
+
+
+def record_result(policy: Policy, result: Any) -> None:
+    """Records what an agent returned: nothing, the episode's reward, or a reward for each role."""
+    if not isinstance(result, dict):
+        policy.outcome.final_reward = None if result is None else checked_reward(result)
+        return
+    if not (played := result.keys() & policy._last_turns.keys()):
+        raise ValueError(f"a reward should be a number, or one for each role that played, not {result!r:.60}")
+    for role in sorted(played):
+        policy.reward(result[role], role=role)
 
 
 def checked_reward(value: Any) -> float:
