@@ -19,7 +19,7 @@ from rlhf.rewards.inline import InlineCaller
 from rlhf.rewards.processes import ProcessCaller
 from rlhf.rewards.reward import Reward, check_rewards
 from rlhf.rewards.servers import ServerCaller
-from rlhf.tracking.metrics import BusyTimes
+from rlhf.tracking.timing import BusyTimes
 
 __all__ = ["ModelCaller", "Reward", "Scorer", "check_rewards"]
 

@@ -25,7 +25,8 @@ from rlhf.checkpoint.run_folder import RunFolder
 from rlhf.errors import Unhealthy
 from rlhf.planning.plan import Plan
 from rlhf.rewards.scorer import Scorer
-from rlhf.tracking.metrics import Metrics, Stopwatch, evaluation_metrics
+from rlhf.tracking.metrics import Metrics, evaluation_metrics
+from rlhf.tracking.timing import Stopwatch
 from rlhf.tracking.tracker import Tracker
 from rlhf.training.profiling import profiled
 from rlhf.training.roles import Roles

@@ -9,7 +9,7 @@ from rlhf import storage
 from rlhf.cluster.group import WorkerGroup
 from rlhf.planning.device_placement import GENERATOR
 from rlhf.tracking.console import Display
-from rlhf.tracking.metrics import Stopwatch
+from rlhf.tracking.timing import Stopwatch
 from rlhf.tracking.traces import start_trace, stop_trace
 from rlhf.training.roles import Roles
 
