@@ -23,7 +23,7 @@ PlayWith = Callable[
     [int, Task, Ask, Occasion], Awaitable[Outcome]
 ]  # the agent of that index, wherever it runs
 Revise = Callable[[list[Episode], Branch], Awaitable[list[Episode]]]
-_TRIES = 3
+_MAX_ATTEMPTS = 3
 
 
 class _Quarantine:
@@ -59,7 +59,7 @@ class EpisodeRunner:
     play: PlayWith
 
     def __post_init__(self) -> None:
-        self._room = [asyncio.Semaphore(each.max_concurrent) for each in self.agents]
+        self._slots = [asyncio.Semaphore(each.max_concurrent) for each in self.agents]
         self._quarantine = _Quarantine()
 
     async def run(
@@ -133,10 +133,12 @@ class EpisodeRunner:
     async def _play_with_retry(
         self, new_recorder: Callable[[], Recorder], task: Task, index: int, occasion: Occasion
     ) -> Recorder:
-        for number in range(1, _TRIES + 1):
+        for number in range(1, _MAX_ATTEMPTS + 1):
             recorder = new_recorder()
             async with (
-                self._quarantine.for_group(recorder.episode.group) if number == _TRIES else nullcontext()
+                self._quarantine.for_group(recorder.episode.group)
+                if number == _MAX_ATTEMPTS
+                else nullcontext()
             ):
                 if not (await self._play(recorder, task, index, occasion)).was_lost:
                     break
@@ -147,7 +149,7 @@ class EpisodeRunner:
         most = recorder.sampling.max_new_tokens * agent.max_turns
         recorder.episode.action_limit = min(most, self.max_episode_tokens)
         try:
-            async with self._room[index]:
+            async with self._slots[index]:
                 outcome = await self.play(index, task, partial(recorder.ask, limits=agent), occasion)
             await recorder.settle()
         finally:

@@ -22,7 +22,7 @@ _PLACEHOLDER = re.compile(r"\{([^{}]+)\}")
 _STDERR_BYTES = 2000
 _CLOSING_SECONDS = 1.0
 _MAX_OUTPUT_BYTES = 64 * 2**20
-_OF_A_SERVICE = re.compile(r"(?i)(OPENAI|ANTHROPIC)_.*(KEY|TOKEN|URL|BASE|HOST|ENDPOINT|HEADERS).*")
+_PROVIDER_VARIABLE = re.compile(r"(?i)(OPENAI|ANTHROPIC)_.*(KEY|TOKEN|URL|BASE|HOST|ENDPOINT|HEADERS).*")
 
 
 def script_agent(
@@ -43,12 +43,12 @@ def script_agent(
         command = [*program, *(_filled(each, {**task.row, "prompt": prompt}) for each in args)]
         with tempfile.TemporaryDirectory(prefix="rlhf-output-", ignore_cleanup_errors=True) as folder:
             async with policy.endpoint() as (url, key):
-                variables = _environment(url, key) | _about(policy) | {"RLHF_OUTPUT": folder}
+                variables = _environment(url, key) | _episode_variables(policy) | {"RLHF_OUTPUT": folder}
                 status, stderr = await _run(command, variables, prompt, policy.at_limit)
             if status and not policy.at_limit.is_set():
                 how = f"exited with status {status}" if status > 0 else f"was ended by signal {-status}"
                 raise RuntimeError(f"{file.name} {how}. {stderr}".strip())
-            files = policy.outcome.artifacts[FILES] = _left_in(Path(folder))
+            files = policy.outcome.artifacts[FILES] = _output_files(Path(folder))
         try:
             return json.loads(files.pop("reward", "null"))
         except ValueError:
@@ -59,14 +59,14 @@ def script_agent(
     return agent
 
 
-def _left_in(folder: Path) -> dict[str, str]:
+def _output_files(folder: Path) -> dict[str, str]:
     files = [each for each in sorted(folder.rglob("*")) if each.is_file() and not each.is_symlink()]
     if sum(each.stat().st_size for each in files) > _MAX_OUTPUT_BYTES:
         raise ValueError(f"it left over {_MAX_OUTPUT_BYTES >> 20} MiB in RLHF_OUTPUT")
     return {each.relative_to(folder).as_posix(): each.read_text(errors="replace") for each in files}
 
 
-def _about(policy: Policy) -> dict[str, str]:
+def _episode_variables(policy: Policy) -> dict[str, str]:
     values = {"STEP": policy.step, "SAMPLE": policy.sample, "IS_EVALUATION": int(policy.is_evaluation)}
     return {f"RLHF_{name}": str(value) for name, value in values.items()}
 
@@ -88,9 +88,15 @@ def _text(value: object) -> str:
 
 def _environment(url: str, key: str) -> dict[str, str]:
     """No client may find the address or the key of a real service, under any of the names that they read."""
-    environment = {name: value for name, value in os.environ.items() if not _OF_A_SERVICE.fullmatch(name)}
-    for maker, address in {"OPENAI": url, "ANTHROPIC": url.removesuffix("/v1")}.items():
-        environment |= {f"{maker}_BASE_URL": address, f"{maker}_API_BASE": address, f"{maker}_API_KEY": key}
+    environment = {
+        name: value for name, value in os.environ.items() if not _PROVIDER_VARIABLE.fullmatch(name)
+    }
+    for provider, address in {"OPENAI": url, "ANTHROPIC": url.removesuffix("/v1")}.items():
+        environment |= {
+            f"{provider}_BASE_URL": address,
+            f"{provider}_API_BASE": address,
+            f"{provider}_API_KEY": key,
+        }
     # These two would send traces to OpenAI and fetch a list of prices, whatever the address is.
     environment |= {"OPENAI_AGENTS_DISABLE_TRACING": "1", "LITELLM_LOCAL_MODEL_COST_MAP": "True"}
     direct = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")

@@ -12,7 +12,7 @@ from rlhf.rewards.failures import RewardFailure
 
 
 @dataclass
-class Run:
+class RunInfo:
     """What reward functions may know of the whole run."""
 
     renderer: Renderer | None
@@ -46,7 +46,7 @@ class Attempt:
 
     episode: Episode
     task: Task
-    run: Run
+    run: RunInfo
     decoded: str | None = None  # the raw response, if it is at hand
 
     @property

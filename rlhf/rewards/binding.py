@@ -18,7 +18,7 @@ from rlhf.rewards.functions import RewardFunction
 from rlhf.rewards.signature import Signature
 from rlhf.user_code import name_of
 
-_OF_THE_TRAINER = ("trainer_state", "log_extra", "log_metric")  # TRL's; one for the call, not a list
+_TRAINER_ARGUMENTS = ("trainer_state", "log_extra", "log_metric")  # TRL's; one for the call, not a list
 _COLUMN_FIRST = ("images", "response_reasoning", "response_answer", "agent_files", "environments")
 _NOT_COLUMNS_IN_TRL = ("prompt", "completion")
 
@@ -64,8 +64,8 @@ class Binding:
     @property
     def offered(self) -> set[str]:
         """The names that need no column."""
-        of_the_trainer = _OF_THE_TRAINER if self.convention is conventions.TRL else ()
-        return {*self.convention.given, *ON_REQUEST, *STAND_INS, *of_the_trainer, *self.options}
+        trainer_arguments = _TRAINER_ARGUMENTS if self.convention is conventions.TRL else ()
+        return {*self.convention.given, *ON_REQUEST, *STAND_INS, *trainer_arguments, *self.options}
 
     def call(self, attempts: list[Attempt], step: int) -> Call:
         """The attempts share a task."""
@@ -89,7 +89,7 @@ class Binding:
             call.kwargs = {k: v for k, v in call.kwargs.items() if v is not None or k in signature.required}
         if convention is conventions.TRL:
             state = SimpleNamespace(global_step=step, max_steps=attempts[0].run.steps)
-            for name, value in zip(_OF_THE_TRAINER, (state, call.log_extra, call.log_metric), strict=True):
+            for name, value in zip(_TRAINER_ARGUMENTS, (state, call.log_extra, call.log_metric), strict=True):
                 if signature.takes_everything or name in (*signature.required, *signature.optional):
                     call.kwargs[name] = value
         call.kwargs |= self.options

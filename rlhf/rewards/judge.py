@@ -56,7 +56,7 @@ def fields_of(settings: RewardSettings) -> tuple[str, ...]:
 
 
 @dataclass(frozen=True)
-class Question:
+class JudgeRequest:
     """One request to an LLM judge, and the reading of its verdict."""
 
     settings: RewardSettings
@@ -64,7 +64,7 @@ class Question:
     code: str
 
     @classmethod
-    def of(cls, settings: RewardSettings, values: dict[str, Any]) -> "Question":
+    def of(cls, settings: RewardSettings, values: dict[str, Any]) -> "JudgeRequest":
         """Fills the judge's prompt in for one episode."""
         texts = {name: _as_text(value) for name, value in values.items()}
         code = _code(texts)
@@ -73,7 +73,7 @@ class Question:
         return cls(settings, _filled(settings, texts) + _RULES.format(code=code, low=low, high=high), code)
 
     @property
-    def request(self) -> dict[str, Any]:
+    def body(self) -> dict[str, Any]:
         messages = [{"role": "user", "content": self.text}]
         fields = {"model": self.settings.judge, "messages": messages, "temperature": 0}
         fields |= self.settings.options
@@ -81,7 +81,7 @@ class Question:
 
     def reward(self, answer: Any) -> float:
         """Reads the reward from the judge's answer."""
-        text = _said(answer)
+        text = _content_of(answer)
         low, high = self.settings.scale
         _, marker, rest = text.lower().rpartition(f"score-{self.code}")
         out_of = rf"(?: ?/ ?{re.escape(f'{high:g}')})?"
@@ -94,13 +94,13 @@ class Question:
 
 
 @dataclass(frozen=True)
-class Ranking(Question):
+class RankingRequest(JudgeRequest):
     """One request for the order of a group's replies."""
 
     shown: list[int]  # the replies' positions in the group, in the order that the judge sees them
 
     @classmethod
-    def of(cls, settings: RewardSettings, values: dict[str, Any]) -> "Ranking":
+    def of(cls, settings: RewardSettings, values: dict[str, Any]) -> "RankingRequest":
         """Each value has an item for each episode. They are shuffled, since judges favour a position."""
         columns = {name: list(map(_as_text, each)) for name, each in values.items()}
         code, count = _code(columns), len(next(iter(columns.values())))
@@ -115,7 +115,7 @@ class Ranking(Question):
 
     def rewards(self, answer: Any) -> list[float]:
         """For each reply, the share of the others that it beats. A tie is half."""
-        text = _said(answer)
+        text = _content_of(answer)
         _, marker, rest = text.lower().rpartition(f"ranking-{self.code}")
         line = rest.partition("\n")[0].strip("*`:. \r")
         tiers = [[each.strip() for each in tier.split("=")] for tier in line.split(">")]
@@ -143,7 +143,7 @@ def _filled(settings: RewardSettings, texts: dict[str, str]) -> str:
     return _FIELD.sub(lambda found: found[1] or texts[found[2]], str(settings.prompt)).rstrip()
 
 
-def _said(answer: Any) -> str:
+def _content_of(answer: Any) -> str:
     match answer:
         case {"choices": [{"finish_reason": "length"}, *_]}:
             raise ReplyFailure("was cut off before its verdict. Raise 'max_tokens' in its 'options'")

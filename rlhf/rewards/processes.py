@@ -41,7 +41,7 @@ class ProcessCaller:
         # A call that is cancelled runs to its end, since a new process may take far longer to start.
         running = asyncio.create_task(self._call_at_most_twice(call))
         self._running.add(running)
-        running.add_done_callback(self._end_turn)
+        running.add_done_callback(self._release_slot)
         result = await asyncio.shield(running)
         if isinstance(result, RewardFailure):
             raise result
@@ -55,7 +55,7 @@ class ProcessCaller:
         while process := self._take_idle():
             await _kill(process)
 
-    def _end_turn(self, running: asyncio.Task[Any]) -> None:
+    def _release_slot(self, running: asyncio.Task[Any]) -> None:
         self._running.remove(running)
         self._slots.release()
 

@@ -10,7 +10,7 @@ from rlhf.data.chat import Renderer
 from rlhf.episode import Episode, MediaSpan, Task, Tokens, by_group
 from rlhf.given import Given
 from rlhf.recipe.rewards import RewardSettings
-from rlhf.rewards.attempt import Attempt, Run
+from rlhf.rewards.attempt import Attempt, RunInfo
 from rlhf.rewards.binding import Binding
 from rlhf.rewards.blame import Floors
 from rlhf.rewards.call import Score
@@ -54,7 +54,7 @@ class Scorer:
 
         `optional` is for an algorithm that needs no rewards, in a recipe that has none.
         """
-        self._optional, self._run = optional, Run(renderer, steps)
+        self._optional, self._run = optional, RunInfo(renderer, steps)
         self.step = 0  # how many the run has finished
         self.times = BusyTimes()
         self._rewards, self._models, self._floors = rewards, models, Floors()

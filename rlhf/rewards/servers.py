@@ -6,7 +6,7 @@ from rlhf.recipe.rewards import RewardSettings
 from rlhf.rewards.call import Call, Score
 from rlhf.rewards.failures import RewardFailure
 from rlhf.rewards.json_server import JsonServer, chat_url, read_key
-from rlhf.rewards.judge import Question, Ranking
+from rlhf.rewards.judge import JudgeRequest, RankingRequest
 
 
 def server_of(settings: RewardSettings) -> JsonServer:
@@ -25,13 +25,13 @@ class ServerCaller:
     async def call(self, call: Call) -> list[Score]:
         async with self._slots:
             if self._settings.rank:
-                ranking = Ranking.of(self._settings, call.kwargs)
+                ranking = RankingRequest.of(self._settings, call.kwargs)
                 return call.read(
-                    [0.5] if call.count == 1 else ranking.rewards(await self._server.post(ranking.request))
+                    [0.5] if call.count == 1 else ranking.rewards(await self._server.post(ranking.body))
                 )
             if self._settings.judge:
-                question = Question.of(self._settings, call.kwargs)
-                return call.read(question.reward(await self._server.post(question.request)))
+                request = JudgeRequest.of(self._settings, call.kwargs)
+                return call.read(request.reward(await self._server.post(request.body)))
             body = {"query" if name == "queries" else name: each for name, each in call.kwargs.items()}
             answer = await self._server.post(body)
         scores = call.read(answer)

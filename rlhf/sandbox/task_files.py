@@ -21,7 +21,16 @@ _SETTINGS = (
     "tox.ini",
     "setup.cfg",
 )
-_OF_THE_RUNNER = {"pytest", "_pytest", "pluggy", "py", "iniconfig", "packaging", "pygments", "sitecustomize"}
+_TEST_RUNNER_MODULES = {
+    "pytest",
+    "_pytest",
+    "pluggy",
+    "py",
+    "iniconfig",
+    "packaging",
+    "pygments",
+    "sitecustomize",
+}
 _TEST_NAME = re.compile(r"(.*/)?(test[^/]*|[^/]*_test)\.py")
 
 
@@ -64,7 +73,7 @@ def check_python_tests(tests: dict[str, str]) -> None:
 def removal_of_hooks(seeded: dict[str, str]) -> str:
     """A command that removes what would change how tests are run, even the task's own settings."""
     own = {PurePosixPath(path).parts[0].removesuffix(".py") for path in seeded}
-    libraries = "|".join(sorted({*sys.stdlib_module_names, *_OF_THE_RUNNER} - own))
+    libraries = "|".join(sorted({*sys.stdlib_module_names, *_TEST_RUNNER_MODULES} - own))
     names = " -o ".join(f"-name {shlex.quote(each)}" for each in (*_SETTINGS, "*.dist-info", "*.egg-info"))
     shadows = f'for f in *; do case "${{f%%.*}}" in {libraries}) case "$f" in *.py*|*.so) rm -rf -- "$f";;'
     shadows += ' *) rm -f -- "$f"/__init__.*;; esac;; esac; done 2>/dev/null'

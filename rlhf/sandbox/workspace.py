@@ -21,7 +21,7 @@ from rlhf.sandbox.local import MAX_RUNNING
 from rlhf.sandbox.task_files import python_tests, removal_of_hooks, settings_among
 from rlhf.user_code import load_named
 
-_CHORE_SECONDS = 120  # for our own commands
+_SETUP_SECONDS = 120  # for our own commands
 _HARNESS = Path(__file__).with_name("hidden_tests.py").read_text()
 _SHELL = """set -a; . /tmp/.shell 2>/dev/null
 trap '{ export -p; declare -f; printf "cd %q\\n" "$PWD"; } 2>/dev/null >/tmp/.shell' EXIT
@@ -43,7 +43,7 @@ class Container(Protocol):
         """Ends every process, and removes every file. It may be called twice."""
 
 
-class _ChoreFailed(Unavailable):
+class _SetupFailed(Unavailable):
     """A command of ours failed in a container that works."""
 
 
@@ -61,7 +61,7 @@ class Workspace:
         service = settings.service and load_named(settings.service, "workspace service")
         workspace = cls(settings, service(**settings.options) if service else Bubblewrap(settings))
         try:
-            workspace._processes = {*(await workspace._chore(_PROCESSES)).split()}
+            workspace._processes = {*(await workspace._run_setup(_PROCESSES)).split()}
             yield workspace
         finally:
             await asyncio.shield(workspace.close())
@@ -77,7 +77,7 @@ class Workspace:
                 entry, data = tarfile.TarInfo(path), text.encode(errors="replace")
                 entry.size, entry.mode = len(data), 0o755 if text.startswith("#!") else 0o644
                 tar.addfile(entry, io.BytesIO(data))
-        await self._chore("tar -xm --no-same-owner --recursive-unlink", archive.getvalue())
+        await self._run_setup("tar -xm --no-same-owner --recursive-unlink", archive.getvalue())
 
     async def shell(self, command: str) -> str:
         """What a command of the policy's printed, after the verdict on it, if there is one."""
@@ -94,15 +94,15 @@ class Workspace:
 
     async def read(self, path: str) -> str:
         """A file's text. Raises OSError with the reason."""
-        return await self._for_the_policy(f"cat -- {_quoted(path)}", "")
+        return await self._run_file_command(f"cat -- {_quoted(path)}", "")
 
     async def write(self, path: str, text: str) -> None:
         """Raises OSError with the reason."""
-        await self._for_the_policy(
+        await self._run_file_command(
             f'mkdir -p -- "$(dirname -- {_quoted(path)})" && cat > {_quoted(path)}', text
         )
 
-    async def hand_in(self, unchanged: dict[str, str]) -> bytes | None:
+    async def archive(self, unchanged: dict[str, str]) -> bytes | None:
         """The folder as an archive. None if a process is left, the disk is full or such a file changed."""
         status, listed = await self._run(_PROCESSES, "", 1 << 20)
         if status != 0 or (not self._settings.allow_background and {*listed.split()} - self._processes):
@@ -113,7 +113,7 @@ class Workspace:
             if status != 0 or content.decode(errors="replace") != text:
                 return None
         packing = '[ "$(stat -fc %a .)" -gt 0 ] && tar -cS --exclude=__pycache__ . 2>/dev/null'
-        status, archive = await self._container.run(packing, b"", _CHORE_SECONDS, self._max_disk)
+        status, archive = await self._container.run(packing, b"", _SETUP_SECONDS, self._max_disk)
         return archive if status == 0 else None
 
     @classmethod
@@ -125,7 +125,7 @@ class Workspace:
         cores = _testing.setdefault(asyncio.get_running_loop(), asyncio.Semaphore(MAX_RUNNING))
         async with cores, cls.open(settings) as fresh:
             unpacking = f"tar -xm --no-same-owner && chmod -R u+rwX . && {removal_of_hooks(seeded)}"
-            if (await fresh._container.run(unpacking, archive, _CHORE_SECONDS, 1 << 20))[0] != 0:
+            if (await fresh._container.run(unpacking, archive, _SETUP_SECONDS, 1 << 20))[0] != 0:
                 return False
             files = settings_among(seeded) | tests
             if settings.test_command:
@@ -136,7 +136,7 @@ class Workspace:
                 files |= dict.fromkeys(sources, "")
             try:
                 await fresh.put(files)
-            except _ChoreFailed:  # the policy's files stand in their way, or leave no room
+            except _SetupFailed:  # the policy's files stand in their way, or leave no room
                 return False
             how = given.encode(), settings.test_seconds, fresh._max_disk
             status, output = await fresh._container.run(command, *how)
@@ -147,7 +147,7 @@ class Workspace:
             command, text.encode(errors="replace"), self._settings.seconds, max_bytes
         )
 
-    async def _for_the_policy(self, command: str, text: str) -> str:
+    async def _run_file_command(self, command: str, text: str) -> str:
         status, output = await self._run(command, text, self._max_disk)
         if status != 0:
             raise OSError(
@@ -157,10 +157,10 @@ class Workspace:
             )
         return output.decode(errors="replace")
 
-    async def _chore(self, command: str, stdin: bytes = b"") -> bytes:
-        status, output = await self._container.run(command, stdin, _CHORE_SECONDS, 1 << 20)
+    async def _run_setup(self, command: str, stdin: bytes = b"") -> bytes:
+        status, output = await self._container.run(command, stdin, _SETUP_SECONDS, 1 << 20)
         if status != 0:
-            raise _ChoreFailed(
+            raise _SetupFailed(
                 f"the workspace could not be set up: {output[-300:].decode(errors='replace').strip()}"
             )
         return output

@@ -14,9 +14,9 @@ from rlhf.tracking.metrics import Metrics
 
 _GAP, _ENTROPY = "policy/logprob_gap", "policy/entropy"
 _EXACT_GAP, _ROUGH_GAP = 1e-3, 0.1  # rounding alone stays well below these
-_GAP_GROWTH, _NEARING = 5, 0.3  # over the first steps' gap, and of the limit
+_GAP_GROWTH, _SHARE_OF_GAP_LIMIT = 5, 0.3  # over the first steps' gap, and of the limit
 _FIRST_STEPS, _STEPS_BETWEEN_REPEATS = 3, 10
-_MAX_OUT_OF_RANGE, _LEAST_ADVANTAGE = 0.02, 1e-3
+_MAX_OUT_OF_RANGE, _MIN_ADVANTAGE = 0.02, 1e-3
 _BY_CHANCE = ("constant", "truncated", "entropy")  # one step may trip these in a healthy run
 
 
@@ -39,7 +39,7 @@ class Health:
         """Runs every guard on a step, and warns or raises."""
         self.check_scored(step, "training", episodes)
         if (share := metrics.get("critic/out_of_range_share", 0)) > _MAX_OUT_OF_RANGE:
-            self._once_in_a_while(
+            self._warn_throttled(
                 step, "range", f"{share:.0%} of the returns lie outside critic.value_range. Widen it."
             )
         problems = dict(self._problems(metrics, episodes))
@@ -52,19 +52,19 @@ class Health:
                     f"Stopped at step {step}: {problem} To go on, take '{guard}' out of guards.stop_on."
                 )
             if guard != "unscored" and (has_lasted or guard not in _BY_CHANCE):
-                self._once_in_a_while(step, guard, problem)
+                self._warn_throttled(step, guard, problem)
 
     def check_scored(self, step: int, name: str, episodes: list[Episode]) -> None:
         """Reports the episodes that could not be scored."""
         if errors := [episode.error for episode in episodes if episode.error is not None]:
             message = f"{len(errors)} of {len(episodes)} {name} episodes are unscored: {errors[0]}."
-            self._once_in_a_while(step, f"unscored {name}", message)
+            self._warn_throttled(step, f"unscored {name}", message)
 
     def _problems(self, metrics: Metrics, episodes: list[Episode]) -> Iterator[tuple[Guard, str]]:
         settings = self.settings
         if not all(math.isfinite(value) for name, value in metrics.items() if name.endswith("/grad_norm")):
             yield "gradient", "a gradient was not finite, and was skipped. Lower train.learning_rate."
-        elif metrics.get("policy/grad_norm") == 0 and _should_have_learnt(episodes):
+        elif metrics.get("policy/grad_norm") == 0 and _expects_gradient(episodes):
             advice = "Check your own loss, and whether clipping or a correction masks every token."
             yield "gradient", f"the policy's gradient is 0, although advantages are not. {advice}"
 
@@ -72,8 +72,8 @@ class Health:
         differ = f"sampler and learner differ by {gap:.2g} per token"
         if not gap <= most:
             yield "gap", f"{differ}. The generator is not sampling from the policy that is being trained."
-        elif (at_first := self._at_first(_GAP)) and gap > max(_GAP_GROWTH * at_first, _NEARING * most):
-            yield "gap", f"{differ}, up from {at_first:.2g}. Lower train.learning_rate, or use float32."
+        elif (early := self._early_mean(_GAP)) and gap > max(_GAP_GROWTH * early, _SHARE_OF_GAP_LIMIT * most):
+            yield "gap", f"{differ}, up from {early:.2g}. Lower train.learning_rate, or use float32."
 
         learns_otherwise = "distill/loss" in metrics or "experience/records" in metrics
         if metrics.get("reward/constant_group_share") == 1 and not learns_otherwise:
@@ -85,32 +85,32 @@ class Health:
             advice = "Raise rollout.max_new_tokens or the agent's limits, or else guards.max_truncated_share."
             yield "truncated", f"{cut:.0%} of the replies were cut at a limit. {advice}"
 
-        entropy, at_first = metrics.get(_ENTROPY, math.inf), self._at_first(_ENTROPY)
-        if at_first and entropy < settings.min_entropy_share * at_first:
+        entropy, early = metrics.get(_ENTROPY, math.inf), self._early_mean(_ENTROPY)
+        if early and entropy < settings.min_entropy_share * early:
             advice = "Unless the task is solved, lower train.learning_rate or set algorithm.entropy_coef."
-            yield "entropy", f"entropy has collapsed from {at_first:.2g} to {entropy:.2g} per token. {advice}"
+            yield "entropy", f"entropy has collapsed from {early:.2g} to {entropy:.2g} per token. {advice}"
 
         errors = [episode.error for episode in episodes if episode.error is not None]
         if (share := len(errors) / len(episodes)) > settings.max_unscored_share:
             yield "unscored", f"{share:.0%} of its episodes are unscored, because {errors[0]}. Fix that."
 
-    def _at_first(self, name: str) -> float | None:
+    def _early_mean(self, name: str) -> float | None:
         values = [line[name] for line in self._first if line.get(name) is not None]
         return fmean(values) if values else None
 
-    def _once_in_a_while(self, step: int, kind: str, message: str) -> None:
+    def _warn_throttled(self, step: int, kind: str, message: str) -> None:
         if kind not in self._last_warned or step - self._last_warned[kind] >= _STEPS_BETWEEN_REPEATS:
             self._last_warned[kind] = step
             self.warn(f"step {step}: {message}")
 
 
-def _should_have_learnt(episodes: list[Episode]) -> bool:
+def _expects_gradient(episodes: list[Episode]) -> bool:
     """Equal replies with opposite advantages cancel each other."""
     sums = defaultdict[tuple[int, bytes], float](float)
     for episode in episodes:
         if episode.advantages is not None and episode.sequences:
             sums[episode.group, episode.action_ids.tobytes()] += float(episode.advantages.sum())
-    return any(abs(each) > _LEAST_ADVANTAGE for each in sums.values())
+    return any(abs(each) > _MIN_ADVANTAGE for each in sums.values())
 
 
 def gap_limit(settings: GuardSettings, is_exact: bool) -> float:

@@ -11,7 +11,7 @@ from jinja2 import TemplateError
 
 from rlhf.chat import probes
 from rlhf.errors import InputError
-from rlhf.rewards.attempt import Attempt, Run
+from rlhf.rewards.attempt import Attempt, RunInfo
 from tests.agents.test_agents import TASK
 from tests.chat.real import FOLDER, NAMES, Family
 from tests.helpers import refusal
@@ -235,7 +235,7 @@ def test_a_familys_own_calls_make_one_sequence(name, append_only):
     assert not re.search(rf"({stops})\s*({stops})|</think>\s*</think>", contexts[2])
     assert name != "kimi" or "Return of functions.weather:0" in contexts[1]
     episode.messages, episode.finish = [probes.reply(turns[2].content)], "stop"
-    assert Attempt(episode, TASK, Run(family.renderer, 0)).reading == (turns[2].reasoning, "42")
+    assert Attempt(episode, TASK, RunInfo(family.renderer, 0)).reading == (turns[2].reasoning, "42")
 
 
 @pytest.mark.parametrize("name", WRITTEN)

@@ -14,7 +14,7 @@ from rlhf.errors import Unavailable, describe
 from rlhf.user_code import import_extra
 
 _SECONDS = 60
-_OF_TOOLS = ("Action", "CallToolAction", "ListToolsAction")  # the titles of an action's schema
+_TOOL_ACTION_TITLES = ("Action", "CallToolAction", "ListToolsAction")  # the titles of an action's schema
 
 
 class OpenEnv:
@@ -40,7 +40,7 @@ class OpenEnv:
                 filter(None, [self._instruction, last["content"], _text(result.observation)])
             )
             messages = [*earlier, last | {"content": opening}]
-            if schema.get("title") in _OF_TOOLS:
+            if schema.get("title") in _TOOL_ACTION_TITLES:
                 listed = (await client.step({"type": "list_tools"})).observation["tools"]
                 toolbox = Toolbox([_Tool(client, each, policy) for each in listed])
                 await ToolAgent([], _SECONDS)(task, policy, toolbox, messages)

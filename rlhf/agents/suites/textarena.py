@@ -41,18 +41,18 @@ class TextArena:
             if not isinstance(self._game.state, self._library.SinglePlayerState):
                 raise InputError(f"TextArena's '{self._name}' is for several players. Choose a game for one.")
             _accept_either_order(self._game.state)
-            return self._news()
+            return self._observation()
 
     def step(self, action: str) -> Step:
         """Makes the policy's move."""
         with self._random.in_use():
             done, _ = self._game.step(after_reasoning(action))
-            news, state = self._news(), self._game.state
+            observation, state = self._observation(), self._game.state
         refused = state.error_count > 0 or state.game_info[0]["invalid_move"]
         reward = float(state.rewards[0]) if done else 0.0
-        return news, reward, bool(done), False, {"malformed": True} if refused else {}
+        return observation, reward, bool(done), False, {"malformed": True} if refused else {}
 
-    def _news(self) -> str:
+    def _observation(self) -> str:
         """From beneath the wrappers, which repeat the whole history, and without the player's own words."""
         game = self._game
         while isinstance(game, self._library.Wrapper):

@@ -26,21 +26,21 @@ class Verifiers:
         stated = {"taskset": {"id": taskset} if isinstance(taskset, str) else taskset, **options}
         try:
             config = loaders.resolve_env_config(stated)
-            seats = {name: each for name, each in config if isinstance(each, self._library.AgentConfig)}
-            for name, seat in seats.items():
+            agents = {name: each for name, each in config if isinstance(each, self._library.AgentConfig)}
+            for name, agent in agents.items():
                 # Its own defaults are a rented sandbox, and a harness with a shell that it downloads.
-                defaults = {} if "runtime" in seat.model_fields_set else {"runtime": {"type": "subprocess"}}
-                if seat.harness is None and loaders.default_harness_id(config.taskset.id) == "bash":
+                defaults = {} if "runtime" in agent.model_fields_set else {"runtime": {"type": "subprocess"}}
+                if agent.harness is None and loaders.default_harness_id(config.taskset.id) == "bash":
                     defaults["harness"] = {"id": _HARNESS}
                 stated[name] = defaults | stated.get(name, {})
             self._config, self._load = loaders.resolve_env_config(stated), loaders.load_environment
             self._upcoming, self._tasks = iter(self._load(self._config).taskset), list[Any]()
         except Exception as error:  # a task set is a user's package
             raise InputError(f"verifiers refused agent.options: {describe(error)}") from None
-        self._seats = [name for name, seat in seats.items() if seat.client is None]
-        if len(self._seats) != 1:
+        self._policy_agents = [name for name, agent in agents.items() if agent.client is None]
+        if len(self._policy_agents) != 1:
             raise InputError(
-                f"The policy plays one agent of a verifiers environment, and this one has {len(self._seats)} "
+                f"The policy plays one agent of a verifiers environment, and this one has {len(self._policy_agents)} "
                 "without a 'client'. Give each of the others one in agent.options."
             )
 
@@ -66,5 +66,5 @@ class Verifiers:
         if not episode.ok and policy.outcome.limit is None:
             errors = [*episode.errors, *(error for trace in episode.traces for error in trace.errors)]
             raise RuntimeError(f"verifiers reports: {errors[-1].message if errors else 'a failure':.300}")
-        rewards = [each.reward for each in episode.traces if each.agent.name in self._seats]
+        rewards = [each.reward for each in episode.traces if each.agent.name in self._policy_agents]
         return sum(rewards) / len(rewards) if rewards else None

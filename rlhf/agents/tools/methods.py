@@ -15,14 +15,14 @@ from rlhf.errors import InputError
 from rlhf.images import with_inline_images
 from rlhf.user_code import instance_of
 
-_NO_TOOLS = ("reset", "get_reward", "close")
+_NOT_TOOLS = ("reset", "get_reward", "close")
 
 
 @cache
 def method_tools(kind: type) -> list[FunctionTool]:
     """Described once for a class. Raises InputError for a method that cannot be a tool."""
     members = inspect.getmembers(kind, inspect.isfunction)
-    public = {name: each for name, each in members if name not in _NO_TOOLS and not name.startswith("_")}
+    public = {name: each for name, each in members if name not in _NOT_TOOLS and not name.startswith("_")}
     is_static = {name: isinstance(inspect.getattr_static(kind, name), staticmethod) for name in public}
     return [
         FunctionTool(each if is_static[name] else MethodType(each, kind)) for name, each in public.items()

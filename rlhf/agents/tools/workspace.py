@@ -22,7 +22,8 @@ class WorkspaceTools:
         check_workspace(settings)
         self._settings = settings
         self._tools = [
-            FunctionTool(getattr(_Desk(None), name), has_own_deadline=True) for name in _Desk.TOOLS
+            FunctionTool(getattr(_ToolFunctions(None), name), has_own_deadline=True)
+            for name in _ToolFunctions.TOOLS
         ]
 
     @asynccontextmanager
@@ -33,7 +34,7 @@ class WorkspaceTools:
 
             async def score() -> float | None:
                 if (
-                    archive := await workspace.hand_in({path: files[path] for path in files.keys() & tests})
+                    archive := await workspace.archive({path: files[path] for path in files.keys() & tests})
                 ) is None:
                     policy.outcome.counts["violations"] += 1
                     return 0.0
@@ -41,8 +42,8 @@ class WorkspaceTools:
                 await workspace.close()
                 return float(await Workspace.passes(self._settings, archive, files, tests)) if tests else None
 
-            desk = _Desk(workspace)
-            yield Toolbox([each.bound(getattr(desk, each.name)) for each in self._tools], score)
+            functions = _ToolFunctions(workspace)
+            yield Toolbox([each.bound(getattr(functions, each.name)) for each in self._tools], score)
 
 
 def files_of(task: Task, settings: WorkspaceSettings) -> tuple[dict[str, str], dict[str, str]]:
@@ -66,7 +67,7 @@ def files_of(task: Task, settings: WorkspaceSettings) -> tuple[dict[str, str], d
     return files, tests
 
 
-class _Desk:
+class _ToolFunctions:
     TOOLS = ("shell", "read_file", "write_file", "edit_file")
 
     def __init__(self, workspace: Any) -> None:

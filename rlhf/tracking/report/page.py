@@ -16,7 +16,7 @@ from rlhf.errors import InputError
 from rlhf.tracking.metrics import ANY_OFFLINE_OBJECTIVE
 from rlhf.tracking.report.episodes import sample_episodes
 from rlhf.tracking.report.evaluations import sample_evaluations
-from rlhf.tracking.report.runs import Run, Series, differences, open_runs
+from rlhf.tracking.report.runs import ReportedRun, Series, differences, open_runs
 
 _OPENING = b"<!doctype html>\n<!-- rlhf report -->\n"
 _SCRIPTS = ("elements", "chart", "curves", "time", "tokens", "episodes", "evaluations", "recipes", "main")
@@ -61,7 +61,7 @@ def _check_replaceable(destination: Path) -> None:
         raise InputError(f"{destination} is not a report and would be replaced. Choose another file.")
 
 
-def _gather(runs: list[Run]) -> dict[str, Any]:
+def _gather(runs: list[ReportedRun]) -> dict[str, Any]:
     curve_count = sum(len(run.series) for run in runs)
     points = min(max(_CURVE_POINTS // max(curve_count, 1), 20), 1000)
     names = sorted({name for run in runs for name in run.series})

@@ -23,7 +23,7 @@ Series = dict[int, float | None]  # by step, in order; None is a value that was 
 
 
 @dataclass(frozen=True)
-class Run:
+class ReportedRun:
     """One run's metrics and episode files, as the report reads them."""
 
     name: str
@@ -34,7 +34,7 @@ class Run:
     instructions: list[dict[str, Any]]  # INSPO's, at the newest checkpoint
 
 
-def open_runs(locations: list[str]) -> list[Run]:
+def open_runs(locations: list[str]) -> list[ReportedRun]:
     """Reads each run's folder, and gives each run a name of its own."""
     if not locations:
         raise InputError("A report needs at least one run. Name its output_dir.")
@@ -59,14 +59,14 @@ def _names(locations: list[str]) -> dict[str, str]:
         depths = {location: depth + (counts[names[location]] > 1) for location, depth in depths.items()}
 
 
-def _open(location: str, name: str) -> Run:
+def _open(location: str, name: str) -> ReportedRun:
     folder = storage.as_path(location)
     try:
         if not (folder / "metrics.jsonl").is_file():
             raise InputError(f"{location} is not a run: it has no metrics.jsonl. {_advice(folder)}")
         series = _read_series(folder / "metrics.jsonl")
         settings = _settings(folder)
-        return Run(
+        return ReportedRun(
             printable(name),
             _facts(folder, settings, series),
             series,
@@ -142,7 +142,7 @@ def _instructions(folder: Path) -> list[dict[str, Any]]:
     return []
 
 
-def differences(runs: list[Run]) -> list[list[str]]:
+def differences(runs: list[ReportedRun]) -> list[list[str]]:
     """A row for each setting that the runs do not share: its key, and then its value in each."""
     keys = dict.fromkeys(key for run in runs for key in run.settings if key != "output_dir")
     differing = [
