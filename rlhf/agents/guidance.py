@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 
+from rlhf.agents.messages import escape_markup
 from rlhf.algorithms.methods.base import Guide
 from rlhf.episode import TURNS, Episode, Message
 from rlhf.images import IMAGE_MARK
@@ -49,7 +50,7 @@ def _joined(texts: list[str]) -> str:
 
 def without_markup(text: str, markup: re.Pattern[str]) -> str:
     """A stored text comes from a model or from data, and must not be read as the template's markers."""
-    return markup.sub(lambda found: f"{found[0][0]} {found[0][1:]}", text.replace(IMAGE_MARK, ""))
+    return escape_markup(text.replace(IMAGE_MARK, ""), markup)
 
 
 def text_of(message: Message) -> str:

@@ -79,8 +79,12 @@ class Observations:
         pieces = text.split(IMAGE_MARK) if message.get("images") else [text]
         if message["role"] not in ("system", "developer"):  # such as a second agent's instructions
             pieces = [_shortened(each, max(self._max_chars // len(pieces), 1)) for each in pieces]
-        plain = (self._markup.sub(lambda found: f"{found[0][0]} {found[0][1:]}", each) for each in pieces)
-        return message | {"content": IMAGE_MARK.join(plain)}
+        return message | {"content": IMAGE_MARK.join(escape_markup(each, self._markup) for each in pieces)}
+
+
+def escape_markup(text: str, markup: re.Pattern[str]) -> str:
+    """Puts a space after the first character of each of the template's markers, which makes it plain text."""
+    return markup.sub(lambda found: f"{found[0][0]} {found[0][1:]}", text)
 
 
 def _shortened(text: str, max_chars: int) -> str:

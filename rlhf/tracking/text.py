@@ -23,8 +23,15 @@ def shortened(text: str, length: int) -> str:
 
 
 def excerpt(text: str, length: int) -> str:
-    """The same on one line."""
+    """Shortens a text and puts it on one line."""
     return shortened(text, length).replace("\n", "\\n")
+
+
+def reply_start(messages: list[dict[str, Any]], turns: int) -> int:
+    """Where the policy's first turn stands. A prompt may hold replies too, so they count from the end."""
+    replies = [index for index, each in enumerate(messages) if each.get("role") == "assistant"]
+    own = replies[-max(turns, 1) :]
+    return own[0] if own else len(messages)
 
 
 def conversation(messages: list[dict[str, Any]]) -> str:

@@ -31,7 +31,7 @@ from rlhf.recipe.monitoring import TrackingSettings
 from rlhf.recipe.secrets import without_secrets
 from rlhf.tracking.episode_lines import first_groups, mean_advantage
 from rlhf.tracking.metrics import Metrics
-from rlhf.tracking.text import conversation, printable, shortened
+from rlhf.tracking.text import conversation, printable, reply_start, shortened
 
 _URL_SECONDS, _SERVER_SECONDS, _CLOSING_SECONDS = 5.0, 20.0, 30.0
 _RUN_ID = "wandb/run-id"
@@ -197,10 +197,7 @@ def episode_table(step: int, episodes: list[Episode]) -> list[dict[str, Any]]:
 
 
 def _row(step: int, episode: Episode) -> dict[str, Any]:
-    # A prompt may hold replies too, so the policy's own are counted from the end.
-    replies = [index for index, each in enumerate(episode.messages) if each.get("role") == "assistant"]
-    own = replies[-max(len(episode.turn_ends), 1) :]
-    start = own[0] if own else len(episode.messages)
+    start = reply_start(episode.messages, len(episode.turn_ends))
     return {
         "step": step,
         "group": episode.group,

@@ -44,10 +44,10 @@ def sample_episodes(files: dict[int, Path], budget: int) -> dict[str, Any]:
 
 
 def spread(steps: list[int]) -> list[int]:
-    """The last, the first, the middle, the quarters and so on, so that any start of the list is even."""
+    """Orders steps so that any prefix is evenly spread: the last, the first, the middle, the quarters."""
     shares = [1, 0, *(odd / 2**level for level in range(1, 8) for odd in range(1, 2**level, 2))]
-    spread = [steps[round(share * (len(steps) - 1))] for share in shares if steps]
-    return list(dict.fromkeys(spread))[:_MAX_STEPS]
+    ordered = [steps[round(share * (len(steps) - 1))] for share in shares if steps]
+    return list(dict.fromkeys(ordered))[:_MAX_STEPS]
 
 
 def _groups(
@@ -60,19 +60,21 @@ def _groups(
         group: list[dict[str, Any]] = []
         grown = size
         for episode in (_episode(each, thumbnail_of) for each in records):
-            before, grown = grown, grown + _size(episode)
+            before = grown
+            grown += size_on_page(json.dumps(episode, separators=(",", ":")))
             if groups and grown > share:
                 return groups, size
             if not groups and group and grown > most:
                 return [group], before
             group.append(episode)
-        groups, size = [*groups, group], grown
+        groups.append(group)
+        size = grown
     return groups, size
 
 
-def _size(episode: dict[str, Any]) -> int:
-    text = json.dumps(episode, separators=(",", ":"))
-    return len(text) + 5 * text.count("<")  # which the page escapes
+def size_on_page(json_text: str) -> int:
+    """The bytes that JSON takes in the page, which escapes each "<"."""
+    return len(json_text) + 5 * json_text.count("<")
 
 
 def _thumbnail(folder: Path, name: str) -> str | None:

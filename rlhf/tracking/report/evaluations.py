@@ -7,9 +7,9 @@ from typing import Any
 
 from rlhf.errors import InputError, describe
 from rlhf.tracking.files import RunLog, json_lines
-from rlhf.tracking.report.episodes import answer_text, spread
+from rlhf.tracking.report.episodes import answer_text, size_on_page, spread
 from rlhf.tracking.report.runs import finite
-from rlhf.tracking.text import conversation, printable, shortened
+from rlhf.tracking.text import conversation, printable, reply_start, shortened
 
 _MAX_STEPS, _TEXT_LENGTH = 12, 1500
 
@@ -33,7 +33,7 @@ def _of_set(files: dict[int, Path], budget: int) -> dict[str, Any]:
             raise InputError(f"{files[step]} is damaged ({describe(error)}). Remove it.") from None
     kept: list[dict[str, Any]] = []
     for task in tasks.values():
-        if (budget := budget - len(text := json.dumps(task)) - 5 * text.count("<")) < 0 and kept:
+        if (budget := budget - size_on_page(json.dumps(task))) < 0 and kept:
             break
         kept.append(task)
     return {"steps": steps, "written": len(tasks), "tasks": kept}
@@ -51,10 +51,7 @@ def _add_step(tasks: dict[str, dict[str, Any]], step: int, file: Path) -> None:
             episodes, key=lambda e: (finite(e["reward"]) is None, abs((e["reward"] or 0) - (mean or 0)))
         )
         messages = typical["messages"]
-        own = [n for n, each in enumerate(messages) if each["role"] == "assistant"][
-            -max(len(typical["turn_rewards"]), 1) :
-        ]
-        start = own[0] if own else len(messages)
+        start = reply_start(messages, len(typical["turn_rewards"]))
         asked = [each for each in messages[:start] if each["role"] != "system"]
         task = tasks.setdefault(
             name,
