@@ -6,6 +6,7 @@ import importlib
 import inspect
 from bdb import BdbQuit
 from collections.abc import Awaitable, Callable
+from itertools import chain
 from typing import Any
 
 from rlhf.agents.environment import EnvironmentAgent
@@ -42,7 +43,7 @@ class Agent:
 
     @property
     def uses_tools(self) -> bool:
-        """As far as that is known before it plays."""
+        """Whether it offers tools, as far as that is known before it plays."""
         play = self._play
         is_tool_class = (
             isinstance(play, EnvironmentAgent) and inspect.isclass(play.build) and play.has_tools(play.build)
@@ -50,7 +51,7 @@ class Agent:
         return self.settings.has_tools or is_tool_class
 
     async def play(self, task: Task, ask: Ask, occasion: Occasion | None = None) -> Outcome:
-        """Whatever the agent raises is a failure of this episode alone."""
+        """Plays one episode. Whatever the agent raises is a failure of this episode alone."""
         clock = asyncio.timeout(self.settings.timeout_seconds)
         policy = Policy(ask, clock, occasion)
         outcome = policy.outcome
@@ -88,9 +89,11 @@ def check_agents(agents: list[AgentSettings], task_sets: list[list[Task]]) -> No
         raise InputError(
             f"An agent names the source '{source}', which no row has. {suggest(source, sources)}"
         )
-    for task in (task for tasks in task_sets for task in tasks) if any(e.workspace for e in agents) else ():
+    if not any(each.workspace for each in agents):
+        return
+    for task in chain.from_iterable(task_sets):
         if (index := agent_for(agents, task.source)) is not None and (workspace := agents[index].workspace):
-            files_of(task, workspace)
+            files_of(task, workspace)  # refuses bad files
 
 
 def gives_rewards(agents: list[AgentSettings], task: Task) -> bool:

@@ -13,7 +13,7 @@ from rlhf.user_code import ending_forks
 
 
 class OwnThread:
-    """Plain functions run in turn on one thread, since a database or a browser may insist on that.
+    """Runs plain functions one at a time on one thread, since a database or a browser may need that.
 
     It is a daemon, unlike a pool's threads, so that a function that hangs cannot keep a run from ending.
     """
@@ -52,11 +52,8 @@ class OwnThread:
                 with ending_forks():
                     result = work()
                 future.set_result(result)
-            except (
-                StopIteration,
-                SystemExit,
-                CancelledError,
-            ) as error:  # asyncio gives each a meaning of its own
+            except (StopIteration, SystemExit, CancelledError) as error:
+                # They are wrapped, since asyncio gives each a meaning of its own.
                 future.set_exception(RuntimeError(f"{error!r} was raised"))
             except BaseException as error:
                 future.set_exception(error)

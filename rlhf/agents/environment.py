@@ -67,7 +67,7 @@ class EnvironmentAgent:
         return await self.with_tools(task, policy, toolbox, with_observation(task.messages, first))
 
     async def __call__(self, task: Task, policy: Policy) -> float | None:
-        """Neither building nor closing is cut short by a time limit or by Ctrl-C."""
+        """Plays one episode. A time limit or Ctrl-C cuts short neither building nor closing."""
         with OwnThread() as thread:
             building = asyncio.create_task(thread.call(self.build, **copy.deepcopy(self.settings.options)))
             try:
@@ -88,7 +88,7 @@ async def _close(building: asyncio.Task[Any], thread: OwnThread) -> None:
 
 
 def seed_of(task: Task) -> Any:
-    """All the episodes of a task get one seed, so that a group's rewards can be compared."""
+    """The seed that all the episodes of a task share, so that a group's rewards can be compared."""
     seed = task.row["seed"] if task.row.get("seed") is not None else int(task.id, 16) % 2**31
     return int(seed) if isinstance(seed, str) and seed.isdecimal() else seed  # a CSV's cells are text
 

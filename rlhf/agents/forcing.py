@@ -22,7 +22,7 @@ from rlhf.episode import Message, Tokens
 
 
 def with_schema_stated(messages: list[Message], question: Question) -> list[Message]:
-    """The policy can only keep to a schema that it is shown."""
+    """Adds the question's JSON schema to the system message, so that the policy can keep to it."""
     if question.json_schema is None:
         return messages
     schema = json.dumps(question.json_schema, ensure_ascii=False)
@@ -31,7 +31,8 @@ def with_schema_stated(messages: list[Message], question: Question) -> list[Mess
 
 def forced_opening(question: Question, renderer: Renderer, prompt: str) -> Tokens:
     """The tokens that every fitting reply begins with."""
-    schema, turns = question.json_schema, []
+    schema = question.json_schema
+    turns: list[Message] = []
     if question.must_call:
         for name, parameters in _demanded(question).items():
             ways: list[Any] = [{"a": 0}, {"z": 0}] + [{}] * (not parameters.get("required"))
@@ -51,10 +52,8 @@ def fitted(reading: Reading, question: Question) -> tuple[Reading, bool]:
     """A reply that meets the question's demand, and whether this one had to be repaired for that."""
     if not question.must_call and question.json_schema is None:
         return reading, False
-    from rlhf.agents.schemas import (
-        UNUSABLE,
-        JsonSchema,
-    )  # a host that only trains need not have its libraries
+    # Imported late, since a host that only trains need not have jsonschema.
+    from rlhf.agents.schemas import UNUSABLE, JsonSchema
 
     try:
         if question.must_call:

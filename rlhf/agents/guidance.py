@@ -11,7 +11,7 @@ from rlhf.tracking.text import conversation
 
 
 class Guidance:
-    """For one episode. Advice stays where it was given, so that each context extends the one before."""
+    """One episode's advice. It stays where it was given, so that each context extends the one before."""
 
     def __init__(self, guides: Sequence[Guide], episode: Episode, markup: re.Pattern[str]) -> None:
         self._guides, self._markup = guides, markup
@@ -49,12 +49,12 @@ def _joined(texts: list[str]) -> str:
 
 
 def without_markup(text: str, markup: re.Pattern[str]) -> str:
-    """A stored text comes from a model or from data, and must not be read as the template's markers."""
+    """Escapes the template's markers in a stored text, which comes from a model or from data."""
     return escape_markup(text.replace(IMAGE_MARK, ""), markup)
 
 
 def text_of(message: Message) -> str:
-    """Without its images. Its content may be a list of parts, as OpenAI's API has them."""
+    """A message's text without its images. The content may be a list of parts, as in OpenAI's API."""
     content = message.get("content") or ""
     text = content if isinstance(content, str) else "".join(each.get("text", "") for each in content)
     return text.replace(IMAGE_MARK, "")
@@ -68,7 +68,7 @@ def with_advice(message: Message, advice: str) -> Message:
 
 
 def with_instruction(messages: list[Message], instruction: str) -> list[Message]:
-    """Adds it to the system message, or makes it one."""
+    """Adds the instruction to the system message, or makes one of it."""
     if not instruction:
         return messages
     first, *others = messages

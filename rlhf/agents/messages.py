@@ -13,7 +13,7 @@ _CUT = "\n[... {} characters cut ...]\n"
 
 
 def as_turn(reading: Reading, specials: re.Pattern[str], number: int, answer_only: bool) -> Turn:
-    """`number` counts the episode's calls of the policy."""
+    """Makes the turn that the agent is given. `number` counts the episode's calls of the policy."""
     tool_calls = [
         # Nine letters and digits, since Mistral's templates take no other id.
         {"id": f"c{number:04d}n{n:03d}", "type": "function", "function": {"name": name, "arguments": values}}
@@ -26,14 +26,14 @@ def as_turn(reading: Reading, specials: re.Pattern[str], number: int, answer_onl
 
 
 def before_stops(raw: str, question: Question) -> str:
-    """A stop string that the agent asked for is left out of the text, as chat APIs do."""
+    """Cuts the text before any stop string that the agent asked for, as chat APIs do."""
     for stop in filter(None, question.stop):
         raw = raw.partition(stop)[0]
     return raw
 
 
 def identity(position: int, message: Message) -> str:
-    """Equal for a message that we returned and for the same one as an agent sends it back."""
+    """A key that is equal for a message that we returned and for the copy that an agent sends back."""
     calls = [each.get("function", each) for each in message.get("tool_calls") or ()]
     content = str(message.get("content") or "").strip()
     return json.dumps([position, message["role"], content, calls], sort_keys=True, default=str)
@@ -53,7 +53,7 @@ class Incremental:
 
 
 class Observations:
-    """Every message that is not in the episode's first question is an observation."""
+    """Shortens and escapes observations: the messages that are not in the episode's first question."""
 
     def __init__(self, max_chars: int, markup: re.Pattern[str]) -> None:
         self._max_chars, self._markup = max_chars, markup
@@ -61,7 +61,7 @@ class Observations:
         self._converted = Incremental(self._as_observation)
 
     def shown(self, question: Question) -> list[Message]:
-        """The question's messages as the policy sees them. Raises ValueError if they are none."""
+        """The question's messages as the policy sees them. Raises ValueError if they are malformed."""
         messages = question.messages
         if not messages or not all(isinstance(each, dict) and "role" in each for each in messages):
             raise ValueError(f"messages should be a list of dicts with a 'role', not {messages!r:.80}")

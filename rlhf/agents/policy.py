@@ -29,8 +29,8 @@ class Outcome:
     artifacts: dict[str, Any] = field(default_factory=dict)  # for the rewards
     limit: Finish | None = None
     error: str | None = None
-    reply_failed: bool = False  # the error is none that is known to be ours
-    was_lost: bool = False  # with its worker, so it may be played again
+    reply_failed: bool = False  # the reply may have caused the error, since it is no known outage
+    was_lost: bool = False  # its worker died, so it may be played again
 
 
 class Policy:
@@ -39,8 +39,10 @@ class Policy:
     def __init__(
         self, ask: Ask, clock: asyncio.Timeout | None = None, occasion: Occasion | None = None
     ) -> None:
-        self._ask, self._clock, occasion = ask, clock, occasion or Occasion()
-        self.step = occasion.step  # how many the run has finished
+        self._ask = ask
+        self._clock = clock
+        occasion = occasion or Occasion()
+        self.step = occasion.step  # how many steps the run has finished
         self.sample = occasion.sample  # the episode's position in its group
         self.is_evaluation = occasion.is_evaluation
         self._last_turns: dict[str | None, int] = {}  # by role, and under None the latest of all
@@ -113,7 +115,7 @@ class Policy:
 
     @contextmanager
     def _clock_paused(self) -> Iterator[None]:
-        """A busy generator must not use up an episode's time."""
+        """Pauses the time limit for the body, so that a busy generator does not use up an episode's time."""
         now, clock = asyncio.get_running_loop().time, self._clock
         if clock is not None and not self._waiting and not clock.expired():
             self._deadline, self._paused_at = clock.when(), now()
@@ -128,7 +130,7 @@ class Policy:
                 self._deadline = None
 
     def stop_clock(self) -> None:
-        """What the agent does from here on is not timed."""
+        """Stops the episode's time limit, so that what the agent does from here on is not timed."""
         if self._clock is not None and not self._clock.expired():
             self._clock.reschedule(None)
         self._clock = None

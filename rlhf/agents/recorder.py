@@ -43,7 +43,7 @@ class Recorder:
         self._conversation: tuple[Observations, History] | None = None
 
     async def answer_once(self, prompt: Prompt, opening: Tokens | None = None) -> None:
-        """For a task without an agent. An `opening` begins the reply, and is context."""
+        """Samples the one reply to a task without an agent. An `opening` begins it, and is context."""
         asked, observation = self._guided(prompt)
         context = asked if opening is None else np.concatenate([asked, opening])
         self.episode.inherited = inherited = len(context) - len(asked)
@@ -85,10 +85,12 @@ class Recorder:
             raise ValueError(
                 f"the chat template cannot be used with tools, since {why}. Set data.chat_template"
             )
-        observations, history = self._conversation = self._conversation or (
-            Observations(limits.max_observation_chars, self.renderer.markup),
-            History(self.renderer, limits.append_only),
-        )
+        if self._conversation is None:
+            self._conversation = (
+                Observations(limits.max_observation_chars, self.renderer.markup),
+                History(self.renderer, limits.append_only),
+            )
+        observations, history = self._conversation
         messages = with_system(observations.shown(question), self.system)
         guidance = self._guidance if question.train else None
         shown, observation = guidance.shown(messages) if guidance else (messages, "")
@@ -97,34 +99,35 @@ class Recorder:
         context = np.concatenate([exchange.context, opening])
         if len(context) >= self.max_tokens:
             return "length"
-        request, number = (
-            self._request(context, exchange.messages, self._sampling_for(question)),
-            len(self._requests),
-        )
-        self._requests.append(
-            running := asyncio.ensure_future(self.replica_for(self.episode.group).generate(request))
-        )
+        request = self._request(context, exchange.messages, self._sampling_for(question))
+        number = len(self._requests)
+        running = asyncio.ensure_future(self.replica_for(self.episode.group).generate(request))
+        self._requests.append(running)
         await asyncio.wait([running])  # an agent that stops waiting does not cancel it
         if running.exception() is not None:
             return "time"  # ends the agent; `settle` then ends the run
         reply = running.result()
         exchange.reply = np.concatenate([opening, reply.token_ids])
         exchange.stopped = reply.token_ids[-1] in request.sampling.stop_ids
-        turn = self._read(
-            exchange, history, question, number, limits.answer_only or question.json_schema is not None
-        )
+        answer_only = limits.answer_only or question.json_schema is not None
+        turn = self._read(exchange, history, question, number, answer_only)
         index = len(self.episode.turn_ends) if question.train else -1
         if question.train:
             self._record(request, reply)
-            self.raw_response = (
-                self.renderer.decode(exchange.reply, keep_special=True) if len(opening) else self.raw_response
-            )
+            if len(opening):
+                self.raw_response = self.renderer.decode(exchange.reply, keep_special=True)
             self.episode.messages = [*(messages if guidance else exchange.messages), turn.message]
             if guidance:
                 guidance.record(observation, turn.message)
-            self.episode.turn_roles |= {} if question.role is None else {index: question.role}
-        turn = dataclasses.replace(turn, prompt_tokens=len(context), reply_tokens=len(reply.token_ids))
-        return dataclasses.replace(turn, finish=reply.finish, index=index)
+            if question.role is not None:
+                self.episode.turn_roles[index] = question.role
+        return dataclasses.replace(
+            turn,
+            finish=reply.finish,
+            index=index,
+            prompt_tokens=len(context),
+            reply_tokens=len(reply.token_ids),
+        )
 
     def _sampling_for(self, question: Question) -> Sampling:
         """A turn also ends where the template ends one, which a model's own stop ids may not cover."""
@@ -145,13 +148,11 @@ class Recorder:
         """Reads an exchange's reply, for the agent and for the history."""
         decode, chat = self.renderer.decode, self.renderer.format
         exchange.raw = decode(exchange.reply[:-1] if exchange.stopped else exchange.reply, keep_special=True)
-        how = (
-            question.tools,
-            exchange.text,
-            decode(exchange.reply[-1:], keep_special=True) if exchange.stopped else None,
-        )
-        whole, cut = chat.read(exchange.raw, *how), before_stops(exchange.raw, question)
-        reading, was_repaired = fitted(whole if cut == exchange.raw else chat.read(cut, *how[:2]), question)
+        stop = decode(exchange.reply[-1:], keep_special=True) if exchange.stopped else None
+        whole = chat.read(exchange.raw, question.tools, exchange.text, stop)
+        cut = before_stops(exchange.raw, question)
+        reading = whole if cut == exchange.raw else chat.read(cut, question.tools, exchange.text)
+        reading, was_repaired = fitted(reading, question)
         turn = as_turn(reading, self.renderer.special_texts, number, answer_only)
         exchange.message = chat.message(exchange.raw, whole, exchange.text, turn.tool_calls)
         if was_repaired:
@@ -160,7 +161,7 @@ class Recorder:
         return dataclasses.replace(turn, was_repaired=was_repaired)
 
     async def settle(self) -> None:
-        """Raises the generator's failure, which is not the agent's."""
+        """Waits for the open requests, and raises any failure of the generator, which is not the agent's."""
         await asyncio.gather(*self._requests)
 
     def abandon(self) -> None:

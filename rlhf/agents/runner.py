@@ -19,15 +19,14 @@ from rlhf.generation.interface import Replica, Sampling
 from rlhf.recipe.agent import AgentSettings, agent_for
 from rlhf.rewards.scorer import Scorer
 
-PlayWith = Callable[
-    [int, Task, Ask, Occasion], Awaitable[Outcome]
-]  # the agent of that index, wherever it runs
+# Plays an episode with the agent of that index, wherever it runs.
+PlayWith = Callable[[int, Task, Ask, Occasion], Awaitable[Outcome]]
 Revise = Callable[[list[Episode], Branch], Awaitable[list[Episode]]]
 _MAX_ATTEMPTS = 3
 
 
 class _Quarantine:
-    """An episode that was lost twice may be what kills its workers. Its last try takes no other's with it."""
+    """Lets one group at a time make last attempts, since an episode lost twice may be what kills workers."""
 
     def __init__(self) -> None:
         self._inside: list[int] = []
@@ -100,7 +99,8 @@ class EpisodeRunner:
                 guides[group] if guides else [],
             )
             if (index := agent_for(self.agents, prompt.task.source)) is None:
-                await (recorder := new_recorder()).answer_once(prompt, opening)
+                recorder = new_recorder()
+                await recorder.answer_once(prompt, opening)
             else:
                 recorder = await self._play_with_retry(new_recorder, prompt.task, index, occasion)
             responses[recorder.episode] = recorder.raw_response
@@ -119,15 +119,17 @@ class EpisodeRunner:
             episodes = list(dict.fromkeys(episodes + scored))
         await self.scorer.finish({each: prompts[each.group].task for each in scored})
         groups = by_group(episodes)
-        for members in groups if greedy_baseline else ():
-            _attach_baseline(members.pop(), members)
+        if greedy_baseline:
+            for members in groups:
+                _attach_baseline(members.pop(), members)
         return [episode for members in groups for episode in members]
 
     def _recorder(
         self, task: Task, group: int, sample: int, way: Sampling, seed: tuple[int, ...], guides: list[Guide]
     ) -> Recorder:
         episode = Episode(task.id, group, sample, source=task.source, action_limit=way.max_new_tokens)
-        episode.answer, limit = task.answer, self.max_episode_tokens
+        episode.answer = task.answer
+        limit = self.max_episode_tokens
         return Recorder(episode, self.renderer, self.replica_for, way, seed, limit, task.system, guides)
 
     async def _play_with_retry(
@@ -159,7 +161,7 @@ class EpisodeRunner:
 
 
 def apply_outcome(episode: Episode, outcome: Outcome, agent: AgentSettings) -> None:
-    """A failed episode keeps its messages for the log, and loses its tokens."""
+    """Copies an agent's outcome to its episode. A failed one loses its tokens, and keeps its messages."""
     if outcome.error is not None or not episode.turn_ends:
         why = f"it reached its limit of {outcome.limit}" if outcome.limit else "the agent returned"
         episode.error = outcome.error or f"{why} before the policy's first turn"

@@ -13,7 +13,7 @@ UNUSABLE = (Unresolvable, RecursionError, LookupError, TypeError, AttributeError
 
 
 class JsonSchema:
-    """Raises ValueError for a schema that is none."""
+    """A JSON schema that values are checked against and fitted to. Raises ValueError if it is invalid."""
 
     def __init__(self, root: dict[str, Any]) -> None:
         try:

@@ -78,7 +78,7 @@ def _prompt_text(task: Task) -> str:
 
 
 def _filled(argument: str, values: dict[str, object]) -> str:
-    """In one pass, so that braces in the data are not filled in turn. Other braces stay, as in JSON."""
+    """In one pass, so that braces in the data are not filled in too. Other braces stay, as in JSON."""
     return _PLACEHOLDER.sub(lambda name: _text(values.get(name[1], name[0])), argument)
 
 

@@ -11,7 +11,7 @@ Schema = dict[str, Any]  # of a tool, as OpenAI's API takes it
 
 
 class LimitReached(BaseException):
-    """Ends an agent, whose episode is then scored. No Exception, so that a retry loop cannot swallow it."""
+    """Ends an agent at a limit, and its episode is then scored. `except Exception` does not catch it."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Turn:
 
     @property
     def message(self) -> Message:
-        """To append to the conversation."""
+        """The turn as an assistant message, to append to the conversation."""
         calls = {"tool_calls": copy.deepcopy(self.tool_calls)} if self.tool_calls else {}
         return {"role": "assistant", "content": self.content, **calls}
 

@@ -1,4 +1,4 @@
-"""Runs agents in another process. Calls only ever go from the controller to a worker, so it asks for news.
+"""Runs agents in another process. Calls only go from the controller to a worker, so the controller polls.
 
 controller                      worker
 start(key, task)       ──>      the agent runs until it calls policy.chat

@@ -68,9 +68,8 @@ class Attempt:
         episode, renderer, ids = self.episode, self.run.renderer, self.token_ids
         if renderer is None or renderer.template is None or ids is None or "repaired" in episode.counts:
             opening = Thought().opening_of(self.response)
-            return Thought().inside(opening), self.response[
-                len(opening) :
-            ].strip() if opening else self.response
+            answer = self.response[len(opening) :].strip() if opening else self.response
+            return Thought().inside(opening), answer
         prefill = self.task.prefill or ""
         prompt = self.whole_text.removesuffix(self.raw_response).removesuffix(prefill)
         found = renderer.format.read(
@@ -100,7 +99,7 @@ class Attempt:
 
     @property
     def templated_prompt(self) -> str:
-        """With its special tokens, and the start of `whole_text`."""
+        """The prompt after the chat template, with its special tokens. `whole_text` starts with it."""
         if self.run.renderer is None or not self.episode.sequences:
             return "".join(f"{each.get('content') or ''}\n" for each in self.task.messages)
         if TURNS in self.episode.notes:

@@ -68,7 +68,7 @@ class Binding:
         return {*self.convention.given, *ON_REQUEST, *STAND_INS, *trainer_arguments, *self.options}
 
     def call(self, attempts: list[Attempt], step: int) -> Call:
-        """The attempts share a task."""
+        """Builds the call for attempts that share a task."""
         convention, signature = self.convention, self.by_name
         in_lists = convention.unit != "episode"
         call = Call(len(attempts) if in_lists else None, unwraps=convention is conventions.VERL)

@@ -17,7 +17,7 @@ class Floors:
         self._lowest = defaultdict[str, float](lambda: math.inf)
 
     def apply(self, episodes: list[Episode]) -> None:
-        """Takes whole groups, once they have their rewards."""
+        """Keeps failed, late and repaired episodes from beating others. It takes whole groups, once scored."""
         for episode, reward in _earned(episodes).items():
             self._lowest[episode.source] = min(self._lowest[episode.source], reward)
         for group in by_group(episodes):
@@ -37,7 +37,7 @@ def _earned(episodes: list[Episode]) -> dict[Episode, float]:
 
 
 def _is_suspect(episode: Episode) -> bool:
-    """One that ran out of time was never judged. One with a repaired reply was judged on values of ours."""
+    """Whether its reward is not the policy's own: it ran out of time, or a reply was repaired."""
     return episode.finish == "time" or bool(episode.counts.get("repaired"))
 
 
@@ -49,7 +49,7 @@ def _lower(episode: Episode, floor: float) -> None:
 
 
 def _lower_roles(episode: Episode, others: list[Episode]) -> None:
-    """A role with a repaired reply, or any if time ran out, gets at most its least in the others."""
+    """Caps each role at its lowest reward in the others, if its reply was repaired or time ran out."""
     last_turns = {role: turn for turn, role in enumerate(episode.roles)}
     for role, turn in last_turns.items():
         earned = [each.reward_of(role) or 0.0 for each in others if role in each.roles]

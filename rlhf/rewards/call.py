@@ -16,7 +16,7 @@ class Score:
     extras: dict[str, float] = field(default_factory=dict)  # logged, and no part of the reward
     failure: str | None = None
     lines: list[float] | None = None  # for process rewards
-    is_ours: bool = False  # the failure is none that the reply could have caused
+    is_ours: bool = False  # the infrastructure failed, and the reply could not have caused that
 
 
 @dataclass

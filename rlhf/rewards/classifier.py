@@ -25,7 +25,7 @@ _LAST_LAYERS = ("score.weight", "classifier.weight", "classifier.out_proj.weight
 
 
 def adapter_label_count(source: Source) -> int:
-    """0 if the adapter was saved without a head."""
+    """The number of outputs of an adapter's head, or 0 if it was saved without one."""
     return next((len(w) for key, w in source.adapter_weights().items() if key.endswith(_LAST_LAYERS)), 0)
 
 
@@ -99,7 +99,7 @@ class Classifier:
 
     @torch.no_grad()
     def scores(self, episodes: list[Episode]) -> list[float]:
-        """Each is what the model gives that episode's transcript alone."""
+        """Scores each episode's transcript. A score does not depend on the rest of the batch."""
         inputs = [episode.inputs[-1] for episode in episodes]
         found, batches = list[torch.Tensor](), list(self._batches(inputs))
         self._meter.start()

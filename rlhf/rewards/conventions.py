@@ -97,7 +97,7 @@ OPENRLHF = Convention(_OPENRLHF, "list of one", passes_columns=False)
 
 
 def recognise(names: list[str], function_name: str, written_for: str | None) -> Convention:
-    """`names` are the parameters, in order."""
+    """The convention that a function is written for. `names` are its parameters, in order."""
     if written_for in (None, "verl") and "solution_strs" in names:
         return VERL_BATCH
     if written_for is not None:

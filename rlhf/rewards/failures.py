@@ -20,7 +20,7 @@ class RewardFailure(Exception):
 
 
 class ReplyFailure(RewardFailure):
-    """One that another reply might not have caused. The others are ours."""
+    """A failure that the reply may have caused. Any other kind is the infrastructure's."""
 
 
 class Exhausted(ReplyFailure):
@@ -28,7 +28,7 @@ class Exhausted(ReplyFailure):
 
 
 class TransientError(RewardFailure):
-    """One that may be gone in a moment."""
+    """A failure that may be gone in a moment, so the call is tried again."""
 
     attempts = 5
 
@@ -50,7 +50,7 @@ def is_transient_status(status: object) -> bool:
 
 
 def failure_of(error: BaseException, file: Path | None) -> RewardFailure:
-    """For what a function raised."""
+    """Turns what a reward function raised into the right kind of RewardFailure."""
     if isinstance(error, RewardFailure):
         return error
     lasting = Exhausted if isinstance(error, RecursionError | MemoryError) else ReplyFailure
@@ -58,7 +58,8 @@ def failure_of(error: BaseException, file: Path | None) -> RewardFailure:
 
 
 def is_transient(error: BaseException) -> bool:
-    """Whether the error is an outage, or an HTTP status that may pass. Each client keeps that elsewhere."""
+    """Whether the error is an outage, or carries an HTTP status that may pass."""
+    # HTTP clients differ in where they keep the status.
     holders = [holder for each in causes(error) for holder in (each, getattr(each, "response", None))]
     statuses = (getattr(each, name, None) for each in holders for name in ("status", "status_code"))
     return is_outage(error) or any(map(is_transient_status, statuses))

@@ -27,7 +27,7 @@ class FinalAnswer:
 
 
 def final_answer(text: str) -> FinalAnswer:
-    """Of several boxes the last counts. Other answers that differ become a list, which equals none."""
+    """Finds the final answer. The last box counts. Other answers that differ become a list, which fails."""
     if re.search(r"\w", conclusion := text.rpartition("</think>")[2]):
         text = conclusion
     tagged = _TAGGED.findall(text)

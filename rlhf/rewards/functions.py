@@ -13,7 +13,7 @@ RewardFunction = Callable[..., Any]
 
 
 def load_function(settings: RewardSettings) -> RewardFunction:
-    """Imports only what this reward needs, since each of its processes does so again."""
+    """Loads a reward's function. It imports only what that needs, since each process does so again."""
     if settings.code is not None:
         return _own_function(load_named(settings.code, "reward"), settings)
     if settings.name == "unit_tests":

@@ -26,7 +26,7 @@ class _Late(BaseException):
 
 
 class InlineCaller:
-    """One call at a time, as in a process of its own. Needs the main thread, where alarms arrive."""
+    """Calls a reward function, one call at a time. It needs the main thread, where alarms arrive."""
 
     def __init__(self, settings: RewardSettings, function: RewardFunction) -> None:
         self._settings = settings

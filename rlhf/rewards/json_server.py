@@ -52,7 +52,7 @@ class JsonServer:
             await self._session.close()
 
     async def post(self, body: dict[str, Any]) -> Any:
-        """Raises a RewardFailure whose kind says whether it may pass."""
+        """Posts the body and returns the answer. Raises a RewardFailure whose kind says if it may pass."""
         status, pause, text = await self._exchange(json.dumps(body, default=str).encode())
         if status == 429:  # while keeping its slot, so that those behind it slow down too
             seconds = int(pause) if pause.isdecimal() else failures.FIRST_PAUSE_SECONDS
@@ -97,5 +97,5 @@ class JsonServer:
         raise RewardFailure(f"got an answer of more than {_MAX_BYTES >> 20} MiB")
 
     def _without_key(self, text: str) -> str:
-        """A short one, such as EMPTY, stands in for a key. It could be a part of any answer."""
+        """Masks the key, unless it is a short placeholder such as EMPTY, which any answer could hold."""
         return text.replace(self._key, "KEY") if self._key and len(self._key) >= _SHORTEST_KEY else text

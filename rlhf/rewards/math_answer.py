@@ -44,7 +44,7 @@ logging.getLogger("math_verify").setLevel(logging.ERROR)  # it warns that its ow
 
 
 def score(response: str, answer: Any) -> float:
-    """A list of answers accepts any of them."""
+    """1 if the reply's final answer equals the row's answer, or any in a list of them, and otherwise 0."""
     references = [_reference(str(one)) for one in (answer if isinstance(answer, list) else [answer])]
     with suppress(_TooSlow), _cpu_limit():
         given = final_answer(response)

@@ -30,7 +30,7 @@ class ProcessCaller:
 
     def __init__(self, settings: RewardSettings) -> None:
         self._settings = settings
-        # Waiting for a turn comes before the deadline starts, and so does starting a process.
+        # Waiting for a slot comes before the deadline starts, and so does starting a process.
         self._slots = asyncio.Semaphore(settings.max_concurrent)
         self._idle: list[Process] = []
         self._running: set[asyncio.Task[Any]] = set()

@@ -53,7 +53,7 @@ class RewardModel:
 
     @property
     def trained_here(self) -> bool:
-        """Such a model runs on the token tree, and can share the policy's backbone."""
+        """Whether rlhf trained it. Then it runs on the token tree, and can share the policy's backbone."""
         return self.description.source.record is not None
 
     def encode(self, task: Task, episode: Episode) -> tuple[Tokens, list[MediaSpan]]:
@@ -61,9 +61,8 @@ class RewardModel:
         messages, media = episode.messages, list[MediaSpan]()
         if messages[: len(task.messages)] != task.messages:  # an agent wrote its own opening
             task = dataclasses.replace(task, prompt=messages[:1])
-        if images_in(messages) and not (
-            self.trained_here and self.renderer.images
-        ):  # it judges the text alone
+        sees_images = self.trained_here and self.renderer.images
+        if images_in(messages) and not sees_images:
             messages = without_images(messages)
             task = dataclasses.replace(task, prompt=messages[: len(task.messages)])
         turns = messages[len(task.messages) :]

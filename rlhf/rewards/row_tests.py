@@ -32,7 +32,7 @@ class Calls:
 
 
 def read_tests(row: dict[str, Any], answer: Any) -> str | list[Case] | Calls:
-    """Text is Python with asserts."""
+    """A row's tests: Python source with asserts, cases on standard input, or calls of one function."""
     row = {plain_name(column): value for column, value in row.items()} | row
     match tests := _unpacked(next((row[column] for column in _COLUMNS if row.get(column)), answer)):
         case {"inputs": [_, *_] as inputs, "outputs": [*outputs]} if len(inputs) == len(outputs):
@@ -71,11 +71,9 @@ def _text(value: Any) -> str:
 
 def _case_of(case: Any) -> Case:
     match case:
-        case {"input": stdin, "output": stdout} | {"stdin": stdin, "stdout": stdout} if None not in (
-            stdin,
-            stdout,
-        ):
-            return Case(_text(stdin), _text(stdout))
+        case {"input": stdin, "output": stdout} | {"stdin": stdin, "stdout": stdout}:
+            if None not in (stdin, stdout):
+                return Case(_text(stdin), _text(stdout))
     raise RewardFailure(f"cannot read the case {case!r:.80}. Give it the strings 'input' and 'output'")
 
 

@@ -19,9 +19,10 @@ def bare_answer(answer: Any) -> Any:
 
 
 def exact_match(response: str, answer: Any) -> bool:
-    """A list of answers accepts any of them."""
+    """Whether the reply is the row's answer, or any in a list of them."""
     stated = answer if isinstance(answer, list) else [answer]
-    whole = [int(one) for one in stated if isinstance(one, float) and one.is_integer()]  # pandas makes 7 7.0
+    # pandas may have turned 7 into 7.0.
+    whole = [int(one) for one in stated if isinstance(one, float) and one.is_integer()]
     return response.strip() in [str(one).strip() for one in (*stated, *map(bare_answer, stated), *whole)]
 
 

@@ -36,7 +36,7 @@ class ModelCaller:
 
 
 class Scorer:
-    """Most rewards score each episode as it ends. Those that take a batch wait for `finish`.
+    """Calls the rewards. Most score each episode as it ends, and those that take a batch wait for `finish`.
 
     What a reward reports beside its value is kept in `components` as TITLE/NAME, and is not summed.
     """
@@ -55,7 +55,7 @@ class Scorer:
         `optional` is for an algorithm that needs no rewards, in a recipe that has none.
         """
         self._optional, self._run = optional, RunInfo(renderer, steps)
-        self.step = 0  # how many the run has finished
+        self.step = 0  # how many steps the run has finished
         self.times = BusyTimes()
         self._rewards, self._models, self._floors = rewards, models, Floors()
         self._weights = {each.settings.title: each.settings.weight for each in rewards}
@@ -121,7 +121,8 @@ class Scorer:
                 episode.line_scores = score.lines
 
     async def _call_model(self, title: str, tasks: dict[Episode, Task]) -> None:
-        model, readings = self._models[title], {}
+        model = self._models[title]
+        readings: dict[Episode, Episode] = {}
         for episode, task in tasks.items():
             try:
                 transcript, media = model.encode(task, episode)

@@ -10,13 +10,13 @@ from rlhf.rewards.judge import JudgeRequest, RankingRequest
 
 
 def server_of(settings: RewardSettings) -> JsonServer:
-    """Raises if its key is not set."""
+    """The client for a reward's server. Raises InputError if its key is not set."""
     key, url = read_key(settings.api_key_env, f"The reward '{settings.title}'"), str(settings.url)
     return JsonServer(chat_url(url) if settings.judge else url, key, settings.timeout_seconds)
 
 
 class ServerCaller:
-    """A request needs no process of its own, since closing its connection ends it."""
+    """Calls a reward server or a judge. It needs no process, since closing a connection ends a request."""
 
     def __init__(self, settings: RewardSettings) -> None:
         self._settings, self._server = settings, server_of(settings)

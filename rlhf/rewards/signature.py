@@ -32,7 +32,7 @@ class Signature:
         )
 
     def arguments(self, task: Task, provided: dict[str, Any]) -> dict[str, Any]:
-        """A required column that this row lacks is None; an optional one keeps its default."""
+        """The keyword arguments. A required one that the row lacks is None, and an optional one left out."""
         present = {name: value for name, value in (task.row | provided).items() if value is not None}
         optional = present if self.takes_everything else [name for name in self.optional if name in present]
         return {name: present.get(name) for name in (*self.required, *optional)}

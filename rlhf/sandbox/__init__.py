@@ -1,1 +1,1 @@
-"""Runs the Python code that a model wrote: under bubblewrap, or on a sandbox service."""
+"""Runs the code that a model wrote, once or in a workspace: under bubblewrap, or on a service."""

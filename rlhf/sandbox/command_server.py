@@ -57,7 +57,7 @@ def reap(process: int) -> int | None:
 
 
 def end_session(leader: int) -> None:
-    """Its process group would miss a program such as `timeout`, which makes one of its own."""
+    """Kills a command's session. Its process group would miss `timeout`, which makes one of its own."""
     os.killpg(leader, signal.SIGKILL)
     for process in [int(each.name) for each in os.scandir("/proc") if each.name.isdecimal()]:
         with contextlib.suppress(ProcessLookupError):
@@ -66,7 +66,7 @@ def end_session(leader: int) -> None:
 
 
 def run(command: str, stdin: bytes, seconds: float, max_bytes: int) -> tuple[int | None, bytes]:
-    """It waits for the command, and not for its pipe, which a process in the background may hold open."""
+    """Runs a command. It waits for the exit, since a process in the background may hold the pipe open."""
     reap(0)
     (process, pipe), output, deadline = start(command, stdin), bytearray(), time.monotonic() + seconds
     status, watched = None, [0, pipe]
@@ -91,9 +91,8 @@ def run(command: str, stdin: bytes, seconds: float, max_bytes: int) -> tuple[int
 
 def main() -> None:
     """Serves commands until its input closes."""
-    ctypes.CDLL(None).prctl(
-        _SET_DUMPABLE, 0
-    )  # or a command could open this process's pipes, and forge a status
+    # Otherwise a command could open this process's pipes, and forge a status.
+    ctypes.CDLL(None).prctl(_SET_DUMPABLE, 0)
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # process 1 receives only the signals that it handles
     os.mkdir("/tmp/work")
     os.mkdir("/tmp/.bin")

@@ -18,7 +18,7 @@ _SLACK_SECONDS, _STOP_SECONDS = 60, 5
 
 
 class Bubblewrap:
-    """It starts at its first command. Its files go with its last process, so nothing has to be deleted."""
+    """The default container. It starts at its first command, and its files go with its last process."""
 
     def __init__(self, settings: WorkspaceSettings) -> None:
         self._settings, self._lock = settings, asyncio.Lock()

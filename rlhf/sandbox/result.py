@@ -17,7 +17,7 @@ class Result:
 
     @classmethod
     def of(cls, stdout: bytes, stderr: bytes, status: int | None, max_bytes: int) -> "Result":
-        """No status means that time ran out. The streams share `max_bytes`."""
+        """Decodes the output. No status means that time ran out. The streams share `max_bytes`."""
         flooded = len(stdout) + len(stderr) > max_bytes
         stdout = stdout[:max_bytes]
         texts = stdout.decode(errors="replace"), stderr[: max_bytes - len(stdout)].decode(errors="replace")

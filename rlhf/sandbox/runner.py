@@ -16,7 +16,7 @@ _WAYS_OUT = (
 
 
 async def run(settings: SandboxSettings, code: str, stdin: str = "") -> Result:
-    """Raises Unavailable if the sandbox itself fails."""
+    """Runs a Python program in the recipe's sandbox. Raises Unavailable if the sandbox itself fails."""
     if settings.url:
         from rlhf.sandbox import service
 
@@ -25,7 +25,7 @@ async def run(settings: SandboxSettings, code: str, stdin: str = "") -> Result:
 
 
 def check(settings: SandboxSettings) -> None:
-    """Runs a program, since an installed bubblewrap may still be denied its namespaces."""
+    """Raises InputError unless a program runs. An installed bubblewrap may be denied its namespaces."""
     try:
         with ThreadPoolExecutor(1) as thread:  # the caller may be inside an event loop
             result = thread.submit(asyncio.run, run(settings, "print(6 * 7)")).result()

@@ -57,7 +57,7 @@ class Workspace:
     @classmethod
     @asynccontextmanager
     async def open(cls, settings: WorkspaceSettings) -> AsyncIterator[Self]:
-        """An empty one, which is removed whatever happens."""
+        """Opens an empty workspace, and removes it whatever happens."""
         service = settings.service and load_named(settings.service, "workspace service")
         workspace = cls(settings, service(**settings.options) if service else Bubblewrap(settings))
         try:
@@ -97,7 +97,7 @@ class Workspace:
         return await self._run_file_command(f"cat -- {_quoted(path)}", "")
 
     async def write(self, path: str, text: str) -> None:
-        """Raises OSError with the reason."""
+        """Creates or replaces a file. Raises OSError with the reason."""
         await self._run_file_command(
             f'mkdir -p -- "$(dirname -- {_quoted(path)})" && cat > {_quoted(path)}', text
         )
@@ -138,8 +138,9 @@ class Workspace:
                 await fresh.put(files)
             except _SetupFailed:  # the policy's files stand in their way, or leave no room
                 return False
-            how = given.encode(), settings.test_seconds, fresh._max_disk
-            status, output = await fresh._container.run(command, *how)
+            status, output = await fresh._container.run(
+                command, given.encode(), settings.test_seconds, fresh._max_disk
+            )
             return status == 0 and proof.encode() in output
 
     async def _run(self, command: str, text: str, max_bytes: int) -> tuple[int | None, bytes]:
@@ -167,7 +168,7 @@ class Workspace:
 
 
 def check_workspace(settings: WorkspaceSettings) -> None:
-    """Uses one, since an installed bubblewrap may still be denied its namespaces."""
+    """Raises InputError unless a workspace opens. An installed bubblewrap may be denied its namespaces."""
 
     async def try_once() -> None:
         async with Workspace.open(settings) as workspace:

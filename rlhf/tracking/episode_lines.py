@@ -20,7 +20,7 @@ _ANSWER_LENGTH = 2000  # an answer may be a whole test suite
 
 
 def first_groups(episodes: list[Episode], max_episodes: int, max_tokens: float = math.inf) -> list[Episode]:
-    """Whole groups. If even the first is over a limit, as much of it as fits, and at least one episode."""
+    """The first groups within the limits, or else what fits of the first, and at least one episode."""
     kept: list[Episode] = []
     tokens = 0
     for group in by_group(episodes):
@@ -40,14 +40,13 @@ def mean_advantage(episode: Episode) -> float | None:
 
 def episode_line(episode: Episode, texts: TokenTexts | None = None) -> str:
     """An episode as one line of JSON, as it is written to `episodes/`. Without `texts` it has no tokens."""
+    is_long = len(str(episode.answer)) > _ANSWER_LENGTH
     fields = {
         "task": episode.task,
         "group": episode.group,
         "sample": episode.sample,
         "reward": episode.reward,
-        "answer": episode.answer
-        if len(str(episode.answer)) <= _ANSWER_LENGTH
-        else shortened(str(episode.answer), _ANSWER_LENGTH),
+        "answer": shortened(str(episode.answer), _ANSWER_LENGTH) if is_long else episode.answer,
         **({"side": episode.side} if episode.side else {}),
         "components": episode.components,
         "source": episode.source,

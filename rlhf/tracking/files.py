@@ -14,7 +14,7 @@ from rlhf.tracking.metrics import Metrics
 
 
 def whole_lines(file: Path) -> Iterator[bytes]:
-    """What follows the last newline is a line that is being written, or that a kill cut short."""
+    """Yields a file's complete lines. The last may still be being written, or a kill cut it short."""
     with file.open("rb") as stream:
         yield from (line for line in stream if line.endswith(b"\n"))
 
@@ -44,7 +44,7 @@ class RunLog:
             yield from (line for _, line in json_lines(self._metrics, "step"))
 
     def episode_files(self, evaluation: str | None = None) -> dict[int, Path]:
-        """Those of training, or of that evaluation set, by step and in order."""
+        """The episode files of training, or of that evaluation set, by step and in order."""
         files = {
             file.stem.removeprefix("step-"): file for file in self._folder(evaluation).glob("step-*.jsonl")
         }

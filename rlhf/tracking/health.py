@@ -14,7 +14,9 @@ from rlhf.tracking.metrics import Metrics
 
 _GAP, _ENTROPY = "policy/logprob_gap", "policy/entropy"
 _EXACT_GAP, _ROUGH_GAP = 1e-3, 0.1  # rounding alone stays well below these
-_GAP_GROWTH, _SHARE_OF_GAP_LIMIT = 5, 0.3  # over the first steps' gap, and of the limit
+# A gap is reported once it is this many times that of the first steps, and over this share of its limit.
+_GAP_GROWTH = 5
+_SHARE_OF_GAP_LIMIT = 0.3
 _FIRST_STEPS, _STEPS_BETWEEN_REPEATS = 3, 10
 _MAX_OUT_OF_RANGE, _MIN_ADVANTAGE = 0.02, 1e-3
 _BY_CHANCE = ("constant", "truncated", "entropy")  # one step may trip these in a healthy run
@@ -105,7 +107,7 @@ class Health:
 
 
 def _expects_gradient(episodes: list[Episode]) -> bool:
-    """Equal replies with opposite advantages cancel each other."""
+    """Whether the advantages should give a gradient. Equal replies with opposite ones cancel each other."""
     sums = defaultdict[tuple[int, bytes], float](float)
     for episode in episodes:
         if episode.advantages is not None and episode.sequences:
@@ -119,5 +121,5 @@ def gap_limit(settings: GuardSettings, is_exact: bool) -> float:
 
 
 def unscored_because(episodes: list[Episode]) -> str:
-    """A sentence to add to a message, or nothing."""
+    """A sentence on why some episodes are unscored, to add to a message. It is empty if none is."""
     return next((f" Some are unscored: {each.error}." for each in episodes if each.error), "")

@@ -69,7 +69,7 @@ def staleness_metrics(episodes: list[Episode], version: int) -> Metrics:
 
 
 def evaluation_metrics(name: str, episodes: list[Episode]) -> Metrics:
-    """Each task counts once. A reply that made its own scoring fail counts as a wrong one."""
+    """An evaluation set's metrics. Each task counts once, and a reply that broke its scoring is wrong."""
     scored = [episode for episode in episodes if episode.reward is not None]
     counted = [episode for episode in episodes if episode.evaluated_reward is not None] if scored else []
 

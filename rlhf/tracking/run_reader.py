@@ -20,11 +20,12 @@ class Run:
 
     @property
     def recipe(self) -> dict[str, Any]:
+        """The recipe that is stored with the run, or an empty dictionary if there is none."""
         return read_stored(self.path) or {}
 
     @property
     def checkpoints(self) -> dict[int, Path]:
-        """The complete ones, by step."""
+        """The folders of the complete checkpoints, by step."""
         folders = (each.parent for each in self.path.glob("checkpoints/step-*/manifest.json"))
         numbered = {each.name.removeprefix("step-"): each for each in folders}
         return dict(sorted((int(number), each) for number, each in numbered.items() if number.isdecimal()))
@@ -55,7 +56,7 @@ class Run:
 
 
 def open_run(location: str | os.PathLike[str]) -> Run:
-    """Takes a run's folder, or its `final/`."""
+    """Opens a run by its folder, or by its `final/`."""
     path = storage.as_path(str(location))
     for folder in (path, path.parent) if path.name == "final" else (path,):
         if (folder / "metrics.jsonl").is_file():

@@ -22,8 +22,8 @@ class Usage:
 
     tokens: int = 0
     flops: float = 0
-    seconds: float = 0  # that those took
-    rated_flops: float | None = None  # a second
+    seconds: float = 0  # spent on those tokens
+    rated_flops: float | None = None  # the device's peak, per second
     gpu_bytes: int = 0  # the most that its process had allocated during the role's work
     host_bytes: int = 0  # the most that its process has ever held; only where the GPU's is not measured
 
@@ -50,8 +50,10 @@ class Meter:
     def count(self, tokens: int, flops: float = 0) -> None:
         """Adds work, and the time since the start or the last count."""
         now, usage = time.perf_counter(), self._usage
-        usage.tokens, usage.flops = usage.tokens + tokens, usage.flops + flops
-        usage.seconds, self._since = usage.seconds + now - self._since, now
+        usage.tokens += tokens
+        usage.flops += flops
+        usage.seconds += now - self._since
+        self._since = now
 
     def stop(self) -> None:
         """Ends the count that `start` began."""
@@ -80,7 +82,7 @@ class Meter:
 
 
 def usage_metrics(role: str, workers: list[Usage]) -> Metrics:
-    """Rates are of all the role's workers together, over the slowest one's time. Memory is the fullest's."""
+    """A role's speed, as all its workers' work over the slowest one's time, and their highest memory."""
     seconds, rated = max(each.seconds for each in workers), [each.rated_flops or 0 for each in workers]
     found = {
         f"memory/{role}/gpu_gib": max(each.gpu_bytes for each in workers) / _GIB,

@@ -35,12 +35,12 @@ from rlhf.tracking.text import conversation, printable, reply_start, shortened
 
 _URL_SECONDS, _SERVER_SECONDS, _CLOSING_SECONDS = 5.0, 20.0, 30.0
 _RUN_ID = "wandb/run-id"
-_IMAGES = 4  # the last ones of an episode
+_IMAGES = 4  # the table shows this many of an episode's last images
 _ROWS, _CELL_LENGTH = 32, 4000
 
 
 class WandbSink:
-    """metrics.jsonl is the record, so trouble with W&B is a warning and training goes on."""
+    """Sends a run to W&B. `metrics.jsonl` is the record, so trouble here is only a warning."""
 
     def __init__(
         self, settings: TrackingSettings, folder: Path, config: dict[str, Any], warn: Callable[[str], None]
@@ -158,7 +158,7 @@ def sweep_trial() -> str | None:
 
 
 def part_from_original(folder: Path, original: Path) -> None:
-    """A copy of a run gets a W&B run of its own. One that was moved keeps its own."""
+    """Drops the W&B id of a copied run, so that it gets a new one. A run that was moved keeps its id."""
     ours, theirs = folder / _RUN_ID, original / _RUN_ID
     if not storage.is_url(folder) and ours.is_file() and theirs.is_file() and not ours.samefile(theirs):
         ours.unlink()

@@ -13,7 +13,7 @@ _DELTAS = {"text": "text", "thinking": "thinking", "tool_use": "input"}  # the f
 
 
 class Messages:
-    """Reasoning is returned only to a request that asks for `thinking`."""
+    """Serves `/v1/messages`. Reasoning is returned only to a request that asks for `thinking`."""
 
     def question(self, body: Json) -> Question:
         """Reads a request."""

@@ -30,7 +30,7 @@ _OTHER_FIELDS = ("name", "tool_call_id", "reasoning_content")
 
 
 class ChatCompletions:
-    """The API that the other two are translated to."""
+    """Serves `/v1/chat/completions`, the API that the other two are translated to."""
 
     def question(self, body: Json) -> Question:
         """Reads a request."""
@@ -188,7 +188,7 @@ def _message(turn: Turn) -> Json:
 
 
 def finish_reason(turn: Turn) -> str:
-    """A repaired reply is whole, even if the policy's own was cut off."""
+    """How a turn ended, in OpenAI's words. A repaired reply is whole, even if the policy's was cut off."""
     if turn.finish != "stop" and not turn.was_repaired:
         return "length"
     return "tool_calls" if turn.tool_calls else "stop"

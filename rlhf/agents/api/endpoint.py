@@ -69,13 +69,7 @@ class _Endpoint:
 
     async def handle(self, request: web.BaseRequest) -> web.Response:
         api = self._apis.get(request.path, ChatCompletions())
-        keys = (
-            request.headers.get("Authorization", "").removeprefix("Bearer "),
-            request.headers.get("x-api-key", ""),
-        )
-        if not self._open or not any(
-            secrets.compare_digest(e.encode(errors="replace"), self.key.encode()) for e in keys
-        ):
+        if not self._open or not self._has_key(request):
             return _refusal(
                 api, 401, "invalid_api_key", "Send the episode's key: 'Authorization: Bearer KEY'."
             )
@@ -89,6 +83,13 @@ class _Endpoint:
         self.handlers.add(handler)
         handler.add_done_callback(self.handlers.discard)
         return await handler
+
+    def _has_key(self, request: web.BaseRequest) -> bool:
+        keys = (
+            request.headers.get("Authorization", "").removeprefix("Bearer "),
+            request.headers.get("x-api-key", ""),
+        )
+        return any(secrets.compare_digest(each.encode(errors="replace"), self.key.encode()) for each in keys)
 
     async def _complete(self, api: Api, request: web.BaseRequest) -> web.Response:
         try:
@@ -119,5 +120,5 @@ class _Endpoint:
 
 
 def _refusal(api: Api, status: int, code: str, message: str) -> web.Response:
-    headers = {"x-should-retry": "false"}  # both makers' clients obey it
+    headers = {"x-should-retry": "false"}  # OpenAI's and Anthropic's clients obey it
     return web.json_response(api.error(message, code), status=status, headers=headers)

@@ -13,7 +13,7 @@ from rlhf.agents.turn import Question, Turn
 
 
 class Responses:
-    """It remembers an episode's responses, for `previous_response_id`."""
+    """Serves `/v1/responses`. It remembers an episode's responses, for `previous_response_id`."""
 
     error = staticmethod(chat_completions.ChatCompletions.error)
 

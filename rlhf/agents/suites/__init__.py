@@ -1,1 +1,1 @@
-"""Gym-style adapters for two libraries of tasks. Each library is imported when its adapter is built."""
+"""Adapters for libraries of tasks. Each library is imported when its adapter is built."""

@@ -18,7 +18,7 @@ _TOOL_ACTION_TITLES = ("Action", "CallToolAction", "ListToolsAction")  # the tit
 
 
 class OpenEnv:
-    """An action with one field of text is the reply itself. Any other is JSON, or a tool call."""
+    """Plays an OpenEnv episode. An action with one text field is the reply, and any other JSON or a call."""
 
     def __init__(self, url: str, instruction: str = "", reset: dict[str, Any] | None = None) -> None:
         self._library = import_extra("openenv.core.generic_client")

@@ -46,7 +46,7 @@ class ReasoningGym:
 
 
 def is_inert(answer: str, score: Callable[..., float]) -> bool:
-    """Some scorers run the answer as Python, outside any sandbox. Those get only data or a formula."""
+    """Whether the answer is safe. Some scorers run it as Python, and get only data or formulas."""
     names = set(score.__code__.co_names)
     as_formula = bool(names & {"parse_expr", "sympify"})
     if not as_formula and "eval" not in names:

@@ -44,7 +44,7 @@ class OwnRandom:
 
 
 def try_once(reset: Callable[[int], object], what: str, config: dict[str, Any]) -> None:
-    """The libraries notice bad options only when they make a task."""
+    """Makes one task at start-up, since the libraries notice bad options only then."""
     if (key := f"{what} {config}") in _TRIED:
         return
     try:
@@ -59,5 +59,5 @@ def try_once(reset: Callable[[int], object], what: str, config: dict[str, Any]) 
 
 
 def after_reasoning(reply: str) -> str:
-    """A game takes the first move that it finds, even one that the model only considered."""
+    """The reply without its reasoning, from which a game would take a move that was only considered."""
     return reply.rpartition("</think>")[2].strip()

@@ -15,7 +15,7 @@ _HARNESS = "rlhf_chat"
 
 
 class Verifiers:
-    """`options` are the library's settings for an environment. A row's seed is the number of its task."""
+    """Plays the task whose number is the row's seed. `options` are the library's environment settings."""
 
     def __init__(self, taskset: str | dict[str, Any], **options: Any) -> None:
         self._library, loaders = (

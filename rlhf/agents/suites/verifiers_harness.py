@@ -47,10 +47,8 @@ class ChatHarness(Harness[HarnessConfig]):  # type: ignore[misc]
         async with AsyncExitStack() as stack:
             tools: dict[str, Tool] = {}
             for url in mcp_urls.values():
-                tools |= {
-                    e.name: e
-                    for e in await stack.enter_async_context(McpTools(McpServer(url=url)).connected())
-                }
+                listed = await stack.enter_async_context(McpTools(McpServer(url=url)).connected())
+                tools |= {each.name: each for each in listed}
             offered = {"tools": [each.schema for each in tools.values()]} if tools else {}
             session = aiohttp.ClientSession(
                 headers={"Authorization": f"Bearer {secret}"}, timeout=aiohttp.ClientTimeout()

@@ -79,7 +79,7 @@ class FunctionTool:
         return hint, Field(alias=parameter.name, **given)
 
     async def call(self, arguments: dict[str, Any], task: Task, seconds: float) -> tuple[Any, str | None]:
-        """What the model is told, and the count that its mistake goes under, if it made one."""
+        """Returns what the model is told, and the name of the counter for its mistake, if it made one."""
         try:
             valid = self._arguments.model_validate(arguments)
         except ValidationError as error:

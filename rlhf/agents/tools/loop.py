@@ -20,7 +20,7 @@ class Tool(Protocol):
     schema: Schema
 
     async def call(self, arguments: dict[str, Any], task: Task, seconds: float) -> tuple[Any, str | None]:
-        """What the model is told, and the count that its mistake goes under, if it made one."""
+        """Returns what the model is told, and the name of the counter for its mistake, if it made one."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ OpenToolbox = Callable[[Task, Policy], AbstractAsyncContextManager[Toolbox]]
 
 @dataclass(frozen=True)
 class ToolAgent:
-    """A turn's calls run at once, unless some tools have a state."""
+    """The tool-calling loop. A turn's calls run at once, or in order if some tools have a state."""
 
     tools: list[Tool]
     timeout_seconds: float

@@ -46,7 +46,7 @@ class McpTools:
 
     @asynccontextmanager
     async def connected(self) -> AsyncIterator[list[Tool]]:
-        """Raises Unavailable if the server does not start. It is ended when the block is."""
+        """Gives the server's tools until the block ends. Raises Unavailable if it does not start."""
         server, stack = self._server, AsyncExitStack()
         try:
             log = stack.enter_context(tempfile.TemporaryFile("w+", errors="replace"))  # noqa: SIM115

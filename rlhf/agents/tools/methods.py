@@ -20,7 +20,7 @@ _NOT_TOOLS = ("reset", "get_reward", "close")
 
 @cache
 def method_tools(kind: type) -> list[FunctionTool]:
-    """Described once for a class. Raises InputError for a method that cannot be a tool."""
+    """A class's public methods as tools. Raises InputError for a method that cannot be one."""
     members = inspect.getmembers(kind, inspect.isfunction)
     public = {name: each for name, each in members if name not in _NOT_TOOLS and not name.startswith("_")}
     is_static = {name: isinstance(inspect.getattr_static(kind, name), staticmethod) for name in public}
@@ -43,7 +43,7 @@ def tools_of(code: Any) -> list[FunctionTool]:
 
 
 def toolbox_of(environment: Any, thread: OwnThread, policy: Policy, reference: str) -> Toolbox:
-    """`reference` names the environment's file, which a reward's process has to import too."""
+    """An environment's tools and score. `reference` names its file, which a reward's process imports too."""
 
     async def score() -> float | None:
         reward = await thread.call(environment.get_reward) if hasattr(environment, "get_reward") else None
@@ -57,7 +57,7 @@ def toolbox_of(environment: Any, thread: OwnThread, policy: Policy, reference: s
 
 
 def with_observation(messages: list[Message], observation: Any) -> list[Message]:
-    """What `reset` returned is added to the last message."""
+    """Adds what `reset` returned to the last message."""
     if observation is None:
         return messages
     *earlier, last = messages

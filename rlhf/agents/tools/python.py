@@ -7,7 +7,7 @@ from rlhf.sandbox.result import Result
 
 
 def python_tool(settings: SandboxSettings) -> FunctionTool:
-    """Raises InputError if no sandbox is usable. The tool raises Unavailable if it fails later."""
+    """Makes the tool, or raises InputError if no sandbox is usable. A later failure raises Unavailable."""
     runner.check(settings)
 
     async def python(code: str) -> str:

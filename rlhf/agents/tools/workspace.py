@@ -33,9 +33,8 @@ class WorkspaceTools:
             await workspace.put(files)
 
             async def score() -> float | None:
-                if (
-                    archive := await workspace.archive({path: files[path] for path in files.keys() & tests})
-                ) is None:
+                protected = {path: files[path] for path in files.keys() & tests}
+                if (archive := await workspace.archive(protected)) is None:
                     policy.outcome.counts["violations"] += 1
                     return 0.0
                 policy.outcome.artifacts[FILES] = text_files(archive)
@@ -68,6 +67,8 @@ def files_of(task: Task, settings: WorkspaceSettings) -> tuple[dict[str, str], d
 
 
 class _ToolFunctions:
+    """The tools of one workspace. The policy is shown their docstrings."""
+
     TOOLS = ("shell", "read_file", "write_file", "edit_file")
 
     def __init__(self, workspace: Any) -> None:

@@ -23,7 +23,7 @@ Token = list[Any] | str
 
 
 def sample_episodes(files: dict[int, Path], budget: int) -> dict[str, Any]:
-    """Stays within `budget` bytes, or else holds one episode."""
+    """A run's episodes for the page: as many as fit in `budget` bytes, and at least one."""
     chosen, left = spread(list(files)), budget
     steps: list[dict[str, Any]] = []
     for index, step in enumerate(chosen):

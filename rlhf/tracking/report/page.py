@@ -42,7 +42,7 @@ _BARS = 120
 
 
 def write_report(runs: list[str], destination: Path) -> None:
-    """Each of `runs` is an `output_dir`: a path or a URL."""
+    """Writes the report of these runs. Each is an `output_dir`: a path or a URL."""
     _check_replaceable(destination)
     page = _render(_gather(open_runs(runs)))
     try:
@@ -108,7 +108,7 @@ def key_metrics(names: list[str]) -> list[str]:
 
 
 def in_sections(names: list[str]) -> list[tuple[str, list[str]]]:
-    """By the first part of the name."""
+    """Groups the metrics by the first part of their names."""
     found: dict[str, list[str]] = {title: [] for title in _FIRST_SECTIONS}
     for name in names:
         found.setdefault(name.partition("/")[0] if "/" in name else "other", []).append(name)

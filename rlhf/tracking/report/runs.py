@@ -131,9 +131,8 @@ def _facts(folder: Path, settings: dict[str, str], series: dict[str, Series]) ->
 
 def _instructions(folder: Path) -> list[dict[str, Any]]:
     with suppress(OSError, ValueError, KeyError, TypeError):  # most runs have none
-        population = json.loads(max(folder.glob("checkpoints/step-*/guide.inspo.state.json")).read_bytes())[
-            "population"
-        ]
+        newest = max(folder.glob("checkpoints/step-*/guide.inspo.state.json"))
+        population = json.loads(newest.read_bytes())["population"]
         numbers = ("id", "weight", "chance")
         return [
             {"text": shortened(e["text"], 2000), **{key: finite(e.get(key)) for key in numbers}}
