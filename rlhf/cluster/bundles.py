@@ -24,7 +24,7 @@ class Bundle:
 
 
 def cut(pools: dict[str, PoolSettings], nodes: list[Resources]) -> list[Bundle]:
-    """A pool without `nodes` is cut into as few equal parts as the largest suitable node allows."""
+    """The pools' bundles. One without `nodes` has as few equal parts as the largest suitable node allows."""
     bundles = []
     for name, pool in pools.items():
         device = "GPU" if pool.gpus else "CPU"
@@ -38,7 +38,7 @@ def cut(pools: dict[str, PoolSettings], nodes: list[Resources]) -> list[Bundle]:
 
 
 def can_fit(bundles: list[Bundle], nodes: list[Resources], apart: bool) -> bool:
-    """Largest first, each on the tightest node. With `apart`, no two share a node."""
+    """Whether they fit, the largest first and each on the tightest node. With `apart`, one to a node."""
     free = [dict(node) for node in nodes]
     for bundle in sorted(bundles, key=lambda each: _size(each.resources), reverse=True):
         roomy = [node for node in free if _has_room(node, bundle.resources)]
@@ -78,7 +78,7 @@ def describe_need(bundles: list[Bundle]) -> str:
 
 
 def describe_nodes(nodes: list[Resources], bundles: list[Bundle]) -> str:
-    """Only the kinds of resource that matter here."""
+    """Says in words what the nodes have, of the kinds of resource that these bundles ask for."""
     kinds = dict.fromkeys(["GPU", "CPU", *(key for bundle in bundles for key in bundle.resources)])
     counts = Counter(_describe({kind: node.get(kind, 0) for kind in kinds}) for node in nodes)
     return ", ".join(f"{count} x ({each})" for each, count in counts.items())

@@ -8,7 +8,7 @@ from rlhf.recipe.monitoring import RecoverySettings
 
 
 class WorkerLost(RunError):
-    """It died, hung or raised what nobody expected. Its state cannot be trusted."""
+    """A worker died, hung or raised what nobody expected. Its state cannot be trusted."""
 
     def __init__(self, name: str, message: str, worker: object = None) -> None:
         super().__init__(message)
@@ -16,7 +16,7 @@ class WorkerLost(RunError):
 
 
 class NodeLost(WorkerLost):
-    """A preemption that was not announced looks like any other loss of a node, so all count as one."""
+    """A node has gone. That counts as a preemption, since one that was not announced looks the same."""
 
     def __init__(self, message: str) -> None:
         super().__init__("node", message)

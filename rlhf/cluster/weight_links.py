@@ -48,7 +48,7 @@ class WeightLinks:
             self.work = False
 
     def names(self, generators: list[WorkerGroup[Generator]]) -> list[str]:
-        """Of those generators' ranks. There are none once the direct route is given up."""
+        """The names of those generators' ranks. There are none once the direct route is given up."""
         linked = self._linked.values() if self.work else ()
         return sorted({name for generator, names in linked if generator in generators for name in names})
 

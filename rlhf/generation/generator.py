@@ -130,7 +130,7 @@ def load_generator(spec: EngineSpec) -> Generator:
 
 
 def generator_on_learner(learner: Learner, spec: EngineSpec) -> Generator:
-    """One-copy mode."""
+    """Builds the generator of one-copy mode, which samples from the learner's own policy."""
     return _native(learner.roles[spec.policy.name], spec, owns_weights=False)
 
 

@@ -11,7 +11,7 @@ from rlhf.models.experts import as_route_arrays
 
 
 class Sample:
-    """One request while the native engine is generating its reply."""
+    """One request's tokens so far, and the rules that end its reply. Both engines use it."""
 
     def __init__(self, request: Request) -> None:
         self.sampling, self.urgent, self.media = request.sampling, request.urgent, request.media

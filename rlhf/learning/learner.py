@@ -215,10 +215,8 @@ class Learner:
             if change := self.roles[role].spec.head.after_update:
                 self.optimizers[role].rewrite(HEAD, change)
             flops = self.roles[role].flops
-            tokens, ranks = (
-                sum(each.tokens for each in self._shapes),
-                self._parallel.size if self._parallel else 1,
-            )
+            tokens = sum(each.tokens for each in self._shapes)
+            ranks = self._parallel.size if self._parallel else 1
             meter.count(tokens // ranks, sum(map(flops.in_pass, self._shapes)) / ranks)
         if self._loads:  # by layer, the busiest expert's load over the mean
             loads = torch.stack(self._loads).sum(0).float()

@@ -14,7 +14,7 @@ _ATTENTION_BREAK_EVEN = 20_000  # about the depth at which a 7B model's attentio
 
 
 def partition_batch(examples: list[Example], ranks: int) -> list[list[Example]]:
-    """A group stays on one rank, to share its prompt, unless it is more than a rank's fair share.
+    """Each rank's share. A group stays on one rank, to share its prompt, unless it is over a fair share.
 
     With trees that cost 5, 4, 3 and 2, two ranks get 5 + 2 and 4 + 3. A share may be empty.
     """
@@ -48,7 +48,7 @@ def _measure(examples: list[Example]) -> tuple[int, float]:
 
 
 def split_by_tokens(examples: list[Example], budget: int, share_prefixes: bool) -> list[list[Example]]:
-    """A group is split only if it is over the budget alone; an episode or a pair never is."""
+    """Micro-batches within the budget. Only a group that is over it alone is split, and never an example."""
     batches: list[_Filling] = []
     ordered = sorted(examples, key=lambda example: _inputs(example)[0].tobytes())
     for _, members in groupby(ordered, key=lambda example: example[0].group):
@@ -66,7 +66,7 @@ def split_by_tokens(examples: list[Example], budget: int, share_prefixes: bool) 
 
 
 def dummy_episode() -> Episode:
-    """For a rank that has run out of work while the others go on."""
+    """An episode of one token, for a rank that has run out of work while the others go on."""
     token = np.zeros(1, np.int32)
     episode = Episode("dummy", 0, 0, transcript=token)
     episode.add_turn(token, Reply(token, np.zeros(1, np.float32), token, "stop"))

@@ -14,7 +14,7 @@ from rlhf.recipe.train import TrainSettings
 
 
 def adam_groups(weights: list[Tensor], settings: TrainSettings) -> list[dict[str, Any]]:
-    """Only matrices decay."""
+    """The parameter groups for AdamW, in which only matrices have weight decay."""
     shared = {"betas": (settings.adam_beta1, settings.adam_beta2), "eps": settings.adam_epsilon}
     matrices = [weight for weight in weights if len(full_shape(weight)) > 1]
     vectors = [weight for weight in weights if len(full_shape(weight)) <= 1]

@@ -15,7 +15,7 @@ _RANKS_OF_A_NODE = 8
 
 
 class StateSaver:
-    """A ZeRO rank writes a file of its own for each role, and needs no other rank for it."""
+    """Saves a learner's roles. A ZeRO rank writes files of its own, and needs no other rank for that."""
 
     def __init__(self, optimizers: dict[str, RoleOptimizer], rank: int | None) -> None:
         self._optimizers, self._rank = optimizers, rank

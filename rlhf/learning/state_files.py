@@ -29,12 +29,12 @@ _Layout = dict[str, list[int]]  # each tensor's shape, by its name in the file
 
 
 def state_file(folder: Path, role: str, rank: int | None) -> Path:
-    """`rank` is None for a learner that holds all of the state."""
+    """Where a role's state is saved. `rank` is None for a learner that holds all of it."""
     return folder / (f"{role}.safetensors" if rank is None else f"{role}.rank-{rank}.safetensors")
 
 
 def write_state(file: Path, role: str, fragments: Callable[[], Iterable[Fragment]]) -> None:
-    """Goes through the fragments twice, first for their shapes."""
+    """Writes a role's state. It goes through the fragments more than once, first for their shapes."""
     names = {key: key if start is None else f"{key}@{start}" for key, start, _ in fragments()}
     layout = {f"{role}/{names[key]}": list(values.shape) for key, _, values in fragments()}
     has_sums, sums = ".rank-" in file.name, []

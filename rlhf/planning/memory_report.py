@@ -25,7 +25,7 @@ _PHASES = ("generating", "learning")
 
 
 def estimate(plan: Plan, pool: str, gpu_bytes: float | None) -> tuple[list[Part], float | None]:
-    """For a pool with GPUs of that size, or with CPUs. Also returns what a GPU has free for a pass.
+    """What a pool holds, on GPUs of that size or on CPUs, and what a GPU then has free for a pass.
 
     Automatic sizes are settled in the run's own order: weights, then the KV cache, then the passes.
     """
@@ -123,7 +123,7 @@ def describe_memory(plan: Plan) -> list[str]:
 
 
 def peaks(plan: Plan, parts: list[Part], on_gpu: bool, local: bool = False) -> list[float]:
-    """Of each phase, for the parts in one pool: on its fullest GPU, or on one node."""
+    """The peak bytes of each phase, for the parts in one pool: on its fullest GPU, or on one node."""
     pools, copies = plan.placement.cluster.pools, {}
     for name, resources in plan.placement.resources.items():
         if any(part.group == name for part in parts):

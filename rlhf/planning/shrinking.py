@@ -13,7 +13,7 @@ from rlhf.recipe.cluster import ClusterSettings
 
 
 def smaller_plans(plan: Plan) -> Iterator[Plan]:
-    """With each pool down to its `min_nodes`, the largest first, as far as the roles fit."""
+    """Yields the plans on fewer nodes in which the roles fit, the largest first, down to `min_nodes`."""
     pools = plan.placement.cluster.pools
     sizes = [range(each.nodes or 1, (each.min_nodes or each.nodes or 1) - 1, -1) for each in pools.values()]
     for nodes in sorted(itertools.product(*sizes), key=sum, reverse=True)[1:]:

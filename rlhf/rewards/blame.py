@@ -17,7 +17,7 @@ class Floors:
         self._lowest = defaultdict[str, float](lambda: math.inf)
 
     def apply(self, episodes: list[Episode]) -> None:
-        """Keeps failed, late and repaired episodes from beating others. It takes whole groups, once scored."""
+        """Keeps failed, late and repaired episodes from beating others. It takes whole, scored groups."""
         for episode, reward in _earned(episodes).items():
             self._lowest[episode.source] = min(self._lowest[episode.source], reward)
         for group in by_group(episodes):

@@ -51,7 +51,7 @@ def node_address() -> str:
 
 
 def device_name(device: torch.device) -> str:
-    """The same in every process, however each numbers its devices."""
+    """A name that is the same in every process, however each numbers its devices."""
     return (
         str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else socket.gethostname()
     )
@@ -83,7 +83,7 @@ def check_probe(probe: Tensor) -> None:
 
 
 def in_background(work: Callable[[], Result]) -> Future[Result]:
-    """On a thread that nobody has to wait for, since a collective cannot be interrupted."""
+    """Runs the work on a thread that nobody has to wait for, since a collective cannot be interrupted."""
     future = Future[Result]()
 
     def run() -> None:

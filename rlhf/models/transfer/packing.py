@@ -32,7 +32,7 @@ def packed_bytes(layout: Layout) -> int:
 
 
 def pack(tensors: Mapping[str, Tensor], flat: Tensor) -> None:
-    """The padding is cleared, so that ranks with equal weights have equal checksums."""
+    """Copies the tensors into `flat`. Padding is cleared, so that equal weights have equal checksums."""
     layout = layout_of(tensors)
     for target, tensor in zip(unpack(flat, layout).values(), tensors.values(), strict=True):
         copy(tensor, target)
@@ -42,7 +42,7 @@ def pack(tensors: Mapping[str, Tensor], flat: Tensor) -> None:
 
 
 def copy(source: Tensor, target: Tensor) -> None:
-    """On one core, torch's copy takes almost twice as long as the C library's, which NumPy calls."""
+    """Copies a tensor, through NumPy where it can. On one core, torch's copy takes almost twice as long."""
     is_plain = all(each.is_cpu and each.is_contiguous() for each in (source, target))
     if is_plain and (source.dtype, source.shape) == (target.dtype, target.shape) and source.numel():
         old, new = (each.detach().view(-1).view(torch.uint8).numpy() for each in (target, source))

@@ -175,10 +175,8 @@ class Tower:
             raise _Reached(named)
 
         decoder = self._stock.get_decoder()
-        ours, decoder.config._attn_implementation = (
-            decoder.config._attn_implementation,
-            "eager",
-        )  # for its masks
+        ours = decoder.config._attn_implementation
+        decoder.config._attn_implementation = "eager"  # for its masks
         try:
             with decoder.register_forward_pre_hook(stop, with_kwargs=True, prepend=True):
                 self._stock.forward(**inputs, use_cache=False)
