@@ -40,8 +40,9 @@ class Verifiers:
         self._policy_agents = [name for name, agent in agents.items() if agent.client is None]
         if len(self._policy_agents) != 1:
             raise InputError(
-                f"The policy plays one agent of a verifiers environment, and this one has "
-                f"{len(self._policy_agents)} without a 'client'. Give each of the others one in agent.options."
+                "The policy plays one agent of a verifiers environment, and this one has "
+                f"{len(self._policy_agents)} without a 'client'. "
+                "Give each of the others one in agent.options."
             )
 
     async def __call__(self, task: Task, policy: Policy) -> float | None:
