@@ -49,7 +49,8 @@ def compare(scratch: Path, recipe: dict[str, Any], steps: int, sizes: list[int],
     trial = recipe if "rewards" not in recipe else merge(recipe, {"rollout": {"prompts_per_step": 1}})
     size, tried = fastest_microbatch(scratch, trial, sizes)
     recipe = merge(recipe, {"train": {"steps": 1 + steps}})
-    trl, ours = run_trl(scratch, recipe, [size])[0], run_rlhf(scratch, recipe)
+    ours = run_rlhf(scratch, recipe)
+    (trl,) = run_trl(scratch, recipe, [size])
     if not all(step["policy/grad_norm"] > 0 for run in (trl, ours) for step in run.steps):
         raise SystemExit(f"A step did not learn: {trl.steps}, {ours.steps}")
     work = f"{shown} {trl.mean(shown):.3f} and {ours.mean(shown):.3f}"

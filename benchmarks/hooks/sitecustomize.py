@@ -18,8 +18,9 @@ def log_calls(owner: type, name: str) -> None:
     original = getattr(owner, name)
 
     @functools.wraps(original)
-    def timed(*arguments: Any) -> Any:
-        start, result = time.time(), original(*arguments)
+    def timed(*arguments: Any, **named: Any) -> Any:
+        start = time.time()
+        result = original(*arguments, **named)
         with Path(os.environ["BENCHMARK_BUSY"]).open("a") as file:
             file.write(f"{name} {start} {time.time() - start}\n")
         return result
