@@ -86,6 +86,22 @@ def test_either_library_of_products_will_do(model_folder, monkeypatch, fresh_pro
     assert products.uses_onednn() == (amd and torch.backends.mkldnn.is_available())
 
 
+@pytest.mark.parametrize(("capability", "expected"), [("AVX2", [511, 512]), ("AVX512", [511, 512, 512])])
+def test_many_rows_leave_onednn_unless_it_has_avx512_or_packed_weights(
+    monkeypatch, fresh_probes, capability, expected
+):
+    monkeypatch.setattr(products, "is_amd", lambda: True)
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
+    if not products.uses_onednn():
+        pytest.skip("This build of torch has no oneDNN.")
+    seen, onednn = [], products._onednn_matmul
+    monkeypatch.setattr(products, "_onednn_matmul", lambda x, *rest: seen.append(len(x)) or onednn(x, *rest))
+    weight, rows = torch.randn(24, 16), torch.randn(512, 16)
+    for inputs, layout in ((rows[:511], weight), (rows, products.pack(weight)), (rows, weight)):
+        torch.testing.assert_close(products.matmul(inputs, layout), inputs @ weight.T)
+    assert seen == expected
+
+
 def broken(*_, **__):
     raise RuntimeError("no such kernel")
 

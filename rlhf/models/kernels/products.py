@@ -1,7 +1,7 @@
 """Matrix products without gradients, each in the form that is fastest where it runs.
 
 torch's default library is at its best on Intel's processors, and oneDNN is up to twice as fast on AMD's.
-The choice goes by the maker and not by a timing, so that a run rounds the same way every time.
+The choice goes by the processor and the shape, and not by a timing, so that a run always rounds alike.
 """
 
 import math
@@ -19,13 +19,14 @@ ALIGNMENT = 8  # a GPU has its fast kernels only for widths that are a multiple 
 Factors = tuple[Tensor, Tensor]
 _TYPICAL_ROWS = 32
 _FEW_ROWS = range(4, 65)
+_MANY_ROWS = 512
 
 
 def matmul(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """inputs: [rows, in]; weight: [out, in], plain or packed. The result may be stored column by column."""
     if not _is_cpu_fp32(inputs):
         return linear(inputs, weight, bias)
-    if uses_onednn():
+    if _suits_onednn(inputs, weight):
         return _onednn_matmul(inputs, weight, bias)
     if inputs.shape[0] not in _FEW_ROWS or not weight.is_contiguous():
         return linear(inputs, weight, bias)
@@ -46,7 +47,7 @@ def sum_of_matmuls(wide: list[Factors], low_rank: Factors | None, bias: Tensor |
         wide, last = ([low_rank, *wide], []) if low_rank[0].is_cuda else (wide, [low_rank])
     total = matmul(*wide[0], bias)
     for inputs, weight in wide[1:]:
-        if _is_cpu_fp32(inputs) and uses_onednn():
+        if _is_cpu_fp32(inputs) and _suits_onednn(inputs, weight):
             total.add_(_onednn_matmul(inputs, weight))
         else:
             total.addmm_(inputs, weight.T)
@@ -84,6 +85,13 @@ def is_amd() -> bool:
     with suppress(OSError):
         return "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
     return False
+
+
+def _suits_onednn(inputs: Tensor, weight: Tensor) -> bool:
+    """Without AVX-512, which only oneDNN uses on AMD's processors, the default is faster for many rows."""
+    if not uses_onednn():
+        return False
+    return weight.is_mkldnn or len(inputs) < _MANY_ROWS or torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def _is_cpu_fp32(inputs: Tensor) -> bool:
