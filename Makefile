@@ -55,7 +55,7 @@ benchmark-suite: .venv/installed
 	OMP_NUM_THREADS=1 .venv/bin/python -m benchmarks.suite $(ARGS)
 
 # The slowest whole runs: on Ray, with W&B, and of every recipe and method.
-RUNS := $(addprefix tests/,cluster test_python_api.py tracking/test_wandb.py training/test_shipped_recipes.py \
+RUNS := $(addprefix tests/,cluster test_benchmarks.py test_python_api.py tracking/test_wandb.py training/test_shipped_recipes.py \
 	algorithms/test_methods.py experience/test_runs.py)
 # The models are tiny, so more processes help and more threads do not.
 PYTEST := OMP_NUM_THREADS=1 .venv/bin/pytest --numprocesses auto --maxprocesses 4 --dist worksteal

@@ -71,7 +71,9 @@ async def _probe(parts: Assembly) -> list[Finding]:
         return [_judge_update(await stage.learn(episodes, 1))]
     say("\n".join(_show_replies(episodes)))
     metrics = await stage.learn(episodes, 1)
-    findings = [*_judge_rewards(episodes), _judge_update(metrics)]
+    findings = list(_judge_rewards(episodes))
+    if recipe.algorithm.requirements.changes_weights:
+        findings.append(_judge_update(metrics))
     if played is not None and rollouts is not None:
         max_gap = gap_limit(recipe.guards, (await roles.main.workers.call(Learner.summary)).is_exact)
         gap = metrics["policy/logprob_gap"]

@@ -345,3 +345,9 @@ def test_a_users_method_guides_learns_and_is_saved_with_the_model(recipe, tmp_pa
 def test_what_cannot_work_is_refused(recipe, overrides, message):
     recipe.with_name("no_system.jinja").write_text("{{ messages[-1].content }}")
     assert message in refusal(recipe, *overrides)
+
+
+def test_the_probe_expects_no_gradient_of_frozen_weights(recipe, capsys):
+    assert main(["check", str(recipe), "--probe", "--local", store("memento"), "algorithm=frozen"]) == 0
+    printed = capsys.readouterr().out
+    assert "they vary within" in printed and "taught nothing" not in printed
