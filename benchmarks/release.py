@@ -1,7 +1,6 @@
 """Times the whole quickstart command on this checkout and on an earlier commit, in turn, for each seed."""
 
 import argparse
-import json
 import os
 import subprocess
 import sys
@@ -9,6 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import rlhf
 from benchmarks.sides import print_row
 
 CHECKOUT = Path(__file__).parents[1]
@@ -26,7 +26,7 @@ def quickstart(code: Path, output: Path, seed: int) -> tuple[float, list[dict[st
         check=True,
     )
     seconds = time.perf_counter() - start
-    return seconds, list(map(json.loads, (output / "metrics.jsonl").read_text().splitlines()))
+    return seconds, rlhf.read_run(output).metrics()
 
 
 def main() -> None:
