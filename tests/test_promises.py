@@ -12,11 +12,11 @@ import rlhf
 from rlhf.cli import arguments, main
 from tests.helpers import read_lines, stock_model
 from tests.released import surface
-from tests.released.make import RUNS
 
 RELEASES = sorted(each.parent for each in Path(surface.__file__).parent.glob("*/surface.txt"))
 every_release = pytest.mark.parametrize("release", RELEASES, ids=[each.name for each in RELEASES])
-every_run = pytest.mark.parametrize("name", RUNS)
+RUNS = [(each, name) for each in RELEASES for name in json.loads((each / "expected.json").read_text())]
+every_run = pytest.mark.parametrize(("release", "name"), RUNS, ids=[f"{a.name}-{b}" for a, b in RUNS])
 
 
 def broken_promises(release):
@@ -65,7 +65,6 @@ def expected(release, name):
     return json.loads((release / "expected.json").read_text())[name]
 
 
-@every_release
 @every_run
 def test_a_stored_run_goes_on_as_it_did_in_its_release(release, project, name):
     recipe = project / f"{name}.yaml" if name == "grpo" else project / name / "recipe.yaml"
@@ -75,7 +74,6 @@ def test_a_stored_run_goes_on_as_it_did_in_its_release(release, project, name):
     assert {key: lines[-1].get(key) for key in wanted} == pytest.approx(wanted, rel=1e-3, abs=1e-4)
 
 
-@every_release
 @every_run
 def test_a_stored_run_evaluates_exports_and_reports(release, project, name, tmp_path, capsys):
     run = project / name

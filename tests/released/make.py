@@ -21,6 +21,13 @@ RUNS = {
     "ppo": {"algorithm": {"name": "ppo", "kl_target": 0.1}},
     "replay": {"algorithm": {"name": "arpo", "select_tasks": 8}},
     "method": {"algorithm": {"name": "recap", "text_mix": "texts.jsonl", "reweight": {"window": 2}}},
+    "experience": {
+        "algorithm": "grpo",
+        "experience": {"name": "memento", "embedder": "embedder", "max_tokens": 64},
+    },
+    "instructions": {
+        "algorithm": {"name": "inspo", "inspo": {"instructions": ["a", "b"]}, "reference_decay": 0.5},
+    },
     "offline": {
         "algorithm": "sft",
         "model": {"path": "model", "lora": None},
@@ -36,6 +43,7 @@ COMMON = {
     "train": {"steps": 3, "learning_rate": 0.01},
     "tracking": {"wandb": "disabled", "episodes_per_step": 1},
 }
+MEASURED = ("time/", "memory/", "speed/")  # these metrics differ from run to run
 REWARD = "def score(response):\n    return float(response[:1].isdigit())\n"
 
 
@@ -47,7 +55,9 @@ def beside(path):
 
 
 def write_project(project):
-    beside("../tiny.py").save_model("llama", project / "model", hidden_size=16, intermediate_size=16)
+    tiny = beside("../tiny.py")
+    tiny.save_model("llama", project / "model", hidden_size=16, intermediate_size=16)
+    tiny.save_classifier(project / "embedder", "bert")
     rows = [{"prompt": f"what is {n} + {n % 3}?", "answer": str(n + n % 3)} for n in range(10)]
     texts = [{"text": "the cat sat " * n} for n in range(1, 5)]
     for name, lines in {"train": rows[:7], "test": rows[7:], "texts": texts}.items():
@@ -71,7 +81,7 @@ def record(project, destination):
         last = json.loads((project / name / "metrics.jsonl").read_text().splitlines()[-1])
         expected[name] = {
             "reward": json.loads(printed.getvalue())["test"]["reward"],
-            "resumed": {key: last[key] for key in last if not key.startswith(("time/", "memory/"))},
+            "resumed": {key: last[key] for key in last if not key.startswith(MEASURED)},
         }
     (destination / "expected.json").write_text(json.dumps(expected, indent=1) + "\n")
     (destination / "surface.txt").write_text("\n".join(beside("surface.py").surface()) + "\n")

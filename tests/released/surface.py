@@ -11,6 +11,17 @@ import rlhf
 from rlhf.cli.arguments import make_parser
 from rlhf.recipe.json_schema import json_schema_text
 
+# Of these classes only the members that the manual names are public, and no constructor is.
+NAMED_MEMBERS = {
+    "Method": "guide after_scoring learn_from after_advantages after_step evaluate files restore"
+    " is_part_of_model",
+    "Step": "number settings random metrics",
+    "MethodContext": "settings tasks count_tokens write play",
+    "Replies": "logprobs log_ratios lengths mean_logprobs",
+    "Run": "metrics curve episodes checkpoints recipe path",
+    "Experience": "advice advised",
+}
+
 
 def surface():
     """One line for each thing that a program, a command or a recipe may rely on."""
@@ -30,6 +41,10 @@ def _names():
         elif issubclass(value, pydantic.BaseModel):
             keys = json.loads(json_schema_text())["properties"]["algorithm"]["anyOf"][0]["properties"]
             yield from (f"name rlhf.{name}.{key}" for key in keys if hasattr(value(name="grpo"), key))
+        elif name in NAMED_MEMBERS:
+            named = {f"rlhf.{name}.{member}" for member in NAMED_MEMBERS[name].split()}
+            lines = _members(f"rlhf.{name}", value)
+            yield from (line for line in lines if line.split()[1].partition("(")[0] in named)
         else:
             yield from _members(f"rlhf.{name}", value)
 
@@ -39,7 +54,7 @@ def _members(name, kind):
         yield from (f"name {name}.{field.name}" for field in dataclasses.fields(kind))
         yield from _parameters(name, kind)
     for member, value in inspect.getmembers(kind):
-        if not member.startswith("_"):
+        if not member.startswith("_") and member not in getattr(kind, "__dataclass_fields__", ()):
             yield f"name {name}.{member}"
             if inspect.isroutine(value):
                 yield from _parameters(f"{name}.{member}", value)

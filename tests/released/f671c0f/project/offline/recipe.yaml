@@ -1,0 +1,256 @@
+# The resolved recipe of this run, written by rlhf.
+model:
+  path: /project/model
+  revision: null
+  trust_remote_code: false
+  dtype: auto
+  lora: null
+  quantization: null
+  processor_kwargs: {}
+  train_tower: false
+  fast_paths: true
+data:
+  split: null
+  subset: null
+  image_key: null
+  encoding: null
+  prompt_key: null
+  answer_key: null
+  source_key: null
+  chosen_key: null
+  rejected_key: null
+  reward_key: null
+  last_turn: null
+  system_prompt: null
+  chat_template: auto
+  template_kwargs: {}
+  train: /project/train.jsonl
+  mix: {}
+  limit: null
+  overlong: error
+  shuffle: true
+rewards:
+- name: null
+  function: /project/reward.py:score
+  factory: null
+  model: null
+  url: null
+  judge: null
+  regex: null
+  json_schema: null
+  length: null
+  id: null
+  weight: 1.0
+  sources: null
+  timeout_seconds: 30.0
+  workers: null
+  options: {}
+  written_for: null
+  prompt: null
+  scale:
+  - 0.0
+  - 10.0
+  rank: false
+  api_key_env: null
+  raw: false
+  sandbox:
+    url: null
+    run_without_sandbox: false
+    seconds: 5.0
+    memory_mib: 512
+    processes: 16
+    output_kib: 64
+  label: null
+  reads: conversation
+  placement: auto
+  revision: null
+  trust_remote_code: false
+algorithm:
+  name: sft
+  advantage: grpo
+  whiten: false
+  gamma: 1.0
+  lam: 0.95
+  baseline_clip: 5.0
+  final_value: last
+  macro_tokens: 5
+  macro_pooling: mean
+  correct_above: 0.5
+  negative_weight: 0.5
+  oreal:
+    min_weight: 0.0
+  critic_updates: 50
+  policy_updates: 3
+  turns_per_update: 32
+  loss: clip
+  aggregation: token_mean
+  ratio_per: token
+  clip_low: 0.2
+  clip_high: 0.2
+  dual_clip: null
+  weight_min: 0.0
+  weight_max: 1.2
+  entropy_coef: 0.0
+  covariance_clip: 0.0
+  kl_coef: 0.0
+  kl_in: loss
+  kl_estimator: null
+  kl_target: null
+  kl_target_per: token
+  kl_horizon: 10000
+  reference_decay: 1.0
+  truncated: keep
+  reward_clip: null
+  overlong_penalty: 0.0
+  overlong_share: 0.2
+  malformed_penalty: 0.0
+  tool_bonus: 0.0
+  ramp_steps: 200
+  dynamic_sampling: false
+  sampling_rounds: 10
+  min_advantage: 0.0
+  select_tasks: 0
+  drop_confident: 0.0
+  branch: null
+  process: null
+  degenerate: null
+  inspo: null
+  methods: []
+  distill: null
+  text_mix: null
+  reweight: null
+  replay: null
+  replay_tokens: 10000000
+  replay_age: null
+  replay_per_task: null
+  replay_prioritized: false
+  replay_share: 0.5
+  replay_episodes: null
+  replay_weight: 1.0
+  importance_correction: token_truncated
+  correction_cap: 2.0
+  correction_low: 0.5
+  correction_high: 5.0
+  beta: 0.1
+  label_smoothing: 0.0
+  margin: 0.0
+  center_coef: 0.0
+  ranking_weight: 0.1
+  kto:
+    desirable_weight: 1.0
+    undesirable_weight: 1.0
+  orpo:
+    prompt_loss: true
+  importance_per: episode
+  importance_clip: 0.9
+  min_spread: 0.1
+  options: {}
+reference:
+  path: null
+  revision: null
+  placement: auto
+teacher: null
+critic: null
+agent: null
+experience: null
+writer:
+  url: null
+  model: null
+  api_key_env: null
+  max_new_tokens: 128
+  timeout_seconds: 120.0
+eval:
+  every: 0
+  before_training: true
+  sets:
+    test:
+      split: null
+      subset: null
+      image_key: null
+      encoding: null
+      prompt_key: null
+      answer_key: null
+      source_key: null
+      chosen_key: null
+      rejected_key: null
+      reward_key: null
+      last_turn: null
+      system_prompt: null
+      path: /project/test.jsonl
+      held_out: null
+      source: null
+      limit: null
+      samples_per_prompt: 4
+      max_new_tokens: null
+      temperature: null
+      top_k: null
+      top_p: 1.0
+rollout:
+  engine: auto
+  vllm: {}
+  routing_replay: false
+  one_copy: false
+  prompts_per_step: 32
+  samples_per_prompt: 1
+  max_new_tokens: 8
+  max_prompt_tokens: null
+  max_episode_tokens: null
+  temperature: 1.0
+  stop: []
+  stop_token_ids: []
+  ignore_eos: false
+  max_staleness: 0
+  max_running: 256
+  cache_tokens: null
+train:
+  steps: 3
+  data_epochs: null
+  learning_rate: 0.01
+  schedule: constant
+  warmup_steps: 0
+  warmup_ratio: 0.0
+  min_lr_ratio: 0.0
+  adam_beta1: 0.9
+  adam_beta2: 0.999
+  adam_epsilon: 1.0e-08
+  weight_decay: 0.0
+  max_grad_norm: 1.0
+  epochs: 1
+  minibatch_episodes: null
+  microbatch_tokens: null
+  activation_checkpointing: false
+  checkpoint_every: 10
+  checkpoint_minutes: null
+  keep_checkpoints: null
+  keep_best: 1
+  best_by: null
+  resume: auto
+  timeout_seconds: 3600.0
+guards:
+  stop_on:
+  - unscored
+  patience: 3
+  max_gap: null
+  max_truncated_share: 0.75
+  min_entropy_share: 0.05
+  max_unscored_share: 0.9
+recovery:
+  max_restarts: 3
+  max_preemptions: 10
+  hang_seconds: 300.0
+tracking:
+  wandb: disabled
+  project: rlhf
+  entity: null
+  name: null
+  group: null
+  tags: []
+  tensorboard: false
+  profile: false
+  table_every: 10
+  episodes_per_step: 1
+  tokens_per_step: 131072
+  eval_episodes: 4096
+cluster: null
+output_dir: /project/offline
+seed: 0

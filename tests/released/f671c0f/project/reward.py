@@ -1,0 +1,2 @@
+def score(response):
+    return float(response[:1].isdigit())
