@@ -15,6 +15,7 @@ from pathlib import Path
 
 import rlhf
 from rlhf.cli import main
+from tests.helpers import without_times
 
 RUNS = {
     "grpo": {"algorithm": "grpo"},
@@ -43,7 +44,6 @@ COMMON = {
     "train": {"steps": 3, "learning_rate": 0.01},
     "tracking": {"wandb": "disabled", "episodes_per_step": 1},
 }
-MEASURED = ("time/", "memory/", "speed/")  # these metrics differ from run to run
 REWARD = "def score(response):\n    return float(response[:1].isdigit())\n"
 
 
@@ -78,10 +78,9 @@ def record(project, destination):
         with contextlib.redirect_stdout(io.StringIO()) as printed:
             assert main(["eval", str(project / name), "--local", "--json"]) == 0
         rlhf.train(project / f"{name}.yaml", ["train.steps=5"], local=True)
-        last = json.loads((project / name / "metrics.jsonl").read_text().splitlines()[-1])
         expected[name] = {
             "reward": json.loads(printed.getvalue())["test"]["reward"],
-            "resumed": {key: last[key] for key in last if not key.startswith(MEASURED)},
+            "resumed": without_times(project / name)[-1],
         }
     (destination / "expected.json").write_text(json.dumps(expected, indent=1) + "\n")
     (destination / "surface.txt").write_text("\n".join(beside("surface.py").surface()) + "\n")
