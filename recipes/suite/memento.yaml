@@ -1,5 +1,5 @@
 # The weights stay frozen. Earlier questions and what came of them are put before each new one.
-model: {path: HuggingFaceTB/SmolLM2-360M-Instruct, dtype: bfloat16}
+model: HuggingFaceTB/SmolLM2-360M-Instruct
 data: {train: data/colors-train.jsonl, system_prompt: 'Answer in one word: red, blue, green or black.'}
 eval:
   every: 0
