@@ -46,7 +46,7 @@ class ModelSettings(Section):
     """Runs model code from the repository."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """`auto` is `float32` on a CPU and `bfloat16` on a GPU. Trained weights and optimiser state are kept in
-    fp32 either way."""
+    fp32 either way. On a CPU without bf16 instructions, `bfloat16` is several times slower."""
     lora: LoraSettings | None = LoraSettings()
     """The adapter that is trained. null trains every weight."""
     quantization: Literal["4bit", "8bit"] | None = None
